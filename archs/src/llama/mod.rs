@@ -1,0 +1,79 @@
+//! Llama: grouped-query attention with rotary positions, and a gated feed-forward network.
+
+mod config;
+mod forward;
+mod tensors;
+
+use denforge_formats::safetensors::Shards;
+use denforge_formats::{Container, Metadata, Result, Source};
+use denforge_kernels::{Backend, HeadShape};
+
+use crate::config::Config;
+use crate::registry::Build;
+use crate::rope::RopeConfig;
+use crate::{Arch, Dimensions, Stage, TensorSpec};
+
+pub struct Llama {
+    layers: usize,
+    width: usize,
+    ffn_width: usize,
+    heads: HeadShape,
+    vocabulary: usize,
+    context: usize,
+    epsilon: f32,
+    rope: RopeConfig,
+    /// Whether the embedding serves as the head.
+    tied: bool,
+    /// The stems of the linear layers that have a bias.
+    biased: Vec<&'static str>,
+}
+
+impl Arch for Llama {
+    fn dimensions(&self) -> Dimensions {
+        Dimensions {
+            vocabulary: self.vocabulary,
+            context: self.context,
+            stream_width: self.width,
+            state_per_token: 2 * self.layers * self.heads.kv_heads * self.heads.head_dim,
+        }
+    }
+
+    fn metadata(&self) -> Metadata {
+        config::to_metadata(self)
+    }
+
+    fn tensors(&self) -> Vec<TensorSpec> {
+        tensors::table(self)
+    }
+
+    fn stage_names(&self) -> Vec<String> {
+        let blocks =
+            (0..self.layers).flat_map(|layer| [format!("blk.{layer}.attn"), format!("blk.{layer}.ffn")]);
+        ["token_embd".to_owned()].into_iter().chain(blocks).chain(["output".to_owned()]).collect()
+    }
+
+    fn drop_rule(&self, source_name: &str) -> Option<&'static str> {
+        match source_name {
+            tensors::SOURCE_HEAD if self.tied => Some("the head equals the embedding"),
+            name if name.ends_with(".rotary_emb.inv_freq") => Some("rope frequencies follow from the config"),
+            _ => None,
+        }
+    }
+}
+
+impl Build for Llama {
+    const GGUF_NAME: &str = "llama";
+    const CONFIG_NAMES: &[&str] = &["LlamaForCausalLM", "LLaMAForCausalLM", "llama"];
+
+    fn from_checkpoint(config: Config, shards: &Shards) -> Result<Self> {
+        config::from_checkpoint(config, shards)
+    }
+
+    fn from_container(container: &Container) -> Result<Self> {
+        config::from_container(container)
+    }
+
+    fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
+        forward::stage(self, index, backend, source)
+    }
+}

@@ -1,0 +1,239 @@
+//! The command line.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand};
+use denforge_convert::Method;
+use denforge_formats::Encoding;
+use denforge_kernels::{Activations, Isa};
+use denforge_quantize::parse_type;
+
+/// Turns a Hugging Face checkpoint into a verified NVFP4 file, and runs it.
+#[derive(Parser)]
+#[command(
+    name = "denforge",
+    version,
+    after_help = "\
+Exit codes: 0 passed; 1 a gate or check failed; 2 wrong usage or unusable input; 3 the environment failed.
+
+Example: denforge quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object on stdout
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub json: bool,
+    /// auto, cpu or cuda[:N]
+    #[arg(long, global = true, default_value = "auto", value_parser = parse_device, help_heading = "Common options")]
+    pub device: Device,
+    /// [default: one for each core]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Common options")]
+    pub threads: Option<u16>,
+    /// What quantized weights are multiplied with: f32 or int8 [default: int8 for run and bench, else f32]
+    #[arg(long, global = true, value_name = "KIND", value_parser = parse_activations, help_heading = "Common options")]
+    pub activations: Option<Activations>,
+    /// The CPU kernels to use: portable, avx2, avx512 or avx512-vnni [default: the fastest]
+    #[arg(long, global = true, value_parser = parse_isa, help_heading = "Common options")]
+    isa: Option<Isa>,
+}
+
+impl Arguments {
+    pub fn isa(&self) -> Isa {
+        self.isa.unwrap_or_else(Isa::best)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Convert, calibrate, quantize, write and verify
+    Quantize(Quantize),
+    /// Change the container, with no calibration
+    Convert(Convert),
+    /// Check a file, and with --reference measure it against its source
+    Verify(Verify),
+    /// Show a model's metadata and tensors
+    Inspect {
+        /// A GGUF, a .den, a checkpoint folder or a Hugging Face id
+        file: PathBuf,
+    },
+    /// Generate text
+    Run(Run),
+    /// Measure prefill and decode speed
+    Bench(Bench),
+    /// Write raw logits for given token ids
+    Logits(Logits),
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub convert: Convert,
+    /// How NVFP4 values are chosen: best (calibrated) or fast (no data)
+    #[arg(long, default_value = "best", value_parser = parse_method)]
+    pub method: Method,
+    /// Calibration text [default: the model writes its own]
+    #[arg(long, value_name = "FILE")]
+    pub calib: Option<PathBuf>,
+    /// Calibration tokens [default: 16384]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
+    pub calib_tokens: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A Hugging Face id (org/name[@revision]), a checkpoint folder, a GGUF or a .den
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// The file to write, ending in .gguf or .den
+    #[arg(short, long, value_name = "OUT")]
+    pub output: PathBuf,
+    /// f32, f16, bf16, q8_0 or nvfp4 [default: nvfp4 for quantize, the source's for convert]
+    #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
+    pub encoding: Option<Encoding>,
+    /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
+    #[arg(long, value_name = "REGEX=TYPE")]
+    pub tensor_type: Vec<String>,
+    /// Skip the KLD gate; the structure is still checked
+    #[arg(long)]
+    pub no_verify: bool,
+    /// Show the plan and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub gate: Gate,
+}
+
+#[derive(Args)]
+pub struct Gate {
+    /// Evaluation text [default: an embedded one]
+    #[arg(long, value_name = "FILE", help_heading = "Gate")]
+    pub text: Option<PathBuf>,
+    /// Tokens in a window, of which the second half is scored [default: 512]
+    #[arg(long, value_name = "N", value_parser = count(3..=1 << 24), help_heading = "Gate")]
+    pub ctx: Option<usize>,
+    /// The most windows to score [default: the whole text]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Gate")]
+    pub windows: Option<usize>,
+    /// Limit on the mean KLD [default: 1e-4 for 16 bits and more, 0.02 for 8, 0.5 below]
+    #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Gate")]
+    pub max_kld: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// A GGUF or a .den
+    pub file: PathBuf,
+    /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC")]
+    pub reference: Option<PathBuf>,
+    #[command(flatten)]
+    pub gate: Gate,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A GGUF, a .den, a checkpoint folder or a Hugging Face id
+    pub file: PathBuf,
+    /// The text to continue, or with --chat the user's message
+    #[arg(short, long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    pub prompt: String,
+    /// The most tokens to generate
+    #[arg(short = 'n', value_name = "N", default_value_t = 128)]
+    pub tokens: usize,
+    /// Temperature; 0 always takes the likeliest token
+    #[arg(long, value_name = "X", default_value_t = 0.6, value_parser = parse_non_negative)]
+    pub temp: f64,
+    /// Draw only from the likeliest tokens that together have this probability
+    #[arg(long, value_name = "X", default_value_t = 0.9, value_parser = parse_probability)]
+    pub top_p: f64,
+    /// The same seed gives the same text
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Wrap the prompt in the model's chat template
+    #[arg(long)]
+    pub chat: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A GGUF, a .den, a checkpoint folder or a Hugging Face id
+    pub file: PathBuf,
+    /// Timed runs to average, after one warm-up
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1..=1000))]
+    pub repetitions: usize,
+}
+
+#[derive(Args)]
+pub struct Logits {
+    /// A Hugging Face id, a checkpoint folder, a GGUF or a .den
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Token ids, as raw little-endian int32
+    #[arg(long, value_name = "IDS.i32")]
+    pub tokens: PathBuf,
+    /// Tokens in a window; each window starts from an empty state
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=1 << 24))]
+    pub ctx: usize,
+    /// One row of raw float32 logits for each token
+    #[arg(short, long, value_name = "OUT.f32")]
+    pub output: PathBuf,
+    /// Feed one token at a time, as generation does
+    #[arg(long)]
+    pub token_by_token: bool,
+}
+
+fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+fn one_of<T: ToString>(text: &str, options: Vec<T>) -> Result<T, String> {
+    let names: Vec<String> = options.iter().map(T::to_string).collect();
+    let found = options.into_iter().find(|option| option.to_string().eq_ignore_ascii_case(text));
+    found.ok_or_else(|| format!("use one of {}", names.join(", ")))
+}
+
+fn parse_activations(text: &str) -> Result<Activations, String> {
+    one_of(text, vec![Activations::F32, Activations::Int8])
+}
+
+fn parse_method(text: &str) -> Result<Method, String> {
+    one_of(text, vec![Method::Best, Method::Fast])
+}
+
+fn parse_isa(text: &str) -> Result<Isa, String> {
+    one_of(text, Isa::available()).map_err(|hint| format!("on this processor, {hint}"))
+}
+
+fn parse_device(text: &str) -> Result<Device, &'static str> {
+    match text {
+        "auto" => Ok(Device::Auto),
+        "cpu" => Ok(Device::Cpu),
+        _ if text == "cuda"
+            || text.strip_prefix("cuda:").is_some_and(|index| index.parse::<u32>().is_ok()) =>
+        {
+            Ok(Device::Cuda)
+        }
+        _ => Err("use auto, cpu or cuda[:N]"),
+    }
+}
+
+fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..1e30).contains(number)).ok_or("use a number that is zero or more")
+}
+
+fn parse_probability(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("use a number from 0 to 1")
+}

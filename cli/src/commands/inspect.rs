@@ -1,0 +1,106 @@
+//! `inspect`.
+
+use std::path::Path;
+
+use denforge_convert::Located;
+use denforge_formats::{Container, Encoding, Layout, Metadata, Result, Tensor, TensorInfo, Value};
+use denforge_runtime::Progress;
+use serde_json::json;
+
+use crate::report::{Report, line, size, tensor_json, type_counts};
+use crate::terminal::{Terminal, one_line};
+
+/// Longer lists, such as vocabularies, are given by their length.
+const MAX_JSON_ITEMS: usize = 512;
+
+struct Contents {
+    kind: String,
+    bytes: u64,
+    metadata: Metadata,
+    tensors: Vec<(String, Tensor)>,
+}
+
+fn read(path: &Path, terminal: &Terminal) -> Result<Contents> {
+    let source = Located::find(path, terminal)?;
+    if !source.path.is_dir() {
+        let Container { kind, bytes, metadata, tensors, header_faults, .. } = Container::open(&source.path)?;
+        header_faults.iter().for_each(|fault| terminal.warn(&fault.to_string()));
+        return Ok(Contents {
+            kind: kind.to_string(),
+            bytes,
+            metadata,
+            tensors: tensors.into_iter().collect(),
+        });
+    }
+    let model = source.open()?;
+    Ok(Contents {
+        kind: "safetensors".to_owned(),
+        bytes: model
+            .weight_files()
+            .iter()
+            .filter_map(|file| file.metadata().ok())
+            .map(|status| status.len())
+            .sum(),
+        metadata: model.metadata()?,
+        tensors: model
+            .specs
+            .iter()
+            .map(|spec| Ok((spec.name.clone(), model.stored(spec)?)))
+            .collect::<Result<_>>()?,
+    })
+}
+
+pub fn inspect(path: &Path, terminal: &Terminal) -> Result<Report> {
+    let Contents { kind, bytes, metadata, tensors } = read(path, terminal)?;
+    let infos: Vec<TensorInfo> = tensors.iter().map(|(name, tensor)| tensor.info(name)).collect();
+    let weights: usize = infos.iter().map(TensorInfo::elements).sum();
+    let bits_per_weight = 8.0 * bytes as f64 / weights.max(1) as f64;
+
+    let mut text = format!("{}\n", path.display());
+    text += &line("container", &kind);
+    text +=
+        &line("size", format!("{}, {weights} weights, {bits_per_weight:.2} bits per weight", size(bytes)));
+    text += &line("tensors", type_counts(&infos));
+    text += "\nMetadata\n";
+    metadata.iter().for_each(|(key, value)| text += &format!("  {:<44} {value}\n", one_line(key)));
+    text += "\nTensors\n";
+    let mut listed = Vec::new();
+    for (info, (_, tensor)) in infos.iter().zip(&tensors) {
+        let layout = match info.encoding {
+            Encoding::Nvfp4(Layout::TilesS) => Some("S"),
+            Encoding::Nvfp4(Layout::TilesN) => Some("N"),
+            _ => None,
+        };
+        let (shape, stored) = (format!("{:?}", info.shape), tensor.data().len() as u64);
+        text +=
+            &format!("  {:<32} {:<7} {shape:<18} {:>10}", one_line(&info.name), info.encoding, size(stored));
+        text.extend(layout.map(|layout| format!("  layout {layout}")));
+        text.extend(tensor.scales().first().map(|scale| format!("  scale {scale:.4e}")));
+        text += "\n";
+        let mut entry = tensor_json(info);
+        (entry["bytes"], entry["layout"]) = (json!(stored), json!(layout));
+        listed.push(entry);
+    }
+    let json = json!({
+        "container": kind,
+        "bytes": bytes,
+        "weights": weights,
+        "bits_per_weight": bits_per_weight,
+        "metadata": metadata.iter().map(|(key, value)| (key.to_owned(), to_json(value))).collect::<serde_json::Map<_, _>>(),
+        "tensors": listed,
+    });
+    Ok(Report::passing(text, json))
+}
+
+fn to_json(value: &Value) -> serde_json::Value {
+    match value {
+        Value::Integer(_, number) => json!(serde_json::Number::from_i128(*number)),
+        // Through its shortest decimal, so that 1e-5 does not become 9.999999747378752e-6.
+        Value::F32(number) => json!(number.to_string().parse::<f64>().ok()),
+        Value::F64(number) => json!(number),
+        Value::Bool(flag) => json!(flag),
+        Value::String(text) => json!(text),
+        Value::Array(_, items) if items.len() > MAX_JSON_ITEMS => json!({ "length": items.len() }),
+        Value::Array(_, items) => items.iter().map(to_json).collect(),
+    }
+}

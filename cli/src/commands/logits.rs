@@ -1,0 +1,62 @@
+//! `logits`.
+
+use std::io::Write;
+use std::path::Path;
+
+use denforge_convert::{Located, PendingFile, check_destination};
+use denforge_formats::{Context, Error, Result, ensure, file};
+use denforge_kernels::Backend;
+use denforge_runtime::{Session, sweep};
+use serde_json::json;
+
+use crate::arguments::Logits;
+use crate::report::Report;
+use crate::terminal::Terminal;
+
+fn read_tokens(path: &Path) -> Result<Vec<u32>> {
+    let bytes = file::read(path)?;
+    let (ids, rest) = bytes.as_chunks();
+    ensure!(
+        !ids.is_empty() && rest.is_empty(),
+        "{}: its {} bytes are not a list of int32; write the ids as raw binary",
+        path.display(),
+        bytes.len()
+    );
+    Ok(ids.iter().copied().map(u32::from_le_bytes).collect())
+}
+
+pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> Result<Report> {
+    let tokens = read_tokens(&options.tokens)?;
+    let model = Located::find(&options.source, terminal)?.open()?;
+    sweep::check_tokens(&model, &tokens).within(options.tokens.display())?;
+    // Any file of a checkpoint's folder that is not logits may be an input.
+    let siblings = model.path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let siblings: Vec<_> =
+        siblings.filter(|path| path.extension().is_none_or(|extension| extension != "f32")).collect();
+    let inputs: Vec<&Path> =
+        siblings.iter().chain([&model.path, &options.tokens]).map(|path| path.as_path()).collect();
+    check_destination(&options.output, &inputs, true)?;
+    model.check_values()?;
+
+    let vocabulary = model.arch.dimensions().vocabulary;
+    let pending = PendingFile::beside(&options.output, (4 * tokens.len() * vocabulary) as u64)?;
+    let write = |logits: &[f32]| {
+        let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+        pending.file().write_all(&bytes).map_err(|error| Error::writing(&options.output, &error))
+    };
+    let windows: Vec<Vec<u32>> = tokens.chunks(options.ctx).map(<[u32]>::to_vec).collect();
+    if options.token_by_token {
+        let session = Session::load(backend, &model)?;
+        for window in &windows {
+            let mut sequence = session.sequence();
+            window
+                .chunks(1)
+                .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))?;
+        }
+    } else {
+        sweep::all_logits(backend, &model, &windows, terminal, write)?;
+    }
+    pending.keep_as(&options.output)?;
+    let text = format!("{}: {} rows of {vocabulary} logits\n", options.output.display(), tokens.len());
+    Ok(Report::passing(text, json!({ "tokens": tokens.len(), "vocabulary": vocabulary })))
+}

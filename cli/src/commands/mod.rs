@@ -1,0 +1,6 @@
+pub mod bench;
+pub mod inspect;
+pub mod logits;
+pub mod run;
+pub mod verify;
+pub mod write;

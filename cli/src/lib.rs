@@ -1,0 +1,74 @@
+//! The `denforge` command.
+
+mod arguments;
+mod commands;
+mod report;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use denforge_formats::{Error, ErrorKind, Result};
+use denforge_kernels::{Activations, Cpu};
+
+use arguments::{Arguments, Command, Device};
+use report::Report;
+use terminal::Terminal;
+
+const EXIT_CHECK_FAILED: u8 = 1;
+const EXIT_BAD_INPUT: u8 = 2;
+const EXIT_ENVIRONMENT: u8 = 3;
+const EXIT_INTERRUPTED: i32 = 130;
+
+/// The whole program. Public only so that the end-to-end tests can build a binary of their own.
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let terminal = Terminal::default();
+    // Without the handler, an interrupt merely leaves a hidden partial file behind.
+    let _ = ctrlc::set_handler(|| denforge_convert::abandon_pending_files(EXIT_INTERRUPTED));
+
+    let outcome = execute(&arguments, &terminal);
+    terminal.finish();
+    let outcome = outcome.and_then(|report| {
+        terminal::print(&if arguments.json { terminal::json_line(&report.json) } else { report.text })?;
+        Ok(report.passed)
+    });
+    ExitCode::from(match outcome {
+        Ok(true) => 0,
+        Ok(false) => EXIT_CHECK_FAILED,
+        Err(error) => {
+            terminal.note(&format!("error: {error}"));
+            if arguments.json {
+                let _ = terminal::print(&terminal::json_line(
+                    &serde_json::json!({ "passed": false, "error": error.to_string() }),
+                ));
+            }
+            if error.kind == ErrorKind::Input { EXIT_BAD_INPUT } else { EXIT_ENVIRONMENT }
+        }
+    })
+}
+
+fn execute(arguments: &Arguments, terminal: &Terminal) -> Result<Report> {
+    if arguments.device == Device::Cuda {
+        return Err(Error::environment("this version of denforge has no CUDA back end; use --device cpu"));
+    }
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(arguments.threads.map_or(0, usize::from)).build();
+    let pool =
+        pool.map_err(|error| Error::environment(format!("cannot start threads ({error}); lower --threads")))?;
+    let cpu = |default| Cpu::new(arguments.isa(), arguments.activations.unwrap_or(default));
+    // Running on a worker makes each parallel step a cheap fork, not a hand-over to the pool.
+    pool.install(|| match &arguments.command {
+        Command::Quantize(options) => commands::write::quantize(&cpu(Activations::F32), options, terminal),
+        Command::Convert(options) => commands::write::convert(&cpu(Activations::F32), options, terminal),
+        Command::Verify(options) => commands::verify::verify(&cpu(Activations::F32), options, terminal),
+        Command::Inspect { file } => commands::inspect::inspect(file, terminal),
+        Command::Run(options) => {
+            commands::run::run(&cpu(Activations::Int8), options, !arguments.json, terminal)
+        }
+        Command::Bench(options) => {
+            commands::bench::bench(&cpu(Activations::Int8), arguments.isa(), options, terminal)
+        }
+        Command::Logits(options) => commands::logits::logits(&cpu(Activations::F32), options, terminal),
+    })
+}

@@ -1,0 +1,125 @@
+//! A command's result, for people and for programs.
+
+use std::path::Path;
+
+use denforge_formats::TensorInfo;
+use denforge_kernels::Backend;
+use denforge_runtime::gate::Verdict;
+use serde_json::{Value, json};
+
+use crate::terminal::one_line;
+
+const MAX_FAULTS_SHOWN: usize = 12;
+
+pub struct Report {
+    pub passed: bool,
+    pub text: String,
+    pub json: Value,
+}
+
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 {
+        bytes @ 1e9.. => format!("{:.2} GB", bytes / 1e9),
+        bytes @ 1e6.. => format!("{:.1} MB", bytes / 1e6),
+        bytes => format!("{:.1} kB", bytes / 1e3),
+    }
+}
+
+/// An aligned line of a summary.
+pub fn line(label: &str, value: impl AsRef<str>) -> String {
+    format!("  {label:<16}{}\n", one_line(value.as_ref()))
+}
+
+/// Such as `210 NVFP4, 61 F32, 1 Q8_0`.
+pub fn type_counts<'a>(tensors: impl IntoIterator<Item = &'a TensorInfo>) -> String {
+    let mut counts = std::collections::BTreeMap::new();
+    tensors.into_iter().for_each(|info| *counts.entry(info.encoding.name()).or_insert(0) += 1);
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    counts.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
+}
+
+pub fn tensor_json(info: &TensorInfo) -> Value {
+    json!({ "name": info.name, "type": info.encoding.name(), "shape": info.shape, "scaled": info.scaled })
+}
+
+/// Four significant digits, in whichever notation is shorter to read.
+fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".to_owned(),
+        1e-3..1e5 => format!("{value:.*}", (3 - value.abs().log10().floor() as i32).max(0) as usize),
+        _ => format!("{value:.2e}"),
+    }
+}
+
+impl Report {
+    pub fn passing(text: String, json: Value) -> Self {
+        Self { passed: true, text, json }
+    }
+
+    pub fn of_verdict(backend: &impl Backend, path: &Path, verdict: &Verdict) -> Self {
+        let scores = verdict.scores.as_ref();
+        let faults: Vec<Value> = verdict
+            .faults
+            .iter()
+            .map(|fault| json!({ "subject": fault.subject, "problem": fault.problem }))
+            .collect();
+        let json = json!({
+            "passed": verdict.passed(),
+            "file": path.to_string_lossy(),
+            "bytes": verdict.bytes,
+            "bits_per_weight": verdict.bits_per_weight,
+            "device": backend.name(),
+            "activations": backend.activations().to_string(),
+            "scored_tokens": scores.map_or(0, |scores| scores.tokens),
+            "kld": scores.map(|scores| scores.kld),
+            "max_kld": verdict.max_kld,
+            "same_top_token": scores.map(|scores| scores.same_top_token),
+            "perplexity": scores.map(|scores| scores.perplexity),
+            "worst_tensor": verdict.worst_tensor,
+            "first_divergent_layer": verdict.first_divergent_layer,
+            "failures": faults,
+        });
+        Self { passed: verdict.passed(), text: verdict_text(backend, path, verdict), json }
+    }
+}
+
+fn verdict_text(backend: &impl Backend, path: &Path, verdict: &Verdict) -> String {
+    let mut text = format!("{} {}\n", if verdict.passed() { "PASSED" } else { "FAILED" }, path.display());
+    text += &line("size", format!("{}, {:.2} bits per weight", size(verdict.bytes), verdict.bits_per_weight));
+    if let Some((scores, limit)) = verdict.scores.zip(verdict.max_kld) {
+        let (kld, perplexity) = (scores.kld, scores.perplexity);
+        text += &line("mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr)));
+        text += &line(
+            "",
+            format!(
+                "median {}, 99th percentile {}, largest {}",
+                figure(kld.median),
+                figure(kld.p99),
+                figure(kld.max)
+            ),
+        );
+        text += &line("same top token", format!("{:.1}%", 100.0 * scores.same_top_token));
+        text += &line(
+            "perplexity",
+            format!("{} (source {})", figure(perplexity.candidate), figure(perplexity.reference)),
+        );
+        text += &line(
+            "measured on",
+            format!("{} tokens, {}, {} activations", scores.tokens, backend.name(), backend.activations()),
+        );
+    } else {
+        let checksums = if verdict.checksummed { " and checksums" } else { " (no checksums in the file)" };
+        text += &line("checked", format!("structure, values{checksums}; KLD was not measured"));
+    }
+    for fault in verdict.faults.iter().take(MAX_FAULTS_SHOWN) {
+        text += &line("failure", fault.to_string());
+    }
+    if verdict.faults.len() > MAX_FAULTS_SHOWN {
+        text += &line("", format!("and {} more; --json lists all", verdict.faults.len() - MAX_FAULTS_SHOWN));
+    }
+    if let Some(layer) = &verdict.first_divergent_layer {
+        text += &line("diverges from", layer);
+    }
+    text
+}

@@ -1,0 +1,52 @@
+//! Gets the gate's text ready, so that a problem with it shows before any long work.
+
+use std::path::PathBuf;
+
+use denforge_formats::Result;
+use denforge_runtime::Model;
+use denforge_runtime::gate::{Text, Trial};
+use denforge_runtime::tokenizer::Tokenizer;
+
+const DEFAULT_WINDOW: usize = 512;
+
+#[derive(Clone, Default)]
+pub struct GateOptions {
+    /// `None` takes the embedded text.
+    pub text: Option<PathBuf>,
+    pub window: Option<usize>,
+    /// `None` takes the whole text.
+    pub windows: Option<usize>,
+    pub max_kld: Option<f64>,
+}
+
+pub struct Evaluation {
+    pub text: Text,
+    windows: Vec<Vec<u32>>,
+    max_kld: Option<f64>,
+}
+
+impl Evaluation {
+    pub fn prepare(reference: &Model, tokenizer: &Tokenizer, options: &GateOptions) -> Result<Self> {
+        let text = Text::evaluation(options.text.as_deref())?;
+        let window = options.window.unwrap_or(DEFAULT_WINDOW.min(reference.arch.dimensions().context));
+        Ok(Self {
+            windows: text.windows(tokenizer, window, options.windows)?,
+            text,
+            max_kld: options.max_kld,
+        })
+    }
+
+    pub fn trial<'a>(&'a self, reference: &'a Model) -> Trial<'a> {
+        Trial { reference, windows: &self.windows, text: &self.text.content, max_kld: self.max_kld }
+    }
+
+    /// Whether a sizeable run of the evaluated tokens is among the calibration's.
+    pub(crate) fn overlaps(&self, calibration: &[Vec<u32>]) -> bool {
+        const RUN: usize = 32;
+        let seen: std::collections::HashSet<&[u32]> =
+            calibration.iter().flat_map(|window| window.windows(RUN)).collect();
+        let runs = || self.windows.iter().flat_map(|window| window.chunks_exact(RUN));
+        // Unrelated texts share some boilerplate, so a few runs in common mean nothing.
+        20 * runs().filter(|run| seen.contains(run)).count() > runs().count()
+    }
+}

@@ -1,0 +1,195 @@
+//! One conversion, from the first check to the rename.
+
+use std::path::{Path, PathBuf};
+
+use denforge_formats::{ContainerKind, Context, Result, Source, Tensor, Writer, ensure};
+use denforge_kernels::Backend;
+use denforge_quantize::{CalibrationText, TypeRules, encode, encode_calibrated};
+use denforge_runtime::gate::{self, Text, Verdict};
+use denforge_runtime::{Model, Progress};
+
+use crate::{Evaluation, GateOptions, Located, Method, PendingFile, Plan, check_destination};
+
+pub struct Calibration {
+    /// `None` lets the model write its own text.
+    pub file: Option<PathBuf>,
+    pub tokens: usize,
+}
+
+/// When the KLD gate runs. The structure is always checked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gate {
+    Always,
+    IfRounded,
+    Never,
+}
+
+pub struct Job {
+    pub source: PathBuf,
+    pub output: PathBuf,
+    pub rules: TypeRules,
+    pub calibration: Option<Calibration>,
+    pub gate: Gate,
+    pub gate_options: GateOptions,
+    pub dry_run: bool,
+    pub force: bool,
+}
+
+pub struct Outcome {
+    pub plan: Plan,
+    /// The verdict and where the file was put, unless this was a dry run.
+    pub written: Option<(Verdict, PathBuf)>,
+}
+
+impl Job {
+    /// `announce` sees the plan before any long work.
+    pub fn run<B: Backend>(
+        &self,
+        backend: &B,
+        progress: &dyn Progress,
+        announce: impl FnOnce(&Plan),
+    ) -> Result<Outcome> {
+        let container = ContainerKind::for_output(&self.output)?;
+        self.check_output(&[])?;
+        let given = self
+            .calibration
+            .as_ref()
+            .and_then(|calibration| calibration.file.as_deref())
+            .map(Text::read)
+            .transpose()?;
+        let source = Located::find(&self.source, progress)?;
+        let model = source.open()?;
+        self.check_output(model.weight_files())?;
+
+        let calibration = self.calibration.as_ref().map(|calibration| {
+            (
+                given.map_or_else(|| CalibrationText::default_for(&model), CalibrationText::Given),
+                calibration.tokens,
+            )
+        });
+        let described = calibration.as_ref().map(|(text, tokens)| describe(text, *tokens));
+        let (plan, writer) = Plan::new(&source, &model, container, &self.rules, described.as_deref())?;
+        model.tokenizer_warnings()?.iter().take(3).for_each(|warning| progress.warn(warning));
+        announce(&plan);
+        if self.dry_run {
+            return Ok(Outcome { plan, written: None });
+        }
+
+        let pending = PendingFile::beside(&self.output, plan.bytes)?;
+        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
+        check_weights(&model, &plan, gated, progress)?;
+        let calibration = calibration.filter(|_| plan.method == Some(Method::Best));
+        let (evaluation, windows) = self.prepare_texts(backend, &model, gated, calibration, progress)?;
+        self.write(backend, (&model, &plan), windows, (writer, &pending), progress)?;
+
+        let trial = evaluation.as_ref().map(|evaluation| evaluation.trial(&model));
+        let verdict = gate::verify(backend, pending.path(), trial.as_ref(), progress)?;
+        let path = if verdict.passed() { self.output.clone() } else { self.rejected_path() };
+        pending.keep_as(&path)?;
+        Ok(Outcome { plan, written: Some((verdict, path)) })
+    }
+
+    fn rejected_path(&self) -> PathBuf {
+        let mut name = self.output.clone().into_os_string();
+        name.push(".rejected");
+        name.into()
+    }
+
+    fn check_output(&self, weight_files: &[PathBuf]) -> Result<()> {
+        let texts = [
+            self.calibration.as_ref().and_then(|calibration| calibration.file.as_ref()),
+            self.gate_options.text.as_ref(),
+        ];
+        let inputs: Vec<&Path> = texts
+            .into_iter()
+            .flatten()
+            .chain([&self.source])
+            .chain(weight_files)
+            .map(PathBuf::as_path)
+            .collect();
+        check_destination(&self.output, &inputs, self.force || self.dry_run)?;
+        check_destination(&self.rejected_path(), &inputs, true)
+    }
+
+    /// The gate's windows and calibration's, where the job needs them.
+    fn prepare_texts<B: Backend>(
+        &self,
+        backend: &B,
+        model: &Model,
+        gated: bool,
+        calibration: Option<(CalibrationText, usize)>,
+        progress: &dyn Progress,
+    ) -> Result<(Option<Evaluation>, Vec<Vec<u32>>)> {
+        if !gated && calibration.is_none() {
+            return Ok((None, Vec::new()));
+        }
+        let tokenizer = model.tokenizer()?;
+        let evaluation =
+            gated.then(|| Evaluation::prepare(model, &tokenizer, &self.gate_options)).transpose()?;
+        if let Some(evaluation) = evaluation.as_ref().filter(|_| model.container().is_none()) {
+            gate::check_import(model, &tokenizer, &evaluation.text.content)?;
+        }
+        let Some((text, tokens)) = calibration else { return Ok((evaluation, Vec::new())) };
+        let windows =
+            text.windows(backend, model, &tokenizer, tokens, progress).within(model.path.display())?;
+        if let (CalibrationText::Given(text), Some(evaluation)) = (&text, &evaluation) {
+            ensure!(
+                !evaluation.overlaps(&windows),
+                "{} and {} overlap, so the gate would flatter the file; calibrate and evaluate on different texts",
+                text.name,
+                evaluation.text.name
+            );
+        }
+        Ok((evaluation, windows))
+    }
+
+    fn write<B: Backend>(
+        &self,
+        backend: &B,
+        (model, plan): (&Model, &Plan),
+        calibration: Vec<Vec<u32>>,
+        (mut writer, pending): (Writer, &PendingFile),
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut put =
+            |name: &str, tensor: &Tensor| match writer.put(pending.file(), &self.output, name, tensor) {
+                // A damaged weight is best reported in the source's own names.
+                Err(error) => model.check_values().and(Err(error)),
+                done => done,
+            };
+        if calibration.is_empty() {
+            progress.begin("writing", model.parameters() as u64);
+            for choice in &plan.choices {
+                let name = &choice.target.name;
+                put(name, &encode(model.tensor(name)?, choice)?)?;
+                progress.advance(choice.target.elements() as u64);
+            }
+        } else {
+            encode_calibrated(backend, model, &plan.choices, &calibration, progress, &mut put)?;
+        }
+        plan.carried.iter().try_for_each(|info| put(&info.name, &model.tensor(&info.name)?))?;
+        writer.finish(pending.file(), &self.output)
+    }
+}
+
+/// A plain copy of a checkpoint is no long work, and the writer checks its values on the way.
+fn check_weights(model: &Model, plan: &Plan, gated: bool, progress: &dyn Progress) -> Result<()> {
+    if gated || plan.rounds() || model.container().is_some() {
+        progress.begin("checking the weights", 0);
+        model.check_values()?;
+    }
+    let mut tensors = model.specs.iter().zip(&plan.choices);
+    tensors
+        .try_for_each(|(spec, choice)| choice.check_range(&model.stored(spec)?))
+        .within(model.path.display())
+}
+
+fn describe(text: &CalibrationText, tokens: usize) -> String {
+    match text {
+        CalibrationText::Sampled => format!("{tokens} tokens that the model wrote"),
+        CalibrationText::Given(text) => format!(
+            "up to {tokens} tokens of a text with CRC-32 {:08x}",
+            crc32fast::hash(text.content.as_bytes())
+        ),
+    }
+}

@@ -1,0 +1,79 @@
+//! Output goes to a hidden file beside its target, and is renamed only when it is whole.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use denforge_formats::{Error, Result, ensure, file};
+use fs4::fs_std::FileExt;
+use tempfile::NamedTempFile;
+
+/// Every file that was started. Those that were finished no longer exist under these names.
+fn started() -> MutexGuard<'static, Vec<PathBuf>> {
+    static STARTED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    STARTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Deletes unfinished files and exits, for a signal handler, which runs no destructors.
+pub fn abandon_pending_files(exit_code: i32) -> ! {
+    // Held to the end, so that no other thread starts a file in between.
+    let started = started();
+    started.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    std::process::exit(exit_code)
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Refuses a target that cannot be written, or that would replace something it should not.
+pub fn check_destination(target: &Path, inputs: &[&Path], force: bool) -> Result<()> {
+    let (name, folder) = (target.display(), folder_of(target));
+    ensure!(folder.is_dir(), "{name}: the folder {} does not exist; create it first", folder.display());
+    let is_input = inputs.iter().any(|input| same_file::is_same_file(input, target).unwrap_or(false));
+    ensure!(!is_input, "{name}: is an input of this command and is never overwritten; choose another output");
+    ensure!(
+        !target.exists() || target.is_file(),
+        "{name}: exists and is not a regular file; choose another output"
+    );
+    ensure!(force || !file::is_present(target), "{name}: already exists; add --force to replace it");
+    Ok(())
+}
+
+/// Deleted when dropped, unless it was kept.
+pub struct PendingFile(NamedTempFile);
+
+impl PendingFile {
+    /// Reserves `bytes` at once, so that a full disk shows before the work and not after.
+    pub fn beside(target: &Path, bytes: u64) -> Result<Self> {
+        let folder = folder_of(target);
+        if let Some(free) = fs4::available_space(folder).ok().filter(|&free| free < bytes) {
+            return Err(Error::environment(format!(
+                "{}: needs {bytes} bytes and the disk has {free} free; make room or choose another folder",
+                target.display()
+            )));
+        }
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let mut started = started();
+        let file = builder.prefix(".denforge-").suffix(".partial").tempfile_in(folder);
+        let file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
+        started.push(file.path().to_owned());
+        // Not every file system can reserve; the writes then report a full disk themselves.
+        let _ = file.as_file().allocate(bytes);
+        Ok(Self(file))
+    }
+
+    pub fn file(&self) -> &File {
+        self.0.as_file()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn keep_as(self, target: &Path) -> Result<()> {
+        self.0.persist(target).map(drop).map_err(|failure| Error::writing(target, &failure.error))
+    }
+}

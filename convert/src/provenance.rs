@@ -1,0 +1,44 @@
+//! The keys that say what a file is and how it was made.
+
+use denforge_formats::{Encoding, Metadata};
+use denforge_runtime::gate::METHOD_KEY;
+
+use crate::{Located, Method, Plan};
+
+pub fn record(metadata: &mut Metadata, source: &Located, plan: &Plan, calibration: Option<&str>) {
+    if metadata.value("general.name").is_none() {
+        metadata.set("general.type", "model");
+        metadata.set("general.name", source.name.rsplit('/').next().unwrap_or_default());
+    }
+    metadata.set("general.file_type", file_type(plan));
+    metadata.set("general.quantization_version", 2_u32);
+
+    metadata.remove_prefixed("denforge.");
+    metadata.set("denforge.version", env!("CARGO_PKG_VERSION"));
+    metadata.set("denforge.source", source.name.as_str());
+    if let Some(revision) = &source.revision {
+        metadata.set("denforge.revision", revision.as_str());
+    }
+    let was_quantized = plan.choices.iter().any(|choice| !choice.source.is_float());
+    let method = plan.method.map_or("none".to_owned(), |method| method.to_string());
+    metadata.set(METHOD_KEY, if was_quantized { format!("{method}, from a quantized file") } else { method });
+    if let Some(calibration) = calibration.filter(|_| plan.method == Some(Method::Best)) {
+        metadata.set("denforge.calibration", calibration);
+    }
+}
+
+/// llama.cpp's number for the type that holds most of the blocks' weights.
+fn file_type(plan: &Plan) -> u32 {
+    let in_blocks = || plan.tensors().filter(|info| info.name.starts_with("blk."));
+    let weights = |encoding| {
+        in_blocks().filter(|info| info.encoding == encoding).map(|info| info.elements()).sum::<usize>()
+    };
+    let numbers = [
+        (Encoding::F32, 0),
+        (Encoding::F16, 1),
+        (Encoding::Q8_0, 7),
+        (Encoding::Bf16, 32),
+        (Encoding::NVFP4, 39),
+    ];
+    numbers.into_iter().max_by_key(|&(encoding, _)| weights(encoding)).map_or(0, |(_, number)| number)
+}

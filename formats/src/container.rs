@@ -1,0 +1,119 @@
+//! A GGUF or `.den` file, opened and validated once.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+
+use crate::integrity::Checksum;
+use crate::{
+    Context, Encoding, Fault, Layout, Metadata, Result, Source, Tensor, bail, den, ensure, file, gguf,
+    invalid,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContainerKind {
+    Gguf,
+    Den,
+}
+
+impl ContainerKind {
+    /// The container that an output's extension asks for.
+    pub fn for_output(path: &Path) -> Result<Self> {
+        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+            Some(extension) if extension == "gguf" => Ok(Self::Gguf),
+            Some(extension) if extension == "den" => Ok(Self::Den),
+            _ => {
+                bail!("{}: the extension picks the container; end the name in .gguf or .den", path.display())
+            }
+        }
+    }
+
+    /// How this container lays out a number format.
+    pub fn stores_as(self, encoding: Encoding) -> Encoding {
+        match (self, encoding.canonical()) {
+            (Self::Den, Encoding::NVFP4) => Encoding::Nvfp4(Layout::TilesS),
+            (_, encoding) => encoding,
+        }
+    }
+}
+
+impl fmt::Display for ContainerKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Gguf { "gguf" } else { "den" })
+    }
+}
+
+pub struct Container {
+    pub kind: ContainerKind,
+    pub bytes: u64,
+    pub metadata: Metadata,
+    /// In file order. A `.scale` is part of its weight, not a tensor of its own.
+    pub tensors: IndexMap<String, Tensor>,
+    /// Parts of the header that no longer match their checksums.
+    pub header_faults: Vec<Fault>,
+    pub(crate) checksums: HashMap<String, Checksum>,
+}
+
+impl Container {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::parse(file::map(path)?).within(path.display())
+    }
+
+    /// Recognises the container by content.
+    pub fn parse(bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        let parsed = match bytes.get(..4) {
+            Some(magic) if magic == gguf::MAGIC => gguf::read(&bytes),
+            Some(magic) if magic == den::MAGIC => den::read(&bytes),
+            _ => bail!("is neither GGUF nor .den; for a Hugging Face checkpoint, name its folder"),
+        };
+        parsed.and_then(Self::refuse_overlaps).remedy("download or convert the file again")
+    }
+
+    pub(crate) fn empty(kind: ContainerKind, file: &Bytes) -> Self {
+        Self {
+            kind,
+            bytes: file.len() as u64,
+            metadata: Metadata::default(),
+            tensors: IndexMap::new(),
+            header_faults: Vec::new(),
+            checksums: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn insert(&mut self, name: String, tensor: Result<Tensor>) -> Result<()> {
+        let tensor = tensor.within(&name)?;
+        ensure!(!self.tensors.contains_key(&name), "the tensor {name} appears twice");
+        self.tensors.insert(name, tensor);
+        Ok(())
+    }
+
+    fn refuse_overlaps(self) -> Result<Self> {
+        let mut spans: Vec<_> =
+            self.tensors.iter().map(|(name, tensor)| (tensor.data().as_ptr_range(), name)).collect();
+        spans.sort_by_key(|(span, _)| span.start);
+        if let Some(pair) = spans.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
+            bail!("the tensors {} and {} overlap", pair[0].1, pair[1].1);
+        }
+        Ok(self)
+    }
+
+    /// Whether every tensor has a checksum, as in a file that denforge was the last to write.
+    pub fn is_sealed(&self) -> bool {
+        self.tensors.keys().all(|name| self.checksums.contains_key(name))
+    }
+}
+
+impl Source for Container {
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.tensors.get(name).cloned().ok_or_else(|| invalid!("the tensor {name} is missing"))
+    }
+}
+
+/// The name under which GGUF stores a weight's tensor scale.
+pub(crate) fn scale_name(weight: &str) -> String {
+    format!("{}.scale", weight.strip_suffix(".weight").unwrap_or(weight))
+}

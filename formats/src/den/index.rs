@@ -1,0 +1,78 @@
+//! Upstream's index: 128 bytes for each tensor.
+
+use bytes::Bytes;
+
+use super::{HEADER_BYTES, encoding_at, slots, tier_number};
+use crate::integrity::stray_tile_norm;
+use crate::tensor::{byte_len, matrix_count};
+use crate::wire::{Put, Reader};
+use crate::writer::Entry;
+use crate::{Container, Encoding, Layout, Result, Tensor, bail, ensure, fp4};
+
+pub const ENTRY_BYTES: usize = 128;
+/// Upstream's loaders refuse more. The extension lists every tensor.
+const MAX_ENTRIES: usize = 4096;
+
+pub fn write(entries: &[Entry], layers: u32) -> Result<Vec<u8>> {
+    let mut free = slots::first_free(layers)..u32::MAX;
+    let slot = |entry| slots::slot_of(entry, layers).or_else(|| free.next());
+    let slots = entries.iter().map(|entry| entry.info.name.as_str()).map(slot);
+    let mut slotted: Vec<_> = slots.zip(entries).filter_map(|(slot, entry)| Some((slot?, entry))).collect();
+    slotted.sort_by_key(|&(slot, _)| slot);
+
+    let mut out = Vec::new();
+    for &(slot, entry) in slotted.iter().take(MAX_ENTRIES) {
+        let (end, shape) = (out.len() + ENTRY_BYTES, &entry.info.shape);
+        for field in [slot, tier_number(entry)?, shape.len() as u32, 0] {
+            out.u32(field);
+        }
+        (0..4).for_each(|axis| out.u64(shape.get(axis).map_or(0, |&size| size as u64)));
+        for field in [entry.info.elements() as u64, entry.offset, entry.length] {
+            out.u64(field);
+        }
+        out.resize(end, 0);
+    }
+    Ok(out)
+}
+
+/// Reads a file that has no extension.
+pub fn read(file: &Bytes, count: usize, data_start: u64, container: &mut Container) -> Result<()> {
+    ensure!((1..=MAX_ENTRIES).contains(&count), "its index has {count} entries, not 1 to {MAX_ENTRIES}");
+    let layers = Reader::at(file, 16).u32()?;
+    for index in 0..count {
+        let mut entry = Reader::at(file, HEADER_BYTES + index * ENTRY_BYTES);
+        let name = slots::name_of(entry.u32()?, layers);
+        container.insert(name, read_tensor(file, &mut entry, data_start))?;
+    }
+    Ok(())
+}
+
+fn read_tensor(file: &Bytes, entry: &mut Reader, data_start: u64) -> Result<Tensor> {
+    let (tier, rank, _flags) = (entry.u32()?, entry.u32()? as usize, entry.u32()?);
+    ensure!(rank <= 4, "it has {rank} dimensions, not 1 to 4");
+    let mut shape = (0..4).map(|_| entry.size()).collect::<Result<Vec<_>>>()?;
+    shape.truncate(rank);
+    let (_elements, offset, length) = (entry.u64()?, data_start.saturating_add(entry.u64()?), entry.size()?);
+    let encoding = encoding_at(tier, file, offset)?;
+
+    // Upstream's layout N reader lists the row length first; padded rows give that away.
+    let reversed: Vec<usize> = shape.iter().rev().copied().collect();
+    let fits = |shape: &[usize]| byte_len(encoding, shape).is_ok_and(|expected| expected == length);
+    if encoding == Encoding::Nvfp4(Layout::TilesN) && !fits(&shape) && fits(&reversed) {
+        shape = reversed;
+    }
+    let tensor = Tensor::within_file(encoding, shape, file, offset)?;
+    if encoding == Encoding::Nvfp4(Layout::TilesS) { with_tile_norms(tensor) } else { Ok(tensor) }
+}
+
+/// Takes each matrix's tensor scale from its first tile.
+fn with_tile_norms(tensor: Tensor) -> Result<Tensor> {
+    let matrices = tensor.data().chunks_exact(tensor.data().len() / matrix_count(tensor.shape()));
+    let norms =
+        matrices.map(|matrix| Reader::at(matrix, fp4::TILE_NORM_AT).f32()).collect::<Result<Vec<_>>>()?;
+    let tensor = if norms.iter().all(|&norm| norm == 1.0) { tensor } else { tensor.with_scales(norms)? };
+    if let Some(tile) = stray_tile_norm(&tensor, 0, tensor.data()) {
+        bail!("tile {tile} has another norm than the first tile of its matrix");
+    }
+    Ok(tensor)
+}

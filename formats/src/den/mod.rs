@@ -1,0 +1,127 @@
+//! The `.den` container: upstream's header and index, and an extension in bytes that upstream ignores.
+//! `docs/formats.md` gives the layout.
+
+mod extension;
+mod index;
+mod slots;
+mod tile;
+
+use bytes::Bytes;
+
+use crate::wire::{Put, Reader};
+use crate::writer::Entry;
+use crate::{Container, ContainerKind, Encoding, Metadata, Result, bail, ensure, invalid};
+
+pub const MAGIC: &[u8] = b"\0DEN";
+pub const TENSOR_ALIGNMENT: u64 = 64;
+const VERSION: u32 = 0x0005_0000;
+const HEADER_BYTES: usize = 4096;
+const ARCH_CUSTOM: u32 = 255;
+const TENSOR_COUNT_AT: usize = 104;
+
+/// Upstream's hyperparameters: offset, and GGUF key after the architecture's name.
+const COUNT_FIELDS: [(usize, &str); 17] = [
+    (16, "block_count"),
+    (20, "attention.head_count"),
+    (24, "attention.head_count_kv"),
+    (28, "embedding_length"),
+    (32, "feed_forward_length"),
+    (36, "vocab_size"),
+    (40, "context_length"),
+    (44, "rope.dimension_count"),
+    (48, "expert_count"),
+    (52, "expert_used_count"),
+    (64, "ssm.state_size"),
+    (68, "ssm.conv_kernel"),
+    (72, "ssm.inner_size"),
+    (76, "ssm.group_count"),
+    (80, "ssm.time_step_rank"),
+    (84, "full_attention_interval"),
+    (88, "nextn_predict_layers"),
+];
+const FLOAT_FIELDS: [(usize, &str); 2] = [(56, "rope.freq_base"), (60, "attention.layer_norm_rms_epsilon")];
+
+/// Upstream's tiers, numbered from 1.
+const TIERS: [Encoding; 5] = [Encoding::NVFP4, Encoding::Bf16, Encoding::F32, Encoding::F16, Encoding::Q8_0];
+
+fn tier_number(entry: &Entry) -> Result<u32> {
+    let (name, encoding) = (&entry.info.name, entry.info.encoding);
+    let index = TIERS.iter().position(|&tier| tier == encoding.canonical());
+    index
+        .map(|index| index as u32 + 1)
+        .ok_or_else(|| invalid!("{name}: .den has no tier for {encoding}; write a GGUF"))
+}
+
+/// The encoding of a tensor with this tier number whose data starts at `offset`.
+fn encoding_at(tier: u32, file: &[u8], offset: u64) -> Result<Encoding> {
+    match TIERS.get((tier as usize).wrapping_sub(1)) {
+        Some(Encoding::Nvfp4(_)) => tile::layout_at(file, offset).map(Encoding::Nvfp4),
+        Some(&encoding) => Ok(encoding),
+        None => bail!("its type {tier} is unknown"),
+    }
+}
+
+pub fn read(file: &Bytes) -> Result<Container> {
+    let version = Reader::at(file, MAGIC.len()).u32()?;
+    ensure!(version == VERSION, ".den version {version:#x} is not supported, only {VERSION:#x}");
+    Reader::at(file, 0).take(HEADER_BYTES)?;
+    let mut fields = Reader::at(file, TENSOR_COUNT_AT);
+    let (tensor_count, index_offset, data_start) = (fields.u32()?, fields.u32()?, fields.u64()?);
+    ensure!(index_offset as usize == HEADER_BYTES, "its index is at {index_offset}, not at {HEADER_BYTES}");
+
+    let mut container = Container::empty(ContainerKind::Den, file);
+    if extension::is_present(file) {
+        extension::read(file, data_start, &mut container)?;
+    } else {
+        container.metadata = upstream_metadata(file)?;
+        index::read(file, tensor_count as usize, data_start, &mut container)?;
+    }
+    Ok(container)
+}
+
+/// Upstream's loader takes every file for Qwen3.5, whatever the header's architecture field says.
+fn upstream_metadata(file: &[u8]) -> Result<Metadata> {
+    let architecture = if Reader::at(file, 48).u32()? > 0 { "qwen35moe" } else { "qwen35" };
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", architecture);
+    for (offset, key) in COUNT_FIELDS {
+        match Reader::at(file, offset).u32()? {
+            0 => {}
+            value => metadata.set(format!("{architecture}.{key}"), value),
+        }
+    }
+    for (offset, key) in FLOAT_FIELDS {
+        metadata.set(format!("{architecture}.{key}"), Reader::at(file, offset).f32()?);
+    }
+    Ok(metadata)
+}
+
+/// Everything before the data: header, index, extension and padding.
+pub fn header(metadata: &Metadata, entries: &[Entry], data_length: u64) -> Result<Vec<u8>> {
+    let architecture = metadata.get::<&str>("general.architecture")?.unwrap_or_default();
+    // Some architectures give a list where the header has room for one number; the extension keeps it.
+    let count = |key| metadata.get::<u32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0);
+    let float = |key| metadata.get::<f32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0.0);
+
+    let index = index::write(entries, count("block_count"))?;
+    let extension = extension::write(metadata, entries)?;
+    let extension_start = HEADER_BYTES + index.len();
+    let data_start = (extension_start + extension.len()).next_multiple_of(HEADER_BYTES);
+
+    let mut out = MAGIC.to_vec();
+    out.u32(VERSION);
+    out.u32(ARCH_CUSTOM);
+    out.resize(TENSOR_COUNT_AT, 0);
+    COUNT_FIELDS.iter().for_each(|&(at, key)| out[at..at + 4].copy_from_slice(&count(key).to_le_bytes()));
+    FLOAT_FIELDS.iter().for_each(|&(at, key)| out[at..at + 4].copy_from_slice(&float(key).to_le_bytes()));
+    out.u32((index.len() / index::ENTRY_BYTES) as u32);
+    out.u32(HEADER_BYTES as u32);
+    out.u64(data_start as u64);
+    out.u64(data_length);
+    out.resize(HEADER_BYTES, 0);
+    out.extend(index);
+    out.extend(&extension);
+    extension::seal(&mut out, extension_start);
+    out.resize(data_start, 0);
+    Ok(out)
+}

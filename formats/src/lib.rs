@@ -1,0 +1,28 @@
+//! Model containers (safetensors, GGUF, `.den`), block layouts and scalar decoders.
+
+mod container;
+mod decode;
+mod den;
+mod encoding;
+mod error;
+pub mod file;
+pub mod fp4;
+mod gguf;
+mod integrity;
+mod metadata;
+pub mod safetensors;
+mod tensor;
+mod wire;
+mod writer;
+
+pub use container::{Container, ContainerKind};
+pub use decode::decode_row;
+pub use encoding::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use integrity::{Fault, check_values};
+pub use metadata::{Metadata, Value, ValueType};
+pub use tensor::{Source, Tensor, TensorInfo};
+pub use writer::Writer;
+
+#[cfg(target_endian = "big")]
+compile_error!("model files are little-endian and are read in place");

@@ -1,0 +1,95 @@
+//! The weights of a Hugging Face checkpoint: one safetensors file, or shards under an index.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use safetensors::{Dtype, tensor::Metadata as Header};
+
+use crate::wire::Reader;
+use crate::{Context, Encoding, Result, Tensor, bail, ensure, file, invalid};
+
+pub const SINGLE_FILE: &str = "model.safetensors";
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+const MAX_HEADER_BYTES: usize = 100 << 20;
+
+/// Every tensor of a checkpoint under its source name.
+pub struct Shards {
+    pub files: Vec<PathBuf>,
+    /// A tensor that denforge cannot read is an error only for whoever asks for it.
+    tensors: BTreeMap<String, (usize, Result<Tensor>)>,
+}
+
+impl Shards {
+    /// Checks every header against its file. As in transformers, a single file wins over an index.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let files = if file::is_present(&folder.join(SINGLE_FILE)) {
+            vec![folder.join(SINGLE_FILE)]
+        } else if file::is_present(&folder.join(INDEX_FILE)) {
+            shard_names(&folder.join(INDEX_FILE))?.iter().map(|name| folder.join(name)).collect()
+        } else {
+            bail!(
+                "{}: has neither {SINGLE_FILE} nor {INDEX_FILE}; download the weights, or save the model \
+                 in safetensors format with transformers",
+                folder.display()
+            );
+        };
+        let mut tensors = BTreeMap::new();
+        for (shard, path) in files.iter().enumerate() {
+            let listed = read_shard(&file::map(path)?).within(path.display()).remedy("download it again")?;
+            for (name, tensor) in listed {
+                if let Some((other, _)) = tensors.insert(name.clone(), (shard, tensor)) {
+                    let (first, second) = (files[other].display(), path.display());
+                    bail!("{name} is in both {first} and {second}; download the checkpoint again");
+                }
+            }
+        }
+        Ok(Self { files, tensors })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<&Tensor>> {
+        let Some((shard, tensor)) = self.tensors.get(name) else { return Ok(None) };
+        tensor.as_ref().map(Some).map_err(Clone::clone).within(name).within(self.files[*shard].display())
+    }
+}
+
+/// The shards that an index lists.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let json = file::read_json(index)?;
+    let name = |value: &serde_json::Value| match value.as_str() {
+        Some(name) if Path::new(name).file_name().is_some_and(|plain| plain == name) => Ok(name.to_owned()),
+        _ => Err(invalid!("the shard {value} is not a file in the same folder")),
+    };
+    let map = json["weight_map"].as_object().filter(|map| !map.is_empty());
+    map.ok_or_else(|| invalid!("has no weight_map"))
+        .and_then(|map| map.values().map(name).collect())
+        .within(index.display())
+        .remedy("download it again")
+}
+
+fn read_shard(bytes: &bytes::Bytes) -> Result<Vec<(String, Result<Tensor>)>> {
+    let mut reader = Reader::at(bytes, 0);
+    let length = reader.size()?;
+    ensure!(length <= MAX_HEADER_BYTES && bytes.get(8) == Some(&b'{'), "is not a safetensors file");
+    let header: Header = serde_json::from_slice(reader.take(length)?)
+        .map_err(|error| invalid!("its header is damaged ({error})"))?;
+    let (start, actual) = (reader.position, bytes.len());
+    let expected = start.saturating_add(header.data_len());
+    let problem = if actual < expected { "cut short" } else { "too long" };
+    ensure!(actual == expected, "the file is {problem}: expected {expected} bytes, found {actual}");
+
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let encoding = match info.dtype {
+            Dtype::F32 => Ok(Encoding::F32),
+            Dtype::F16 => Ok(Encoding::F16),
+            Dtype::BF16 => Ok(Encoding::Bf16),
+            other => Err(invalid!("its type {other} is not supported; use the F32, F16 or BF16 release")),
+        };
+        let offset = (start + info.data_offsets.0) as u64;
+        (name, encoding.and_then(|encoding| Tensor::within_file(encoding, info.shape.clone(), bytes, offset)))
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,178 @@
+//! Tensors as cheap, validated views of mapped or owned bytes.
+
+use bytes::Bytes;
+
+use crate::{Encoding, Result, decode_row, ensure, invalid};
+
+const MAX_DIMENSIONS: usize = 4;
+
+/// Anything that hands out tensors under their GGUF names and conventions.
+pub trait Source: Sync {
+    fn tensor(&self, name: &str) -> Result<Tensor>;
+}
+
+/// What a container must know of a tensor to make room for it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorInfo {
+    pub name: String,
+    pub encoding: Encoding,
+    /// Outermost first; the last is the row length.
+    pub shape: Vec<usize>,
+    /// Whether each of its matrices has a tensor scale.
+    pub scaled: bool,
+}
+
+impl TensorInfo {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn byte_len(&self) -> Result<usize> {
+        byte_len(self.encoding, &self.shape)
+    }
+
+    pub(crate) fn scale_count(&self) -> usize {
+        if self.scaled { matrix_count(&self.shape) } else { 0 }
+    }
+}
+
+/// Invariant: `data` is exactly `rows() * row_bytes()` long and no dimension is zero. Kernels rely on it.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    encoding: Encoding,
+    shape: Vec<usize>,
+    scales: Vec<f32>,
+    data: Bytes,
+}
+
+pub(crate) fn matrix_count(shape: &[usize]) -> usize {
+    shape.iter().rev().skip(2).product()
+}
+
+pub(crate) fn byte_len(encoding: Encoding, shape: &[usize]) -> Result<usize> {
+    let elements = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size));
+    let impossible = || invalid!("its shape {shape:?} is impossible");
+    ensure!((1..=MAX_DIMENSIONS).contains(&shape.len()), "it has {} dimensions, not 1 to 4", shape.len());
+    let elements = elements.filter(|&count| count > 0).ok_or_else(impossible)?;
+    let columns = shape[shape.len() - 1];
+    let row =
+        encoding.row_bytes(columns).ok_or_else(|| invalid!("{encoding} cannot hold rows of {columns}"))?;
+    row.checked_mul(elements / columns).ok_or_else(impossible)
+}
+
+impl Tensor {
+    pub fn new(encoding: Encoding, shape: Vec<usize>, data: impl Into<Bytes>) -> Result<Self> {
+        let (data, expected) = (data.into(), byte_len(encoding, &shape)?);
+        ensure!(
+            data.len() == expected,
+            "it has {} bytes where {encoding} {shape:?} needs {expected}",
+            data.len()
+        );
+        Ok(Self { encoding, shape, scales: Vec::new(), data })
+    }
+
+    /// The tensor that starts `offset` bytes into a file.
+    pub(crate) fn within_file(
+        encoding: Encoding,
+        shape: Vec<usize>,
+        file: &Bytes,
+        offset: u64,
+    ) -> Result<Self> {
+        let end = u128::from(offset) + byte_len(encoding, &shape)? as u128;
+        ensure!(
+            end <= file.len() as u128,
+            "the file is cut short: it needs {end} bytes and has {}",
+            file.len()
+        );
+        Self::new(encoding, shape, file.slice(offset as usize..end as usize))
+    }
+
+    pub fn from_f32(shape: Vec<usize>, values: &[f32]) -> Result<Self> {
+        Self::new(
+            Encoding::F32,
+            shape,
+            values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>(),
+        )
+    }
+
+    /// Sets one tensor scale for each matrix, or none.
+    pub fn with_scales(self, scales: Vec<f32>) -> Result<Self> {
+        let matrices = matrix_count(&self.shape);
+        ensure!(
+            scales.is_empty() || scales.len() == matrices,
+            "it has {} scales for {matrices} matrices",
+            scales.len()
+        );
+        Ok(Self { scales, ..self })
+    }
+
+    pub fn info(&self, name: &str) -> TensorInfo {
+        let scaled = !self.scales.is_empty();
+        TensorInfo { name: name.to_owned(), encoding: self.encoding, shape: self.shape.clone(), scaled }
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn scales(&self) -> &[f32] {
+        &self.scales
+    }
+
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    pub fn columns(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    pub fn rows(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.data.len() / self.rows()
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let length = self.row_bytes();
+        &self.data[row * length..][..length]
+    }
+
+    /// The tensor scale of the matrix that holds `row`.
+    pub fn scale_of_row(&self, row: usize) -> f32 {
+        if self.scales.is_empty() { 1.0 } else { self.scales[row / (self.rows() / self.scales.len())] }
+    }
+
+    /// Decodes whole rows, from `first` on, until `out` is full. The tensor scale is applied.
+    pub fn decode_rows(&self, first: usize, out: &mut [f32]) {
+        for (row, out) in (first..).zip(out.chunks_mut(self.columns())) {
+            decode_row(self.encoding, self.row(row), out);
+            if !self.scales.is_empty() {
+                let scale = self.scale_of_row(row);
+                out.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.columns()];
+        self.decode_rows(0, &mut values);
+        values
+    }
+
+    /// A copy whose `i`th entry along the outermost dimension is this tensor's `origin(i)`th.
+    pub fn reordered(&self, origin: impl Fn(usize) -> usize) -> Self {
+        let length = self.data.len() / self.shape[0];
+        let mut data = Vec::with_capacity(self.data.len());
+        for index in 0..self.shape[0] {
+            data.extend_from_slice(&self.data[origin(index) * length..][..length]);
+        }
+        Self { data: data.into(), ..self.clone() }
+    }
+}

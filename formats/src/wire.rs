@@ -1,0 +1,168 @@
+//! GGUF's little-endian serialisation of numbers, strings and metadata, which `.den`'s extension shares.
+
+use crate::{Context, Metadata, Result, Value, ValueType, bail, ensure, invalid};
+
+const MAX_NESTING: usize = 4;
+/// Sixty times the largest released vocabulary.
+const MAX_ITEMS: u64 = 1 << 24;
+
+/// Each type with its size in bytes (the least, for strings and arrays), indexed by its number.
+const TYPES: [(ValueType, usize); 13] = {
+    use ValueType::*;
+    [
+        (U8, 1),
+        (I8, 1),
+        (U16, 2),
+        (I16, 2),
+        (U32, 4),
+        (I32, 4),
+        (F32, 4),
+        (Bool, 1),
+        (String, 8),
+        (Array, 12),
+        (U64, 8),
+        (I64, 8),
+        (F64, 8),
+    ]
+};
+
+pub struct Reader<'a> {
+    bytes: &'a [u8],
+    pub position: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn at(bytes: &'a [u8], position: usize) -> Self {
+        Self { bytes, position }
+    }
+
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        let Some(taken) = self.bytes.get(self.position..).and_then(|rest| rest.get(..length)) else {
+            bail!("the file is cut short: its header runs past byte {}", self.bytes.len());
+        };
+        self.position += length;
+        Ok(taken)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(self.take(N)?);
+        Ok(bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub fn f32(&mut self) -> Result<f32> {
+        self.array().map(f32::from_le_bytes)
+    }
+
+    /// A size too large for this machine saturates, and so fails the bounds check that follows.
+    pub fn size(&mut self) -> Result<usize> {
+        Ok(usize::try_from(self.u64()?).unwrap_or(usize::MAX))
+    }
+
+    /// A count of items, each at least `item_bytes` long, that the rest of the file can hold.
+    pub fn count(&mut self, item_bytes: usize) -> Result<usize> {
+        let count = self.u64()?;
+        let room = (self.bytes.len() - self.position) / item_bytes;
+        ensure!(
+            count <= room as u64,
+            "the file is cut short or damaged: it has no room for a list of {count}"
+        );
+        ensure!(count <= MAX_ITEMS, "a list of {count} items is over the limit of {MAX_ITEMS}");
+        Ok(count as usize)
+    }
+
+    pub fn string(&mut self) -> Result<String> {
+        let length = self.size()?;
+        let start = self.position;
+        let text = str::from_utf8(self.take(length)?);
+        Ok(text.map_err(|_| invalid!("the text at byte {start} is not UTF-8"))?.to_owned())
+    }
+
+    fn value_type(&mut self) -> Result<(ValueType, usize)> {
+        let id = self.u32()?;
+        TYPES.get(id as usize).copied().ok_or_else(|| invalid!("{id} is not a metadata type"))
+    }
+
+    fn value(&mut self, (kind, size): (ValueType, usize), depth: usize) -> Result<Value> {
+        use ValueType::*;
+        Ok(match kind {
+            F32 => Value::F32(self.f32()?),
+            F64 => Value::F64(f64::from_bits(self.u64()?)),
+            Bool => Value::Bool(self.take(1)?[0] != 0),
+            String => Value::String(self.string()?),
+            Array => {
+                ensure!(depth < MAX_NESTING, "lists are nested more than {MAX_NESTING} deep");
+                let item = self.value_type()?;
+                let items = (0..self.count(item.1)?).map(|_| self.value(item, depth + 1));
+                Value::Array(item.0, items.collect::<Result<_>>()?)
+            }
+            U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 => {
+                let bytes = self.take(size)?;
+                let negative = matches!(kind, I8 | I16 | I32 | I64) && bytes[size - 1] >= 0x80;
+                let mut wide = [if negative { 0xFF } else { 0 }; 16];
+                wide[..size].copy_from_slice(bytes);
+                Value::Integer(kind, i128::from_le_bytes(wide))
+            }
+        })
+    }
+
+    /// Reads one key and its value into `metadata`, and returns the key.
+    pub fn entry(&mut self, metadata: &mut Metadata) -> Result<String> {
+        let key = self.string()?;
+        ensure!(metadata.value(&key).is_none(), "the key {key} appears twice");
+        let value = self.value_type().and_then(|kind| self.value(kind, 0)).within(&key)?;
+        metadata.set(key.clone(), value);
+        Ok(key)
+    }
+}
+
+pub trait Put {
+    fn u32(&mut self, value: u32);
+    fn u64(&mut self, value: u64);
+    fn string(&mut self, text: &str);
+    fn entry(&mut self, key: &str, value: &Value);
+}
+
+impl Put for Vec<u8> {
+    fn u32(&mut self, value: u32) {
+        self.extend(value.to_le_bytes());
+    }
+
+    fn u64(&mut self, value: u64) {
+        self.extend(value.to_le_bytes());
+    }
+
+    fn string(&mut self, text: &str) {
+        self.u64(text.len() as u64);
+        self.extend(text.as_bytes());
+    }
+
+    fn entry(&mut self, key: &str, value: &Value) {
+        self.string(key);
+        self.u32(value.value_type() as u32);
+        put_value(self, value);
+    }
+}
+
+fn put_value(out: &mut Vec<u8>, value: &Value) {
+    match value {
+        Value::Integer(kind, value) => out.extend(&value.to_le_bytes()[..TYPES[*kind as usize].1]),
+        Value::F32(value) => out.u32(value.to_bits()),
+        Value::F64(value) => out.u64(value.to_bits()),
+        Value::Bool(value) => out.push(u8::from(*value)),
+        Value::String(text) => out.string(text),
+        Value::Array(kind, items) => {
+            out.u32(*kind as u32);
+            out.u64(items.len() as u64);
+            items.iter().for_each(|item| put_value(out, item));
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Aligned F32 rows, recycled so that a forward pass does not pay for fresh pages.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rayon::prelude::*;
+
+use super::Isa;
+
+const LINE_FLOATS: usize = 16;
+const MAX_IDLE_FLOATS: usize = 64 << 20;
+/// Below this many values, waking another thread costs more than it saves.
+const FLOATS_PER_TASK: usize = 16 << 10;
+
+struct Pool {
+    idle: BTreeMap<usize, Vec<Vec<f32>>>,
+    idle_floats: usize,
+}
+
+fn pool() -> MutexGuard<'static, Pool> {
+    static POOL: Mutex<Pool> = Mutex::new(Pool { idle: BTreeMap::new(), idle_floats: 0 });
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Buffer {
+    storage: Vec<f32>,
+    start: usize,
+    rows: usize,
+    columns: usize,
+}
+
+impl Buffer {
+    /// The contents are whatever an earlier user left.
+    pub(crate) fn new(rows: usize, columns: usize) -> Self {
+        let length = (rows * columns).max(LINE_FLOATS);
+        // Eight sizes to a doubling keep both the waste and the number of sizes small.
+        let capacity = length.next_multiple_of(1 << (length.ilog2() - 3)) + LINE_FLOATS;
+        let recycled = {
+            let mut pool = pool();
+            let storage = pool.idle.get_mut(&capacity).and_then(Vec::pop);
+            pool.idle_floats -= storage.as_ref().map_or(0, Vec::len);
+            storage
+        };
+        let storage = recycled.unwrap_or_else(|| vec![0.0; capacity]);
+        let start = storage.as_ptr().align_offset(4 * LINE_FLOATS) % LINE_FLOATS;
+        Self { storage, start, rows, columns }
+    }
+
+    pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
+        let mut buffer = Self::new(rows, columns);
+        buffer.fill(0.0);
+        buffer
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
+        &self[row * self.columns..][..self.columns]
+    }
+
+    /// Visits rows in parallel. An `#[inline(always)]` visitor is compiled for `isa`.
+    pub(crate) fn for_each_row(&mut self, isa: Isa, visit: impl Fn(usize, &mut [f32]) + Sync) {
+        let (columns, rows_per_task) = (self.columns, FLOATS_PER_TASK.div_ceil(self.columns));
+        let task = |(task, rows): (usize, &mut [f32])| {
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (index, row) in rows.chunks_exact_mut(columns).enumerate() {
+                        visit(task * rows_per_task + index, row);
+                    }
+                },
+            );
+        };
+        if self.rows <= rows_per_task {
+            task((0, self));
+        } else {
+            self.par_chunks_mut(rows_per_task * columns).enumerate().for_each(task);
+        }
+    }
+
+    /// Lets tasks fill disjoint rectangles at the same time.
+    pub(crate) fn share(&mut self) -> SharedBuffer<'_> {
+        SharedBuffer { first: self.as_mut_ptr(), rows: self.rows, columns: self.columns, borrow: PhantomData }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        &self.storage[self.start..][..self.rows * self.columns]
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.start..][..self.rows * self.columns]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let (mut pool, length) = (pool(), self.storage.len());
+        if pool.idle_floats + length > MAX_IDLE_FLOATS {
+            // The sizes in use have moved on, so start afresh.
+            pool.idle.clear();
+            pool.idle_floats = 0;
+        }
+        if length <= MAX_IDLE_FLOATS {
+            pool.idle_floats += length;
+            pool.idle.entry(length).or_default().push(std::mem::take(&mut self.storage));
+        }
+    }
+}
+
+pub(crate) struct SharedBuffer<'a> {
+    first: *mut f32,
+    rows: usize,
+    columns: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the only access is through `window`, whose callers keep their rectangles disjoint.
+unsafe impl Sync for SharedBuffer<'_> {}
+
+impl SharedBuffer<'_> {
+    /// # Safety
+    /// No other live window may overlap this one.
+    pub unsafe fn window(&self, rows: Range<usize>, columns: Range<usize>) -> Window<'_> {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        let first = self.first.wrapping_add(rows.start * self.columns + columns.start);
+        Window { first, stride: self.columns, rows: rows.len(), columns: columns.len(), borrow: PhantomData }
+    }
+}
+
+/// Exclusive access to a rectangle of a buffer.
+pub(crate) struct Window<'a> {
+    first: *mut f32,
+    stride: usize,
+    rows: usize,
+    columns: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+impl<'a> Window<'a> {
+    /// Views a slice as rows of `stride`.
+    #[inline(always)]
+    pub fn of(values: &'a mut [f32], stride: usize) -> Self {
+        Self {
+            first: values.as_mut_ptr(),
+            stride,
+            rows: values.len() / stride,
+            columns: stride,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies in the rectangle, which this window borrows exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.columns) }
+    }
+
+    /// The first element and the row stride of a rectangle that is checked to lie inside this one.
+    #[inline(always)]
+    pub fn raw(&mut self, rows: Range<usize>, columns: Range<usize>) -> (*mut f32, usize) {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        (self.first.wrapping_add(rows.start * self.stride + columns.start), self.stride)
+    }
+}

@@ -1,0 +1,181 @@
+//! Any stored type times F32 activations.
+
+use std::ops::Range;
+
+use denforge_formats::{Encoding, Layout, Tensor};
+
+use super::stored::{self, PREFETCH_BYTES, Stored};
+use super::{FEW_TOKENS, ROW_UNIT, Share};
+use crate::cpu::buffer::Window;
+use crate::cpu::simd::{Kernel, MAX_LANES, Simd};
+use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
+use crate::cpu::{Buffer, Isa};
+
+/// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
+const MAX_DEPTH: usize = 384;
+
+pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
+    match share.weight.encoding() {
+        Encoding::F32 => multiply_as(isa, stored::F32, x, share),
+        Encoding::F16 => multiply_as(isa, stored::F16, x, share),
+        Encoding::Bf16 => multiply_as(isa, stored::Bf16, x, share),
+        Encoding::Q8_0 => multiply_as(isa, stored::Q8, x, share),
+        Encoding::Nvfp4(Layout::Blocks) => multiply_as(isa, stored::Fp4Blocks, x, share),
+        Encoding::Nvfp4(Layout::TilesS) => multiply_as(isa, stored::Fp4TilesS, x, share),
+        Encoding::Nvfp4(Layout::TilesN) => multiply_as(isa, stored::Fp4TilesN, x, share),
+        Encoding::Other(_) => unreachable!("Backend::matrix refuses these"),
+    }
+}
+
+/// `W` must be the weight's own type; the kernels' loads rely on it.
+fn multiply_as<W: Stored>(isa: Isa, stored: W, x: &Buffer, mut share: Share) {
+    let columns = x.columns();
+    if x.rows() <= FEW_TOKENS && columns.is_multiple_of(MAX_LANES) {
+        return isa.run(Dots { _stored: stored, x, share });
+    }
+    let depth = columns.div_ceil(columns.div_ceil(MAX_DEPTH)).next_multiple_of(64);
+    let mut panels = Buffer::new(share.rows.len().next_multiple_of(ROW_UNIT), depth);
+    for columns in spans(0..columns, depth) {
+        let (weight, rows) = (share.weight, share.rows.clone());
+        isa.run(Unpack { _stored: stored, weight, rows, columns: columns.clone(), panels: &mut panels });
+        isa.run(Tiles { x, columns, panels: &panels, share: &mut share });
+    }
+}
+
+/// One dot product after another, straight from the stored bytes.
+struct Dots<'a, W> {
+    _stored: W,
+    x: &'a Buffer,
+    share: Share<'a>,
+}
+
+impl<W: Stored> Kernel for Dots<'_, W> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Share { weight, rows, tokens, mut out } = self.share;
+        let (columns, scale) = (weight.columns(), weight.scale_of_row(0));
+        let (data, row_bytes) = (weight.data(), weight.row_bytes());
+        for (index, row) in
+            data[rows.start * row_bytes..rows.end * row_bytes].chunks_exact(row_bytes).enumerate()
+        {
+            for token in tokens.clone() {
+                let (row, x) = (row.as_ptr(), self.x.row(token)[..columns].as_ptr());
+                let mut sums = [simd.splat(0.0); 4];
+                // SAFETY: both rows have `columns` values, which `multiply_as` found to be whole vectors.
+                unsafe {
+                    for block in 0..columns / 64 {
+                        for line in 0..W::BYTES_PER_64.div_ceil(64) {
+                            simd.prefetch(
+                                row.wrapping_add(block * W::BYTES_PER_64 + 64 * line + PREFETCH_BYTES),
+                            );
+                        }
+                        for vector in 0..64 / S::LANES {
+                            let (column, sum) = (64 * block + vector * S::LANES, &mut sums[vector % 4]);
+                            *sum = simd.mul_add(W::load(simd, row, column), simd.load(x.add(column)), *sum);
+                        }
+                    }
+                    for column in (columns / 64 * 64..columns).step_by(S::LANES) {
+                        sums[0] = simd.mul_add(W::load(simd, row, column), simd.load(x.add(column)), sums[0]);
+                    }
+                }
+                let sum = simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]));
+                out.row(token - tokens.start)[index] = scale * simd.sum(sum);
+            }
+        }
+    }
+}
+
+/// Decodes a block of the weight into panels of `[column][S::PANEL rows]`.
+struct Unpack<'a, W> {
+    _stored: W,
+    weight: &'a Tensor,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    panels: &'a mut [f32],
+}
+
+impl<W: Stored> Kernel for Unpack<'_, W> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self { weight, rows, columns, panels, .. } = self;
+        let (scale, whole) = (simd.splat(weight.scale_of_row(0)), columns.len() / S::LANES * S::LANES);
+        let (data, row_bytes) = (weight.data(), weight.row_bytes());
+        assert!(columns.end <= weight.columns() && rows.end <= weight.rows());
+        for first in (0..rows.len().next_multiple_of(S::PANEL)).step_by(S::LANES) {
+            let panel =
+                &mut panels[first / S::PANEL * S::PANEL * columns.len()..][..S::PANEL * columns.len()];
+            // Lanes past the last row repeat it; their products are thrown away.
+            let row_of = |lane: usize| (rows.start + first + lane).min(rows.end - 1);
+            let mut starts = [data.as_ptr(); MAX_LANES];
+            for (lane, start) in starts.iter_mut().enumerate() {
+                *start = data[row_of(lane) * row_bytes..].as_ptr();
+            }
+            for offset in (0..whole).step_by(S::LANES) {
+                let (mut square, column) = ([scale; MAX_LANES], columns.start + offset);
+                // SAFETY: each row has a whole vector at `column`, and the panel a line for each column.
+                unsafe {
+                    for lane in 0..S::LANES {
+                        // The same columns of the rows that come next.
+                        simd.prefetch(
+                            starts[lane].wrapping_add(S::LANES * row_bytes + column * W::BYTES_PER_64 / 64),
+                        );
+                        square[lane] = simd.mul(W::load(simd, starts[lane], column), scale);
+                    }
+                    simd.transpose(&mut square);
+                    for (lane, &line) in square.iter().enumerate().take(S::LANES) {
+                        simd.store(
+                            panel.as_mut_ptr().add((offset + lane) * S::PANEL + first % S::PANEL),
+                            line,
+                        );
+                    }
+                }
+            }
+            if whole < columns.len() {
+                let mut values = vec![0.0; weight.columns()];
+                for lane in 0..S::LANES {
+                    weight.decode_rows(row_of(lane), &mut values);
+                    for offset in whole..columns.len() {
+                        panel[offset * S::PANEL + first % S::PANEL + lane] = values[columns.start + offset];
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Runs every token past the unpacked panels.
+struct Tiles<'a, 'b> {
+    x: &'a Buffer,
+    columns: Range<usize>,
+    panels: &'a [f32],
+    share: &'a mut Share<'b>,
+}
+
+impl Kernel for Tiles<'_, '_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Share { rows, tokens, out, .. } = self.share;
+        let (depth, stride, accumulate) = (self.columns.len(), self.x.columns(), self.columns.start > 0);
+        for tile in spans(0..tokens.len(), TILE_ROWS) {
+            let left = Strided {
+                values: &self.x[(tokens.start + tile.start) * stride + self.columns.start..],
+                stride,
+            };
+            for panel in spans(0..rows.len(), S::PANEL) {
+                let right = Strided { values: &self.panels[panel.start * depth..], stride: S::PANEL };
+                if panel.len() == S::PANEL {
+                    Product { left, right, depth, accumulate }.write(simd, out, tile.clone(), panel.start);
+                    continue;
+                }
+                let mut edge = [0.0; TILE_ROWS * ROW_UNIT];
+                let product = Product { left, right, depth, accumulate: false };
+                product.write(simd, &mut Window::of(&mut edge, ROW_UNIT), 0..tile.len(), 0);
+                for (token, sums) in tile.clone().zip(edge.chunks_exact(ROW_UNIT)) {
+                    for (out, &sum) in out.row(token)[panel.clone()].iter_mut().zip(sums) {
+                        *out = if accumulate { *out + sum } else { sum };
+                    }
+                }
+            }
+        }
+    }
+}

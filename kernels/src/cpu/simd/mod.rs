@@ -1,0 +1,186 @@
+//! A small vector trait, its implementations, and the choice between them.
+//!
+//! A value of an implementing type proves that the processor has its instructions. Kernels are
+//! generic, `#[inline(always)]` throughout, and take their target features from [`Isa::run`].
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::fmt;
+
+/// The most lanes, and the most vectors across a panel, of any implementation.
+pub const MAX_LANES: usize = 16;
+pub const MAX_PANEL_VECTORS: usize = 4;
+
+/// Loads and stores are unsafe: the pointer must be valid for a whole vector's worth, aligned or not.
+pub trait Simd: Copy {
+    const LANES: usize;
+    /// Vectors across one panel of a matrix product; six rows of them must fit in the registers.
+    const PANEL_VECTORS: usize;
+    const PANEL: usize = Self::LANES * Self::PANEL_VECTORS;
+    type Floats: Copy;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    fn sum(self, a: Self::Floats) -> f32;
+    /// Transposes the first `LANES` vectors.
+    fn transpose(self, rows: &mut [Self::Floats; MAX_LANES]);
+    fn splat_f16(self, bits: u16) -> Self::Floats;
+    /// A hint only, so any address will do.
+    fn prefetch(self, address: *const u8);
+
+    unsafe fn load(self, from: *const f32) -> Self::Floats;
+    unsafe fn store(self, to: *mut f32, a: Self::Floats);
+    unsafe fn load_f16(self, from: *const u8) -> Self::Floats;
+    unsafe fn load_bf16(self, from: *const u8) -> Self::Floats;
+    unsafe fn load_i8(self, from: *const u8) -> Self::Floats;
+    /// The E2M1 values of an 8-byte NVFP4 group, from element `first` on (0, or 8 with 8 lanes).
+    unsafe fn load_fp4(self, group: *const u8, first: usize) -> Self::Floats;
+}
+
+/// Byte arithmetic for int8 activations. A vector is `4 * LANES` bytes: one run of 32, or two.
+pub trait IntSimd: Simd {
+    const RUNS: usize = Self::LANES / 8;
+    type Ints: Copy;
+
+    fn splat_i32(self, value: i32) -> Self::Ints;
+    fn sub_i32(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Looks up the low and the high nibble of each byte.
+    fn lookup_nibbles(self, bytes: Self::Ints, table: &[i8; 16]) -> [Self::Ints; 2];
+    /// `|a|`, and `b` negated where `a` is negative: the same products, with one side unsigned.
+    fn move_signs(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
+    /// For each lane, its `4 * N` byte products summed. Any `2 * N` of them must sum within an `i16`.
+    fn dot_bytes<const N: usize>(self, unsigned: [Self::Ints; N], signed: [Self::Ints; N]) -> Self::Ints;
+    /// Four E4M3 bytes for each run, each filling two lanes with 1/256 of its value.
+    fn spread_e4m3(self, scales: [u32; 2]) -> Self::Floats;
+    /// One F16 for each run, filling its eight lanes.
+    fn spread_f16(self, scales: [u16; 2]) -> Self::Floats;
+
+    unsafe fn load_ints(self, from: *const u8) -> Self::Ints;
+    unsafe fn store_ints(self, to: *mut u8, a: Self::Ints);
+    /// 32 bytes from each of the first `RUNS` pointers.
+    unsafe fn load_runs(self, from: [*const u8; 2]) -> Self::Ints;
+}
+
+/// Work that is generic over the vector type. `run` must be `#[inline(always)]`.
+pub trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+pub trait IntKernel {
+    fn run<S: IntSimd>(self, simd: S);
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(Level);
+
+#[derive(Clone, Copy, Debug)]
+enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
+}
+
+/// Evaluates `$work` with `$simd` bound to the instruction set, in a function compiled for it.
+macro_rules! with_simd {
+    ($isa:expr, $simd:pat => $work:expr, portable => $portable:expr) => {
+        match $isa.0 {
+            Level::Portable => $portable,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(simd) => simd.enter(
+                #[inline(always)]
+                |$simd| $work,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(simd) => simd.enter(
+                #[inline(always)]
+                |$simd| $work,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Vnni(simd) => simd.enter(
+                #[inline(always)]
+                |$simd| $work,
+            ),
+        }
+    };
+}
+
+impl Isa {
+    /// Every instruction set that can run here, slowest first.
+    pub fn available() -> Vec<Self> {
+        let levels = [
+            Some(Level::Portable),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Level::Avx512Vnni),
+        ];
+        levels.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Level::Portable))
+    }
+
+    /// Runs an `#[inline(always)]` closure compiled for this instruction set, so that plain loops use it.
+    #[inline(always)]
+    pub fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        with_simd!(self, _ => work(), portable => work())
+    }
+
+    pub(crate) fn run(self, kernel: impl Kernel) {
+        with_simd!(self, simd => kernel.run(simd), portable => kernel.run(portable::Portable));
+    }
+
+    pub(crate) fn has_int_kernels(self) -> bool {
+        !matches!(self.0, Level::Portable)
+    }
+
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub(crate) fn run_int(self, kernel: impl IntKernel) {
+        with_simd!(self, simd => kernel.run(simd), portable => unreachable!("callers ask has_int_kernels"));
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self.0 {
+            Level::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Vnni(_) => "avx512-vnni",
+        })
+    }
+}
+
+/// Defines trait methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($($qualifier:ident)+ ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        $($qualifier)+ (self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists only where the processor has these instructions, and the
+            // methods that take pointers are unsafe and require them to be valid.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

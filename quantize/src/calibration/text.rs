@@ -1,0 +1,124 @@
+//! Where calibration tokens come from.
+
+use denforge_formats::{Result, ensure};
+use denforge_kernels::{Activations, Backend};
+use denforge_runtime::gate::{Text, windows_of};
+use denforge_runtime::tokenizer::Tokenizer;
+use denforge_runtime::{Model, Progress, Sampler, Session};
+use rayon::prelude::*;
+
+const WINDOW_TOKENS: usize = 512;
+/// Short runs from many starts cover more subjects than a few long ones.
+const RUN_TOKENS: usize = 128;
+const TOP_P: f32 = 0.97;
+const SEED: u64 = 0x6465_6E66;
+/// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
+const COMMON_WORDS: usize = 4000;
+/// Values of cache that the runs sampled together may hold.
+const STATE_FLOATS: usize = 256 << 20;
+/// Sampling reads every weight for each step, so larger models use the embedded text.
+const MAX_SAMPLED_PARAMETERS: usize = 4_000_000_000;
+
+pub enum CalibrationText {
+    /// The model writes its own.
+    Sampled,
+    Given(Text),
+}
+
+impl CalibrationText {
+    pub fn default_for(model: &Model) -> Self {
+        if model.parameters() <= MAX_SAMPLED_PARAMETERS {
+            return Self::Sampled;
+        }
+        Self::Given(Text {
+            name: "the embedded text".to_owned(),
+            content: include_str!("../../texts/calibration.txt").to_owned(),
+        })
+    }
+
+    /// At most `count` tokens, in windows. Only a given text can come up short.
+    pub fn windows<B: Backend>(
+        &self,
+        backend: &B,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        count: usize,
+        progress: &dyn Progress,
+    ) -> Result<Vec<Vec<u32>>> {
+        let tokens = match self {
+            Self::Sampled => {
+                sample(&backend.with_activations(Activations::F32), model, tokenizer, count, progress)?
+            }
+            Self::Given(text) => {
+                let tokens = text.tokens(tokenizer, count)?;
+                let least = RUN_TOKENS.min(count);
+                ensure!(
+                    tokens.len() >= least,
+                    "{}: has {} tokens, and calibration needs at least {least}; give a longer text",
+                    text.name,
+                    tokens.len()
+                );
+                if tokens.len() < count {
+                    progress.warn(&format!(
+                        "{} has only {} of the {count} calibration tokens",
+                        text.name,
+                        tokens.len()
+                    ));
+                }
+                tokens
+            }
+        };
+        Ok(windows_of(&tokens, WINDOW_TOKENS.min(model.arch.dimensions().context), tokenizer))
+    }
+}
+
+fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
+    let ids = || 0..tokenizer.vocabulary_size().max(1) as u32;
+    let is_word = |id: &u32| matches!(tokenizer.bytes_of(*id).trim_ascii_start(), word if word.len() >= 3 && word.iter().all(u8::is_ascii_alphabetic));
+    let mut words: Vec<u32> = ids().filter(is_word).take(COMMON_WORDS).collect();
+    if words.len() < 64 {
+        words = ids().collect();
+    }
+    let mut random = fastrand::Rng::with_seed(SEED);
+    (0..runs).map(|_| words[random.u32(..words.len() as u32) as usize]).collect()
+}
+
+fn sample<B: Backend>(
+    backend: &B,
+    model: &Model,
+    tokenizer: &Tokenizer,
+    count: usize,
+    progress: &dyn Progress,
+) -> Result<Vec<u32>> {
+    let dimensions = model.arch.dimensions();
+    let starts = starting_tokens(tokenizer, count.div_ceil(RUN_TOKENS));
+    let together = (STATE_FLOATS / (dimensions.state_per_token * RUN_TOKENS)).clamp(8, 128);
+    progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
+
+    let session = Session::load(backend, model)?;
+    let mut tokens = Vec::new();
+    for starts in starts.chunks(together) {
+        let mut sequences: Vec<_> = starts.iter().map(|_| session.sequence()).collect();
+        if let Some(leading) = tokenizer.leading_token() {
+            session.step(&mut sequences, &vec![leading; starts.len()])?;
+        }
+        let first_seed = SEED + tokens.len() as u64;
+        let mut runs: Vec<_> = (first_seed..)
+            .zip(starts)
+            .map(|(seed, &start)| (Sampler::new(1.0, TOP_P, seed), vec![start]))
+            .collect();
+        for step in 0..RUN_TOKENS - 1 {
+            let logits =
+                session.step(&mut sequences, &runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
+            let logits = backend.download(&logits)?;
+            let draw = |((sampler, run), logits): (&mut (Sampler, Vec<u32>), &[f32])| {
+                sampler.sample(logits).map(|token| run.push(token))
+            };
+            runs.par_iter_mut().zip(logits.par_chunks(dimensions.vocabulary)).try_for_each(draw)?;
+            progress.advance(starts.len() as u64);
+        }
+        tokens.extend(runs.into_iter().flat_map(|(_, run)| run));
+    }
+    tokens.truncate(count);
+    Ok(tokens)
+}

@@ -1,0 +1,94 @@
+//! Which type each tensor gets.
+
+use denforge_archs::{Role, TensorSpec};
+use denforge_formats::{ContainerKind, Encoding, Result, Tensor, TensorInfo, ensure, invalid};
+use denforge_runtime::Model;
+use regex::Regex;
+
+pub fn parse_type(name: &str) -> Result<Encoding> {
+    let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
+    found.ok_or_else(|| invalid!("{name:?} is not a type; use f32, f16, bf16, q8_0 or nvfp4"))
+}
+
+pub struct TypeRules {
+    /// `None` keeps the source's types.
+    default: Option<Encoding>,
+    /// The first whose pattern is found in a matrix's GGUF name wins.
+    overrides: Vec<(Regex, Encoding)>,
+}
+
+/// One tensor's place in the plan.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub target: TensorInfo,
+    pub source: Encoding,
+    /// The type that was asked for, where the rows do not fit it.
+    pub instead_of: Option<Encoding>,
+}
+
+impl Choice {
+    /// Whether the stored numbers carry over untouched.
+    pub fn is_copy(&self) -> bool {
+        self.target.encoding == self.source.canonical()
+    }
+
+    pub fn rounds(&self) -> bool {
+        !self.is_copy() && self.target.encoding != Encoding::F32
+    }
+
+    pub fn rounds_to_nvfp4(&self) -> bool {
+        self.rounds() && self.target.encoding == Encoding::NVFP4
+    }
+}
+
+impl TypeRules {
+    /// Each override reads `REGEX=TYPE`.
+    pub fn new(default: Option<Encoding>, overrides: &[String]) -> Result<Self> {
+        let parse = |rule: &String| {
+            let (pattern, name) = rule
+                .rsplit_once('=')
+                .ok_or_else(|| invalid!("--tensor-type {rule}: write it as REGEX=TYPE"))?;
+            let pattern = Regex::new(pattern).map_err(|error| invalid!("--tensor-type {rule}: {error}"))?;
+            Ok((pattern, parse_type(name)?))
+        };
+        Ok(Self { default, overrides: overrides.iter().map(parse).collect::<Result<_>>()? })
+    }
+
+    /// One choice for each of the model's specs, in their order.
+    pub fn choose(&self, model: &Model, container: ContainerKind) -> Result<Vec<Choice>> {
+        for (pattern, _) in &self.overrides {
+            let is_used =
+                model.specs.iter().any(|spec| spec.role != Role::Float && pattern.is_match(&spec.name));
+            ensure!(
+                is_used,
+                "--tensor-type {pattern} matches no matrix; use names such as blk.0.ffn_down.weight (norms and biases stay F32)"
+            );
+        }
+        model.specs.iter().map(|spec| Ok(self.choose_one(spec, &model.stored(spec)?, container))).collect()
+    }
+
+    fn choose_one(&self, spec: &TensorSpec, stored: &Tensor, container: ContainerKind) -> Choice {
+        let source = stored.encoding();
+        let named =
+            self.overrides.iter().find(|(pattern, _)| pattern.is_match(&spec.name)).map(|rule| rule.1);
+        let wanted = match (spec.role, named, self.default) {
+            (Role::Float, ..) => Encoding::F32,
+            (_, Some(named), _) => named,
+            (Role::Embedding | Role::Head, _, Some(Encoding::NVFP4)) => Encoding::Q8_0,
+            (.., default) => default.unwrap_or(source.canonical()),
+        };
+        // New tensors must suit GGUF too, so that every .den that we write converts without loss.
+        let fits = |encoding: &Encoding| {
+            encoding.row_bytes(stored.columns()).is_some() || container.stores_as(*encoding) == source
+        };
+        let float = if source.is_float() && source != Encoding::F32 { source } else { Encoding::F16 };
+        let encoding = [wanted, Encoding::Q8_0].into_iter().find(fits).unwrap_or(float);
+        let scaled = if encoding == source.canonical() {
+            !stored.scales().is_empty()
+        } else {
+            encoding == Encoding::NVFP4 && spec.takes_scale
+        };
+        let target = TensorInfo { name: spec.name.clone(), encoding, shape: spec.shape.clone(), scaled };
+        Choice { target, source, instead_of: (encoding != wanted).then_some(wanted) }
+    }
+}

@@ -1,0 +1,115 @@
+//! Encoders that need no data.
+
+use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail, invalid};
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use crate::{Choice, nvfp4};
+
+const VALUES_PER_TASK: usize = 1 << 15;
+
+/// A tensor in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
+pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
+    if choice.is_copy() {
+        return Ok(tensor);
+    }
+    match choice.target.encoding {
+        Encoding::F32 => {
+            encode_rows(&tensor, Encoding::F32, |values, out| encode_each(values, out, f32::to_le_bytes))
+        }
+        Encoding::F16 => encode_rows(&tensor, Encoding::F16, |values, out| {
+            encode_each(values, out, |value| f16::from_f32(value).to_le_bytes())
+        }),
+        Encoding::Bf16 => encode_rows(&tensor, Encoding::Bf16, |values, out| {
+            encode_each(values, out, |value| bf16::from_f32(value).to_le_bytes())
+        }),
+        Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
+        Encoding::Nvfp4(_) => nvfp4::encode_data_free(&tensor, choice.target.scaled),
+        other => bail!("denforge cannot write {other}"),
+    }
+}
+
+/// Calls `encode` on runs of whole rows, in parallel.
+pub(crate) fn encode_rows(
+    tensor: &Tensor,
+    encoding: Encoding,
+    encode: impl Fn(&[f32], &mut [u8]) + Sync,
+) -> Result<Tensor> {
+    let (columns, rows_per_task) = (tensor.columns(), VALUES_PER_TASK.div_ceil(tensor.columns()));
+    let row_bytes =
+        encoding.row_bytes(columns).ok_or_else(|| invalid!("{encoding} cannot hold rows of {columns}"))?;
+    let mut data = vec![0; tensor.rows() * row_bytes];
+    data.par_chunks_mut(rows_per_task * row_bytes).enumerate().for_each_init(
+        Vec::new,
+        |values, (task, out)| {
+            values.resize(out.len() / row_bytes * columns, 0.0);
+            tensor.decode_rows(task * rows_per_task, values);
+            encode(values, out);
+        },
+    );
+    Tensor::new(encoding, tensor.shape().to_vec(), data)
+}
+
+fn encode_each<const N: usize>(values: &[f32], out: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
+    for (out, &value) in out.as_chunks_mut().0.iter_mut().zip(values) {
+        *out = encode(value);
+    }
+}
+
+fn encode_q8(values: &[f32], out: &mut [u8]) {
+    for (values, block) in values.chunks_exact(Q8_BLOCK).zip(out.chunks_exact_mut(Q8_BLOCK_BYTES)) {
+        let wanted = largest_magnitude(values) / 127.0;
+        let nearest = f16::from_f32(wanted);
+        // A subnormal scale can fall well short, which would clip the block's largest weight.
+        let scale =
+            if nearest.to_f32() < 0.998 * wanted { f16::from_bits(nearest.to_bits() + 1) } else { nearest };
+        // Dividing by the stored scale, not the exact one, keeps its rounding out of the error.
+        let gain = if wanted == 0.0 { 0.0 } else { 1.0 / scale.to_f32() };
+        block[..2].copy_from_slice(&scale.to_le_bytes());
+        encode_each(values, &mut block[2..], |value| {
+            ((value * gain + 0.5_f32.copysign(value)) as i8).to_le_bytes()
+        });
+    }
+}
+
+fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
+}
+
+/// Each row's largest magnitude.
+pub(crate) fn row_peaks(tensor: &Tensor) -> impl IndexedParallelIterator<Item = f32> {
+    (0..tensor.rows()).into_par_iter().map_init(
+        || vec![0.0; tensor.columns()],
+        |values, row| {
+            tensor.decode_rows(row, values);
+            largest_magnitude(values)
+        },
+    )
+}
+
+impl Choice {
+    /// Refuses weights that the chosen type would turn into infinities or clip.
+    pub fn check_range(&self, tensor: &Tensor) -> Result<()> {
+        let (name, encoding) = (&self.target.name, self.target.encoding);
+        let (limit, remedy) = match encoding {
+            _ if !self.rounds() => return Ok(()),
+            Encoding::F16 => (f16::MAX.to_f32(), "bf16"),
+            Encoding::Bf16 => (bf16::MAX.to_f32(), "f32"),
+            Encoding::Q8_0 => (127.0 * f16::MAX.to_f32(), "bf16"),
+            _ if self.target.scaled => return Ok(()),
+            _ => (6.0 * 448.0, "q8_0"),
+        };
+        if row_peaks(tensor).all(|peak| peak <= limit) {
+            return Ok(());
+        }
+        let values = tensor.to_f32();
+        let mut outside =
+            values.iter().enumerate().filter(|(_, value)| value.is_nan() || value.abs() > limit);
+        let Some((index, value)) = outside.next() else { return Ok(()) };
+        bail!(
+            "{name}: {} value(s) do not fit {encoding}, the first ({value}) at index {index}; use {remedy} for it, \
+             with --type or --tensor-type",
+            1 + outside.count()
+        )
+    }
+}

@@ -1,0 +1,144 @@
+//! NVFP4 with error compensation: each rounding error is pushed into the weights not yet rounded.
+//!
+//! With the inputs' Gram matrix `H = L Lᵀ`, a row's output error is `‖(w − q) L + c‖²`, where `c`
+//! corrects for the error already in the layer's input. `L` is lower triangular, so going from the
+//! last column to the first, each term of that sum depends on one new weight.
+
+use denforge_formats::fp4::{self, GROUP};
+use denforge_formats::{Encoding, Result, Tensor, invalid};
+use denforge_kernels::Isa;
+use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
+use faer::linalg::matmul::matmul;
+use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
+use faer::reborrow::{Reborrow, ReborrowMut};
+use faer::{Accum, Mat, MatRef, Par};
+use rayon::prelude::*;
+
+use super::search::{self, Feedback, Groups, WIDTH};
+use super::tensor_scale;
+
+/// Shares of the mean diagonal added to `H`, tried in turn until it factors.
+const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
+/// How much of the upstream error to correct. All of it would fit the calibration text's noise.
+const CORRECTION: f32 = 0.5;
+
+/// The factored inputs of layers that share them.
+pub struct Solver {
+    /// The column at each position. Groups stay whole; the strongest inputs come last and so are
+    /// rounded first, while most weights are still free to absorb their errors.
+    order: Vec<usize>,
+    factor: Mat<f32>,
+    feedback: Vec<Feedback>,
+}
+
+impl Solver {
+    /// Reads the lower triangle of `gram`. `None` if the inputs were all zero or not finite.
+    pub fn new(gram: MatRef<f32>) -> Option<Self> {
+        let size = gram.nrows();
+        let strength = |column: usize| gram[(column, column)];
+        let mean = (0..size).map(|column| f64::from(strength(column))).sum::<f64>() as f32 / size as f32;
+        if !mean.is_normal() {
+            return None;
+        }
+        let mut groups: Vec<[usize; GROUP]> =
+            (0..size / GROUP).map(|group| std::array::from_fn(|index| group * GROUP + index)).collect();
+        groups.iter_mut().for_each(|group| group.sort_by(|&a, &b| strength(a).total_cmp(&strength(b))));
+        groups.sort_by(|a, b| strength(a[GROUP - 1]).total_cmp(&strength(b[GROUP - 1])));
+        let order = groups.concat();
+
+        let factor = DAMPING.into_iter().find_map(|damping| {
+            let damping = crate::knob("DAMP", damping);
+            let mut matrix = Mat::from_fn(size, size, |row, column| {
+                if row < column {
+                    return 0.0;
+                }
+                let (a, b) = (order[row], order[column]);
+                gram[(a.max(b), a.min(b))]
+                    + if a == b { damping * mean + crate::rel() * strength(a) } else { 0.0 }
+            });
+            let mut scratch =
+                MemBuffer::new(cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default()));
+            let factored = cholesky_in_place(
+                matrix.as_mut(),
+                Default::default(),
+                Par::Seq,
+                MemStack::new(&mut scratch),
+                Default::default(),
+            );
+            factored.ok().map(|_| matrix)
+        })?;
+        let feedback_of = |first: usize| {
+            let block = factor.submatrix(first, first, GROUP, GROUP);
+            Feedback {
+                cost: std::array::from_fn(|j| block[(j, j)].powi(2) / mean),
+                carry: std::array::from_fn(|i| {
+                    std::array::from_fn(|j| if j < i { block[(i, j)] / block[(j, j)] } else { 0.0 })
+                }),
+            }
+        };
+        let feedback = (0..size).step_by(GROUP).map(feedback_of).collect();
+        Some(Self { order, factor, feedback })
+    }
+
+    /// `drift` is `inputs × outputs`: each quantized-side input times the output error that it comes with.
+    pub fn encode(&self, weight: &Tensor, drift: MatRef<f32>, scaled: bool) -> Result<Tensor> {
+        let (isa, scale, columns) = (Isa::best(), tensor_scale(weight, scaled), weight.columns());
+        let row_bytes = Encoding::NVFP4
+            .row_bytes(columns)
+            .ok_or_else(|| invalid!("NVFP4 cannot hold rows of {columns}"))?;
+        let gain = 1.0 / scale.unwrap_or(1.0);
+        let mut data = vec![0; weight.rows() * row_bytes];
+        data.par_chunks_mut(WIDTH * row_bytes).enumerate().for_each(|(task, out)| {
+            let (first_row, rows) = (task * WIDTH, out.len() / row_bytes);
+            let mut values = vec![0.0; WIDTH * columns];
+            weight.decode_rows(first_row, &mut values[..rows * columns]);
+            let weights =
+                Mat::from_fn(WIDTH, columns, |lane, at| gain * values[lane * columns + self.order[at]]);
+            let alpha = crate::knob("ALPHA", CORRECTION);
+            let mut pull = Mat::from_fn(WIDTH, columns, |lane, at| {
+                if lane < rows { alpha * gain * drift[(self.order[at], first_row + lane)] } else { 0.0 }
+            });
+            solve_lower_triangular_in_place(self.factor.as_ref(), pull.as_mut().transpose_mut(), Par::Seq);
+            self.round_rows(isa, weights, pull, &mut out.chunks_exact_mut(row_bytes).collect::<Vec<_>>());
+        });
+        Tensor::new(Encoding::NVFP4, weight.shape().to_vec(), data)?.with_scales(scale.into_iter().collect())
+    }
+
+    /// `weights` turns into the rounding errors group by group, and `pull`, which starts as `c`, gathers them.
+    fn round_rows(&self, isa: Isa, mut weights: Mat<f32>, mut pull: Mat<f32>, rows: &mut [&mut [u8]]) {
+        let size = self.order.len();
+        for (group, feedback) in self.feedback.iter().enumerate().rev() {
+            let (first, end) = (group * GROUP, (group + 1) * GROUP);
+            let (done, coupling) =
+                (weights.subcols(end, size - end), self.factor.submatrix(end, first, size - end, GROUP));
+            let mut pull = pull.subcols_mut(first, GROUP);
+            matmul(pull.rb_mut(), Accum::Add, done, coupling, 1.0, Par::Seq);
+
+            // The group's best values if it did not have to be rounded.
+            let (mut targets, mut moves): (Groups, Groups) = ([[0.0; WIDTH]; GROUP], [[0.0; WIDTH]; GROUP]);
+            for index in (0..GROUP).rev() {
+                let gain = 1.0 / self.factor[(first + index, first + index)];
+                let mut moved: [f32; WIDTH] = std::array::from_fn(|lane| pull.rb()[(lane, index)] * gain);
+                for (moves, carry) in moves.iter().zip(&feedback.carry).skip(index + 1) {
+                    moved.iter_mut().zip(moves).for_each(|(moved, earlier)| *moved -= earlier * carry[index]);
+                }
+                let original = weights.col_as_slice(first + index);
+                (targets[index], moves[index]) =
+                    (std::array::from_fn(|lane| original[lane] + moved[lane]), moved);
+            }
+
+            let found = search::best_scales(isa, &targets, Some(feedback));
+            for index in 0..GROUP {
+                let errors = weights.col_as_slice_mut(first + index).iter_mut();
+                errors.enumerate().for_each(|(lane, error)| *error -= found.value(index, lane));
+            }
+            for (lane, row) in rows.iter_mut().enumerate() {
+                let mut codes = [0; GROUP];
+                (0..GROUP)
+                    .for_each(|index| codes[self.order[first + index] % GROUP] = found.code(index, lane));
+                fp4::store_group(row, self.order[first] / GROUP, found.scale_code(lane), &codes);
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! NVFP4 encoders.
+
+mod compensated;
+mod search;
+
+use denforge_formats::{Encoding, Result, Tensor, fp4};
+use denforge_kernels::Isa;
+use rayon::prelude::*;
+
+use crate::encode::{encode_rows, row_peaks};
+pub use compensated::Solver;
+use search::{Groups, WIDTH};
+
+/// Puts the largest weight's plain scale at 224, half the largest, so the search has room above it.
+fn tensor_scale(tensor: &Tensor, scaled: bool) -> Option<f32> {
+    let peak = || row_peaks(tensor).reduce(|| 0.0, f32::max);
+    scaled.then(peak).map(|peak| if peak < 1e-20 { 1.0 } else { peak / (6.0 * 224.0) })
+}
+
+/// Gives each group the scale with the least squared error.
+pub fn encode_data_free(tensor: &Tensor, scaled: bool) -> Result<Tensor> {
+    let (isa, scale) = (Isa::best(), tensor_scale(tensor, scaled));
+    let gain = 1.0 / scale.unwrap_or(1.0);
+    // Rows are whole blocks, so a run of rows is one long row.
+    let encode = |values: &[f32], out: &mut [u8]| {
+        for (batch, groups) in values.as_chunks::<{ fp4::GROUP }>().0.chunks(WIDTH).enumerate() {
+            let mut targets: Groups = [[0.0; WIDTH]; fp4::GROUP];
+            for (lane, group) in groups.iter().enumerate() {
+                targets.iter_mut().zip(group).for_each(|(target, value)| target[lane] = value * gain);
+            }
+            let found = search::best_scales(isa, &targets, None);
+            for lane in 0..groups.len() {
+                let codes = std::array::from_fn(|index| found.code(index, lane));
+                fp4::store_group(out, batch * WIDTH + lane, found.scale_code(lane), &codes);
+            }
+        }
+    };
+    encode_rows(tensor, Encoding::NVFP4, encode)?.with_scales(scale.into_iter().collect())
+}

@@ -1,0 +1,14 @@
+//! Opens models and runs them: stage by stage for measurement, token by token for generation.
+
+pub mod gate;
+mod model;
+mod progress;
+mod sampling;
+mod session;
+pub mod sweep;
+pub mod tokenizer;
+
+pub use model::Model;
+pub use progress::Progress;
+pub use sampling::Sampler;
+pub use session::{Sequence, Session};

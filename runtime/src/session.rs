@@ -1,0 +1,76 @@
+//! The token-by-token loop: every stage is loaded, and sequences keep their state between steps.
+
+use denforge_archs::{Batch, Halt, Pass, Stage, State};
+use denforge_formats::{Result, bail};
+use denforge_kernels::Backend;
+
+use crate::Model;
+use crate::sweep::{self, Head};
+
+/// A prompt is fed in pieces of this many tokens, which bounds the size of activations.
+const PREFILL_TOKENS: usize = 512;
+
+pub struct Session<'a, B: Backend> {
+    backend: &'a B,
+    stages: Vec<Box<dyn Stage<B>>>,
+    head: Head<'a, B>,
+}
+
+pub struct Sequence<B: Backend> {
+    states: Vec<State<B>>,
+    length: usize,
+}
+
+impl<B: Backend> Sequence<B> {
+    /// The tokens fed so far.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+}
+
+impl<'a, B: Backend> Session<'a, B> {
+    pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
+        let stages = (0..sweep::steps_per_token(model) as usize).map(|index| model.stage(index, backend));
+        Ok(Self { backend, stages: stages.collect::<Result<_>>()?, head: Head::load(backend, model)? })
+    }
+
+    pub fn sequence(&self) -> Sequence<B> {
+        Sequence { states: self.stages.iter().map(|_| State::default()).collect(), length: 0 }
+    }
+
+    /// The head's input for each of the tokens that each sequence is given.
+    fn advance(&self, sequences: &mut [Sequence<B>], tokens: &[&[u32]]) -> Result<B::Buf> {
+        let mut batch = Batch::default();
+        for (sequence, tokens) in sequences.iter_mut().zip(tokens) {
+            batch.push(tokens, sequence.length);
+            sequence.length += tokens.len();
+        }
+        let mut x = sweep::no_input(self.backend)?;
+        for (index, stage) in self.stages.iter().enumerate() {
+            let mut states: Vec<_> =
+                sequences.iter_mut().map(|sequence| &mut sequence.states[index]).collect();
+            x = match stage.forward(&mut Pass::new(self.backend, &batch), x, &mut states) {
+                Ok(x) => x,
+                Err(Halt::Failed(error)) => return Err(error),
+                Err(Halt::Tapped) => bail!("a stage halted with no tap set"),
+            };
+        }
+        Ok(x)
+    }
+
+    /// Feeds one token to each sequence and returns a row of logits for each.
+    pub fn step(&self, sequences: &mut [Sequence<B>], tokens: &[u32]) -> Result<B::Buf> {
+        let hidden = self.advance(sequences, &tokens.chunks(1).collect::<Vec<_>>())?;
+        self.head.logits(&hidden, &(0..tokens.len()).collect::<Vec<_>>())
+    }
+
+    /// Feeds tokens to one sequence and returns the logits after the last.
+    pub fn feed(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
+        let mut last = None;
+        for piece in tokens.chunks(PREFILL_TOKENS) {
+            last = Some((self.advance(std::slice::from_mut(sequence), &[piece])?, piece.len() - 1));
+        }
+        let Some((hidden, row)) = last else { bail!("there are no tokens to continue from; give a prompt") };
+        self.head.logits(&hidden, &[row])
+    }
+}

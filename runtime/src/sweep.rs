@@ -1,0 +1,123 @@
+//! The stage-by-stage loop: one stage is in memory, and every window goes through it before the next.
+
+use denforge_archs::{Batch, Pass, Stage};
+use denforge_formats::{Result, ensure, invalid};
+use denforge_kernels::Backend;
+
+use crate::{Model, Progress};
+
+/// Enough rows to keep a matrix product busy, and few enough to keep its outputs small.
+const CHUNK_TOKENS: usize = 1024;
+/// Values of residual stream that one sweep holds for a model. Longer texts take several sweeps.
+const STREAM_FLOATS: usize = 64 << 20;
+/// Logits held at once for a model, whatever the vocabulary and the context.
+const LOGIT_FLOATS: usize = 12 << 20;
+
+/// Groups windows, each a sequence of its own, into batches.
+pub fn batches(windows: &[Vec<u32>]) -> Vec<Batch> {
+    let mut batches: Vec<Batch> = Vec::new();
+    for window in windows {
+        if batches.last().is_none_or(|last| last.tokens.len() + window.len() > CHUNK_TOKENS) {
+            batches.push(Batch::default());
+        }
+        let last = batches.len() - 1;
+        batches[last].push(window, 0);
+    }
+    batches
+}
+
+/// How many windows of `length` tokens one sweep takes.
+pub fn windows_per_sweep(model: &Model, length: usize) -> usize {
+    (STREAM_FLOATS / model.arch.dimensions().stream_width / length).max(1)
+}
+
+/// How many rows to give the head at once.
+pub fn rows_per_head_call(model: &Model) -> usize {
+    (LOGIT_FLOATS / model.arch.dimensions().vocabulary).max(1)
+}
+
+/// What the first stage is given.
+pub fn no_input<B: Backend>(backend: &B) -> Result<B::Buf> {
+    backend.upload(&[], 1)
+}
+
+/// Runs a stage on sequences that start with this batch.
+pub fn forward<B: Backend>(backend: &B, stage: &dyn Stage<B>, batch: &Batch, x: B::Buf) -> Result<B::Buf> {
+    Pass::new(backend, batch).run_fresh(stage, x)?.ok_or_else(|| invalid!("a stage halted with no tap set"))
+}
+
+/// Progress steps that [`hidden_states`] takes for each token.
+pub fn steps_per_token(model: &Model) -> u64 {
+    model.arch.stage_names().len() as u64 - 1
+}
+
+/// The input of the head, for each batch.
+pub fn hidden_states<B: Backend>(
+    backend: &B,
+    model: &Model,
+    batches: &[Batch],
+    progress: &dyn Progress,
+) -> Result<Vec<B::Buf>> {
+    let mut streams = batches.iter().map(|_| no_input(backend)).collect::<Result<Vec<_>>>()?;
+    for index in 0..steps_per_token(model) as usize {
+        let stage = model.stage(index, backend)?;
+        let step = |(x, batch): (B::Buf, &Batch)| {
+            let x = forward(backend, &*stage, batch, x);
+            progress.advance(batch.tokens.len() as u64);
+            x
+        };
+        streams = streams.into_iter().zip(batches).map(step).collect::<Result<_>>()?;
+    }
+    Ok(streams)
+}
+
+/// A model's last stage.
+pub struct Head<'a, B: Backend> {
+    backend: &'a B,
+    stage: Box<dyn Stage<B>>,
+}
+
+impl<'a, B: Backend> Head<'a, B> {
+    pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
+        Ok(Self { backend, stage: model.stage(steps_per_token(model) as usize, backend)? })
+    }
+
+    pub fn logits(&self, hidden: &B::Buf, rows: &[usize]) -> Result<B::Buf> {
+        forward(self.backend, &*self.stage, &Batch::default(), self.backend.select_rows(hidden, rows)?)
+    }
+}
+
+pub fn check_tokens(model: &Model, tokens: &[u32]) -> Result<()> {
+    let vocabulary = model.arch.dimensions().vocabulary;
+    let outside = tokens.iter().position(|&token| token as usize >= vocabulary);
+    ensure!(
+        outside.is_none(),
+        "token {} has the id {}, outside the vocabulary of {vocabulary}; use ids from this model's tokenizer",
+        outside.unwrap_or(0),
+        tokens[outside.unwrap_or(0)] as i32
+    );
+    Ok(())
+}
+
+/// Hands `sink` the logits of every token, in order, a few rows at a time.
+pub fn all_logits<B: Backend>(
+    backend: &B,
+    model: &Model,
+    windows: &[Vec<u32>],
+    progress: &dyn Progress,
+    mut sink: impl FnMut(&[f32]) -> Result<()>,
+) -> Result<()> {
+    let tokens: usize = windows.iter().map(Vec::len).sum();
+    progress.begin("computing logits", tokens as u64 * steps_per_token(model));
+    for windows in windows.chunks(windows_per_sweep(model, windows.first().map_or(1, Vec::len))) {
+        let batches = batches(windows);
+        let hidden = hidden_states(backend, model, &batches, progress)?;
+        let head = Head::load(backend, model)?;
+        for (hidden, batch) in hidden.iter().zip(&batches) {
+            for rows in (0..batch.tokens.len()).collect::<Vec<_>>().chunks(rows_per_head_call(model)) {
+                sink(&backend.download(&head.logits(hidden, rows)?)?)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! tokenizer.json: byte-level BPE, or SentencePiece BPE in its clothes.
+
+use denforge_formats::{Result, Value as Stored, ValueType, bail, ensure, invalid};
+use serde_json::{Map, Value, json};
+
+use super::Draft;
+use crate::tokenizer::keys::{self, kind};
+use crate::tokenizer::sentencepiece::SPACE;
+use crate::tokenizer::{fallback_byte, splitters};
+
+const UNSUPPORTED: &str = "GGUF cannot describe this tokenizer, so use a model with another";
+
+/// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
+fn steps(node: &Value) -> Vec<&Value> {
+    match ["normalizers", "pretokenizers", "processors"].iter().find_map(|&key| node[key].as_array()) {
+        Some(children) => children.iter().flat_map(steps).collect(),
+        None if node.is_null() => Vec::new(),
+        None => vec![node],
+    }
+}
+
+pub fn read(json: &Value, draft: &mut Draft) -> Result<()> {
+    let model = &json["model"];
+    ensure!(
+        model["type"] == "BPE" || model["type"].is_null(),
+        "its model is {}, not BPE; {UNSUPPORTED}",
+        model["type"]
+    );
+    for option in ["dropout", "continuing_subword_prefix", "end_of_word_suffix"] {
+        ensure!(
+            model[option].is_null() || model[option] == "" || model[option] == 0.0,
+            "it sets {option}; {UNSUPPORTED}"
+        );
+    }
+    let (Some(vocabulary), Some(merges)) = (model["vocab"].as_object(), model["merges"].as_array()) else {
+        bail!("it has no model.vocab or no model.merges; download it again");
+    };
+    let merges = merges.iter().map(merge_pair).collect::<Result<Vec<_>>>()?;
+    for (text, id) in vocabulary {
+        let id = id
+            .as_u64()
+            .ok_or_else(|| invalid!("the token {text:?} has the id {id}; download the file again"))?;
+        let taken = draft.tokens.get(id as usize).is_some_and(Option::is_some);
+        ensure!(!taken, "two tokens have the id {id}; download the file again");
+        draft.put(id, text, kind::NORMAL, 0.0);
+    }
+    if let Some((left, right)) =
+        merges.iter().find(|(left, right)| !vocabulary.contains_key(&[*left, right].concat()))
+    {
+        bail!("it merges {left:?} and {right:?} into a token that it does not have; download it again");
+    }
+
+    if steps(&json["pre_tokenizer"]).iter().any(|step| step["type"] == "ByteLevel") {
+        read_byte_level(json, &merges, draft)?;
+    } else {
+        read_sentencepiece(json, vocabulary, &merges, draft)?;
+    }
+    for entry in json["added_tokens"].as_array().into_iter().flatten() {
+        draft.put_added(
+            entry["id"].as_u64().ok_or_else(|| invalid!("the added token {entry} has no id"))?,
+            entry,
+        )?;
+    }
+    read_post_processor(&json["post_processor"], draft);
+    Ok(())
+}
+
+fn merge_pair(merge: &Value) -> Result<(&str, &str)> {
+    let pair =
+        merge.as_str().map_or_else(|| merge[0].as_str().zip(merge[1].as_str()), |text| text.split_once(' '));
+    pair.ok_or_else(|| invalid!("the merge {merge} is not a pair; download the file again"))
+}
+
+fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> Result<()> {
+    let normalizers = steps(&json["normalizer"]);
+    ensure!(
+        normalizers.iter().all(|step| step["type"] == "NFC"),
+        "its normalizer is {}; {UNSUPPORTED}",
+        json["normalizer"]
+    );
+
+    let unknown =
+        || invalid!("its splitter is not one that llama.cpp knows: {}; {UNSUPPORTED}", json["pre_tokenizer"]);
+    let (mut patterns, mut mapped) = (Vec::new(), false);
+    for step in steps(&json["pre_tokenizer"]) {
+        let isolates = matches!(
+            (step["behavior"].as_str(), step["invert"] == true),
+            (Some("Isolated"), false) | (Some("Removed"), true)
+        );
+        match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
+            // Past ByteLevel, a step would see the bytes' stand-ins and not the text.
+            _ if mapped => return Err(unknown()),
+            (Some("Split"), Some(pattern)) if isolates => {
+                patterns.push(pattern.replace('\r', r"\r").replace('\n', r"\n"))
+            }
+            (Some("Digits"), _) if step["individual_digits"] == true => {
+                patterns.push(splitters::EACH_DIGIT.to_owned())
+            }
+            (Some("ByteLevel"), _) if step["add_prefix_space"] == false => {
+                patterns.extend((step["use_regex"] != false).then(|| splitters::GPT2.to_owned()));
+                mapped = true;
+            }
+            _ => return Err(unknown()),
+        }
+    }
+    let splitter =
+        splitters::all().into_iter().find(|known| known.patterns == patterns).ok_or_else(unknown)?;
+    match (json["model"]["ignore_merges"] == true, splitter.whole_words) {
+        (true, false) => bail!("it sets ignore_merges, which llama.cpp does not do with this splitter; {UNSUPPORTED}"),
+        (false, true) => draft.warnings.push(format!(
+            "the {} splitter takes any word that is a token whole, while this tokenizer always merges; rare words may differ",
+            splitter.names[0]
+        )),
+        _ => {}
+    }
+
+    draft.metadata.set(keys::MODEL, keys::BYTE_LEVEL);
+    draft.metadata.set(keys::SPLITTER, splitter.names[0]);
+    if !normalizers.is_empty() {
+        draft.metadata.set(keys::NFC, true);
+    }
+    let joined =
+        merges.iter().map(|(left, right)| format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")));
+    draft.metadata.set(keys::MERGES, Stored::array(ValueType::String, joined));
+    Ok(())
+}
+
+fn read_sentencepiece(
+    json: &Value,
+    vocabulary: &Map<String, Value>,
+    merges: &[(&str, &str)],
+    draft: &mut Draft,
+) -> Result<()> {
+    ensure!(
+        json["model"]["byte_fallback"] == true,
+        "it is neither byte-level nor has byte fallback; {UNSUPPORTED}"
+    );
+    let prepend = &json!({ "type": "Prepend", "prepend": "▁" });
+    let replace = &json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
+    let spans_words = || vocabulary.keys().any(|token| token.chars().skip(1).any(|letter| letter == SPACE));
+    let (prefixed, scheme) =
+        match (steps(&json["normalizer"]).as_slice(), steps(&json["pre_tokenizer"]).as_slice()) {
+            ([first, second], []) if *first == prepend && *second == replace => (true, None),
+            ([only], []) if *only == replace => (false, None),
+            ([], [step])
+                if step["type"] == "Metaspace"
+                    && step["replacement"] == "▁"
+                    && (step["split"] == false || !spans_words()) =>
+            {
+                let scheme = step["prepend_scheme"].as_str().unwrap_or("always");
+                (scheme != "never" && step["add_prefix_space"] != false, Some(scheme))
+            }
+            _ => bail!(
+                "its normalizer is {} and its splitter {}; {UNSUPPORTED}",
+                json["normalizer"],
+                json["pre_tokenizer"]
+            ),
+        };
+    draft.metadata.set(keys::MODEL, keys::SENTENCEPIECE);
+    draft.metadata.set(keys::SPLITTER, "default");
+    draft.metadata.set(keys::ADD_SPACE_PREFIX, prefixed);
+    if let Some(scheme) = scheme.filter(|_| prefixed) {
+        draft.metadata.set(keys::PREPEND_SCHEME, scheme);
+    }
+
+    for token in draft.tokens.iter_mut().flatten() {
+        token.score = -(merges.len() as f32);
+        if json["model"]["unk_token"] == *token.text {
+            token.kind = kind::UNKNOWN;
+        } else if fallback_byte(&token.text).is_some() {
+            token.kind = kind::BYTE;
+        }
+    }
+    // A token scores by the first merge that makes it, so that scores order tokens as the merges do.
+    for (rank, (left, right)) in merges.iter().enumerate().rev() {
+        let id = vocabulary[&[*left, right].concat()].as_u64().unwrap_or(u64::MAX);
+        if let Some(Some(token)) = draft.tokens.get_mut(id as usize) {
+            token.score = -(rank as f32);
+        }
+    }
+    Ok(())
+}
+
+/// Only the post-processor adds tokens when tokenizer.json is run, so it decides the two flags.
+fn read_post_processor(processor: &Value, draft: &mut Draft) {
+    let steps = steps(processor);
+    let template = steps.iter().find_map(|step| step["single"].as_array()).map_or(&[][..], Vec::as_slice);
+    for (piece, flag, key) in
+        [(template.first(), keys::ADD_BOS, keys::BOS), (template.last(), keys::ADD_EOS, keys::EOS)]
+    {
+        let id = piece.and_then(|piece| draft.id_of(piece["SpecialToken"]["id"].as_str()?));
+        if !steps.is_empty() {
+            draft.metadata.set(flag, id.is_some());
+        }
+        if let Some(id) = id {
+            draft.metadata.set(key, id);
+        }
+    }
+}

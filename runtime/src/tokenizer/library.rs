@@ -1,0 +1,67 @@
+//! Everything that touches the `tokenizers` crate.
+
+use std::path::Path;
+
+use denforge_formats::{Context, Error, Result, file, invalid};
+use tokenizers::models::bpe::BPE;
+use tokenizers::normalizers::NFC;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{SplitDelimiterBehavior, Tokenizer};
+
+use super::splitters::Splitter;
+
+pub struct LibraryTokenizer(Tokenizer);
+
+fn failed(error: tokenizers::Error) -> Error {
+    invalid!("the tokenizer is unusable ({error})")
+}
+
+impl LibraryTokenizer {
+    /// A checkpoint's tokenizer.json, as its makers run it.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let mut tokenizer =
+            Tokenizer::from_bytes(file::read_text(path)?).map_err(failed).within(path.display())?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
+        Ok(Self(tokenizer))
+    }
+
+    /// Byte-level BPE with no special tokens.
+    pub fn byte_level(
+        tokens: &[&str],
+        merges: Vec<(String, String)>,
+        splitter: &Splitter,
+        nfc: bool,
+    ) -> Result<Self> {
+        let vocabulary: tokenizers::models::bpe::Vocab =
+            tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
+        let made = |(left, right): &(String, String)| vocabulary.contains_key(&format!("{left}{right}"));
+        if let Some((left, right)) = merges.iter().find(|merge| !made(merge)) {
+            return Err(invalid!(
+                "the tokenizer merges {left:?} and {right:?} into a token that it does not have"
+            ));
+        }
+        let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitter.whole_words);
+        let mut steps = Vec::new();
+        for pattern in &splitter.patterns {
+            let split =
+                Split::new(SplitPattern::Regex(pattern.clone()), SplitDelimiterBehavior::Isolated, false);
+            steps.push(split.map_err(failed)?.into());
+        }
+        steps.push(ByteLevel::new(false, false, false).into());
+        let mut tokenizer = Tokenizer::new(model.build().map_err(failed)?);
+        tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+        tokenizer.with_normalizer(nfc.then_some(NFC)).map_err(failed)?;
+        Ok(Self(tokenizer))
+    }
+
+    /// Whether the text of a special token becomes that token.
+    pub fn parse_special(&mut self, parse: bool) {
+        self.0.set_encode_special_tokens(!parse);
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.0.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    }
+}

@@ -1,0 +1,224 @@
+//! Text to token ids and back, from GGUF-style metadata alone.
+
+mod chat;
+mod import;
+pub mod keys;
+mod library;
+mod sentencepiece;
+mod splitters;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use denforge_formats::{Metadata, Result, bail, ensure, invalid};
+
+pub use import::{Imported, import};
+use keys::kind;
+pub(crate) use library::LibraryTokenizer;
+use library::LibraryTokenizer as ByteLevel;
+use sentencepiece::{Prefix, SPACE, SentencePiece};
+
+enum Engine {
+    ByteLevel(Box<ByteLevel>),
+    SentencePiece(SentencePiece),
+}
+
+/// What to make of text that spells a control token, such as `<|im_end|>`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Specials {
+    Parse,
+    AsText,
+}
+
+/// Finds tokens that are cut out of the text before the rest is split.
+struct Matcher {
+    automaton: AhoCorasick,
+    ids: Vec<u32>,
+}
+
+pub struct Tokenizer {
+    engine: Engine,
+    tokens: Vec<String>,
+    kinds: Vec<u32>,
+    user_defined: Matcher,
+    all_special: Matcher,
+    bos: Option<u32>,
+    eos: Option<u32>,
+    add_bos: bool,
+    stop_ids: Vec<u32>,
+    template: Option<String>,
+}
+
+impl Tokenizer {
+    /// `rows` is the size of the model's embedding, which no id may reach.
+    pub fn new(metadata: &Metadata, rows: usize) -> Result<Self> {
+        let tokens: Vec<&str> = metadata.require(keys::TOKENS)?;
+        ensure!(
+            tokens.len() <= rows,
+            "{} has {} tokens, but the embedding has {rows} rows",
+            keys::TOKENS,
+            tokens.len()
+        );
+        let kinds: Vec<u32> = metadata.get(keys::TYPES)?.unwrap_or_else(|| vec![kind::NORMAL; tokens.len()]);
+        ensure!(kinds.len() == tokens.len(), "{} does not have one entry for each token", keys::TYPES);
+        let id = |key| {
+            let id = metadata.get::<u32>(key)?;
+            ensure!(id.is_none_or(|id| (id as usize) < tokens.len()), "{key} is outside the vocabulary");
+            Ok(id)
+        };
+        let matcher = |wanted: &[u32]| {
+            let found = |&id: &u32| wanted.contains(&kinds[id as usize]) && !tokens[id as usize].is_empty();
+            let ids: Vec<u32> = (0..tokens.len() as u32).filter(found).collect();
+            let automaton = AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(ids.iter().map(|&id| tokens[id as usize]));
+            automaton
+                .map(|automaton| Matcher { automaton, ids })
+                .map_err(|error| invalid!("the special tokens are unusable ({error})"))
+        };
+
+        let (engine, adds_bos_by_default) = match metadata.require(keys::MODEL)? {
+            keys::BYTE_LEVEL => byte_level(metadata, &tokens)?,
+            keys::SENTENCEPIECE => (sentencepiece(metadata, &tokens, &kinds, id(keys::UNKNOWN)?)?, true),
+            other => {
+                bail!("{} = {other} is not supported, only byte-level BPE and SentencePiece", keys::MODEL)
+            }
+        };
+        let mut stop_ids: Vec<u32> = metadata.get(keys::STOP_IDS)?.unwrap_or_default();
+        stop_ids.extend(
+            [id(keys::EOS)?, id(keys::END_OF_TURN)?, id(keys::END_OF_MESSAGE)?].into_iter().flatten(),
+        );
+        Ok(Self {
+            engine,
+            user_defined: matcher(&[kind::USER_DEFINED])?,
+            all_special: matcher(&[kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN])?,
+            bos: id(keys::BOS)?,
+            eos: id(keys::EOS)?,
+            add_bos: metadata.get(keys::ADD_BOS)?.unwrap_or(adds_bos_by_default),
+            stop_ids,
+            template: metadata.get::<&str>(keys::CHAT_TEMPLATE)?.map(str::to_owned),
+            tokens: tokens.into_iter().map(str::to_owned).collect(),
+            kinds,
+        })
+    }
+
+    /// Adds nothing; see [`Self::leading_token`].
+    pub fn encode(&self, text: &str, specials: Specials) -> Result<Vec<u32>> {
+        let matcher = if specials == Specials::Parse { &self.all_special } else { &self.user_defined };
+        let found = matcher
+            .automaton
+            .find_iter(text)
+            .map(|found| (found.range(), Some(matcher.ids[found.pattern().as_usize()])));
+        let (mut ids, mut start) = (Vec::new(), 0);
+        for (range, special) in found.chain([(text.len()..text.len(), None)]) {
+            match (&text[start..range.start], &self.engine) {
+                ("", _) => {}
+                (plain, Engine::ByteLevel(engine)) => ids.extend(engine.encode(plain)?),
+                (plain, Engine::SentencePiece(engine)) => engine.encode(plain, start == 0, &mut ids),
+            }
+            ids.extend(special);
+            start = range.end;
+        }
+        Ok(ids)
+    }
+
+    /// The token that every sequence starts with, if the model wants one.
+    pub fn leading_token(&self) -> Option<u32> {
+        self.bos.filter(|_| self.add_bos)
+    }
+
+    /// The ids of a prompt, ready to be fed. An empty one starts from BOS.
+    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        let ids = self.encode(prompt, Specials::Parse)?;
+        let leading =
+            if ids.is_empty() { self.bos } else { self.leading_token().filter(|&bos| bos != ids[0]) };
+        Ok(leading.into_iter().chain(ids).collect())
+    }
+
+    /// The ids of a user's message in the model's chat format, up to where the answer starts.
+    pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
+        let template =
+            self.template.as_deref().ok_or_else(|| invalid!("it has no chat template; leave out --chat"))?;
+        let text_of = |id: Option<u32>| id.map_or("", |id| &self.tokens[id as usize]);
+        // As in transformers, the template alone decides whether there is a BOS.
+        self.encode(&chat::render(template, message, text_of(self.bos), text_of(self.eos))?, Specials::Parse)
+    }
+
+    pub fn is_stop(&self, id: u32) -> bool {
+        self.stop_ids.contains(&id)
+    }
+
+    pub(crate) fn eos(&self) -> Option<u32> {
+        self.eos
+    }
+
+    /// The vocabulary's own spelling of each token, with its kind.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.tokens.iter().map(String::as_str).zip(self.kinds.iter().copied())
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The bytes that a token stands for; none for a control token or an id past the vocabulary.
+    pub fn bytes_of(&self, id: u32) -> Vec<u8> {
+        let Some(token) = self.tokens.get(id as usize) else { return Vec::new() };
+        match (self.kinds[id as usize], &self.engine) {
+            (kind::BYTE, _) => fallback_byte(token).into_iter().collect(),
+            (kind::NORMAL, Engine::ByteLevel(_)) => token.chars().filter_map(byte_behind).collect(),
+            (kind::NORMAL, Engine::SentencePiece(_)) => token.replace(SPACE, " ").into_bytes(),
+            (kind::USER_DEFINED, _) => token.clone().into_bytes(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn byte_level(metadata: &Metadata, tokens: &[&str]) -> Result<(Engine, bool)> {
+    let name: &str = metadata.require(keys::SPLITTER)?;
+    let splitter = splitters::all().into_iter().find(|splitter| splitter.names.contains(&name));
+    let splitter = splitter
+        .ok_or_else(|| invalid!("{} = {name} is not a splitter that denforge knows", keys::SPLITTER))?;
+    let pair = |merge: &str| match merge.split_once(' ') {
+        Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
+        None => Err(invalid!("{} has the entry {merge:?}, which is not a pair", keys::MERGES)),
+    };
+    let merges = metadata.require::<Vec<&str>>(keys::MERGES)?.into_iter().map(pair).collect::<Result<_>>()?;
+    let engine = ByteLevel::byte_level(tokens, merges, &splitter, metadata.get(keys::NFC)?.unwrap_or(false))?;
+    Ok((Engine::ByteLevel(Box::new(engine)), splitter.whole_words))
+}
+
+fn sentencepiece(
+    metadata: &Metadata,
+    tokens: &[&str],
+    kinds: &[u32],
+    unknown: Option<u32>,
+) -> Result<Engine> {
+    let scores: Vec<f32> = metadata.require(keys::SCORES)?;
+    ensure!(scores.len() == tokens.len(), "{} does not have one entry for each token", keys::SCORES);
+    let prefix = match (metadata.get(keys::ADD_SPACE_PREFIX)?, metadata.get::<&str>(keys::PREPEND_SCHEME)?) {
+        (Some(false), _) => Prefix::Never,
+        (_, None) => Prefix::EveryPiece,
+        (_, Some(scheme)) => Prefix::UnlessSpaced { first_only: scheme == "first" },
+    };
+    let mut engine = SentencePiece { pieces: Default::default(), bytes: vec![unknown; 256], prefix };
+    for (id, &token) in tokens.iter().enumerate() {
+        match (kinds[id], fallback_byte(token)) {
+            (kind::BYTE, Some(byte)) => engine.bytes[usize::from(byte)] = Some(id as u32),
+            (kind::NORMAL, _) => drop(engine.pieces.insert(token.to_owned(), (id as u32, scores[id]))),
+            _ => {}
+        }
+    }
+    Ok(Engine::SentencePiece(engine))
+}
+
+/// The byte of a token such as `<0x0A>`.
+fn fallback_byte(token: &str) -> Option<u8> {
+    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?, 16).ok()
+}
+
+/// Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
+fn byte_behind(letter: char) -> Option<u8> {
+    match u32::from(letter) {
+        code @ ..0x100 => Some(code as u8),
+        code => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(code as usize - 0x100),
+    }
+}
