@@ -133,7 +133,7 @@ impl Repository {
             shard_names(&snapshot.join(INDEX_FILE))?.iter().try_for_each(|name| get(name))?;
         }
         if self.revision != commit {
-            store(&self.reference_file(), commit.as_bytes(), progress)?;
+            store(&self.reference_file(), commit.as_bytes(), 0, progress)?;
         }
         Ok((snapshot, commit))
     }
@@ -209,15 +209,16 @@ impl Client {
         }
         let body = self.get(path)?;
         let name = target.file_name().unwrap_or_default().display();
-        progress.begin(&format!("downloading {name}"), body.content_length().unwrap_or(0));
-        store(target, body.into_reader(), progress)
+        let bytes = body.content_length().unwrap_or(0);
+        progress.begin(&format!("downloading {name}"), bytes);
+        store(target, body.into_reader(), bytes, progress)
     }
 }
 
-/// Writes a file of the cache whole or not at all.
-fn store(target: &Path, mut from: impl Read, progress: &dyn Progress) -> Result<()> {
+/// Writes a file of the cache whole or not at all. `bytes` is its size, or 0 if that is unknown.
+fn store(target: &Path, mut from: impl Read, bytes: u64, progress: &dyn Progress) -> Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(target)).map_err(|error| Error::writing(target, &error))?;
-    let (pending, mut buffer) = (PendingFile::beside(target, 0)?, vec![0; 1 << 20]);
+    let (pending, mut buffer) = (PendingFile::beside(target, bytes)?, vec![0; 1 << 20]);
     loop {
         let broken = |error| Error::environment(format!("the download broke off ({error}); try again"));
         match from.read(&mut buffer).map_err(broken)? {

@@ -48,7 +48,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
+/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and every line ends in LF.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read(path)?;
     let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -62,12 +62,13 @@ pub fn read_text(path: &Path) -> Result<String> {
         [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
     };
-    match text {
-        Some(text) if !text.contains('\0') => {
-            Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
-        }
-        _ => bail!("{}: is not UTF-8 text; save it as UTF-8", path.display()),
-    }
+    let Some(text) = text else { bail!("{}: is not UTF-8 text; save it as UTF-8", path.display()) };
+    ensure!(
+        !text.contains('\0'),
+        "{}: has NUL bytes, so it is not plain text; save it as UTF-8 without them",
+        path.display()
+    );
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 /// Reads a file that holds one JSON object.

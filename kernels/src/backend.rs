@@ -60,6 +60,7 @@ pub trait Backend: Sync + Sized + 'static {
     /// The same device with other activations.
     fn with_activations(&self, activations: Activations) -> Self;
 
+    fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Buf>;
     fn upload(&self, values: &[f32], columns: usize) -> Result<Self::Buf>;
     fn download<'a>(&self, x: &'a Self::Buf) -> Result<Cow<'a, [f32]>>;
     fn copy(&self, x: &Self::Buf) -> Result<Self::Buf>;
@@ -74,6 +75,17 @@ pub trait Backend: Sync + Sized + 'static {
     fn rms_norm(&self, x: &Self::Buf, weight: &Self::Buf, epsilon: f32) -> Result<Self::Buf>;
     /// `x += y`, where a single row of `y` serves every row of `x`.
     fn add(&self, x: &mut Self::Buf, y: &Self::Buf) -> Result<()>;
+    /// `x -= y`, in the same way.
+    fn subtract(&self, x: &mut Self::Buf, y: &Self::Buf) -> Result<()>;
+    fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
+    /// `sum += left · right`. With `upper_only`, what lies below the diagonal is left unspecified.
+    fn add_product(
+        &self,
+        sum: &mut Self::Buf,
+        left: &Self::Buf,
+        right: &Self::Buf,
+        upper_only: bool,
+    ) -> Result<()>;
     /// `gate = silu(gate) ⊙ up`.
     fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf) -> Result<()>;
     fn rope(&self, x: &mut Self::Buf, rope: &Rope, positions: &[u32]) -> Result<()>;

@@ -1,12 +1,11 @@
 //! Encoders that need no data.
 
-use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail, invalid};
+use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use crate::rows::{encode_rows, largest_magnitude, row_peaks};
 use crate::{Choice, nvfp4};
-
-const VALUES_PER_TASK: usize = 1 << 15;
 
 /// A tensor in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
 pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
@@ -29,27 +28,6 @@ pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
     }
 }
 
-/// Calls `encode` on runs of whole rows, in parallel.
-pub(crate) fn encode_rows(
-    tensor: &Tensor,
-    encoding: Encoding,
-    encode: impl Fn(&[f32], &mut [u8]) + Sync,
-) -> Result<Tensor> {
-    let (columns, rows_per_task) = (tensor.columns(), VALUES_PER_TASK.div_ceil(tensor.columns()));
-    let row_bytes =
-        encoding.row_bytes(columns).ok_or_else(|| invalid!("{encoding} cannot hold rows of {columns}"))?;
-    let mut data = vec![0; tensor.rows() * row_bytes];
-    data.par_chunks_mut(rows_per_task * row_bytes).enumerate().for_each_init(
-        Vec::new,
-        |values, (task, out)| {
-            values.resize(out.len() / row_bytes * columns, 0.0);
-            tensor.decode_rows(task * rows_per_task, values);
-            encode(values, out);
-        },
-    );
-    Tensor::new(encoding, tensor.shape().to_vec(), data)
-}
-
 fn encode_each<const N: usize>(values: &[f32], out: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
     for (out, &value) in out.as_chunks_mut().0.iter_mut().zip(values) {
         *out = encode(value);
@@ -70,21 +48,6 @@ fn encode_q8(values: &[f32], out: &mut [u8]) {
             ((value * gain + 0.5_f32.copysign(value)) as i8).to_le_bytes()
         });
     }
-}
-
-fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
-}
-
-/// Each row's largest magnitude.
-pub(crate) fn row_peaks(tensor: &Tensor) -> impl IndexedParallelIterator<Item = f32> {
-    (0..tensor.rows()).into_par_iter().map_init(
-        || vec![0.0; tensor.columns()],
-        |values, row| {
-            tensor.decode_rows(row, values);
-            largest_magnitude(values)
-        },
-    )
 }
 
 impl Choice {

@@ -52,6 +52,10 @@ impl Backend for Cpu {
         Self { activations, ..self.clone() }
     }
 
+    fn zeros(&self, rows: usize, columns: usize) -> Result<Buffer> {
+        Ok(Buffer::zeros(rows, columns))
+    }
+
     fn upload(&self, values: &[f32], columns: usize) -> Result<Buffer> {
         let mut x = Buffer::new(values.len() / columns, columns);
         x.copy_from_slice(values);
@@ -98,7 +102,21 @@ impl Backend for Cpu {
     }
 
     fn add(&self, x: &mut Buffer, y: &Buffer) -> Result<()> {
-        rowwise::add(self.isa, x, y);
+        rowwise::add(self.isa, x, y, 1.0);
+        Ok(())
+    }
+
+    fn subtract(&self, x: &mut Buffer, y: &Buffer) -> Result<()> {
+        rowwise::add(self.isa, x, y, -1.0);
+        Ok(())
+    }
+
+    fn transpose(&self, x: &Buffer) -> Result<Buffer> {
+        Ok(matmul::dense::transpose(x))
+    }
+
+    fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
+        matmul::dense::add_product(self.isa, sum, left, right, upper_only);
         Ok(())
     }
 

@@ -19,14 +19,14 @@ pub fn rms_norm(isa: Isa, x: &Buffer, weight: &Buffer, epsilon: f32) -> Buffer {
     out
 }
 
-pub fn add(isa: Isa, x: &mut Buffer, y: &Buffer) {
+pub fn add(isa: Isa, x: &mut Buffer, y: &Buffer, sign: f32) {
     assert!(y.columns() == x.columns() && (y.rows() == 1 || y.rows() == x.rows()));
     x.for_each_row(
         isa,
         #[inline(always)]
         |index, row| {
             for (x, y) in row.iter_mut().zip(y.row(index % y.rows())) {
-                *x += y;
+                *x += sign * y;
             }
         },
     );

@@ -6,6 +6,7 @@ use super::buffer::Window;
 use super::simd::{MAX_PANEL_VECTORS, Simd};
 
 pub const TILE_ROWS: usize = 6;
+const UNROLL: usize = 8;
 
 /// Rows that start every `stride` values.
 #[derive(Clone, Copy)]
@@ -52,26 +53,58 @@ impl Product<'_> {
                 simd.prefetch(at(row, vector).cast());
             }
         }
-        // SAFETY: the assertions and `raw` bound every address that these loops form.
+        let (mut from_left, mut from_right) = (left.values.as_ptr(), right.values.as_ptr());
+        // SAFETY: the assertions and `raw` bound every address that these loops read or write.
         unsafe {
-            for k in 0..depth {
-                let mut columns = [simd.splat(0.0); MAX_PANEL_VECTORS];
-                for vector in 0..S::PANEL_VECTORS {
-                    columns[vector] =
-                        simd.load(right.values.as_ptr().add(k * right.stride + vector * S::LANES));
-                }
+            for _ in 0..depth / UNROLL {
                 for row in 0..ROWS {
-                    let value = simd.splat(*left.values.as_ptr().add(row * left.stride + k));
-                    for vector in 0..S::PANEL_VECTORS {
-                        sums[row][vector] = simd.mul_add(value, columns[vector], sums[row][vector]);
-                    }
+                    // The rows of the next tile, which would otherwise come from the last cache or beyond.
+                    simd.prefetch_far(from_left.wrapping_add((ROWS + row) * left.stride).cast());
                 }
+                for k in 0..UNROLL {
+                    step(simd, &mut sums, (from_left.add(k), left.stride), from_right);
+                    from_right = from_right.wrapping_add(right.stride);
+                }
+                from_left = from_left.add(UNROLL);
+            }
+            for k in 0..depth % UNROLL {
+                step(simd, &mut sums, (from_left.add(k), left.stride), from_right.add(k * right.stride));
             }
             for row in 0..ROWS {
                 for vector in 0..S::PANEL_VECTORS {
                     let (to, sum) = (at(row, vector), sums[row][vector]);
                     simd.store(to, if accumulate { simd.add(sum, simd.load(to)) } else { sum });
                 }
+            }
+        }
+    }
+}
+
+/// Adds one column of the left side times one row of the right.
+///
+/// # Safety
+/// `left` has a value for each row at that stride, and `right` a whole panel's width.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+unsafe fn step<S: Simd, const ROWS: usize>(
+    simd: S,
+    sums: &mut [[S::Floats; MAX_PANEL_VECTORS]; ROWS],
+    (left, stride): (*const f32, usize),
+    right: *const f32,
+) {
+    let mut columns = [simd.splat(0.0); MAX_PANEL_VECTORS];
+    // SAFETY: the caller vouches for both sides.
+    unsafe {
+        for vector in 0..S::PANEL_VECTORS {
+            if (vector * S::LANES).is_multiple_of(16) {
+                simd.prefetch(right.wrapping_add(vector * S::LANES + 8 * S::PANEL).cast());
+            }
+            columns[vector] = simd.load(right.add(vector * S::LANES));
+        }
+        for row in 0..ROWS {
+            let value = simd.splat(*left.add(row * stride));
+            for vector in 0..S::PANEL_VECTORS {
+                sums[row][vector] = simd.mul_add(value, columns[vector], sums[row][vector]);
             }
         }
     }

@@ -9,6 +9,7 @@ use denforge_archs::{Batch, Pass, Role, Stage, Tapped, TensorSpec};
 use denforge_formats::{Result, Source, Tensor, invalid};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
+use faer::MatRef;
 
 use crate::nvfp4::Solver;
 use crate::{Choice, encode};
@@ -28,14 +29,14 @@ impl Source for Overlay<'_> {
 }
 
 /// One model's residual stream, for each batch, at the start of the current stage.
-struct Side<B: Backend> {
-    backend: B,
+struct Side<'a, B: Backend> {
+    backend: &'a B,
     streams: Vec<B::Buf>,
 }
 
-impl<B: Backend> Side<B> {
-    fn new(backend: B, batches: &[Batch]) -> Result<Self> {
-        let streams = batches.iter().map(|_| sweep::no_input(&backend)).collect::<Result<_>>()?;
+impl<'a, B: Backend> Side<'a, B> {
+    fn new(backend: &'a B, batches: &[Batch]) -> Result<Self> {
+        let streams = batches.iter().map(|_| sweep::no_input(backend)).collect::<Result<_>>()?;
         Ok(Self { backend, streams })
     }
 
@@ -47,7 +48,7 @@ impl<B: Backend> Side<B> {
         weight: &str,
         advance: bool,
     ) -> Result<Tapped<B>> {
-        let mut pass = Pass::new(&self.backend, batch).tapping(weight, !advance);
+        let mut pass = Pass::new(self.backend, batch).tapping(weight, !advance);
         if let Some(out) = pass.run_fresh(stage, self.backend.copy(&self.streams[index])?)? {
             self.streams[index] = out;
         }
@@ -55,7 +56,7 @@ impl<B: Backend> Side<B> {
     }
 
     fn advance(&mut self, stage: &dyn Stage<B>, batches: &[Batch]) -> Result<()> {
-        let step = |(x, batch)| sweep::forward(&self.backend, stage, batch, x);
+        let step = |(x, batch)| sweep::forward(self.backend, stage, batch, x);
         self.streams =
             std::mem::take(&mut self.streams).into_iter().zip(batches).map(step).collect::<Result<_>>()?;
         Ok(())
@@ -81,15 +82,10 @@ pub fn encode_calibrated<B: Backend>(
     sink: &mut dyn FnMut(&str, &Tensor) -> Result<()>,
 ) -> Result<()> {
     let batches = sweep::batches(windows);
-    let mut source = Side::new(backend.with_activations(Activations::F32), &batches)?;
-    let mut quantized = Side::new(
-        backend.with_activations(if crate::knob("INT8", 1.0) > 0.0 {
-            Activations::Int8
-        } else {
-            Activations::F32
-        }),
-        &batches,
-    )?;
+    let exact = backend.with_activations(Activations::F32);
+    // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
+    let rounding = backend.with_activations(Activations::Int8);
+    let (mut source, mut quantized) = (Side::new(&exact, &batches)?, Side::new(&rounding, &batches)?);
     let calibrated =
         || model.specs.iter().zip(choices).filter(|(spec, choice)| input_of(spec, choice).is_some());
     let last_stage = calibrated().map(|(spec, _)| spec.stage).max().unwrap_or(0);
@@ -109,54 +105,56 @@ pub fn encode_calibrated<B: Backend>(
                 ),
             }
         }
-        let (source_stage, goes_on) = (model.stage(index, &source.backend)?, index < last_stage);
+        let (source_stage, goes_on) = (model.stage(index, &exact)?, index < last_stage);
         for (position, group) in groups.values().enumerate() {
             let weights =
                 group.iter().map(|choice| model.tensor(&choice.target.name)).collect::<Result<Vec<_>>>()?;
-            let (name, stage) =
-                (&group[0].target.name, model.arch.stage(index, &quantized.backend, &overlay)?);
-            let mut statistics = Statistics::new(&weights);
+            let (name, stage) = (&group[0].target.name, model.arch.stage(index, &rounding, &overlay)?);
+            let mut statistics = Statistics::new(&exact, &weights)?;
             for batch in batches.iter().enumerate() {
                 let expected =
                     source.tap(&*source_stage, batch, name, goes_on && position + 1 == groups.len())?;
-                statistics.add(backend, &expected, &quantized.tap(&*stage, batch, name, false)?)?;
+                statistics.add(expected, quantized.tap(&*stage, batch, name, false)?)?;
                 progress.advance(group.iter().map(|choice| choice.target.elements() as u64).sum());
             }
-            overlay.finished.extend(encode_group(group, weights, statistics, progress)?);
+            overlay.finished.extend(encode_group(backend, group, &weights, statistics, progress)?);
         }
         overlay.finished.iter().try_for_each(|(name, tensor)| sink(name, tensor))?;
         if goes_on {
             if groups.is_empty() {
                 source.advance(&*source_stage, &batches)?;
             }
-            quantized.advance(&*model.arch.stage(index, &quantized.backend, &overlay)?, &batches)?;
+            quantized.advance(&*model.arch.stage(index, &rounding, &overlay)?, &batches)?;
         }
     }
     Ok(())
 }
 
-fn encode_group(
+fn encode_group<B: Backend>(
+    backend: &B,
     group: &[&Choice],
-    weights: Vec<Tensor>,
-    statistics: Statistics,
+    weights: &[Tensor],
+    statistics: Statistics<B>,
     progress: &dyn Progress,
 ) -> Result<Vec<(String, Tensor)>> {
-    let (gram, drift) = statistics.finish();
-    let solver = Solver::new(gram.as_ref());
-    let mut first_output = 0;
-    let encode_one = |(choice, weight): (&&Choice, Tensor)| {
-        let (name, drift) = (&choice.target.name, drift.subcols(first_output, weight.rows()));
-        first_output += weight.rows();
+    let (inputs, (gram, drifts)) = (weights[0].columns(), statistics.finish()?);
+    let solver = Solver::new(MatRef::from_row_major_slice(&backend.download(&gram)?, inputs, inputs));
+    let encode_one = |((choice, weight), drift): ((&&Choice, &Tensor), B::Buf)| {
+        let (name, drift) = (&choice.target.name, backend.download(&drift)?);
         let encoded = match &solver {
-            Some(solver) if drift.is_all_finite() => solver.encode(&weight, drift, choice.target.scaled),
+            Some(solver) if drift.iter().all(|value| value.is_finite()) => solver.encode(
+                weight,
+                MatRef::from_row_major_slice(&drift, inputs, weight.rows()),
+                choice.target.scaled,
+            ),
             _ => {
                 progress.warn(&format!(
                     "{name}: calibration gave it no usable input, so it is rounded without data"
                 ));
-                encode(weight, choice)
+                encode(weight.clone(), choice)
             }
         };
         Ok((name.clone(), encoded?))
     };
-    group.iter().zip(weights).map(encode_one).collect()
+    group.iter().zip(weights).zip(drifts).map(encode_one).collect()
 }

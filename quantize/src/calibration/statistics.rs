@@ -1,4 +1,4 @@
-//! What calibration learns about the layers that share one input.
+//! What calibration learns about the layers that share one input. The sums stay on the device.
 //!
 //! Below, `x` is a token's input in the source, `x̃` its input in the quantized model, and `r` the
 //! residual stream's error where the layer adds to it.
@@ -6,60 +6,60 @@
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
-use faer::{Mat, MatMut};
 
-use crate::linalg::{add_gram, add_product, as_columns};
-
-pub struct Statistics {
-    /// The layers' weights, one row after another.
-    weights: Vec<f32>,
-    /// `Σ x̃ x̃ᵀ`.
-    gram: Mat<f32>,
-    /// `Σ x̃ (x − x̃)ᵀ`, which is cheaper to gather than the drift when outputs outnumber inputs.
-    cross: Option<Mat<f32>>,
-    /// `Σ x̃ (W (x − x̃) + r)ᵀ`.
-    drift: Mat<f32>,
+pub struct Statistics<'a, B: Backend> {
+    backend: &'a B,
+    inputs: usize,
+    /// Each layer's weight and number of outputs.
+    layers: Vec<(B::Matrix, usize)>,
+    /// `Σ x̃ x̃ᵀ`, on and above the diagonal.
+    gram: B::Buf,
+    /// For layers that do not add to the stream, `Σ x̃ (x − x̃)ᵀ`: all their drifts follow from it.
+    cross: Option<B::Buf>,
+    /// For a layer that does, its drift.
+    drift: Option<B::Buf>,
 }
 
-fn difference<B: Backend>(backend: &B, expected: &B::Buf, found: &B::Buf) -> Result<Vec<f32>> {
-    Ok(backend.download(expected)?.iter().zip(backend.download(found)?.iter()).map(|(a, b)| a - b).collect())
-}
-
-impl Statistics {
-    pub fn new(layers: &[Tensor]) -> Self {
-        let (inputs, weights) =
-            (layers[0].columns(), layers.iter().flat_map(Tensor::to_f32).collect::<Vec<_>>());
-        Self {
-            gram: Mat::zeros(inputs, inputs),
-            cross: None,
-            drift: Mat::zeros(inputs, weights.len() / inputs),
-            weights,
-        }
+impl<'a, B: Backend> Statistics<'a, B> {
+    pub fn new(backend: &'a B, weights: &[Tensor]) -> Result<Self> {
+        let inputs = weights[0].columns();
+        let layers = weights
+            .iter()
+            .map(|weight| Ok((backend.matrix(weight.clone())?, weight.rows())))
+            .collect::<Result<_>>()?;
+        Ok(Self { backend, inputs, layers, gram: backend.zeros(inputs, inputs)?, cross: None, drift: None })
     }
 
-    pub fn add<B: Backend>(&mut self, backend: &B, expected: &Tapped<B>, found: &Tapped<B>) -> Result<()> {
-        let (inputs, outputs) = (self.drift.nrows(), self.drift.ncols());
-        let (seen, input_error) =
-            (backend.download(&found.input)?, difference(backend, &expected.input, &found.input)?);
-        let (seen, input_error) = (as_columns(&seen, inputs), as_columns(&input_error, inputs));
-        add_gram(self.gram.as_mut(), seen);
-        if let Some((expected, found)) = expected.stream.as_ref().zip(found.stream.as_ref()) {
-            let mut error = difference(backend, expected, found)?;
-            let mut error = MatMut::from_column_major_slice_mut(&mut error, outputs, seen.ncols());
-            add_product(error.as_mut(), as_columns(&self.weights, inputs).transpose(), input_error);
-            add_product(self.drift.as_mut(), seen, error.as_ref().transpose());
-        } else {
-            let cross = self.cross.get_or_insert_with(|| Mat::zeros(inputs, inputs));
-            add_product(cross.as_mut(), seen, input_error.transpose());
+    pub fn add(&mut self, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
+        let (backend, mut error) = (self.backend, expected.input);
+        let seen = backend.transpose(&found.input)?;
+        backend.add_product(&mut self.gram, &seen, &found.input, true)?;
+        backend.subtract(&mut error, &found.input)?;
+        let (mut sum, mut width) = (&mut self.cross, self.inputs);
+        if let Some((expected, found)) = expected.stream.zip(found.stream) {
+            [error] = backend.matmul(&error, [&self.layers[0].0])?;
+            backend.add(&mut error, &expected)?;
+            backend.subtract(&mut error, &found)?;
+            (sum, width) = (&mut self.drift, self.layers[0].1);
         }
-        Ok(())
+        let sum = match sum {
+            Some(sum) => sum,
+            None => sum.insert(backend.zeros(self.inputs, width)?),
+        };
+        backend.add_product(sum, &seen, &error, false)
     }
 
-    /// The Gram matrix (its lower triangle) and the drift.
-    pub fn finish(mut self) -> (Mat<f32>, Mat<f32>) {
-        if let Some(cross) = &self.cross {
-            add_product(self.drift.as_mut(), cross.as_ref(), as_columns(&self.weights, cross.nrows()));
-        }
-        (self.gram, self.drift)
+    /// The Gram matrix, and for each layer its drift `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
+    pub fn finish(self) -> Result<(B::Buf, Vec<B::Buf>)> {
+        let drifts = match &self.cross {
+            Some(cross) => {
+                let drift = |(weight, _): &(B::Matrix, usize)| {
+                    self.backend.matmul(cross, [weight]).map(|[drift]| drift)
+                };
+                self.layers.iter().map(drift).collect::<Result<_>>()?
+            }
+            None => self.drift.into_iter().collect(),
+        };
+        Ok((self.gram, drifts))
     }
 }

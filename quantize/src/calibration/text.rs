@@ -10,7 +10,9 @@ use rayon::prelude::*;
 const WINDOW_TOKENS: usize = 512;
 /// Short runs from many starts cover more subjects than a few long ones.
 const RUN_TOKENS: usize = 128;
-const TOP_P: f32 = 0.97;
+/// A little hotter than the model's own taste, to reach the rarer tokens that real text has.
+const TEMPERATURE: f32 = 1.15;
+const TOP_P: f32 = 0.99;
 const SEED: u64 = 0x6465_6E66;
 /// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
 const COMMON_WORDS: usize = 4000;
@@ -105,7 +107,7 @@ fn sample<B: Backend>(
         let first_seed = SEED + tokens.len() as u64;
         let mut runs: Vec<_> = (first_seed..)
             .zip(starts)
-            .map(|(seed, &start)| (Sampler::new(1.0, TOP_P, seed), vec![start]))
+            .map(|(seed, &start)| (Sampler::new(TEMPERATURE, TOP_P, seed), vec![start]))
             .collect();
         for step in 0..RUN_TOKENS - 1 {
             let logits =

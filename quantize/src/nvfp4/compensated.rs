@@ -20,6 +20,9 @@ use super::tensor_scale;
 
 /// Shares of the mean diagonal added to `H`, tried in turn until it factors.
 const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
+/// Share of its own diagonal added to each input. It weakens correlations that hold only in the
+/// calibration text, which the flat damping does not do for the strongest inputs.
+const SHRINKAGE: f32 = 0.1;
 /// How much of the upstream error to correct. All of it would fit the calibration text's noise.
 const CORRECTION: f32 = 0.5;
 
@@ -33,7 +36,7 @@ pub struct Solver {
 }
 
 impl Solver {
-    /// Reads the lower triangle of `gram`. `None` if the inputs were all zero or not finite.
+    /// Reads the upper triangle of `gram`. `None` if the inputs were all zero or not finite.
     pub fn new(gram: MatRef<f32>) -> Option<Self> {
         let size = gram.nrows();
         let strength = |column: usize| gram[(column, column)];
@@ -48,14 +51,13 @@ impl Solver {
         let order = groups.concat();
 
         let factor = DAMPING.into_iter().find_map(|damping| {
-            let damping = crate::knob("DAMP", damping);
             let mut matrix = Mat::from_fn(size, size, |row, column| {
                 if row < column {
                     return 0.0;
                 }
                 let (a, b) = (order[row], order[column]);
-                gram[(a.max(b), a.min(b))]
-                    + if a == b { damping * mean + crate::rel() * strength(a) } else { 0.0 }
+                gram[(a.min(b), a.max(b))]
+                    + if a == b { damping * mean + SHRINKAGE * strength(a) } else { 0.0 }
             });
             let mut scratch =
                 MemBuffer::new(cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default()));
@@ -95,9 +97,9 @@ impl Solver {
             weight.decode_rows(first_row, &mut values[..rows * columns]);
             let weights =
                 Mat::from_fn(WIDTH, columns, |lane, at| gain * values[lane * columns + self.order[at]]);
-            let alpha = crate::knob("ALPHA", CORRECTION);
+
             let mut pull = Mat::from_fn(WIDTH, columns, |lane, at| {
-                if lane < rows { alpha * gain * drift[(self.order[at], first_row + lane)] } else { 0.0 }
+                if lane < rows { CORRECTION * gain * drift[(self.order[at], first_row + lane)] } else { 0.0 }
             });
             solve_lower_triangular_in_place(self.factor.as_ref(), pull.as_mut().transpose_mut(), Par::Seq);
             self.round_rows(isa, weights, pull, &mut out.chunks_exact_mut(row_bytes).collect::<Vec<_>>());
@@ -139,6 +141,63 @@ impl Solver {
                     .for_each(|index| codes[self.order[first + index] % GROUP] = found.code(index, lane));
                 fp4::store_group(row, self.order[first] / GROUP, found.scale_code(lane), &codes);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nvfp4::encode_data_free;
+
+    const INPUTS: usize = 128;
+    const OUTPUTS: usize = 70;
+
+    /// Correlated inputs of uneven strength, with channels that never fire, and weights as `inputs × outputs`.
+    fn problem() -> (Mat<f32>, Mat<f32>, Tensor) {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut noise = |rows, columns| Mat::from_fn(rows, columns, |_, _| random.f32() + random.f32() - 1.0);
+        let mixed = noise(1000, 40) * noise(40, INPUTS) + noise(1000, INPUTS);
+        let inputs =
+            Mat::from_fn(1000, INPUTS, |token, channel| mixed[(token, channel)] * (channel % 7) as f32);
+        let weights = noise(INPUTS, OUTPUTS);
+        let values: Vec<f32> = (0..OUTPUTS).flat_map(|row| weights.col_as_slice(row).to_vec()).collect();
+        (inputs, weights, Tensor::from_f32(vec![OUTPUTS, INPUTS], &values).unwrap())
+    }
+
+    fn miss(inputs: &Mat<f32>, encoded: &Tensor, wanted: &Mat<f32>) -> f32 {
+        (inputs * MatRef::from_column_major_slice(&encoded.to_f32(), INPUTS, OUTPUTS) - wanted)
+            .squared_norm_l2()
+    }
+
+    #[test]
+    fn compensation_at_least_halves_the_output_error() {
+        let (inputs, weights, tensor) = problem();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        let encoded = solver.encode(&tensor, Mat::zeros(INPUTS, OUTPUTS).as_ref(), true).unwrap();
+        let wanted = &inputs * &weights;
+        assert!(
+            miss(&inputs, &encoded, &wanted)
+                < 0.5 * miss(&inputs, &encode_data_free(&tensor, true).unwrap(), &wanted)
+        );
+    }
+
+    #[test]
+    fn drift_pulls_the_outputs_towards_the_sources() {
+        let (inputs, weights, tensor) = problem();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        // As if the inputs had shrunk upstream.
+        let wanted = &inputs * &weights * 1.3;
+        let drift = inputs.transpose() * (&wanted - &inputs * &weights);
+        let [with, without] = [drift, Mat::zeros(INPUTS, OUTPUTS)]
+            .map(|drift| solver.encode(&tensor, drift.as_ref(), true).unwrap());
+        assert!(miss(&inputs, &with, &wanted) < 0.4 * miss(&inputs, &without, &wanted));
+    }
+
+    #[test]
+    fn inputs_that_are_zero_or_not_finite_give_no_solver() {
+        for value in [0.0, f32::NAN, f32::INFINITY] {
+            assert!(Solver::new(Mat::from_fn(16, 16, |_, _| value).as_ref()).is_none());
         }
     }
 }

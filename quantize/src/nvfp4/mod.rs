@@ -7,7 +7,7 @@ use denforge_formats::{Encoding, Result, Tensor, fp4};
 use denforge_kernels::Isa;
 use rayon::prelude::*;
 
-use crate::encode::{encode_rows, row_peaks};
+use crate::rows::{encode_rows, row_peaks};
 pub use compensated::Solver;
 use search::{Groups, WIDTH};
 

@@ -9,9 +9,10 @@ mod tokens;
 use std::path::Path;
 
 use denforge_archs::Architecture;
-use denforge_formats::{Container, Encoding, Fault, Metadata, Result};
+use denforge_formats::{Container, Encoding, Fault, Metadata, Result, ensure};
 use denforge_kernels::{Activations, Backend};
 
+use crate::tokenizer::keys::CHAT_TEMPLATE;
 use crate::{Model, Progress};
 pub use divergence::{Distribution, Perplexity, Scores};
 pub use tensors::{METHOD_KEY, TensorError};
@@ -76,7 +77,7 @@ pub fn verify<B: Backend>(
         ..Verdict::default()
     };
     if let Some(reason) = why_not_runnable(&container) {
-        denforge_formats::ensure!(
+        ensure!(
             trial.is_none(),
             "{}: {reason}; leave out --reference to check its structure only",
             path.display()
@@ -114,6 +115,10 @@ fn compare<B: Backend>(
     let key_faults = differing_keys(&reference.arch.metadata(), &candidate.arch.metadata());
     verdict.faults.extend(key_faults);
     verdict.faults.extend(tokens::compare(reference, candidate, trial.text)?);
+    // Publishers mend templates on purpose, so this is no fault.
+    if reference.vocabulary()?.value(CHAT_TEMPLATE) != candidate.vocabulary()?.value(CHAT_TEMPLATE) {
+        progress.warn("the chat template differs from the source's");
+    }
     let tensors = tensors::compare(reference, candidate, progress)?;
     verdict.worst_tensor = tensors.worst;
     let limit = trial.max_kld.unwrap_or(default_max_kld(tensors.coarsest));

@@ -32,7 +32,7 @@ pub fn made_by_denforge(model: &Model) -> bool {
 }
 
 /// Whether rounding errors may have been compensated, which moves weights further on purpose.
-pub fn may_be_calibrated(model: &Model) -> bool {
+fn may_be_calibrated(model: &Model) -> bool {
     !made_by_denforge(model)
         || model.container().is_some_and(|file| file.metadata.value(METHOD_KEY) != Some(&"fast".into()))
 }

@@ -1,6 +1,6 @@
 //! Does the file's tokenizer give the source's ids?
 
-use denforge_formats::{Context, Fault, Result, bail, file};
+use denforge_formats::{Context, Fault, Result, bail, ensure, file};
 
 use crate::Model;
 use crate::tokenizer::keys::{self, kind};
@@ -14,17 +14,13 @@ const STRESS: &str = "It's 3.14159 or 1234567, a  1 b   22\tx\n\n\n  def f(x):\r
 
 /// Without a source, all that can be asked is that the lists agree with each other and with the model.
 pub fn check_alone(candidate: &Model) -> Option<Fault> {
-    let check = || {
+    let check = || -> Result<()> {
         let (metadata, rows) = (candidate.vocabulary()?, candidate.arch.dimensions().vocabulary);
         let tokens = metadata.require::<Vec<&str>>(keys::TOKENS)?.len();
-        denforge_formats::ensure!(
-            tokens == rows,
-            "{} has {tokens} tokens, but the embedding has {rows} rows",
-            keys::TOKENS
-        );
+        ensure!(tokens == rows, "{} has {tokens} tokens, but the embedding has {rows} rows", keys::TOKENS);
         Ok(())
     };
-    check().err().map(|error: denforge_formats::Error| Fault::new(SUBJECT, error.to_string()))
+    check().err().map(|error| Fault::new(SUBJECT, error.to_string()))
 }
 
 /// Refuses, before any long work, a checkpoint whose tokenizer would not survive conversion.

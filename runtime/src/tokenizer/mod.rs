@@ -13,11 +13,11 @@ use denforge_formats::{Metadata, Result, bail, ensure, invalid};
 pub use import::{Imported, import};
 use keys::kind;
 pub(crate) use library::LibraryTokenizer;
-use library::LibraryTokenizer as ByteLevel;
+
 use sentencepiece::{Prefix, SPACE, SentencePiece};
 
 enum Engine {
-    ByteLevel(Box<ByteLevel>),
+    ByteLevel(Box<LibraryTokenizer>),
     SentencePiece(SentencePiece),
 }
 
@@ -182,7 +182,8 @@ fn byte_level(metadata: &Metadata, tokens: &[&str]) -> Result<(Engine, bool)> {
         None => Err(invalid!("{} has the entry {merge:?}, which is not a pair", keys::MERGES)),
     };
     let merges = metadata.require::<Vec<&str>>(keys::MERGES)?.into_iter().map(pair).collect::<Result<_>>()?;
-    let engine = ByteLevel::byte_level(tokens, merges, &splitter, metadata.get(keys::NFC)?.unwrap_or(false))?;
+    let engine =
+        LibraryTokenizer::byte_level(tokens, merges, &splitter, metadata.get(keys::NFC)?.unwrap_or(false))?;
     Ok((Engine::ByteLevel(Box::new(engine)), splitter.whole_words))
 }
 

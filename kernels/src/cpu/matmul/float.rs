@@ -12,7 +12,7 @@ use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
 use crate::cpu::{Buffer, Isa};
 
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
-const MAX_DEPTH: usize = 384;
+pub const MAX_DEPTH: usize = 384;
 
 pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
     match share.weight.encoding() {
@@ -38,7 +38,8 @@ fn multiply_as<W: Stored>(isa: Isa, stored: W, x: &Buffer, mut share: Share) {
     for columns in spans(0..columns, depth) {
         let (weight, rows) = (share.weight, share.rows.clone());
         isa.run(Unpack { _stored: stored, weight, rows, columns: columns.clone(), panels: &mut panels });
-        isa.run(Tiles { x, columns, panels: &panels, share: &mut share });
+        let (tokens, width, accumulate) = (share.tokens.clone(), share.rows.len(), columns.start > 0);
+        isa.run(Tiles { x, tokens, columns, panels: &panels, width, accumulate, out: &mut share.out });
     }
 }
 
@@ -144,24 +145,28 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
 }
 
 /// Runs every token past the unpacked panels.
-struct Tiles<'a, 'b> {
-    x: &'a Buffer,
-    columns: Range<usize>,
-    panels: &'a [f32],
-    share: &'a mut Share<'b>,
+pub struct Tiles<'a, 'b> {
+    pub x: &'a Buffer,
+    pub tokens: Range<usize>,
+    pub columns: Range<usize>,
+    pub panels: &'a [f32],
+    /// Outputs that the panels hold, and `out` has for each token.
+    pub width: usize,
+    pub accumulate: bool,
+    pub out: &'a mut Window<'b>,
 }
 
 impl Kernel for Tiles<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Share { rows, tokens, out, .. } = self.share;
-        let (depth, stride, accumulate) = (self.columns.len(), self.x.columns(), self.columns.start > 0);
+        let Self { tokens, width, accumulate, out, .. } = self;
+        let (depth, stride) = (self.columns.len(), self.x.columns());
         for tile in spans(0..tokens.len(), TILE_ROWS) {
             let left = Strided {
                 values: &self.x[(tokens.start + tile.start) * stride + self.columns.start..],
                 stride,
             };
-            for panel in spans(0..rows.len(), S::PANEL) {
+            for panel in spans(0..width, S::PANEL) {
                 let right = Strided { values: &self.panels[panel.start * depth..], stride: S::PANEL };
                 if panel.len() == S::PANEL {
                     Product { left, right, depth, accumulate }.write(simd, out, tile.clone(), panel.start);

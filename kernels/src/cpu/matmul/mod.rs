@@ -1,5 +1,6 @@
 //! `x · Wᵀ` with `W` as stored: picks a kernel for each weight and shares the work among threads.
 
+pub mod dense;
 mod float;
 mod int8_batch;
 mod int8_single;

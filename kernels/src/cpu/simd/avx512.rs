@@ -58,6 +58,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn splat_f16(bits: u16) -> __m512 { _mm512_cvtph_ps(_mm256_set1_epi16(bits as i16)) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch_far(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
         unsafe fn store(to: *mut f32, a: __m512) { _mm512_storeu_ps(to, a) }
         unsafe fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

@@ -34,6 +34,8 @@ pub trait Simd: Copy {
     fn splat_f16(self, bits: u16) -> Self::Floats;
     /// A hint only, so any address will do.
     fn prefetch(self, address: *const u8);
+    /// As `prefetch`, but only into the level 2 cache.
+    fn prefetch_far(self, address: *const u8);
 
     unsafe fn load(self, from: *const f32) -> Self::Floats;
     unsafe fn store(self, to: *mut f32, a: Self::Floats);

@@ -57,6 +57,9 @@ impl Simd for Portable {
     fn prefetch(self, _: *const u8) {}
 
     #[inline(always)]
+    fn prefetch_far(self, _: *const u8) {}
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> Floats {
         // SAFETY: the caller vouches for eight floats.
         unsafe { from.cast::<Floats>().read_unaligned() }

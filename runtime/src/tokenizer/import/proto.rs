@@ -92,11 +92,12 @@ pub fn read(bytes: &[u8], settings: &Value, added: &Value, draft: &mut Draft) ->
         normalizer.add_prefix != Some(false) && settings["add_prefix_space"] != false,
     );
     draft.metadata.set(keys::ADD_BOS, settings["add_bos_token"] != false);
-    for (key, id) in [(keys::BOS, trainer.bos_id.unwrap_or(1)), (keys::EOS, trainer.eos_id.unwrap_or(2))] {
-        if let Some(id) =
-            u32::try_from(id).ok().filter(|&id| (id as usize) < pieces.len() && settings.is_null())
-        {
-            draft.metadata.set(key, id);
+    for (key, setting, id) in [
+        (keys::BOS, "bos_token", trainer.bos_id.unwrap_or(1)),
+        (keys::EOS, "eos_token", trainer.eos_id.unwrap_or(2)),
+    ] {
+        if settings[setting].is_null() && (0..pieces.len() as i32).contains(&id) {
+            draft.metadata.set(key, id as u32);
         }
     }
     Ok(())

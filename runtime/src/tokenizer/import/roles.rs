@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use denforge_formats::{Result, Value as Stored, ValueType, file};
+use denforge_formats::{Context, Result, Value as Stored, ValueType, ensure, file, invalid};
 use serde_json::Value;
 
 use super::Draft;
@@ -11,12 +11,9 @@ use crate::tokenizer::keys;
 pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) -> Result<()> {
     let special_map = file::read_optional_json(&folder.join("special_tokens_map.json"))?;
     let generation = file::read_optional_json(&folder.join("generation_config.json"))?;
-    let rows = draft.tokens.len() as u64;
-    // One id or a list. Configs use -1 and the like for "none".
-    let ids_in = |value: &Value| -> Vec<u32> {
-        let listed = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        listed.iter().filter_map(Value::as_u64).filter(|&id| id < rows).map(|id| id as u32).collect()
-    };
+    let rows = draft.tokens.len();
+    let ids_in =
+        |name: &str, json: &Value, key: &str| token_ids(json, key, rows).within(folder.join(name).display());
 
     for (role, key) in
         [("bos", keys::BOS), ("eos", keys::EOS), ("unk", keys::UNKNOWN), ("pad", keys::PADDING)]
@@ -25,7 +22,7 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
             let token = &file[format!("{role}_token")];
             draft.id_of(token.as_str().or(token["content"].as_str())?)
         });
-        let id = named.or_else(|| ids_in(&config[format!("{role}_token_id")]).first().copied());
+        let id = named.or(ids_in("config.json", config, &format!("{role}_token_id"))?.first().copied());
         if let (Some(id), None) = (id, draft.metadata.value(key)) {
             draft.metadata.set(key, id);
         }
@@ -33,13 +30,24 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
     for (setting, flag, id) in
         [("add_bos_token", keys::ADD_BOS, keys::BOS), ("add_eos_token", keys::ADD_EOS, keys::EOS)]
     {
-        let wanted = draft.metadata.get(flag)?.unwrap_or(settings[setting] == true);
+        let value = &settings[setting];
+        ensure!(
+            value.is_null() || value.is_boolean(),
+            "{}: {setting} is {value}, but must be true or false; correct it",
+            folder.join("tokenizer_config.json").display()
+        );
+        let wanted = draft.metadata.get(flag)?.unwrap_or(value == true);
         draft.metadata.set(flag, wanted && draft.metadata.value(id).is_some());
     }
     draft.metadata.set(keys::CLEAN_SPACES, settings["clean_up_tokenization_spaces"] == true);
 
     let mut stops: Vec<u32> = draft.metadata.get(keys::EOS)?.into_iter().collect();
-    for id in [config, &generation].into_iter().flat_map(|file| ids_in(&file["eos_token_id"])) {
+    for id in [
+        ids_in("config.json", config, "eos_token_id")?,
+        ids_in("generation_config.json", &generation, "eos_token_id")?,
+    ]
+    .concat()
+    {
         if !stops.contains(&id) {
             stops.push(id);
         }
@@ -51,6 +59,21 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
         draft.metadata.set(keys::STOP_IDS, Stored::array(ValueType::U32, stops));
     }
     read_templates(folder, settings, draft)
+}
+
+/// One id or a list. Configs use -1, or an id that the embedding lacks, for "none".
+fn token_ids(json: &Value, key: &str, rows: usize) -> Result<Vec<u32>> {
+    let value = &json[key];
+    let listed = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let mut ids = Vec::new();
+    for entry in listed.iter().filter(|entry| !entry.is_null()) {
+        let id = entry.as_f64().filter(|id| id.fract() == 0.0);
+        let id = id.ok_or_else(|| {
+            invalid!("{key} is {value}, but must be a token id or a list of them; correct it")
+        })?;
+        ids.extend((0.0..rows as f64).contains(&id).then_some(id as u32));
+    }
+    Ok(ids)
 }
 
 fn read_templates(folder: &Path, settings: &Value, draft: &mut Draft) -> Result<()> {

@@ -1,0 +1,264 @@
+//! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
+
+use denforge_formats::{Encoding, Layout, Tensor};
+use denforge_kernels::{Activations, Backend, Cpu, HeadShape, Isa, Rope};
+use fastrand::Rng;
+use half::{bf16, f16};
+
+fn values(random: &mut Rng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+fn assert_close(found: &[f32], expected: &[f64], tolerance: f64, what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
+    let peak = expected.iter().fold(0.0, |peak: f64, value| peak.max(value.abs()));
+    for (index, (&found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!(
+            (f64::from(found) - expected).abs() <= tolerance * peak,
+            "{what}: {found} for {expected} at {index}"
+        );
+    }
+}
+
+fn each_cpu(activations: Activations) -> impl Iterator<Item = (Isa, Cpu)> {
+    Isa::available().into_iter().map(move |isa| (isa, Cpu::new(isa, activations)))
+}
+
+fn random_weight(random: &mut Rng, encoding: Encoding, rows: usize, columns: usize) -> Option<Tensor> {
+    let (row_bytes, floats) = (encoding.row_bytes(columns)?, values(random, rows * columns));
+    let mut data: Vec<u8> = (0..rows * row_bytes).map(|_| random.u8(..)).collect();
+    match encoding {
+        Encoding::F32 => data = floats.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        Encoding::F16 => data = floats.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+        Encoding::Bf16 => {
+            data = floats.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect()
+        }
+        Encoding::Nvfp4(layout) => {
+            // Some tensors have subnormal scales only, which larger ones would hide.
+            let limit = if random.bool() { 0x7F } else { 8 };
+            for row in data.chunks_mut(row_bytes) {
+                (0..columns.div_ceil(16))
+                    .for_each(|group| row[layout.group_offsets(group).0] = random.u8(..limit));
+            }
+        }
+        _ => data
+            .chunks_mut(34)
+            .for_each(|block| block[..2].copy_from_slice(&f16::from_f32(random.f32()).to_le_bytes())),
+    }
+    Tensor::new(encoding, vec![rows, columns], data).and_then(|tensor| tensor.with_scales(vec![0.37])).ok()
+}
+
+/// Q8_0, as its definition has it.
+fn rounded(x: &[f32], columns: usize) -> Vec<f32> {
+    let block = |block: &[f32]| {
+        let peak = block.iter().fold(0.0, |peak: f32, value| peak.max(value.abs()));
+        let round =
+            |value: &f32| (value * (127.0 / peak)).round_ties_even() * f16::from_f32(peak / 127.0).to_f32();
+        if block.len() == 32 { block.iter().map(round).collect() } else { block.to_vec() }
+    };
+    x.chunks(columns).flat_map(|row| row.chunks(32).flat_map(block)).collect()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+#[test]
+fn matmul_matches_decoded_weights_on_ragged_shapes() {
+    println!(
+        "instruction sets tested: {:?}",
+        Isa::available().iter().map(Isa::to_string).collect::<Vec<_>>()
+    );
+    let random = &mut Rng::with_seed(1);
+    let encodings =
+        Encoding::SUPPORTED.into_iter().chain([Layout::TilesS, Layout::TilesN].map(Encoding::Nvfp4));
+    #[rustfmt::skip]
+    let shapes = [
+        (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),
+        (5, 64, 64), (7, 201, 832), (70, 37, 192), (131, 400, 448), (9, 20, 96), (11, 19, 421),
+    ];
+    for (encoding, (tokens, rows, columns)) in
+        encodings.flat_map(|encoding| shapes.map(|shape| (encoding, shape)))
+    {
+        let Some(weight) = random_weight(random, encoding, rows, columns) else { continue };
+        let (x, decoded) = (values(random, tokens * columns), weight.to_f32());
+        for activations in [Activations::F32, Activations::Int8] {
+            let seen = if activations == Activations::Int8 && !encoding.is_float() {
+                rounded(&x, columns)
+            } else {
+                x.clone()
+            };
+            let expected: Vec<f64> =
+                seen.chunks(columns).flat_map(|x| decoded.chunks(columns).map(|row| dot(x, row))).collect();
+            for (isa, cpu) in each_cpu(activations) {
+                let [found] = cpu.matmul(&cpu.upload(&x, columns).unwrap(), [&weight]).unwrap();
+                assert_close(
+                    &found,
+                    &expected,
+                    2e-5,
+                    &format!("{isa} {encoding:?} {activations} {tokens}x{rows}x{columns}"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn weights_of_mixed_types_give_the_same_bits_together_and_on_any_number_of_threads() {
+    let (random, cpu) = (&mut Rng::with_seed(2), Cpu::new(Isa::best(), Activations::Int8));
+    let weights = Encoding::SUPPORTED.map(|encoding| random_weight(random, encoding, 300, 448).unwrap());
+    for tokens in [1, 200] {
+        let x = cpu.upload(&values(random, tokens * 448), 448).unwrap();
+        let alone = weights.each_ref().map(|weight| cpu.matmul(&x, [weight]).unwrap()[0].to_vec());
+        for threads in [1, 5] {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            assert!(
+                pool.install(|| cpu.matmul(&x, weights.each_ref())).unwrap().map(|out| out.to_vec()) == alone
+            );
+        }
+    }
+}
+
+fn plain_attention(shape: HeadShape, [q, k, v]: &[Vec<f32>; 3], scale: f64) -> Vec<f64> {
+    let size = shape.head_dim;
+    let head = |(index, query): (usize, &[f32])| {
+        let (token, kv_head) = (index / shape.heads, index % shape.heads / (shape.heads / shape.kv_heads));
+        let at = |position: usize| (position * shape.kv_heads + kv_head) * size;
+        let weights: Vec<f64> =
+            (0..=token).map(|position| (scale * dot(query, &k[at(position)..][..size])).exp()).collect();
+        let total: f64 = weights.iter().sum();
+        let mixed = |channel| {
+            weights
+                .iter()
+                .enumerate()
+                .map(|(position, weight)| weight * f64::from(v[at(position) + channel]))
+                .sum::<f64>()
+        };
+        (0..size).map(|channel| mixed(channel) / total).collect::<Vec<_>>()
+    };
+    q.chunks(size).enumerate().flat_map(head).collect()
+}
+
+#[test]
+fn attention_is_causal_across_pages_spans_and_sequences() {
+    let random = &mut Rng::with_seed(3);
+    for (heads, kv_heads, head_dim) in [(3, 1, 64), (2, 2, 80), (14, 2, 6)] {
+        let shape = HeadShape { heads, kv_heads, head_dim };
+        let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
+        // What two sequences are fed in each call.
+        let calls = [[70, 1], [1, 63], [500, 1], [1, 2]];
+        let sequences = [572, 67].map(|length| widths.map(|width| values(random, length * width)));
+        let expected = sequences.each_ref().map(|qkv| plain_attention(shape, qkv, 1.5));
+        for (isa, cpu) in each_cpu(Activations::F32) {
+            let (mut caches, mut fed) = ([cpu.kv_cache(shape), cpu.kv_cache(shape)], [0, 0]);
+            for counts in calls {
+                let rows = |sequence: usize, width: usize| {
+                    fed[sequence] * width..(fed[sequence] + counts[sequence]) * width
+                };
+                let qkv = [0, 1, 2].map(|part| {
+                    let joined = [0, 1]
+                        .map(|sequence| &sequences[sequence][part][rows(sequence, widths[part])])
+                        .concat();
+                    cpu.upload(&joined, widths[part]).unwrap()
+                });
+                let found = cpu.attention(
+                    qkv.each_ref(),
+                    &mut counts.into_iter().zip(&mut caches).collect::<Vec<_>>(),
+                    1.5,
+                );
+                let wanted = [0, 1].map(|sequence| &expected[sequence][rows(sequence, widths[0])]).concat();
+                assert_close(&found.unwrap(), &wanted, 1e-5, &format!("{isa} {shape:?} {counts:?}"));
+                fed = [fed[0] + counts[0], fed[1] + counts[1]];
+            }
+        }
+    }
+}
+
+#[test]
+fn rowwise_operations_match_their_definitions() {
+    let (random, width) = (&mut Rng::with_seed(4), 54);
+    let (x, y): (Vec<f32>, _) = (
+        values(random, 700 * width).iter().map(|value| 90.0 * value.powi(3)).collect(),
+        values(random, 700 * width),
+    );
+    let expect = |value: &dyn Fn(usize, usize) -> f64| {
+        (0..x.len()).map(|at| value(at, at / width)).collect::<Vec<_>>()
+    };
+    let wide = |values: &[f32], at: usize| f64::from(values[at]);
+    let (rope, positions) =
+        (Rope { frequencies: vec![1.0, 0.25, 0.0625], magnitude: 1.1 }, (0..700).rev().collect::<Vec<u32>>());
+    for (isa, cpu) in each_cpu(Activations::F32) {
+        let (upload, name) = (|values: &[f32]| cpu.upload(values, width).unwrap(), &isa.to_string());
+        let rms =
+            |row: usize| (dot(&x[row * width..][..width], &x[row * width..]) / width as f64 + 0.5).sqrt();
+        let normed = cpu.rms_norm(&upload(&x), &upload(&y[..width]), 0.5).unwrap();
+        assert_close(&normed, &expect(&|at, row| wide(&x, at) / rms(row) * wide(&y, at % width)), 1e-6, name);
+
+        let [mut gated, mut biased, mut turned] = [(); 3].map(|()| upload(&x));
+        cpu.swiglu(&mut gated, &upload(&y)).unwrap();
+        assert_close(
+            &gated,
+            &expect(&|at, _| wide(&x, at) / (1.0 + (-wide(&x, at)).exp()) * wide(&y, at)),
+            3e-7,
+            name,
+        );
+        cpu.add(&mut biased, &upload(&y[..width])).unwrap();
+        assert_close(&biased, &expect(&|at, _| wide(&x, at) + wide(&y, at % width)), 1e-7, name);
+        cpu.rope(&mut turned, &rope, &positions).unwrap();
+        let rotate = |at: usize, row: usize| {
+            let (sin, cos) = (f64::from(positions[row]) * wide(&rope.frequencies, at % 6 / 2)).sin_cos();
+            1.1 * (wide(&x, at) * cos + wide(&x, at ^ 1) * if at.is_multiple_of(2) { -sin } else { sin })
+        };
+        assert_close(&turned, &expect(&rotate), 1e-6, name);
+    }
+}
+
+#[test]
+fn divergence_is_kl_from_the_reference_and_lets_nan_through() {
+    let random = &mut Rng::with_seed(5);
+    let reference: Vec<f32> = values(random, 1003).iter().map(|value| 12.0 * value).collect();
+    let mut candidate: Vec<f32> =
+        reference.iter().zip(values(random, 1003)).map(|(logit, noise)| 0.8 * logit + noise + 5.0).collect();
+    candidate[1002] = 16.0;
+    let log_softmax = |logits: &[f32]| {
+        let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+        logits.iter().map(|&logit| f64::from(logit) - total.ln()).collect::<Vec<_>>()
+    };
+    let (p, q) = (log_softmax(&reference), log_softmax(&candidate));
+    let kld: f64 = p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum();
+    for (_, cpu) in each_cpu(Activations::F32) {
+        let compare = |other: &[f32]| {
+            cpu.divergence(&cpu.upload(&reference, 1003).unwrap(), &cpu.upload(other, 1003).unwrap(), &[7])
+                .unwrap()[0]
+        };
+        let (found, same) = (compare(&candidate), compare(&reference));
+        assert!((found.kld - kld).abs() < 1e-6 && !found.same_top_token);
+        assert!((found.reference_loss + p[7]).abs() < 1e-5 && (found.candidate_loss + q[7]).abs() < 1e-5);
+        assert!(same.kld == 0.0 && same.same_top_token);
+        for bad in [f32::NAN, f32::INFINITY] {
+            assert!(compare(&[&candidate[1..], &[bad]].concat()).kld.is_nan());
+        }
+    }
+}
+
+#[test]
+fn products_accumulate_whole_or_above_the_diagonal() {
+    let (random, tokens, width) = (&mut Rng::with_seed(6), 401, 300);
+    let (a, b) = (values(random, tokens * width), values(random, tokens * width));
+    let entry = |at: usize| {
+        (0..tokens)
+            .map(|t| 2.0 * f64::from(a[t * width + at / width]) * f64::from(b[t * width + at % width]))
+            .sum()
+    };
+    for upper_only in [false, true] {
+        let wanted = || (0..width * width).filter(|at| !upper_only || at % width >= at / width);
+        let expected: Vec<f64> = wanted().map(entry).collect();
+        for (isa, cpu) in each_cpu(Activations::F32) {
+            let (left, right) =
+                (cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap(), cpu.upload(&b, width).unwrap());
+            let mut sum = cpu.zeros(width, width).unwrap();
+            (0..2).for_each(|_| cpu.add_product(&mut sum, &left, &right, upper_only).unwrap());
+            assert_close(&wanted().map(|at| sum[at]).collect::<Vec<_>>(), &expected, 1e-5, &isa.to_string());
+        }
+    }
+}

@@ -1,0 +1,62 @@
+"""Runs denforge and the outside judges. Shared by the conformance suite and the benchmark."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+ORACLES = Path(os.environ.get("DENFORGE_ORACLES", Path.home() / ".cache/denforge/oracles"))
+LLAMA_SOURCE = ORACLES / "llama.cpp"
+DENFORGE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/denforge"
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    words = [str(word) for word in command]
+    done = subprocess.run(
+        words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+    )
+    if done.returncode != 0:
+        shown = " ".join(words)[:500]
+        raise RuntimeError(f"{shown} exited with {done.returncode}\n{done.stdout}{done.stderr[-3000:]}")
+    return done
+
+
+def denforge(*arguments: object) -> Any:
+    return json.loads(run(DENFORGE, *arguments, "--json").stdout)
+
+
+def llama(program: str, *arguments: object) -> str:
+    return run(ORACLES / "build/bin" / program, *arguments).stdout
+
+
+def llama_convert(checkpoint: Path, out: Path, kind: str) -> None:
+    script = LLAMA_SOURCE / "convert_hf_to_gguf.py"
+    run(sys.executable, script, checkpoint, "--outtype", kind, "--outfile", out)
+
+
+def llama_nvfp4(source: Path, out: Path) -> None:
+    """llama.cpp's own NVFP4, with the same tensor types as denforge's default."""
+    types = ["--tensor-type", "blk=nvfp4", "--token-embedding-type", "q8_0"]
+    llama("llama-quantize", *types, source, out, "Q8_0")
+
+
+def llama_store_logits(model: Path, text: Path, logits: Path, *flags: object) -> None:
+    llama("llama-perplexity", "-m", model, "-f", text, "--kl-divergence-base", logits, *flags)
+
+
+def llama_kld(model: Path, logits: Path, *flags: object) -> float:
+    output = llama("llama-perplexity", "-m", model, "--kl-divergence-base", logits, "--kl-divergence", *flags)
+    found = re.search(r"Mean\s+KLD:\s+(\S+)", output)
+    if found is None:
+        raise RuntimeError(f"llama-perplexity printed no mean KLD:\n{output}")
+    return float(found[1])
+
+
+def download(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))

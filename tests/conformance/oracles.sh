@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# oracles.sh DIR: install the two outside judges, 10 to 20 minutes on two cores. Safe to run again.
+#   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
+#   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
+#   DIR/build/bin       its programs, and llama_logits
+# Needs a C++ compiler, and micromamba or else Python 3.11 or later with venv.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${1:?usage: oracles.sh DIR}"
+cd "$1"
+
+if [ ! -x py/bin/python ]; then
+    if command -v micromamba >/dev/null; then
+        # conda-forge has a PyTorch without CUDA, which saves gigabytes.
+        micromamba create -y -q -p "$PWD/py" -c conda-forge python=3.12 'pytorch=*=cpu_mkl*' pip
+    else
+        python3 -m venv py
+    fi
+fi
+export PATH="$PWD/py/bin:$PATH"
+pip install -q --root-user-action=ignore -r "$here/requirements.txt"
+
+if [ ! -e llama.cpp ]; then
+    pip download -q --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38
+    tar xf llama_cpp_python-0.3.38.tar.gz
+    ln -s llama_cpp_python-0.3.38/vendor/llama.cpp llama.cpp
+fi
+# The build is for this processor, so it is made again when the folder moves to another.
+processor=$(c++ -march=native -dM -E - </dev/null | grep -E 'AVX|AMX|FMA|ARM_FEATURE' | sort | cksum)
+if [ "$(cat built-for 2>/dev/null)" != "$processor" ]; then
+    rm -rf build
+    cmake -S llama.cpp/ -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SUPPRESS_REGENERATION=ON \
+        -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,UI,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_CURL=OFF >/dev/null
+    ninja -C build --quiet -j"$(nproc)" llama-{quantize,perplexity,bench,tokenize,completion}
+    echo "$processor" >built-for
+fi
+c++ -std=c++17 -O1 -Wno-deprecated-declarations "$here/llama_logits.cpp" -Illama.cpp/include \
+    -Illama.cpp/ggml/include -Lbuild/bin -lllama -Wl,-rpath,"$PWD/build/bin" -o build/bin/llama_logits

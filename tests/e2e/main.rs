@@ -1,0 +1,7 @@
+//! The binary, run as a user runs it, on a small generated checkpoint. Nothing here needs a network.
+
+mod bad_input;
+mod commands;
+mod fixture;
+mod gate;
+mod hub;
