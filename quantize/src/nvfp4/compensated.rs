@@ -10,13 +10,13 @@ use denforge_kernels::Isa;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::matmul::matmul;
-use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
+use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_upper_triangular_in_place};
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
 use super::search::{self, Feedback, Groups, WIDTH};
-use super::tensor_scale;
+use super::{tensor_peak, tensor_scale};
 
 /// Shares of the mean diagonal added to `H`, tried in turn until it factors.
 const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
@@ -25,6 +25,10 @@ const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
 const SHRINKAGE: f32 = 0.1;
 /// How much of the upstream error to correct. All of it would fit the calibration text's noise.
 const CORRECTION: f32 = 0.5;
+
+/// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
+/// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
+const MAX_MOVE: f32 = 0.5;
 
 /// The factored inputs of layers that share them.
 pub struct Solver {
@@ -85,7 +89,8 @@ impl Solver {
 
     /// `drift` is `inputs × outputs`: each quantized-side input times the output error that it comes with.
     pub fn encode(&self, weight: &Tensor, drift: MatRef<f32>, scaled: bool) -> Result<Tensor> {
-        let (isa, scale, columns) = (Isa::best(), tensor_scale(weight, scaled), weight.columns());
+        let (isa, peak, columns) = (Isa::best(), tensor_peak(weight), weight.columns());
+        let scale = scaled.then(|| tensor_scale(peak));
         let row_bytes = Encoding::NVFP4
             .row_bytes(columns)
             .ok_or_else(|| invalid!("NVFP4 cannot hold rows of {columns}"))?;
@@ -102,9 +107,27 @@ impl Solver {
                 if lane < rows { CORRECTION * gain * drift[(self.order[at], first_row + lane)] } else { 0.0 }
             });
             solve_lower_triangular_in_place(self.factor.as_ref(), pull.as_mut().transpose_mut(), Par::Seq);
+            self.restrain(&mut pull, MAX_MOVE * peak * gain);
             self.round_rows(isa, weights, pull, &mut out.chunks_exact_mut(row_bytes).collect::<Vec<_>>());
         });
         Tensor::new(Encoding::NVFP4, weight.shape().to_vec(), data)?.with_scales(scale.into_iter().collect())
+    }
+
+    /// Shrinks each row's correction until it moves no weight by more than `limit`.
+    fn restrain(&self, pull: &mut Mat<f32>, limit: f32) {
+        let mut moves = pull.clone();
+        solve_upper_triangular_in_place(self.factor.transpose(), moves.as_mut().transpose_mut(), Par::Seq);
+        let mut largest = [0.0_f32; WIDTH];
+        for column in 0..moves.ncols() {
+            largest
+                .iter_mut()
+                .zip(moves.col_as_slice(column))
+                .for_each(|(largest, step)| *largest = largest.max(step.abs()));
+        }
+        let shares = largest.map(|largest| if largest > limit { limit / largest } else { 1.0 });
+        for column in 0..pull.ncols() {
+            pull.col_as_slice_mut(column).iter_mut().zip(shares).for_each(|(pull, share)| *pull *= share);
+        }
     }
 
     /// `weights` turns into the rounding errors group by group, and `pull`, which starts as `c`, gathers them.
@@ -192,6 +215,15 @@ mod tests {
         let [with, without] = [drift, Mat::zeros(INPUTS, OUTPUTS)]
             .map(|drift| solver.encode(&tensor, drift.as_ref(), true).unwrap());
         assert!(miss(&inputs, &with, &wanted) < 0.4 * miss(&inputs, &without, &wanted));
+    }
+
+    #[test]
+    fn a_huge_drift_cannot_swamp_the_weights() {
+        let (inputs, weights, tensor) = problem();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        let drift = inputs.transpose() * &inputs * &weights * -1000.0;
+        let encoded = solver.encode(&tensor, drift.as_ref(), true).unwrap().to_f32();
+        assert!(encoded.iter().zip(tensor.to_f32()).all(|(a, b)| (a - b).abs() < tensor_peak(&tensor)));
     }
 
     #[test]

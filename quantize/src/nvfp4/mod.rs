@@ -11,15 +11,18 @@ use crate::rows::{encode_rows, row_peaks};
 pub use compensated::Solver;
 use search::{Groups, WIDTH};
 
+fn tensor_peak(tensor: &Tensor) -> f32 {
+    row_peaks(tensor).reduce(|| 0.0, f32::max)
+}
+
 /// Puts the largest weight's plain scale at 224, half the largest, so the search has room above it.
-fn tensor_scale(tensor: &Tensor, scaled: bool) -> Option<f32> {
-    let peak = || row_peaks(tensor).reduce(|| 0.0, f32::max);
-    scaled.then(peak).map(|peak| if peak < 1e-20 { 1.0 } else { peak / (6.0 * 224.0) })
+fn tensor_scale(peak: f32) -> f32 {
+    if peak < 1e-20 { 1.0 } else { peak / (6.0 * 224.0) }
 }
 
 /// Gives each group the scale with the least squared error.
 pub fn encode_data_free(tensor: &Tensor, scaled: bool) -> Result<Tensor> {
-    let (isa, scale) = (Isa::best(), tensor_scale(tensor, scaled));
+    let (isa, scale) = (Isa::best(), scaled.then(|| tensor_scale(tensor_peak(tensor))));
     let gain = 1.0 / scale.unwrap_or(1.0);
     // Rows are whole blocks, so a run of rows is one long row.
     let encode = |values: &[f32], out: &mut [u8]| {
