@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES, MX_BLOCK, MX_BLOCK_BYTES, e4m3, e8m0};
 use crate::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, fp4};
 
 /// Decodes the start of a row into `out`, without the tensor scale. Undecodable types give NaN.
@@ -28,11 +29,31 @@ pub fn decode_row(encoding: Encoding, row: &[u8], out: &mut [f32]) {
                 }
             }
         }
-        Encoding::Other(_) => out.fill(f32::NAN),
+        Encoding::Mxfp4 => {
+            for (block, out) in row.chunks_exact(MX_BLOCK_BYTES).zip(out.chunks_mut(MX_BLOCK)) {
+                // ggml halves the scale and doubles the elements, as integers, so it has no negative zero.
+                let half = e8m0(block[0].min(254)) * if block[0] == 255 { 1.0 } else { 0.5 };
+                for (j, value) in out.iter_mut().enumerate() {
+                    let code = block[1 + j % 16] >> (4 * (j / 16)) & 0xF;
+                    *value = (2.0 * fp4::ELEMENTS[usize::from(code)] + 0.0) * half;
+                }
+            }
+        }
+        Encoding::Fp8 { .. } => {
+            for (block, out) in row.chunks_exact(FP8_BLOCK_BYTES).zip(out.chunks_mut(FP8_BLOCK)) {
+                let scale = f32::from_le_bytes([block[0], block[1], block[2], block[3]]);
+                decode_each(&block[4..], out, |[code]| e4m3(code) * scale);
+            }
+        }
+        Encoding::E8M0 => decode_each(row, out, |[byte]| e8m0(byte)),
+        Encoding::Other(other) => match other.decoder() {
+            Some(decode) => decode(row, out),
+            None => out.fill(f32::NAN),
+        },
     }
 }
 
-fn decode_each<const N: usize>(bytes: &[u8], out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+pub(crate) fn decode_each<const N: usize>(bytes: &[u8], out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
     for (value, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
         *value = decode(*bytes);
     }

@@ -25,9 +25,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
     ensure!(status.is_file(), "{}: is not a regular file; name a file on disk", path.display());
     ensure!(status.len() > 0, "{}: the file is empty; download or write it again", path.display());
     let file = File::open(path).map_err(failed)?;
-    // SAFETY: the mapping is read-only, and denforge never writes to a file that it reads. Like every
-    // program that maps models, it requires that others leave the file alone while it runs.
-    let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?);
+    let bytes = crate::mapping::map(&file).map_err(failed)?;
     refuse_lfs_pointer(path, &bytes)?;
     Ok(bytes)
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use crate::container::scale_name;
+use crate::scaled::{FP8_BLOCK_BYTES, MX_BLOCK_BYTES};
 use crate::{Container, Encoding, Layout, Q8_BLOCK_BYTES, Tensor, fp4};
 
 /// Work is cut into pieces that stay in a core's cache between being checked, summed and written.
@@ -82,7 +83,13 @@ pub(crate) fn is_finite(encoding: Encoding, rows: &[u8]) -> bool {
         Encoding::Q8_0 => rows.chunks_exact(Q8_BLOCK_BYTES).all(|block| block[1] & 0x7C != 0x7C),
         Encoding::Nvfp4(Layout::Blocks) => scales_valid(fp4::BLOCK_BYTES, 0, 4),
         Encoding::Nvfp4(tiles) => scales_valid(fp4::TILE_BYTES, tiles.block_offsets(0).0, 16),
-        Encoding::Other(_) => true,
+        Encoding::Mxfp4 => rows.chunks_exact(MX_BLOCK_BYTES).all(|block| block[0] != 0xFF),
+        Encoding::Fp8 { .. } => rows.chunks_exact(FP8_BLOCK_BYTES).all(|block| {
+            is_finite(Encoding::F32, &block[..4]) && is_finite(Encoding::E4M3, &block[4..])
+        }),
+        Encoding::E4M3 => rows.iter().fold(true, |all, code| all & (code & 0x7F != 0x7F)),
+        Encoding::E8M0 => !rows.contains(&0xFF),
+        Encoding::Other(other) => other.is_finite(rows),
     }
 }
 
@@ -143,6 +150,7 @@ fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Opti
             )
         })
         .collect();
+    tensor.release();
     let problem = if checked.iter().any(|piece| !piece.0) {
         describe_non_finite(tensor)
     } else if let Some(tile) = checked.iter().find_map(|piece| piece.1) {

@@ -86,6 +86,11 @@ fn read_shard(bytes: &bytes::Bytes) -> Result<Vec<(String, Result<Tensor>)>> {
             Dtype::F32 => Ok(Encoding::F32),
             Dtype::F16 => Ok(Encoding::F16),
             Dtype::BF16 => Ok(Encoding::Bf16),
+            Dtype::F8_E4M3 => Ok(Encoding::E4M3),
+            Dtype::F8_E8M0 => Ok(Encoding::E8M0),
+            Dtype::I8 => Ok(Encoding::I8),
+            Dtype::I32 => Ok(Encoding::I32),
+            Dtype::I64 => Ok(Encoding::I64),
             other => Err(invalid!("its type {other} is not supported; use the F32, F16 or BF16 release")),
         };
         let offset = (start + info.data_offsets.0) as u64;

@@ -9,6 +9,12 @@ const MAX_DIMENSIONS: usize = 4;
 /// Anything that hands out tensors under their GGUF names and conventions.
 pub trait Source: Sync {
     fn tensor(&self, name: &str) -> Result<Tensor>;
+
+    /// A stacked tensor's matrices, which need not lie together.
+    fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
+        let tensor = self.tensor(name)?;
+        Ok((0..matrix_count(&tensor.shape)).map(|index| tensor.matrix(index)).collect())
+    }
 }
 
 /// What a container must know of a tensor to make room for it.
@@ -29,6 +35,10 @@ impl TensorInfo {
 
     pub fn byte_len(&self) -> Result<usize> {
         byte_len(self.encoding, &self.shape)
+    }
+
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(0)
     }
 
     pub(crate) fn scale_count(&self) -> usize {
@@ -164,6 +174,37 @@ impl Tensor {
         let mut values = vec![0.0; self.rows() * self.columns()];
         self.decode_rows(0, &mut values);
         values
+    }
+
+    /// A view of one matrix of a stack. A matrix or a vector is its own only one.
+    pub fn matrix(&self, index: usize) -> Self {
+        let length = self.data.len() / matrix_count(&self.shape);
+        Self {
+            encoding: self.encoding,
+            shape: self.shape[self.shape.len().saturating_sub(2)..].to_vec(),
+            scales: self.scales.get(index).copied().into_iter().collect(),
+            data: self.data.slice(index * length..(index + 1) * length),
+        }
+    }
+
+    /// A view of some rows of one matrix.
+    pub fn slice(&self, rows: std::ops::Range<usize>) -> Self {
+        Self {
+            encoding: self.encoding,
+            shape: vec![rows.len(), self.columns()],
+            scales: self.scales.first().map(|_| self.scale_of_row(rows.start)).into_iter().collect(),
+            data: self.data.slice(rows.start * self.row_bytes()..rows.end * self.row_bytes()),
+        }
+    }
+
+    /// The same bytes under a shape of the same size, with no tensor scale.
+    pub fn reshaped(&self, shape: Vec<usize>) -> Result<Self> {
+        Self::new(self.encoding, shape, self.data.clone())
+    }
+
+    /// Says that the bytes will not be read for a while, so that mapped ones stop counting as memory in use.
+    pub fn release(&self) {
+        crate::mapping::release(&self.data);
     }
 
     /// A copy whose `i`th entry along the outermost dimension is this tensor's `origin(i)`th.

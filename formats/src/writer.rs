@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use crate::integrity::{Checksum, crc_of, describe_non_finite, is_finite, join_crcs, pieces, scale_bytes};
+use crate::integrity::{Checksum, crc_of, describe_non_finite, is_finite, pieces, scale_bytes};
 use crate::{
     ContainerKind, Context, Encoding, Error, Metadata, Result, Tensor, TensorInfo, bail, den, ensure, fp4,
     gguf, invalid,
@@ -20,7 +20,10 @@ pub(crate) struct Entry {
     pub length: u64,
     pub scales_offset: u64,
     pub checksum: Checksum,
-    written: bool,
+    /// What has arrived so far.
+    rows: usize,
+    crc: crc32fast::Hasher,
+    scales: Vec<f32>,
 }
 
 pub struct Writer {
@@ -58,7 +61,7 @@ impl Writer {
                 length,
                 scales_offset,
                 checksum: Checksum::default(),
-                written: false,
+                rows: 0, crc: crc32fast::Hasher::new(), scales: Vec::new(),
             });
         }
         let mut writer = Self { kind, metadata, entries, data_start: 0, data_length: end };
@@ -78,14 +81,19 @@ impl Writer {
         }
     }
 
-    /// Stores one planned tensor in `file`, which errors call `path`. Non-finite values are refused.
+    /// Stores a planned tensor, or the next of its matrices, in `file`, which errors call `path`.
+    /// Non-finite values are refused.
     pub fn put(&mut self, file: &File, path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
         let entry = self.entries.iter_mut().find(|entry| entry.info.name == name);
         let entry = entry.ok_or_else(|| invalid!("{name} is not in the plan"))?;
         let given = TensorInfo { encoding: self.kind.stores_as(tensor.encoding()), ..tensor.info(name) };
-        ensure!(given == entry.info, "{name} was planned as {:?} but is {given:?}", entry.info);
+        let all_rows = entry.info.elements() / entry.info.columns();
+        let whole = TensorInfo { shape: entry.info.shape.clone(), ..given.clone() };
+        let fits = entry.info.shape.ends_with(&given.shape) && entry.rows + tensor.rows() <= all_rows;
+        ensure!(fits && whole == entry.info, "{name} was planned as {:?} but is {given:?}", entry.info);
 
-        let (start, row_bytes) = (self.data_start + entry.offset, entry.length as usize / tensor.rows());
+        let row_bytes = entry.length as usize / all_rows;
+        let start = self.data_start + entry.offset + (entry.rows * row_bytes) as u64;
         let write = |bytes: &[u8], offset| {
             write_at(file, bytes, offset).map_err(|error| Error::writing(path, &error))
         };
@@ -101,17 +109,19 @@ impl Writer {
             write(&stored, start + (first_row * row_bytes) as u64)?;
             Ok(crc)
         });
-        let data = join_crcs(&crcs.collect::<Result<Vec<_>>>()?);
-        let scales = scale_bytes(tensor.scales());
+        crcs.collect::<Result<Vec<_>>>()?.iter().for_each(|crc| entry.crc.combine(crc));
+        tensor.release();
+        entry.rows += tensor.rows();
+        entry.scales.extend(tensor.scales());
+        let scales = scale_bytes(&entry.scales);
         write(&scales, self.data_start + entry.scales_offset)?;
-        entry.checksum = Checksum { data, scales: crc32fast::hash(&scales) };
-        entry.written = true;
+        entry.checksum = Checksum { data: entry.crc.clone().finalize(), scales: crc32fast::hash(&scales) };
         Ok(())
     }
 
     /// Writes the header. Until then the file has no magic number, so nothing mistakes it for a model.
     pub fn finish(self, file: &File, path: &Path) -> Result<()> {
-        if let Some(entry) = self.entries.iter().find(|entry| !entry.written) {
+        if let Some(entry) = self.entries.iter().find(|entry| entry.rows * entry.info.columns() < entry.info.elements()) {
             bail!("{} was planned but never written", entry.info.name);
         }
         let header = self.header()?;

@@ -37,7 +37,7 @@ pub fn seal(front: &mut [u8], start: usize) {
     front[CRC_AT..][..4].copy_from_slice(&crc.to_le_bytes());
 }
 
-pub fn write(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
+pub fn write(metadata: &Metadata, entries: &[Entry]) -> Vec<u8> {
     let mut out = Vec::new();
     out.u64(metadata.iter().len() as u64);
     for (key, value) in metadata.iter() {
@@ -49,7 +49,7 @@ pub fn write(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
     out.u64(entries.len() as u64);
     for entry in entries {
         out.string(&entry.info.name);
-        out.u32(tier_number(entry)?);
+        out.u32(tier_number(entry));
         out.u64(entry.info.shape.len() as u64);
         entry.info.shape.iter().for_each(|&size| out.u64(size as u64));
         for field in [entry.offset, entry.scales_offset, entry.info.scale_count() as u64] {
@@ -58,7 +58,7 @@ pub fn write(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
         out.u32(entry.checksum.data);
         out.u32(entry.checksum.scales);
     }
-    Ok(out)
+    out
 }
 
 pub fn read(file: &Bytes, data_start: u64, container: &mut Container) -> Result<()> {

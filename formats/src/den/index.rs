@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{HEADER_BYTES, encoding_at, slots, tier_number};
+use super::{FIRST_GGML_TIER, HEADER_BYTES, encoding_at, slots, tier_number};
 use crate::integrity::stray_tile_norm;
 use crate::tensor::{byte_len, matrix_count};
 use crate::wire::{Put, Reader};
@@ -13,17 +13,18 @@ pub const ENTRY_BYTES: usize = 128;
 /// Upstream's loaders refuse more. The extension lists every tensor.
 const MAX_ENTRIES: usize = 4096;
 
-pub fn write(entries: &[Entry], layers: u32) -> Result<Vec<u8>> {
+pub fn write(entries: &[Entry], layers: u32) -> Vec<u8> {
+    let entries: Vec<_> = entries.iter().filter(|entry| tier_number(entry) < FIRST_GGML_TIER).collect();
     let mut free = slots::first_free(layers)..u32::MAX;
     let slot = |entry| slots::slot_of(entry, layers).or_else(|| free.next());
     let slots = entries.iter().map(|entry| entry.info.name.as_str()).map(slot);
-    let mut slotted: Vec<_> = slots.zip(entries).filter_map(|(slot, entry)| Some((slot?, entry))).collect();
+    let mut slotted: Vec<_> = slots.zip(&entries).filter_map(|(slot, entry)| Some((slot?, entry))).collect();
     slotted.sort_by_key(|&(slot, _)| slot);
 
     let mut out = Vec::new();
     for &(slot, entry) in slotted.iter().take(MAX_ENTRIES) {
         let (end, shape) = (out.len() + ENTRY_BYTES, &entry.info.shape);
-        for field in [slot, tier_number(entry)?, shape.len() as u32, 0] {
+        for field in [slot, tier_number(entry), shape.len() as u32, 0] {
             out.u32(field);
         }
         (0..4).for_each(|axis| out.u64(shape.get(axis).map_or(0, |&size| size as u64)));
@@ -32,7 +33,7 @@ pub fn write(entries: &[Entry], layers: u32) -> Result<Vec<u8>> {
         }
         out.resize(end, 0);
     }
-    Ok(out)
+    out
 }
 
 /// Reads a file that has no extension.

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::wire::{Put, Reader};
 use crate::writer::Entry;
-use crate::{Container, ContainerKind, Encoding, Metadata, Result, bail, ensure, invalid};
+use crate::{Container, ContainerKind, Encoding, Metadata, Result, ensure, invalid};
 
 pub const MAGIC: &[u8] = b"\0DEN";
 pub const TENSOR_ALIGNMENT: u64 = 64;
@@ -44,12 +44,13 @@ const FLOAT_FIELDS: [(usize, &str); 2] = [(56, "rope.freq_base"), (60, "attentio
 /// Upstream's tiers, numbered from 1.
 const TIERS: [Encoding; 5] = [Encoding::NVFP4, Encoding::Bf16, Encoding::F32, Encoding::F16, Encoding::Q8_0];
 
-fn tier_number(entry: &Entry) -> Result<u32> {
-    let (name, encoding) = (&entry.info.name, entry.info.encoding);
+/// Other ggml types have this plus their number as their tier, and only the extension lists them.
+const FIRST_GGML_TIER: u32 = 256;
+
+fn tier_number(entry: &Entry) -> u32 {
+    let encoding = entry.info.encoding;
     let index = TIERS.iter().position(|&tier| tier == encoding.canonical());
-    index
-        .map(|index| index as u32 + 1)
-        .ok_or_else(|| invalid!("{name}: .den has no tier for {encoding}; write a GGUF"))
+    index.map_or_else(|| FIRST_GGML_TIER.saturating_add(encoding.ggml_id()), |index| index as u32 + 1)
 }
 
 /// The encoding of a tensor with this tier number whose data starts at `offset`.
@@ -57,7 +58,10 @@ fn encoding_at(tier: u32, file: &[u8], offset: u64) -> Result<Encoding> {
     match TIERS.get((tier as usize).wrapping_sub(1)) {
         Some(Encoding::Nvfp4(_)) => tile::layout_at(file, offset).map(Encoding::Nvfp4),
         Some(&encoding) => Ok(encoding),
-        None => bail!("its type {tier} is unknown"),
+        None => tier
+            .checked_sub(FIRST_GGML_TIER)
+            .and_then(Encoding::from_ggml_id)
+            .ok_or_else(|| invalid!("its type {tier} is unknown")),
     }
 }
 
@@ -103,8 +107,8 @@ pub fn header(metadata: &Metadata, entries: &[Entry], data_length: u64) -> Resul
     let count = |key| metadata.get::<u32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0);
     let float = |key| metadata.get::<f32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0.0);
 
-    let index = index::write(entries, count("block_count"))?;
-    let extension = extension::write(metadata, entries)?;
+    let index = index::write(entries, count("block_count"));
+    let extension = extension::write(metadata, entries);
     let extension_start = HEADER_BYTES + index.len();
     let data_start = (extension_start + extension.len()).next_multiple_of(HEADER_BYTES);
 
