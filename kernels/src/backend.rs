@@ -5,6 +5,11 @@ use std::fmt;
 
 use denforge_formats::{Result, Tensor};
 
+use crate::{
+    Batch, Compressor, Convolution, HeadShape, HyperConnection, Indexer, Norm, Rope, Router, Routes, Scan,
+    SharedAttention, SharedCache,
+};
+
 /// What quantized weights are multiplied with. Floating-point weights always see F32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activations {
@@ -19,22 +24,6 @@ impl fmt::Display for Activations {
     }
 }
 
-/// Rotates adjacent pairs of each head by `position * frequency`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
-    /// One for each pair of a head.
-    pub frequencies: Vec<f32>,
-    /// Multiplies both cosine and sine.
-    pub magnitude: f32,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct HeadShape {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-}
-
 /// How two rows of logits differ.
 #[derive(Clone, Copy, Debug)]
 pub struct Divergence {
@@ -47,11 +36,16 @@ pub struct Divergence {
 }
 
 /// A device. Mismatched shapes are a bug in the caller and panic; errors come from the device.
+///
+/// An operation with a memory takes one cache or state for each sequence of the batch. Caches keep no
+/// length: the batch's positions say what is valid, so going back to an earlier position overwrites.
 pub trait Backend: Sync + Sized + 'static {
     /// F32 rows on the device, one for each token.
     type Buf: Send + Sync;
     /// A weight matrix, `[outputs, inputs]`, in its stored type.
     type Matrix: Send + Sync;
+    /// Matrices of one shape and type, such as a layer's experts.
+    type Stack: Send + Sync;
     /// The keys and values of one sequence in one layer.
     type KvCache: Send;
 
@@ -64,19 +58,29 @@ pub trait Backend: Sync + Sized + 'static {
     fn upload(&self, values: &[f32], columns: usize) -> Result<Self::Buf>;
     fn download<'a>(&self, x: &'a Self::Buf) -> Result<Cow<'a, [f32]>>;
     fn copy(&self, x: &Self::Buf) -> Result<Self::Buf>;
+    /// Rows and columns.
+    fn shape(&self, x: &Self::Buf) -> (usize, usize);
+    /// Lengthens `x` to `rows` with zeros.
+    fn grow(&self, x: &mut Self::Buf, rows: usize) -> Result<()>;
     fn select_rows(&self, x: &Self::Buf, rows: &[usize]) -> Result<Self::Buf>;
     fn matrix(&self, tensor: Tensor) -> Result<Self::Matrix>;
-    fn kv_cache(&self, shape: HeadShape) -> Self::KvCache;
+    fn stack(&self, matrices: Vec<Tensor>) -> Result<Self::Stack>;
+    /// Has room for `planned` positions and grows past them. With a window, a position sees only that
+    /// many, its own included, and older ones are forgotten.
+    fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<Self::KvCache>;
+    fn copy_kv_cache(&self, cache: &Self::KvCache) -> Result<Self::KvCache>;
 
-    /// The rows of `table` that `tokens` name.
-    fn embed(&self, table: &Self::Matrix, tokens: &[u32]) -> Result<Self::Buf>;
+    /// The rows of `table` that the batch's tokens name, each `copies` times side by side.
+    fn embed(&self, table: &Self::Matrix, batch: &Batch, copies: usize) -> Result<Self::Buf>;
     /// `x · Wᵀ` for each weight. Taking them together lets them share work on `x`.
     fn matmul<const N: usize>(&self, x: &Self::Buf, weights: [&Self::Matrix; N]) -> Result<[Self::Buf; N]>;
-    fn rms_norm(&self, x: &Self::Buf, weight: &Self::Buf, epsilon: f32) -> Result<Self::Buf>;
-    /// `x += y`, where a single row of `y` serves every row of `x`.
-    fn add(&self, x: &mut Self::Buf, y: &Self::Buf) -> Result<()>;
-    /// `x -= y`, in the same way.
-    fn subtract(&self, x: &mut Self::Buf, y: &Self::Buf) -> Result<()>;
+    /// Cuts each row into as many slices as there are matrices, multiplies each by its own, and joins them.
+    fn grouped_matmul(&self, x: &Self::Buf, weights: &Self::Stack) -> Result<Self::Buf>;
+    /// `weight` is as long as a whole row.
+    fn norm(&self, x: &Self::Buf, weight: Option<&Self::Buf>, norm: Norm) -> Result<Self::Buf>;
+    /// `x += factor * y`, where a single row of `y` serves every row of `x`.
+    fn add(&self, x: &mut Self::Buf, y: &Self::Buf, factor: f32) -> Result<()>;
+    fn scale(&self, x: &mut Self::Buf, factor: f32) -> Result<()>;
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// `sum += left · right`. With `upper_only`, what lies below the diagonal is left unspecified.
     fn add_product(
@@ -86,16 +90,86 @@ pub trait Backend: Sync + Sized + 'static {
         right: &Self::Buf,
         upper_only: bool,
     ) -> Result<()>;
-    /// `gate = silu(gate) ⊙ up`.
-    fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf) -> Result<()>;
-    fn rope(&self, x: &mut Self::Buf, rope: &Rope, positions: &[u32]) -> Result<()>;
-    /// Causal attention. Each sequence takes the next so many rows, which are appended to its cache.
+    /// `gate = silu(min(gate, limit)) ⊙ clamp(up, ±limit)`. The limit may be infinite; NaN stays NaN.
+    fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, limit: f32) -> Result<()>;
+    fn rope(&self, x: &mut Self::Buf, rope: &Rope, batch: &Batch) -> Result<()>;
+    /// Causal attention. Each sequence's keys and values are stored in its cache.
     fn attention(
         &self,
         qkv: [&Self::Buf; 3],
-        sequences: &mut [(usize, &mut Self::KvCache)],
         scale: f32,
+        batch: &Batch,
+        caches: &mut [&mut Self::KvCache],
     ) -> Result<Self::Buf>;
+
+    /// `fixed` gives each token's experts, which leaves the router only their weights.
+    fn route(
+        &self,
+        logits: &Self::Buf,
+        router: &Router<Self::Buf>,
+        fixed: Option<Self::Buf>,
+    ) -> Result<Routes<Self::Buf>>;
+    /// A row for each slot: its input times its expert. `x` has a row for each token or for each slot.
+    fn expert_matmul<const N: usize>(
+        &self,
+        x: &Self::Buf,
+        routes: &Routes<Self::Buf>,
+        experts: [&Self::Stack; N],
+    ) -> Result<[Self::Buf; N]>;
+    /// A row for each token: the weighted sum of its slots.
+    fn join_slots(&self, slots: &Self::Buf, routes: &Routes<Self::Buf>) -> Result<Self::Buf>;
+
+    /// Each ring has a row of channels for each tap.
+    fn convolve(
+        &self,
+        x: &Self::Buf,
+        convolution: &Convolution<Self::Buf>,
+        batch: &Batch,
+        rings: &mut [&mut Self::Buf],
+    ) -> Result<Self::Buf>;
+    /// Rows of `projected` start with `z` and end with `δ`; rows of `convolved` are `[v | B | C]`.
+    fn scan(
+        &self,
+        inputs: [&Self::Buf; 2],
+        scan: &Scan<Self::Buf>,
+        batch: &Batch,
+        states: &mut [&mut Self::Buf],
+    ) -> Result<Self::Buf>;
+
+    /// Turns logits into weights in place.
+    fn stream_weights(&self, logits: &mut Self::Buf, connection: &HyperConnection<Self::Buf>) -> Result<()>;
+    /// `Σ_i read_i X_i`.
+    fn read_streams(&self, streams: &Self::Buf, weights: &Self::Buf) -> Result<Self::Buf>;
+    /// `X'_j = write_j y + Σ_i C[i][j] X_i`.
+    fn write_streams(&self, streams: &Self::Buf, y: &Self::Buf, weights: &Self::Buf) -> Result<Self::Buf>;
+    /// Takes values and gates. Each sequence has a ring, then its [`padded`](crate::padded) entries,
+    /// which have room for every group that the batch finishes.
+    fn compress(
+        &self,
+        inputs: [&Self::Buf; 2],
+        compressor: &Compressor<Self::Buf>,
+        batch: &Batch,
+        states: &mut [[&mut Self::Buf; 2]],
+    ) -> Result<()>;
+    /// Takes queries and a weight for each head. A row of the result has `top_k` entry numbers in
+    /// rising order, filled up with -1.
+    fn select_entries(
+        &self,
+        inputs: [&Self::Buf; 2],
+        indexer: Indexer,
+        batch: &Batch,
+        entries: &[&Self::Buf],
+    ) -> Result<Self::Buf>;
+    /// Takes queries and one key for each token.
+    fn shared_attention(
+        &self,
+        inputs: [&Self::Buf; 2],
+        attention: &SharedAttention<Self::Buf>,
+        selected: Option<&Self::Buf>,
+        batch: &Batch,
+        caches: &mut [SharedCache<Self::Buf>],
+    ) -> Result<Self::Buf>;
+
     /// Compares logits row by row; `next` holds the token that follows each.
     fn divergence(
         &self,

@@ -1,0 +1,166 @@
+//! The parameters of the operations in [`Backend`](crate::Backend), and what each one computes.
+//!
+//! `Buf` is the device's buffer. A *ring* is a buffer in which position `p` has the row `p % rows`. It
+//! holds a sequence's last rows before a batch; an operation reads it, then stores the batch's last rows.
+
+/// Normalises each run of `width` values of a row by its root mean square.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub width: usize,
+    pub epsilon: f32,
+    /// Whether the mean is subtracted first, as in LayerNorm.
+    pub centred: bool,
+}
+
+/// Rotates the last adjacent pairs of each head by `position * frequency`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub head_dim: usize,
+    /// One for each rotated pair.
+    pub frequencies: Vec<f32>,
+    /// Multiplies both cosine and sine.
+    pub magnitude: f32,
+}
+
+impl Rope {
+    /// The rotation by the opposite angles.
+    pub fn reversed(&self) -> Self {
+        Self { frequencies: self.frequencies.iter().map(|frequency| -frequency).collect(), ..self.clone() }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HeadShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gating {
+    /// Over all experts.
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// Chooses `top_k` experts for each token: by score plus `bias` if there is one, else by logit, and the
+/// lower number on a tie. Their weights are their scores, over their sum if `normalised`, times `scale`.
+pub struct Router<Buf> {
+    pub gating: Gating,
+    pub top_k: usize,
+    pub normalised: bool,
+    pub scale: f32,
+    pub bias: Option<Buf>,
+}
+
+/// A row of `top_k` values for each token. Token `t`'s `j`th choice is the *slot* `t * top_k + j`.
+pub struct Routes<Buf> {
+    /// Expert numbers, which F32 holds exactly.
+    pub experts: Buf,
+    pub weights: Buf,
+}
+
+/// A causal convolution of each channel on its own, then SiLU. Inputs before position 0 are zero.
+pub struct Convolution<Buf> {
+    /// Where the channels start in the input's rows.
+    pub first_column: usize,
+    /// A row of channels for each tap, oldest first.
+    pub taps: Buf,
+    pub bias: Buf,
+}
+
+/// Mamba-2's recurrence. For head `h`, in group `g = h / (heads / groups)`:
+///
+/// ```text
+/// Δ = softplus(δ + step_bias);  S = exp(Δ decay) S + Δ B_g vᵀ;  y = (Sᵀ C_g + skip v) ⊙ silu(z)
+/// ```
+///
+/// A sequence's state has a row for each head, which holds `S` as `[state_size][head_dim]`.
+pub struct Scan<Buf> {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub groups: usize,
+    pub state_size: usize,
+    /// These three have one value for each head.
+    pub step_bias: Buf,
+    pub decay: Buf,
+    pub skip: Buf,
+}
+
+/// The streams of a residual with hyper-connections.
+pub const STREAMS: usize = 4;
+/// Weights for reading the streams, for writing to them, and a row-major matrix for mixing them.
+pub const STREAM_WEIGHTS: usize = 2 * STREAMS + STREAMS * STREAMS;
+
+/// Turns logits `m`, [`STREAM_WEIGHTS`] or just the first [`STREAMS`] of them, into weights:
+///
+/// ```text
+/// read = sigmoid(s₀ m + base) + ε;  write = 2 sigmoid(s₁ m + base);  C = softmax_rows(s₂ m + base) + ε
+/// ```
+///
+/// Then Sinkhorn: `C`'s columns, and `iterations - 1` times its rows and columns, are divided by their sum plus `ε`.
+pub struct HyperConnection<Buf> {
+    pub scales: [f32; 3],
+    pub base: Buf,
+    pub iterations: usize,
+    pub epsilon: f32,
+}
+
+/// The columns of a buffer that caches rows of `width` values for the fused kernels. The padding is zero.
+pub const fn padded(width: usize) -> usize {
+    width.next_multiple_of(64)
+}
+
+/// Pools each finished group of `ratio` tokens into one entry of `rope.head_dim` values.
+///
+/// Each channel is the tokens' values under a softmax of their gates plus `position_bias`. The entry is
+/// RMS-normalised, multiplied by `norm`, and rotated as the group's first position.
+pub struct Compressor<Buf> {
+    pub ratio: usize,
+    /// Rows are then twice as wide. An entry pools the first half of the previous group's rows, if
+    /// there is one, with the second half of its own.
+    pub overlaps: bool,
+    /// A row for each place in a group.
+    pub position_bias: Buf,
+    pub norm: Buf,
+    pub epsilon: f32,
+    pub rope: Rope,
+}
+
+impl<Buf> Compressor<Buf> {
+    /// The rows and columns of its ring, in which a row is a token's values and then its gates.
+    pub fn ring_shape(&self) -> (usize, usize) {
+        let groups = 1 + usize::from(self.overlaps);
+        (groups * self.ratio, 2 * groups * self.rope.head_dim)
+    }
+}
+
+/// The lightning indexer. Position `p` sees the entries below `(p + 1) / ratio`, scores entry `k` as
+/// `Σ_h weight_h relu(query_h · k)`, and keeps the `top_k` best, the lower number on a tie.
+#[derive(Clone, Copy, Debug)]
+pub struct Indexer {
+    pub ratio: usize,
+    pub top_k: usize,
+}
+
+/// Attention of every head over one cache whose rows are both key and value.
+///
+/// Position `p` sees the last `window` positions and, under the same softmax, the selected entries, or
+/// with no selection those below `(p + 1) / ratio`. `exp(sink)` joins each head's denominator.
+pub struct SharedAttention<Buf> {
+    pub window: usize,
+    /// Zero where there are no entries.
+    pub ratio: usize,
+    pub scale: f32,
+    /// One for each head.
+    pub sinks: Buf,
+}
+
+/// What [`SharedAttention`] reads of one sequence. Rows are [`padded`].
+pub struct SharedCache<'a, Buf> {
+    /// A ring of `window` keys.
+    pub recent: &'a mut Buf,
+    pub entries: Option<&'a Buf>,
+}
