@@ -63,7 +63,11 @@ impl Encoding {
     }
 
     pub(crate) fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::SUPPORTED.into_iter().chain([Self::Mxfp4]).chain(OTHER_TYPES.iter().map(Self::Other)).find(|e| e.ggml_id() == id)
+        Self::SUPPORTED
+            .into_iter()
+            .chain([Self::Mxfp4])
+            .chain(OTHER_TYPES.iter().map(Self::Other))
+            .find(|e| e.ggml_id() == id)
     }
 
     pub(crate) fn ggml_id(self) -> u32 {
@@ -105,7 +109,7 @@ impl Encoding {
                 columns.div_ceil(fp4::TILE).checked_mul(fp4::TILE_BYTES)
             }
             Self::Fp8 { .. } => columns.div_ceil(FP8_BLOCK).checked_mul(FP8_BLOCK_BYTES),
- _ if columns.is_multiple_of(ggml.block) => (columns / ggml.block).checked_mul(ggml.block_bytes),
+            _ if columns.is_multiple_of(ggml.block) => (columns / ggml.block).checked_mul(ggml.block_bytes),
             _ => None,
         }
     }

@@ -84,9 +84,9 @@ pub(crate) fn is_finite(encoding: Encoding, rows: &[u8]) -> bool {
         Encoding::Nvfp4(Layout::Blocks) => scales_valid(fp4::BLOCK_BYTES, 0, 4),
         Encoding::Nvfp4(tiles) => scales_valid(fp4::TILE_BYTES, tiles.block_offsets(0).0, 16),
         Encoding::Mxfp4 => rows.chunks_exact(MX_BLOCK_BYTES).all(|block| block[0] != 0xFF),
-        Encoding::Fp8 { .. } => rows.chunks_exact(FP8_BLOCK_BYTES).all(|block| {
-            is_finite(Encoding::F32, &block[..4]) && is_finite(Encoding::E4M3, &block[4..])
-        }),
+        Encoding::Fp8 { .. } => rows
+            .chunks_exact(FP8_BLOCK_BYTES)
+            .all(|block| is_finite(Encoding::F32, &block[..4]) && is_finite(Encoding::E4M3, &block[4..])),
         Encoding::E4M3 => rows.iter().fold(true, |all, code| all & (code & 0x7F != 0x7F)),
         Encoding::E8M0 => !rows.contains(&0xFF),
         Encoding::Other(other) => other.is_finite(rows),

@@ -36,12 +36,15 @@ pub fn release(bytes: &[u8]) {
         return;
     }
     let holds = |mapping: &Arc<Mmap>| mapping.as_ptr_range().contains(&bytes.as_ptr());
-    let found = LIVE.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).find(holds);
+    let found =
+        LIVE.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).find(holds);
     #[cfg(unix)]
     if let Some(mapping) = found {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
         // SAFETY: the range lies in a read-only mapping of a file, so its pages come back unchanged.
-        let _ = unsafe { mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len()) };
+        let _ = unsafe {
+            mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len())
+        };
     }
     #[cfg(not(unix))]
     drop(found);

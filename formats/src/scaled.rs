@@ -48,7 +48,9 @@ impl<'a> Split<'a> {
                 let blocks = [rows.div_ceil(FP8_BLOCK), stored.div_ceil(FP8_BLOCK)];
                 (Encoding::Fp8 { fits_bf16: kind == Encoding::E8M0 }, stored, blocks)
             }
-            (codes, scales) => bail!("{codes} rows of {stored} with {scales} scales are neither FP8 nor MXFP4"),
+            (codes, scales) => {
+                bail!("{codes} rows of {stored} with {scales} scales are neither FP8 nor MXFP4")
+            }
         };
         let found = scales.shape();
         ensure!(found == expected, "its scales have the shape {found:?} where {encoding} needs {expected:?}");
@@ -56,7 +58,12 @@ impl<'a> Split<'a> {
     }
 
     pub fn info(&self, name: &str) -> TensorInfo {
-        TensorInfo { name: name.to_owned(), encoding: self.encoding, shape: self.shape.to_vec(), scaled: false }
+        TensorInfo {
+            name: name.to_owned(),
+            encoding: self.encoding,
+            shape: self.shape.to_vec(),
+            scaled: false,
+        }
     }
 
     /// The same numbers with each scale beside its codes.

@@ -61,7 +61,9 @@ impl Writer {
                 length,
                 scales_offset,
                 checksum: Checksum::default(),
-                rows: 0, crc: crc32fast::Hasher::new(), scales: Vec::new(),
+                rows: 0,
+                crc: crc32fast::Hasher::new(),
+                scales: Vec::new(),
             });
         }
         let mut writer = Self { kind, metadata, entries, data_start: 0, data_length: end };
@@ -121,7 +123,9 @@ impl Writer {
 
     /// Writes the header. Until then the file has no magic number, so nothing mistakes it for a model.
     pub fn finish(self, file: &File, path: &Path) -> Result<()> {
-        if let Some(entry) = self.entries.iter().find(|entry| entry.rows * entry.info.columns() < entry.info.elements()) {
+        if let Some(entry) =
+            self.entries.iter().find(|entry| entry.rows * entry.info.columns() < entry.info.elements())
+        {
             bail!("{} was planned but never written", entry.info.name);
         }
         let header = self.header()?;

@@ -1,14 +1,16 @@
 //! Fused causal attention over a paged cache. Scores exist for a few rows and pages at a time.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::buffer::{SharedBuffer, Window};
+use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
 use super::tile::{Product, Strided, TILE_ROWS, spans};
 use super::{Buffer, Isa, lanes};
-use crate::HeadShape;
+use crate::{Batch, HeadShape};
 
 /// Positions in a page; a multiple of every panel width.
 const PAGE: usize = 64;
@@ -18,28 +20,55 @@ const QUERIES_PER_TASK: usize = 8 * TILE_ROWS;
 
 /// A page has one row for each head: its keys as `[head_dim][PAGE]`, then its values as
 /// `[PAGE][value_stride]`. Both are then the right-hand side of a [`Product`] as they lie.
+#[derive(Clone)]
 pub struct KvCache {
     shape: HeadShape,
-    pages: Vec<Buffer>,
-    length: usize,
+    window: usize,
+    pages: VecDeque<Buffer>,
+    /// Pages before this one have left the window.
+    first_page: usize,
 }
 
 impl KvCache {
-    pub(super) fn new(shape: HeadShape) -> Self {
-        Self { shape, pages: Vec::new(), length: 0 }
+    pub(super) fn new(shape: HeadShape, window: Option<usize>, planned: usize) -> Self {
+        let window = window.unwrap_or(usize::MAX);
+        let mut cache = Self { shape, window, pages: VecDeque::new(), first_page: 0 };
+        cache.reserve(planned.div_ceil(PAGE).min(cache.window_pages()));
+        cache
+    }
+
+    /// The most pages that one position's window touches.
+    fn window_pages(&self) -> usize {
+        self.window.div_ceil(PAGE) + 1
     }
 
     fn value_stride(&self) -> usize {
         self.shape.head_dim.next_multiple_of(PAGE)
     }
 
+    fn head_floats(&self) -> usize {
+        PAGE * (self.shape.head_dim + self.value_stride())
+    }
+
+    fn reserve(&mut self, pages: usize) {
+        let (rows, columns) = (self.shape.kv_heads, self.head_floats());
+        self.pages.resize_with(pages.max(self.pages.len()), || Buffer::zeros(rows, columns));
+    }
+
+    /// Recycles the pages that no position from `next` on can see.
+    fn forget(&mut self, next: usize) {
+        let first_page = (next + 1).saturating_sub(self.window) / PAGE;
+        self.pages.rotate_left(first_page - self.first_page);
+        self.pages.truncate(self.window_pages());
+        self.first_page = first_page;
+    }
+
     /// Stores whole rows of keys and values.
-    fn append(&mut self, keys: &[f32], values: &[f32]) {
+    fn store(&mut self, new: Range<usize>, keys: &[f32], values: &[f32]) {
         let (HeadShape { kv_heads, head_dim, .. }, value_stride) = (self.shape, self.value_stride());
-        let (width, head_floats) = (kv_heads * head_dim, PAGE * (head_dim + value_stride));
-        let new = self.length..self.length + keys.len() / width;
-        self.pages.resize_with(new.end.div_ceil(PAGE), || Buffer::zeros(kv_heads, head_floats));
-        self.length = new.end;
+        let (width, head_floats) = (kv_heads * head_dim, self.head_floats());
+        let touched = new.start / PAGE - self.first_page..new.end.div_ceil(PAGE) - self.first_page;
+        self.reserve(touched.end);
 
         let fill = |(page, buffer): (usize, &mut Buffer)| {
             let start = (new.start / PAGE + page) * PAGE;
@@ -56,47 +85,39 @@ impl KvCache {
                 }
             }
         };
-        self.pages[new.start / PAGE..].par_iter_mut().enumerate().for_each(fill);
+        self.pages.make_contiguous()[touched].par_iter_mut().enumerate().for_each(fill);
     }
 
     fn keys_and_values(&self, page: usize, head: usize) -> (&[f32], &[f32]) {
-        self.pages[page].row(head).split_at(PAGE * self.shape.head_dim)
+        self.pages[page - self.first_page].row(head).split_at(PAGE * self.shape.head_dim)
     }
 }
 
 pub fn attend(
     isa: Isa,
     [q, k, v]: [&Buffer; 3],
-    sequences: &mut [(usize, &mut KvCache)],
     scale: f32,
+    batch: &Batch,
+    caches: &mut [&mut KvCache],
 ) -> Buffer {
-    let mut next = 0;
-    let mut claim = |&(tokens, _): &(usize, _)| {
-        next += tokens;
-        next - tokens..next
-    };
-    let rows: Vec<Range<usize>> = sequences.iter().map(&mut claim).collect();
-    assert!(next == q.rows() && k.len() == v.len());
-    sequences.par_iter_mut().zip(&rows).for_each(|((_, cache), rows)| {
-        let HeadShape { heads, kv_heads, head_dim } = cache.shape;
-        assert!(q.columns() == heads * head_dim && k.columns() == kv_heads * head_dim);
-        let floats = rows.start * k.columns()..rows.end * k.columns();
-        cache.append(&k[floats.clone()], &v[floats]);
-    });
-
+    assert!(batch.positions.len() == q.rows() && k.len() == v.len());
     let mut result = Buffer::new(q.rows(), q.columns());
     let out = &result.share();
-    let mut tasks = Vec::new();
-    for ((_, cache), all) in sequences.iter().zip(rows) {
-        let tokens_per_task = (QUERIES_PER_TASK / (cache.shape.heads / cache.shape.kv_heads)).max(1);
-        for kv_head in 0..cache.shape.kv_heads {
-            tasks.extend(spans(all.clone(), tokens_per_task).map(|rows| {
-                let first_position = cache.length - (all.end - rows.start);
-                Task { q, cache, kv_head, rows, first_position, scale, out }
-            }));
-        }
-    }
-    tasks.into_par_iter().with_max_len(4).for_each(|task| isa.run(task));
+    for_each_run(batch, caches, |run, cache| {
+        let HeadShape { heads, kv_heads, head_dim } = cache.shape;
+        assert!(q.columns() == heads * head_dim && k.columns() == kv_heads * head_dim);
+        let floats = run.rows.start * k.columns()..run.rows.end * k.columns();
+        cache.store(run.positions.clone(), &k[floats.clone()], &v[floats]);
+        let tokens_per_task = (QUERIES_PER_TASK / (heads / kv_heads)).max(1);
+        let cuts = run.rows.len().div_ceil(tokens_per_task);
+        (0..kv_heads * cuts).into_par_iter().with_max_len(4).for_each(|task| {
+            let start = run.rows.start + task % cuts * tokens_per_task;
+            let (rows, first_position) =
+                (start..run.rows.end.min(start + tokens_per_task), run.position_of(start));
+            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, scale, out });
+        });
+        cache.forget(run.positions.end);
+    });
     result
 }
 
@@ -120,6 +141,7 @@ impl Kernel for Task<'_> {
         let (count, columns) =
             (self.rows.len() * group, self.kv_head * group * head_dim..(self.kv_head + 1) * group * head_dim);
         let visible_to = |query: usize| self.first_position + query / group + 1;
+        let hidden_from = |query: usize| visible_to(query).saturating_sub(self.cache.window);
         // One more line than a power of two, so that the rows fall into different cache sets.
         let score_stride = SPAN + lanes::LANES;
 
@@ -137,7 +159,9 @@ impl Kernel for Task<'_> {
             }
         }
 
-        for span in spans(0..visible_to(count - 1), SPAN) {
+        // Spans start at fixed positions, so that sums do not depend on how queries are grouped.
+        for span in spans(hidden_from(0) / SPAN * SPAN..visible_to(count - 1), SPAN) {
+            let span = span.start.max(hidden_from(0) / PAGE * PAGE)..span.end;
             for page in spans(span.clone(), PAGE) {
                 let keys = self.cache.keys_and_values(page.start / PAGE, self.kv_head).0;
                 for tile in spans(0..count, TILE_ROWS) {
@@ -159,7 +183,8 @@ impl Kernel for Task<'_> {
             for (query, (row, sum)) in
                 scores.chunks_exact_mut(score_stride).zip(sums.chunks_exact_mut(value_stride)).enumerate()
             {
-                let visible = visible_to(query).min(span.end).saturating_sub(span.start);
+                let within = |position: usize| position.min(span.end).saturating_sub(span.start);
+                let visible = within(hidden_from(query))..within(visible_to(query));
                 let shrink = soften(
                     &mut row[..span.len().next_multiple_of(PAGE)],
                     visible,
@@ -199,17 +224,19 @@ impl Kernel for Task<'_> {
     }
 }
 
-/// Turns the first `visible` scores into weights and zeroes the rest. Returns the factor by which
+/// Turns the `visible` scores into weights and zeroes the rest. Returns the factor by which
 /// earlier weights shrink under the new peak. The row is whole pages, so no loop has a scalar tail.
 #[inline(always)]
-fn soften(row: &mut [f32], visible: usize, peak: &mut f32, mass: &mut f32) -> f32 {
-    let (scores, unseen) = row.split_at_mut(visible.next_multiple_of(PAGE));
-    scores[visible..].fill(f32::MIN);
+fn soften(row: &mut [f32], visible: Range<usize>, peak: &mut f32, mass: &mut f32) -> f32 {
+    let (scores, unseen) = row.split_at_mut(visible.end.next_multiple_of(PAGE));
+    scores[..visible.start].fill(f32::MIN);
+    scores[visible.end..].fill(f32::MIN);
     let new_peak = lanes::max(scores).max(*peak);
     for score in scores.iter_mut() {
         *score = lanes::exp(*score - new_peak);
     }
-    scores[visible..].fill(0.0);
+    scores[..visible.start].fill(0.0);
+    scores[visible.end..].fill(0.0);
     unseen.fill(0.0);
     let shrink = lanes::exp(*peak - new_peak);
     (*peak, *mass) = (new_peak, *mass * shrink + lanes::sum_of(scores, |weight| weight));

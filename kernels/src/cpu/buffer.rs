@@ -54,6 +54,13 @@ impl Buffer {
         buffer
     }
 
+    /// The same values in rows of another length.
+    pub(crate) fn reshaped(mut self, columns: usize) -> Self {
+        assert!(self.len().is_multiple_of(columns));
+        (self.rows, self.columns) = (self.len() / columns, columns);
+        self
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -90,6 +97,14 @@ impl Buffer {
     /// Lets tasks fill disjoint rectangles at the same time.
     pub(crate) fn share(&mut self) -> SharedBuffer<'_> {
         SharedBuffer { first: self.as_mut_ptr(), rows: self.rows, columns: self.columns, borrow: PhantomData }
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        let mut copy = Self::new(self.rows, self.columns);
+        copy.copy_from_slice(self);
+        copy
     }
 }
 
@@ -171,6 +186,12 @@ impl<'a> Window<'a> {
         assert!(row < self.rows);
         // SAFETY: the row lies in the rectangle, which this window borrows exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.columns) }
+    }
+
+    /// Some of the columns.
+    pub fn narrowed(&mut self, columns: Range<usize>) -> Window<'_> {
+        let (first, stride) = self.raw(0..self.rows, columns.clone());
+        Window { first, stride, rows: self.rows, columns: columns.len(), borrow: PhantomData }
     }
 
     /// The first element and the row stride of a rectangle that is checked to lie inside this one.

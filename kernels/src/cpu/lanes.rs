@@ -20,6 +20,30 @@ pub fn exp(x: f32) -> f32 {
     (1.0 + (r + r * r * (0.5 + r * tail))) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// Not vectorised: it runs once for each head or expert.
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// An integer that sorts as the number does, with both zeros alike.
+#[inline(always)]
+pub fn ordered(x: f32) -> i32 {
+    let bits = (x + 0.0).to_bits() as i32;
+    bits ^ ((bits >> 31) & i32::MAX)
+}
+
+#[inline(always)]
+pub fn add_scaled(sums: &mut [f32], factor: f32, values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += factor * value;
+    }
+}
+
 /// The largest value, ignoring NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {

@@ -4,20 +4,31 @@
 
 mod attention;
 mod buffer;
+mod compressor;
 mod divergence;
+mod heads;
+pub mod indexer;
 pub mod lanes;
 mod matmul;
 mod rope;
+mod routing;
 mod rowwise;
+mod sequences;
+mod shared_attention;
 mod simd;
+mod ssm;
+mod streams;
 mod tile;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use denforge_formats::{Encoding, Result, Tensor, ensure};
+use denforge_formats::{Result, Tensor, ensure};
 
-use crate::{Activations, Backend, Divergence, HeadShape, Rope};
+use crate::{
+    Activations, Backend, Batch, Compressor, Convolution, Divergence, HeadShape, HyperConnection, Indexer,
+    Norm, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
+};
 pub use attention::KvCache;
 pub use buffer::Buffer;
 pub use simd::Isa;
@@ -38,6 +49,7 @@ impl Cpu {
 impl Backend for Cpu {
     type Buf = Buffer;
     type Matrix = Tensor;
+    type Stack = Vec<Tensor>;
     type KvCache = KvCache;
 
     fn name(&self) -> String {
@@ -67,7 +79,17 @@ impl Backend for Cpu {
     }
 
     fn copy(&self, x: &Buffer) -> Result<Buffer> {
-        self.upload(x, x.columns())
+        Ok(x.clone())
+    }
+
+    fn shape(&self, x: &Buffer) -> (usize, usize) {
+        (x.rows(), x.columns())
+    }
+
+    fn grow(&self, x: &mut Buffer, rows: usize) -> Result<()> {
+        let old = std::mem::replace(x, Buffer::zeros(rows, x.columns()));
+        x[..old.len()].copy_from_slice(&old);
+        Ok(())
     }
 
     fn select_rows(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
@@ -78,18 +100,29 @@ impl Backend for Cpu {
 
     fn matrix(&self, tensor: Tensor) -> Result<Tensor> {
         let encoding = tensor.encoding();
-        ensure!(!matches!(encoding, Encoding::Other(_)), "denforge cannot compute with {encoding}");
+        ensure!(encoding.is_decodable(), "denforge cannot compute with {encoding}");
         ensure!(tensor.shape().len() == 2, "its shape {:?} is not that of a matrix", tensor.shape());
         Ok(tensor)
     }
 
-    fn kv_cache(&self, shape: HeadShape) -> KvCache {
-        KvCache::new(shape)
+    fn stack(&self, matrices: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        matrices.into_iter().map(|matrix| self.matrix(matrix)).collect()
     }
 
-    fn embed(&self, table: &Tensor, tokens: &[u32]) -> Result<Buffer> {
-        let mut out = Buffer::new(tokens.len(), table.columns());
-        out.for_each_row(self.isa, |index, row| table.decode_rows(tokens[index] as usize, row));
+    fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<KvCache> {
+        Ok(KvCache::new(shape, window, planned))
+    }
+
+    fn copy_kv_cache(&self, cache: &KvCache) -> Result<KvCache> {
+        Ok(cache.clone())
+    }
+
+    fn embed(&self, table: &Tensor, batch: &Batch, copies: usize) -> Result<Buffer> {
+        let (width, mut out) = (table.columns(), Buffer::new(batch.tokens.len(), copies * table.columns()));
+        out.for_each_row(self.isa, |index, row| {
+            table.decode_rows(batch.tokens[index] as usize, &mut row[..width]);
+            (1..copies).for_each(|copy| row.copy_within(..width, copy * width));
+        });
         Ok(out)
     }
 
@@ -97,17 +130,31 @@ impl Backend for Cpu {
         Ok(matmul::multiply(self.isa, self.activations, x, weights))
     }
 
-    fn rms_norm(&self, x: &Buffer, weight: &Buffer, epsilon: f32) -> Result<Buffer> {
-        Ok(rowwise::rms_norm(self.isa, x, weight, epsilon))
+    fn grouped_matmul(&self, x: &Buffer, weights: &Vec<Tensor>) -> Result<Buffer> {
+        let (groups, width) = (weights.len(), weights[0].columns());
+        assert_eq!(x.columns(), groups * width);
+        let (input, group) = (|slot: usize| &x[slot * width..][..width], |slot| slot % groups);
+        let [out] = matmul::experts::multiply(
+            (self.isa, self.activations),
+            x.rows() * groups,
+            input,
+            group,
+            [weights],
+        );
+        Ok(out.reshaped(groups * weights[0].rows()))
     }
 
-    fn add(&self, x: &mut Buffer, y: &Buffer) -> Result<()> {
-        rowwise::add(self.isa, x, y, 1.0);
+    fn norm(&self, x: &Buffer, weight: Option<&Buffer>, norm: Norm) -> Result<Buffer> {
+        Ok(rowwise::norm(self.isa, x, weight, norm))
+    }
+
+    fn add(&self, x: &mut Buffer, y: &Buffer, factor: f32) -> Result<()> {
+        rowwise::add(self.isa, x, y, factor);
         Ok(())
     }
 
-    fn subtract(&self, x: &mut Buffer, y: &Buffer) -> Result<()> {
-        rowwise::add(self.isa, x, y, -1.0);
+    fn scale(&self, x: &mut Buffer, factor: f32) -> Result<()> {
+        rowwise::scale(self.isa, x, factor);
         Ok(())
     }
 
@@ -120,23 +167,120 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn swiglu(&self, gate: &mut Buffer, up: &Buffer) -> Result<()> {
-        rowwise::swiglu(self.isa, gate, up);
+    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
+        rowwise::swiglu(self.isa, gate, up, limit);
         Ok(())
     }
 
-    fn rope(&self, x: &mut Buffer, rope: &Rope, positions: &[u32]) -> Result<()> {
-        self.rotations.rotate(self.isa, x, rope, positions);
+    fn rope(&self, x: &mut Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
+        self.rotations.rotate(self.isa, x, rope, &batch.positions);
         Ok(())
     }
 
     fn attention(
         &self,
         qkv: [&Buffer; 3],
-        sequences: &mut [(usize, &mut KvCache)],
         scale: f32,
+        batch: &Batch,
+        caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        Ok(attention::attend(self.isa, qkv, sequences, scale))
+        Ok(attention::attend(self.isa, qkv, scale, batch, caches))
+    }
+
+    fn route(
+        &self,
+        logits: &Buffer,
+        router: &Router<Buffer>,
+        fixed: Option<Buffer>,
+    ) -> Result<Routes<Buffer>> {
+        Ok(routing::route(self.isa, logits, router, fixed))
+    }
+
+    fn expert_matmul<const N: usize>(
+        &self,
+        x: &Buffer,
+        routes: &Routes<Buffer>,
+        experts: [&Vec<Tensor>; N],
+    ) -> Result<[Buffer; N]> {
+        let slots = routes.experts.len();
+        let (input, expert) =
+            (|slot| x.row(slot / (slots / x.rows())), |slot: usize| routes.experts[slot] as usize);
+        Ok(matmul::experts::multiply(
+            (self.isa, self.activations),
+            slots,
+            input,
+            expert,
+            experts.map(Vec::as_slice),
+        ))
+    }
+
+    fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {
+        Ok(routing::join_slots(self.isa, slots, routes))
+    }
+
+    fn convolve(
+        &self,
+        x: &Buffer,
+        convolution: &Convolution<Buffer>,
+        batch: &Batch,
+        rings: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        Ok(ssm::convolve(self.isa, x, convolution, batch, rings))
+    }
+
+    fn scan(
+        &self,
+        inputs: [&Buffer; 2],
+        scan: &Scan<Buffer>,
+        batch: &Batch,
+        states: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        Ok(ssm::scan(self.isa, inputs, scan, batch, states))
+    }
+
+    fn stream_weights(&self, logits: &mut Buffer, connection: &HyperConnection<Buffer>) -> Result<()> {
+        streams::weights(self.isa, logits, connection);
+        Ok(())
+    }
+
+    fn read_streams(&self, streams: &Buffer, weights: &Buffer) -> Result<Buffer> {
+        Ok(streams::read(self.isa, streams, weights))
+    }
+
+    fn write_streams(&self, streams: &Buffer, y: &Buffer, weights: &Buffer) -> Result<Buffer> {
+        Ok(streams::write(self.isa, streams, y, weights))
+    }
+
+    fn compress(
+        &self,
+        inputs: [&Buffer; 2],
+        compressor: &Compressor<Buffer>,
+        batch: &Batch,
+        states: &mut [[&mut Buffer; 2]],
+    ) -> Result<()> {
+        compressor::compress(self.isa, inputs, compressor, batch, states);
+        Ok(())
+    }
+
+    fn select_entries(
+        &self,
+        inputs: [&Buffer; 2],
+        indexer: Indexer,
+        batch: &Batch,
+        entries: &[&Buffer],
+    ) -> Result<Buffer> {
+        indexer::select(self.isa, inputs, indexer, batch, entries)
+    }
+
+    fn shared_attention(
+        &self,
+        inputs: [&Buffer; 2],
+        attention: &SharedAttention<Buffer>,
+        selected: Option<&Buffer>,
+        batch: &Batch,
+        caches: &mut [SharedCache<Buffer>],
+    ) -> Result<Buffer> {
+        Ok(shared_attention::attend(self.isa, inputs, attention, selected, batch, caches))
     }
 
     fn divergence(&self, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Result<Vec<Divergence>> {

@@ -1,47 +1,69 @@
-//! Rotary position encoding, from tables that grow with the longest sequence seen.
+//! Rotary position encoding. A batch's cosines and sines are kept for the layers that follow.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Buffer, Isa};
 use crate::Rope;
 
-/// Cosine and sine of each pair, position after position.
-type Table = Arc<Vec<[f32; 2]>>;
+impl Rope {
+    /// Cosine and sine of each pair. The angle is an F32 product, as in transformers.
+    pub(super) fn turns(&self, position: usize) -> impl ExactSizeIterator<Item = [f32; 2]> {
+        let turn = move |frequency: &f32| (position as f32 * frequency).sin_cos();
+        self.frequencies.iter().map(turn).map(|(sin, cos)| [cos * self.magnitude, sin * self.magnitude])
+    }
+}
+
+#[inline(always)]
+pub fn rotate_head(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 2]>) {
+    let first = head.len() - 2 * turns.len();
+    for (pair, [cos, sin]) in head[first..].as_chunks_mut::<2>().0.iter_mut().zip(turns) {
+        *pair = [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
+    }
+}
+
+struct Table {
+    rope: Rope,
+    positions: Vec<u32>,
+    /// A row of turns for each position.
+    turns: Buffer,
+}
 
 #[derive(Default)]
-pub struct Tables(Mutex<Vec<(Rope, Table)>>);
+pub struct Tables(Mutex<Vec<Table>>);
 
 impl Tables {
-    fn covering(&self, rope: &Rope, positions: usize) -> Table {
-        let mut tables = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let index = tables.iter().position(|(known, _)| known == rope).unwrap_or_else(|| {
-            tables.push((rope.clone(), Table::default()));
-            tables.len() - 1
-        });
-        let table = &mut tables[index].1;
-        for position in table.len() / rope.frequencies.len()..positions {
-            // The angle is an F32 product, as in transformers.
-            let pairs = rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos());
-            Arc::make_mut(table).extend(pairs.map(|(sin, cos)| [cos * rope.magnitude, sin * rope.magnitude]));
-        }
-        table.clone()
-    }
-
     pub fn rotate(&self, isa: Isa, x: &mut Buffer, rope: &Rope, positions: &[u32]) {
-        let pairs = rope.frequencies.len();
-        assert!(positions.len() == x.rows() && x.columns().is_multiple_of(2 * pairs));
-        let table = self.covering(rope, positions.iter().max().map_or(0, |&last| last as usize + 1));
+        assert!(positions.len() == x.rows() && x.columns().is_multiple_of(rope.head_dim));
+        // The table leaves the list while in use: a lock must not be held across parallel work.
+        let tables = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = {
+            let mut tables = tables();
+            tables.iter().position(|table| table.rope == *rope).map(|index| tables.swap_remove(index))
+        };
+        let mut table = known.unwrap_or_else(|| Table {
+            rope: rope.clone(),
+            positions: Vec::new(),
+            turns: Buffer::new(0, 1),
+        });
+        if table.positions != positions {
+            positions.clone_into(&mut table.positions);
+            table.turns = Buffer::new(positions.len(), 2 * rope.frequencies.len());
+            table.turns.for_each_row(isa, |index, row| {
+                let places = cast_slice_mut::<f32, [f32; 2]>(row).iter_mut();
+                places.zip(rope.turns(positions[index] as usize)).for_each(|(place, turn)| *place = turn);
+            });
+        }
         x.for_each_row(
             isa,
             #[inline(always)]
             |index, row| {
-                let turns = &table[positions[index] as usize * pairs..][..pairs];
-                for head in row.as_chunks_mut::<2>().0.chunks_exact_mut(pairs) {
-                    for (pair, [cos, sin]) in head.iter_mut().zip(turns) {
-                        *pair = [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
-                    }
+                for head in row.chunks_exact_mut(rope.head_dim) {
+                    rotate_head(head, cast_slice(table.turns.row(index)).iter().copied());
                 }
             },
         );
+        tables().push(table);
     }
 }

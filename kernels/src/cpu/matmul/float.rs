@@ -1,11 +1,13 @@
 //! Any stored type times F32 activations.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use denforge_formats::{Encoding, Layout, Tensor};
+use bytemuck::cast_slice;
+use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
-use super::{FEW_TOKENS, ROW_UNIT, Share};
+use super::{ROW_UNIT, Share};
 use crate::cpu::buffer::Window;
 use crate::cpu::simd::{Kernel, MAX_LANES, Simd};
 use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
@@ -14,51 +16,91 @@ use crate::cpu::{Buffer, Isa};
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
 pub const MAX_DEPTH: usize = 384;
 
-pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
-    match share.weight.encoding() {
-        Encoding::F32 => multiply_as(isa, stored::F32, x, share),
-        Encoding::F16 => multiply_as(isa, stored::F16, x, share),
-        Encoding::Bf16 => multiply_as(isa, stored::Bf16, x, share),
-        Encoding::Q8_0 => multiply_as(isa, stored::Q8, x, share),
-        Encoding::Nvfp4(Layout::Blocks) => multiply_as(isa, stored::Fp4Blocks, x, share),
-        Encoding::Nvfp4(Layout::TilesS) => multiply_as(isa, stored::Fp4TilesS, x, share),
-        Encoding::Nvfp4(Layout::TilesN) => multiply_as(isa, stored::Fp4TilesN, x, share),
-        Encoding::Other(_) => unreachable!("Backend::matrix refuses these"),
+/// The rows of a weight that one task multiplies.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    encoding: Encoding,
+    data: &'a [u8],
+    row_bytes: usize,
+    scale: f32,
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.data.len() / self.row_bytes
     }
 }
 
-/// `W` must be the weight's own type; the kernels' loads rely on it.
-fn multiply_as<W: Stored>(isa: Isa, stored: W, x: &Buffer, mut share: Share) {
-    let columns = x.columns();
-    if x.rows() <= FEW_TOKENS && columns.is_multiple_of(MAX_LANES) {
-        return isa.run(Dots { _stored: stored, x, share });
+pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
+    let Share { weight, rows, tokens, few, mut out } = share;
+    let (encoding, row_bytes, scale) = (weight.encoding(), weight.row_bytes(), weight.scale_of_row(0));
+    let kernel = match encoding {
+        Encoding::F32 => multiply_as::<stored::F32>,
+        Encoding::F16 => multiply_as::<stored::F16>,
+        Encoding::Bf16 => multiply_as::<stored::Bf16>,
+        Encoding::Q8_0 => multiply_as::<stored::Q8>,
+        Encoding::Mxfp4 => multiply_as::<stored::Mxfp4>,
+        Encoding::Nvfp4(Layout::Blocks) => multiply_as::<stored::Fp4Blocks>,
+        Encoding::Nvfp4(Layout::TilesS) => multiply_as::<stored::Fp4TilesS>,
+        Encoding::Nvfp4(Layout::TilesN) => multiply_as::<stored::Fp4TilesN>,
+        // These have no vector loads, so a few rows at a time are decoded first.
+        Encoding::Fp8 { .. } | Encoding::Other(_) => {
+            let mut decoded = Buffer::new(if few { 1 } else { ROW_UNIT }, x.columns());
+            for part in spans(0..rows.len(), decoded.rows()) {
+                let values = &mut decoded[..part.len() * x.columns()];
+                weight.decode_rows(rows.start + part.start, values);
+                let rows = Rows {
+                    encoding: Encoding::F32,
+                    data: cast_slice(values),
+                    row_bytes: 4 * x.columns(),
+                    scale: 1.0,
+                };
+                multiply_as::<stored::F32>(isa, (x, tokens.clone()), rows, few, out.narrowed(part));
+            }
+            return;
+        }
+    };
+    let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
+    kernel(isa, (x, tokens), Rows { encoding, data, row_bytes, scale }, few, out);
+}
+
+/// `W` must be the rows' own type, and they as long as those of `x`; the kernels' loads rely on it.
+fn multiply_as<W: Stored>(
+    isa: Isa,
+    (x, tokens): (&Buffer, Range<usize>),
+    rows: Rows,
+    few: bool,
+    mut out: Window,
+) {
+    let (length, stored) = (x.columns(), PhantomData::<W>);
+    if few && length.is_multiple_of(MAX_LANES) {
+        return isa.run(Dots { stored, x, tokens, rows, out });
     }
-    let depth = columns.div_ceil(columns.div_ceil(MAX_DEPTH)).next_multiple_of(64);
-    let mut panels = Buffer::new(share.rows.len().next_multiple_of(ROW_UNIT), depth);
-    for columns in spans(0..columns, depth) {
-        let (weight, rows) = (share.weight, share.rows.clone());
-        isa.run(Unpack { _stored: stored, weight, rows, columns: columns.clone(), panels: &mut panels });
-        let (tokens, width, accumulate) = (share.tokens.clone(), share.rows.len(), columns.start > 0);
-        isa.run(Tiles { x, tokens, columns, panels: &panels, width, accumulate, out: &mut share.out });
+    let depth = length.div_ceil(length.div_ceil(MAX_DEPTH)).next_multiple_of(64);
+    let mut panels = Buffer::new(rows.len().next_multiple_of(ROW_UNIT), depth);
+    for columns in spans(0..length, depth) {
+        isa.run(Unpack { stored, rows, columns: columns.clone(), panels: &mut panels });
+        let (tokens, width, accumulate) = (tokens.clone(), rows.len(), columns.start > 0);
+        isa.run(Tiles { x, tokens, columns, panels: &panels, width, accumulate, out: &mut out });
     }
 }
 
 /// One dot product after another, straight from the stored bytes.
-struct Dots<'a, W> {
-    _stored: W,
+struct Dots<'a, 'b, W> {
+    stored: PhantomData<W>,
     x: &'a Buffer,
-    share: Share<'a>,
+    tokens: Range<usize>,
+    rows: Rows<'a>,
+    out: Window<'b>,
 }
 
-impl<W: Stored> Kernel for Dots<'_, W> {
+impl<W: Stored> Kernel for Dots<'_, '_, W> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Share { weight, rows, tokens, mut out } = self.share;
-        let (columns, scale) = (weight.columns(), weight.scale_of_row(0));
-        let (data, row_bytes) = (weight.data(), weight.row_bytes());
-        for (index, row) in
-            data[rows.start * row_bytes..rows.end * row_bytes].chunks_exact(row_bytes).enumerate()
-        {
+        let Self { tokens, rows, mut out, .. } = self;
+        let (columns, scale) = (self.x.columns(), rows.scale);
+        for (index, row) in rows.data.chunks_exact(rows.row_bytes).enumerate() {
             for token in tokens.clone() {
                 let (row, x) = (row.as_ptr(), self.x.row(token)[..columns].as_ptr());
                 let mut sums = [simd.splat(0.0); 4];
@@ -88,9 +130,8 @@ impl<W: Stored> Kernel for Dots<'_, W> {
 
 /// Decodes a block of the weight into panels of `[column][S::PANEL rows]`.
 struct Unpack<'a, W> {
-    _stored: W,
-    weight: &'a Tensor,
-    rows: Range<usize>,
+    stored: PhantomData<W>,
+    rows: Rows<'a>,
     columns: Range<usize>,
     panels: &'a mut [f32],
 }
@@ -98,15 +139,14 @@ struct Unpack<'a, W> {
 impl<W: Stored> Kernel for Unpack<'_, W> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { weight, rows, columns, panels, .. } = self;
-        let (scale, whole) = (simd.splat(weight.scale_of_row(0)), columns.len() / S::LANES * S::LANES);
-        let (data, row_bytes) = (weight.data(), weight.row_bytes());
-        assert!(columns.end <= weight.columns() && rows.end <= weight.rows());
+        let Self { rows, columns, panels, .. } = self;
+        let (scale, whole) = (simd.splat(rows.scale), columns.len() / S::LANES * S::LANES);
+        let Rows { data, row_bytes, .. } = rows;
         for first in (0..rows.len().next_multiple_of(S::PANEL)).step_by(S::LANES) {
             let panel =
                 &mut panels[first / S::PANEL * S::PANEL * columns.len()..][..S::PANEL * columns.len()];
             // Lanes past the last row repeat it; their products are thrown away.
-            let row_of = |lane: usize| (rows.start + first + lane).min(rows.end - 1);
+            let row_of = |lane: usize| (first + lane).min(rows.len() - 1);
             let mut starts = [data.as_ptr(); MAX_LANES];
             for (lane, start) in starts.iter_mut().enumerate() {
                 *start = data[row_of(lane) * row_bytes..].as_ptr();
@@ -132,11 +172,12 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
                 }
             }
             if whole < columns.len() {
-                let mut values = vec![0.0; weight.columns()];
+                let mut values = Buffer::new(1, columns.end);
                 for lane in 0..S::LANES {
-                    weight.decode_rows(row_of(lane), &mut values);
+                    decode_row(rows.encoding, &data[row_of(lane) * row_bytes..][..row_bytes], &mut values);
                     for offset in whole..columns.len() {
-                        panel[offset * S::PANEL + first % S::PANEL + lane] = values[columns.start + offset];
+                        panel[offset * S::PANEL + first % S::PANEL + lane] =
+                            rows.scale * values[columns.start + offset];
                     }
                 }
             }

@@ -1,10 +1,11 @@
-//! Prefill: NVFP4 weights times the int8 activations of many tokens.
+//! Prefill: NVFP4, MXFP4 or Q8_0 weights times the int8 activations of many tokens.
 //!
 //! Each lane is a weight row. Thirty-two columns of a few rows sit in registers while a tile of
 //! tokens streams past, with its sums in the level 1 cache.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use denforge_formats::{Layout, Q8_BLOCK, Tensor, fp4};
+use denforge_formats::scaled::{MX_BLOCK_BYTES, e8m0};
+use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Tensor, fp4};
 
 use super::rounding::round_block;
 use super::{DOUBLED_ELEMENTS, Share};
@@ -52,43 +53,37 @@ impl Input {
         Self(tiles)
     }
 
-    pub fn multiply(&self, isa: Isa, layout: Layout, share: Share) {
-        isa.run_int(Panels { tiles: &self.0, layout, share });
+    pub fn multiply(&self, isa: Isa, share: Share) {
+        assert!(share.weight.encoding() != Encoding::Q8_0 || isa.has_wide_byte_sums());
+        isa.run_int(Panels { tiles: &self.0, share });
     }
 }
 
 struct Panels<'a> {
     tiles: &'a Buffer,
-    layout: Layout,
     share: Share<'a>,
 }
 
 impl IntKernel for Panels<'_> {
     #[inline(always)]
     fn run<S: IntSimd>(self, simd: S) {
-        let Share { weight, rows, tokens, mut out } = self.share;
+        let Share { weight, rows, tokens, mut out, .. } = self.share;
         // Thirty-two registers hold two slabs, sixteen hold one.
         let panel_rows = S::RUNS * S::LANES;
         let mut panel = Buffer::new(weight.columns() / Q8_BLOCK, SLAB_VECTORS * panel_rows);
         let mut sums = Buffer::new(TOKEN_TILE, panel_rows);
-        assert!(tokens.start.is_multiple_of(TOKEN_TILE));
+
         for part in spans(0..rows.len(), panel_rows) {
             for slab in 0..S::RUNS {
-                unpack(
-                    simd,
-                    weight,
-                    self.layout,
-                    rows.start + part.start + slab * S::LANES,
-                    slab,
-                    &mut panel,
-                );
+                unpack(simd, weight, rows.start + part.start + slab * S::LANES, slab, &mut panel);
             }
-            for tile in spans(tokens.clone(), TOKEN_TILE) {
-                sums.fill(0.0);
+            for whole in spans(tokens.start / TOKEN_TILE * TOKEN_TILE..tokens.end, TOKEN_TILE) {
+                let tile = whole.start.max(tokens.start)..whole.end;
+                sums[..tile.len() * panel_rows].fill(0.0);
                 let blocks = cast_slice::<f32, Block>(self.tiles.row(tile.start / TOKEN_TILE))
                     .chunks_exact(TOKEN_TILE);
                 for (slabs, blocks) in panel.chunks_exact(panel.columns()).zip(blocks) {
-                    accumulate(simd, slabs, &blocks[..tile.len()], &mut sums);
+                    accumulate(simd, slabs, &blocks[tile.start - whole.start..whole.len()], &mut sums);
                 }
                 for (token, sums) in tile.zip(sums.chunks_exact(panel_rows)) {
                     out.row(token - tokens.start)[part.clone()].copy_from_slice(&sums[..part.len()]);
@@ -100,55 +95,92 @@ impl IntKernel for Panels<'_> {
 
 /// Fills one slab of each row of `panel` from `S::LANES` weight rows. Lanes past the last row repeat it.
 #[inline(always)]
-fn unpack<S: IntSimd>(
-    simd: S,
-    weight: &Tensor,
-    layout: Layout,
-    first_row: usize,
-    slab: usize,
-    panel: &mut Buffer,
-) {
-    let (gain, slab_floats, row_bytes) =
-        (weight.scale_of_row(0) / 2.0, SLAB_VECTORS * S::LANES, weight.row_bytes());
+fn unpack<S: IntSimd>(simd: S, weight: &Tensor, first_row: usize, slab: usize, panel: &mut Buffer) {
+    let (encoding, slab_floats) = (weight.encoding(), SLAB_VECTORS * S::LANES);
+    // Doubled elements need half the scale.
+    let gain = simd.splat(weight.scale_of_row(0) * if encoding == Encoding::Q8_0 { 1.0 } else { 0.5 });
+    let (data, row_bytes, last) = (weight.data(), weight.row_bytes(), weight.rows() - 1);
     let rows: [&[u8]; MAX_LANES] =
-        std::array::from_fn(|lane| weight.row((first_row + lane).min(weight.rows() - 1)));
-    for (block, halves) in panel.chunks_exact_mut(2 * S::RUNS * slab_floats).enumerate() {
-        let (scales_at, elements_at) = layout.block_offsets(block);
-        let (mut words, mut scales) = ([[[0_u8; 4]; MAX_LANES]; 8], [[0.0_f32; MAX_LANES]; 4]);
-        for (lane, row) in rows.iter().enumerate().take(S::LANES) {
-            simd.prefetch(row.as_ptr().wrapping_add(S::LANES * row_bytes + elements_at));
-            for (words, bytes) in words.iter_mut().zip(row[elements_at..][..32].as_chunks().0) {
-                words[lane] = *bytes;
-            }
-            for (scales, &code) in scales.iter_mut().zip(&row[scales_at..][..4]) {
-                scales[lane] = fp4::SCALES[usize::from(code)];
-            }
-        }
-        for half in 0..2 {
-            let to = halves[(half * S::RUNS + slab) * slab_floats..][..slab_floats].as_mut_ptr();
-            let mut excess = simd.splat(0.0);
-            // SAFETY: each array holds at least one vector, and `to` has room for `SLAB_VECTORS` of them.
-            unsafe {
-                for within in 0..2 {
-                    let group = 2 * half + within;
-                    let first = simd
-                        .lookup_nibbles(simd.load_ints(words[2 * group].as_ptr().cast()), &DOUBLED_ELEMENTS);
-                    let second = simd.lookup_nibbles(
-                        simd.load_ints(words[2 * group + 1].as_ptr().cast()),
-                        &DOUBLED_ELEMENTS,
-                    );
-                    let elements = [first[0], second[0], first[1], second[1]];
-                    for (index, &vector) in elements.iter().enumerate() {
-                        simd.store_ints(to.add((4 * within + index) * S::LANES).cast(), vector);
-                    }
-                    let scale = simd.mul(simd.load(scales[group].as_ptr()), simd.splat(gain));
-                    simd.store(to.add((8 + within) * S::LANES), scale);
-                    let offsets = [simd.splat_i32(i32::from_ne_bytes([128; 4])); 4];
-                    excess = simd.mul_add(simd.to_floats(simd.dot_bytes(offsets, elements)), scale, excess);
+        std::array::from_fn(|lane| &data[(first_row + lane).min(last) * row_bytes..][..row_bytes]);
+    for (index, slabs) in panel.chunks_exact_mut(S::RUNS * slab_floats).enumerate() {
+        let (elements, scales) = gather(simd, encoding, &rows, index);
+        let (to, mut excess) = (slabs[slab * slab_floats..][..slab_floats].as_mut_ptr(), simd.splat(0.0));
+        // SAFETY: `to` has room for `SLAB_VECTORS` vectors.
+        unsafe {
+            for group in 0..2 {
+                for (index, &vector) in elements[group].iter().enumerate() {
+                    simd.store_ints(to.add((4 * group + index) * S::LANES).cast(), vector);
                 }
-                simd.store(to.add(10 * S::LANES), simd.mul(excess, simd.splat(-1.0)));
+                let (scale, offsets) =
+                    (simd.mul(scales[group], gain), [simd.splat_i32(i32::from_ne_bytes([128; 4])); 4]);
+                simd.store(to.add((8 + group) * S::LANES), scale);
+                excess =
+                    simd.mul_add(simd.to_floats(simd.dot_bytes(offsets, elements[group])), scale, excess);
+            }
+            simd.store(to.add(10 * S::LANES), simd.mul(excess, simd.splat(-1.0)));
+        }
+    }
+}
+
+/// The `index`th 32 columns, a lane for each row: two groups of sixteen bytes, and their scales.
+#[inline(always)]
+fn gather<S: IntSimd>(
+    simd: S,
+    encoding: Encoding,
+    rows: &[&[u8]; MAX_LANES],
+    index: usize,
+) -> ([[S::Ints; 4]; 2], [S::Floats; 2]) {
+    let (mut words, mut scales) = ([[[0_u8; 4]; MAX_LANES]; 8], [[0.0_f32; MAX_LANES]; 2]);
+    let mut halves = [[0_u8; 2]; MAX_LANES];
+    let lanes = rows.iter().enumerate().take(S::LANES);
+    let mut take = |lane: usize, bytes: &[u8]| {
+        simd.prefetch(bytes.as_ptr().wrapping_add(S::LANES * rows[0].len()));
+        for (words, word) in words.iter_mut().zip(bytes.as_chunks().0) {
+            words[lane] = *word;
+        }
+    };
+    match encoding {
+        Encoding::Nvfp4(layout) => {
+            let (scales_at, elements_at) = layout.group_offsets(2 * index);
+            for (lane, row) in lanes {
+                take(lane, &row[elements_at..][..16]);
+                for group in 0..2 {
+                    scales[group][lane] = fp4::SCALES[usize::from(row[scales_at + group])];
+                }
             }
         }
+        Encoding::Mxfp4 => {
+            for (lane, row) in lanes {
+                let block = &row[index * MX_BLOCK_BYTES..][..MX_BLOCK_BYTES];
+                take(lane, &block[1..]);
+                scales[0][lane] = e8m0(block[0]);
+            }
+        }
+        _ => {
+            for (lane, row) in lanes {
+                let block = &row[index * Q8_BLOCK_BYTES..][..Q8_BLOCK_BYTES];
+                take(lane, &block[2..]);
+                halves[lane] = [block[0], block[1]];
+            }
+        }
+    }
+    let mut vectors = [simd.splat_i32(0); 8];
+    // SAFETY: each array holds at least one vector.
+    unsafe {
+        for (vector, words) in vectors.iter_mut().zip(&words) {
+            *vector = simd.load_ints(words.as_ptr().cast());
+        }
+        let [a, b, c, d, e, f, g, h] = vectors;
+        if encoding == Encoding::Q8_0 {
+            return ([[a, b, c, d], [e, f, g, h]], [simd.load_f16(halves.as_ptr().cast()); 2]);
+        }
+        let (a, b) = (simd.lookup_nibbles(a, &DOUBLED_ELEMENTS), simd.lookup_nibbles(b, &DOUBLED_ELEMENTS));
+        let (c, d) = (simd.lookup_nibbles(c, &DOUBLED_ELEMENTS), simd.lookup_nibbles(d, &DOUBLED_ELEMENTS));
+        let first = simd.load(scales[0].as_ptr());
+        if encoding == Encoding::Mxfp4 {
+            return ([[a[0], b[0], c[0], d[0]], [a[1], b[1], c[1], d[1]]], [first; 2]);
+        }
+        ([[a[0], b[0], a[1], b[1]], [c[0], d[0], c[1], d[1]]], [first, simd.load(scales[1].as_ptr())])
     }
 }
 

@@ -1,6 +1,7 @@
 //! Decoding: quantized weights, streamed as stored, times the int8 activations of a few tokens.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use denforge_formats::scaled::MX_BLOCK_BYTES;
 use denforge_formats::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
 
 use super::rounding::round_block;
@@ -12,7 +13,16 @@ use crate::cpu::{Buffer, Isa};
 /// Added to each doubled element, because the byte multiplier wants one side unsigned.
 const ELEMENT_OFFSET: i8 = 12;
 
-/// 128 activations, arranged as the nibbles of two NVFP4 blocks are.
+const OFFSET_ELEMENTS: [i8; 16] = {
+    let (mut table, mut code) = (DOUBLED_ELEMENTS, 0);
+    while code < 16 {
+        table[code] += ELEMENT_OFFSET;
+        code += 1;
+    }
+    table
+};
+
+/// 128 activations, arranged as the nibbles of two NVFP4 blocks are, or those of four MXFP4 blocks.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Fp4Step {
@@ -21,6 +31,32 @@ struct Fp4Step {
     /// For each lane, what [`ELEMENT_OFFSET`] adds to its sum.
     excess: [i32; 16],
     scales: [f32; 16],
+}
+
+impl Fp4Step {
+    /// Adds the products of packed elements with the activations from `run` on.
+    ///
+    /// # Safety
+    /// `run + S::RUNS` is at most 2.
+    #[inline(always)]
+    unsafe fn add<S: IntSimd>(
+        &self,
+        simd: S,
+        run: usize,
+        elements: S::Ints,
+        scales: S::Floats,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let weights = simd.lookup_nibbles(elements, &OFFSET_ELEMENTS);
+        // SAFETY: each of the arrays holds two runs.
+        unsafe {
+            let low = simd.load_ints(self.low.as_ptr().add(32 * run).cast());
+            let high = simd.load_ints(self.high.as_ptr().add(32 * run).cast());
+            let excess = simd.load_ints(self.excess.as_ptr().add(8 * run).cast());
+            let products = simd.to_floats(simd.sub_i32(simd.dot_bytes(weights, [low, high]), excess));
+            simd.mul_add(products, simd.mul(scales, simd.load(self.scales.as_ptr().add(8 * run))), sum)
+        }
+    }
 }
 
 /// 64 activations, for two Q8_0 blocks.
@@ -93,6 +129,35 @@ impl Fp4Input {
     }
 }
 
+pub struct MxInput(Buffer);
+
+impl MxInput {
+    pub fn new(isa: Isa, x: &Buffer) -> Self {
+        Self(arrange(
+            isa,
+            x,
+            4,
+            #[inline(always)]
+            |step: &mut Fp4Step, block, codes, scale| {
+                step.low[16 * block..][..16].copy_from_slice(&codes[..16]);
+                step.high[16 * block..][..16].copy_from_slice(&codes[16..]);
+                for lane in 0..4 {
+                    let sum: i32 = (4 * lane..4 * lane + 4)
+                        .map(|j| i32::from(codes[j]) + i32::from(codes[j + 16]))
+                        .sum();
+                    step.excess[4 * block + lane] = i32::from(ELEMENT_OFFSET) * sum;
+                }
+                step.scales[4 * block..][..4].fill(scale / 2.0);
+            },
+        ))
+    }
+
+    pub fn multiply(&self, isa: Isa, share: Share) {
+        assert!(share.weight.encoding() == Encoding::Mxfp4 && share.weight.columns().is_multiple_of(128));
+        isa.run_int(Rows { steps: &self.0, share, dot: MxDot });
+    }
+}
+
 pub struct Q8Input(Buffer);
 
 impl Q8Input {
@@ -130,7 +195,7 @@ struct Rows<'a, D> {
 impl<D: Dot> IntKernel for Rows<'_, D> {
     #[inline(always)]
     fn run<S: IntSimd>(self, simd: S) {
-        let Share { weight, rows, tokens, mut out } = self.share;
+        let Share { weight, rows, tokens, mut out, .. } = self.share;
         let (columns, row_bytes, scale) = (weight.columns(), weight.row_bytes(), weight.scale_of_row(0));
         let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
         assert!(columns.is_multiple_of(64));
@@ -165,31 +230,15 @@ impl<L: Fn() -> Layout> Fp4Dot<L> {
         run: usize,
         sum: S::Floats,
     ) -> S::Floats {
-        let table = const {
-            let (mut table, mut code) = (DOUBLED_ELEMENTS, 0);
-            while code < 16 {
-                table[code] += ELEMENT_OFFSET;
-                code += 1;
-            }
-            table
-        };
         let (first, second) = (self.0().block_offsets(blocks[0]), self.0().block_offsets(blocks[1]));
-        // SAFETY: the caller vouches for the blocks, and each of the step's arrays holds two runs.
+        // SAFETY: the caller vouches for the blocks and the run.
         unsafe {
-            let weights = simd.lookup_nibbles(simd.load_runs([row.add(first.1), row.add(second.1)]), &table);
+            let elements = simd.load_runs([row.add(first.1), row.add(second.1)]);
             let scales = [
                 row.add(first.0).cast::<u32>().read_unaligned(),
                 row.add(second.0).cast::<u32>().read_unaligned(),
             ];
-            let low = simd.load_ints(step.low.as_ptr().add(32 * run).cast());
-            let high = simd.load_ints(step.high.as_ptr().add(32 * run).cast());
-            let excess = simd.load_ints(step.excess.as_ptr().add(8 * run).cast());
-            let products = simd.to_floats(simd.sub_i32(simd.dot_bytes(weights, [low, high]), excess));
-            simd.mul_add(
-                products,
-                simd.mul(simd.spread_e4m3(scales), simd.load(step.scales.as_ptr().add(8 * run))),
-                sum,
-            )
+            step.add(simd, run, elements, simd.spread_e4m3(scales), sum)
         }
     }
 }
@@ -232,6 +281,27 @@ impl<L: Fn() -> Layout> Dot for Fp4Dot<L> {
             }
         }
         simd.add(sums[0], sums[1])
+    }
+}
+
+struct MxDot;
+
+impl Dot for MxDot {
+    #[inline(always)]
+    unsafe fn dot<S: IntSimd>(&self, simd: S, row: *const u8, columns: usize, steps: &[f32]) -> S::Floats {
+        let mut sum = simd.splat(0.0);
+        for (index, step) in cast_slice::<f32, Fp4Step>(steps)[..columns / 128].iter().enumerate() {
+            simd.prefetch(row.wrapping_add(4 * index * MX_BLOCK_BYTES + PREFETCH_BYTES));
+            for run in 0..2 / S::RUNS {
+                // SAFETY: the row has four blocks for each step, and `run + S::RUNS` is at most 2.
+                unsafe {
+                    let (elements, scales) =
+                        simd.load_mx_blocks(row.add((4 * index + 2 * run) * MX_BLOCK_BYTES));
+                    sum = step.add(simd, run, elements, scales, sum);
+                }
+            }
+        }
+        sum
     }
 }
 

@@ -1,6 +1,7 @@
 //! `x · Wᵀ` with `W` as stored: picks a kernel for each weight and shares the work among threads.
 
 pub mod dense;
+pub mod experts;
 mod float;
 mod int8_batch;
 mod int8_single;
@@ -13,7 +14,7 @@ use denforge_formats::{Encoding, Layout, Tensor, fp4};
 use rayon::prelude::*;
 
 use super::buffer::Window;
-use super::tile::spans;
+
 use super::{Buffer, Isa};
 use crate::Activations;
 
@@ -21,6 +22,7 @@ use crate::Activations;
 const FEW_TOKENS: usize = 4;
 /// The unit in which rows are shared out; a multiple of every panel width.
 const ROW_UNIT: usize = 64;
+const ROWS_PER_BATCH_TASK: usize = 3 * ROW_UNIT;
 /// Twice the E2M1 values, which makes them integers.
 const DOUBLED_ELEMENTS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
@@ -29,6 +31,8 @@ struct Share<'a> {
     weight: &'a Tensor,
     rows: Range<usize>,
     tokens: Range<usize>,
+    /// Whether to stream the weight once for each token.
+    few: bool,
     /// `tokens × rows`.
     out: Window<'a>,
 }
@@ -39,36 +43,33 @@ enum Route {
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
     Fp4Single(Layout),
+    MxSingle,
     Q8Single,
-    Fp4Batch(Layout),
+    IntBatch,
 }
 
 impl Route {
-    fn choose(isa: Isa, activations: Activations, tokens: usize, weight: &Tensor) -> Self {
-        let integer = isa.has_int_kernels() && weight.columns().is_multiple_of(fp4::BLOCK);
+    fn choose(isa: Isa, activations: Activations, few: bool, weight: &Tensor) -> Self {
+        let columns = weight.columns();
         match weight.encoding() {
+            // FP8 is a source's type, which no runtime multiplies with int8.
+            Encoding::Fp8 { .. } => Self::Float,
             encoding if encoding.is_float() || activations == Activations::F32 => Self::Float,
-            Encoding::Nvfp4(layout) if integer && tokens <= FEW_TOKENS => Self::Fp4Single(layout),
-            Encoding::Nvfp4(layout) if integer => Self::Fp4Batch(layout),
-            Encoding::Q8_0 if integer && tokens <= FEW_TOKENS => Self::Q8Single,
+            _ if !isa.has_int_kernels() || !columns.is_multiple_of(fp4::BLOCK) => Self::RoundedFloat,
+            Encoding::Nvfp4(layout) if few => Self::Fp4Single(layout),
+            Encoding::Mxfp4 if few && columns.is_multiple_of(128) => Self::MxSingle,
+            Encoding::Q8_0 if few => Self::Q8Single,
+            Encoding::Nvfp4(_) | Encoding::Mxfp4 if !few => Self::IntBatch,
+            Encoding::Q8_0 if isa.has_wide_byte_sums() => Self::IntBatch,
             _ => Self::RoundedFloat,
         }
     }
 }
 
-/// How many rows and tokens one task takes.
-fn task_size(tokens: usize, columns: usize, rows: &[usize]) -> (usize, usize) {
-    let threads = rayon::current_num_threads();
-    if tokens <= FEW_TOKENS {
-        // Long runs stream best, but each thread needs a few to even out the finish.
-        let even = rows.iter().sum::<usize>().div_ceil(4 * threads);
-        return (even.min((1 << 20) / columns).max(1).next_multiple_of(8), tokens);
-    }
-    let rows_per_task = 3 * ROW_UNIT;
-    let row_tasks: usize = rows.iter().map(|rows| rows.div_ceil(rows_per_task)).sum();
-    // Each cut of the tokens unpacks the weights again, so cut only to keep the threads even.
-    let cuts = if row_tasks >= 6 * threads { 1 } else { threads.max(2 * threads / row_tasks) };
-    (rows_per_task, tokens.div_ceil(cuts).next_multiple_of(int8_batch::TOKEN_TILE).min(2048))
+/// Long runs stream best, but each thread needs a few to even out the finish.
+fn rows_per_streaming_task(rows: usize, columns: usize) -> usize {
+    let even = rows.div_ceil(4 * rayon::current_num_threads());
+    even.min((1 << 20) / columns).max(1).next_multiple_of(8)
 }
 
 pub fn multiply<const N: usize>(
@@ -77,38 +78,66 @@ pub fn multiply<const N: usize>(
     x: &Buffer,
     weights: [&Tensor; N],
 ) -> [Buffer; N] {
-    assert!(weights.iter().all(|weight| weight.columns() == x.columns()));
-    let routes = weights.map(|weight| Route::choose(isa, activations, x.rows(), weight));
-    let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
-    let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
-    let fp4_single =
-        needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
-    let q8_single = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
-    let fp4_batch =
-        needs(|route| matches!(route, Route::Fp4Batch(_))).then(|| int8_batch::Input::new(isa, x));
+    let (tokens, rows, threads) = (x.rows(), weights.map(Tensor::rows), rayon::current_num_threads());
+    let few = tokens <= FEW_TOKENS;
+    let (rows_per_task, tokens_per_task) = if few {
+        (rows_per_streaming_task(rows.iter().sum(), x.columns()), FEW_TOKENS)
+    } else {
+        let row_tasks: usize = rows.iter().map(|rows| rows.div_ceil(ROWS_PER_BATCH_TASK)).sum();
+        // Each cut of the tokens unpacks the weights again, so cut only to keep the threads even.
+        let cuts = if row_tasks >= 6 * threads { 1 } else { threads.max(2 * threads / row_tasks) };
+        (ROWS_PER_BATCH_TASK, tokens.div_ceil(cuts).next_multiple_of(int8_batch::TOKEN_TILE).min(2048))
+    };
+    let part = |index: usize| (index * tokens_per_task..tokens.min((index + 1) * tokens_per_task), weights);
+    Parts { count: tokens.div_ceil(tokens_per_task), part, few, rows_per_task }.multiply(isa, activations, x)
+}
 
-    let (rows_per_task, tokens_per_task) = task_size(x.rows(), x.columns(), &weights.map(Tensor::rows));
-    let mut tasks = Vec::new();
-    for tokens in spans(0..x.rows(), tokens_per_task) {
-        for (index, weight) in weights.iter().enumerate() {
-            tasks.extend(spans(0..weight.rows(), rows_per_task).map(|rows| (index, rows, tokens.clone())));
-        }
+/// Disjoint runs of tokens, each with its weights. Every part's weights have the same types and shapes.
+struct Parts<F> {
+    count: usize,
+    part: F,
+    few: bool,
+    rows_per_task: usize,
+}
+
+impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync> Parts<F> {
+    fn multiply(self, isa: Isa, activations: Activations, x: &Buffer) -> [Buffer; N] {
+        let (Self { count, few, rows_per_task, .. }, first) = (&self, (self.part)(0).1);
+        let routes = first.map(|weight| Route::choose(isa, activations, *few, weight));
+        let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
+        let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
+        let fp4 =
+            needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
+        let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
+        let q8 = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
+        let batch = needs(|route| *route == Route::IntBatch).then(|| int8_batch::Input::new(isa, x));
+
+        let row_tasks = first.map(|weight| weight.rows().div_ceil(*rows_per_task));
+        let tasks_per_part: usize = row_tasks.iter().sum();
+        let mut results = first.map(|weight| Buffer::new(x.rows(), weight.rows()));
+        let outs = results.each_mut().map(Buffer::share);
+        (0..count * tasks_per_part).into_par_iter().with_max_len(1).for_each(|task| {
+            let ((tokens, weights), mut task, mut index) =
+                ((self.part)(task / tasks_per_part), task % tasks_per_part, 0);
+            while task >= row_tasks[index] {
+                (task, index) = (task - row_tasks[index], index + 1);
+            }
+            let weight = weights[index];
+            assert!(weight.columns() == x.columns() && weight.encoding() == first[index].encoding());
+            let rows = task * rows_per_task..weight.rows().min((task + 1) * rows_per_task);
+            // SAFETY: the tasks partition each result into rectangles.
+            let out = unsafe { outs[index].window(tokens.clone(), rows.clone()) };
+            let share = Share { weight, rows, tokens, few: *few, out };
+            const PREPARED: &str = "every route's input is prepared";
+            match routes[index] {
+                Route::Float => float::multiply(isa, x, share),
+                Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), share),
+                Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
+                Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
+                Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),
+                Route::IntBatch => batch.as_ref().expect(PREPARED).multiply(isa, share),
+            }
+        });
+        results
     }
-
-    let mut results = weights.map(|weight| Buffer::new(x.rows(), weight.rows()));
-    let outs = results.each_mut().map(Buffer::share);
-    tasks.into_par_iter().with_max_len(1).for_each(|(index, rows, tokens)| {
-        // SAFETY: the tasks partition each result into rectangles.
-        let out = unsafe { outs[index].window(tokens.clone(), rows.clone()) };
-        let share = Share { weight: weights[index], rows, tokens, out };
-        const PREPARED: &str = "every route's input is prepared";
-        match routes[index] {
-            Route::Float => float::multiply(isa, x, share),
-            Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), share),
-            Route::Fp4Single(layout) => fp4_single.as_ref().expect(PREPARED).multiply(isa, layout, share),
-            Route::Q8Single => q8_single.as_ref().expect(PREPARED).multiply(isa, share),
-            Route::Fp4Batch(layout) => fp4_batch.as_ref().expect(PREPARED).multiply(isa, layout, share),
-        }
-    });
-    results
 }

@@ -1,5 +1,6 @@
 //! Loads one vector of weights straight from each stored type.
 
+use denforge_formats::scaled::{MX_BLOCK, MX_BLOCK_BYTES, e8m0};
 use denforge_formats::{Layout, Q8_BLOCK, Q8_BLOCK_BYTES, fp4};
 
 use crate::cpu::simd::Simd;
@@ -44,6 +45,10 @@ stored! {
         let block = row.add(column / Q8_BLOCK * Q8_BLOCK_BYTES);
         let scale = simd.splat_f16(block.cast::<u16>().read_unaligned());
         simd.mul(simd.load_i8(block.add(2 + column % Q8_BLOCK)), scale)
+    };
+    Mxfp4, 34, |simd, row, column| {
+        let block = row.add(column / MX_BLOCK * MX_BLOCK_BYTES);
+        simd.mul(simd.load_nibbles(block.add(1 + column % 16), column % MX_BLOCK >= 16), simd.splat(e8m0(*block)))
     };
     Fp4Blocks, 36, |simd, row, column| load_fp4(simd, Layout::Blocks, row, column);
     Fp4TilesS, 40, |simd, row, column| load_fp4(simd, Layout::TilesS, row, column);

@@ -38,6 +38,7 @@ impl Simd for Avx2 {
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn relu(a: __m256) -> __m256 { _mm256_max_ps(_mm256_setzero_ps(), a) }
         fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch_far(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
@@ -75,9 +76,11 @@ impl Simd for Avx2 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }
 
-        unsafe fn load_fp4(group: *const u8, first: usize) -> __m256 {
-            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(group.cast()));
-            let codes = if first == 0 { bytes } else { _mm256_srli_epi32::<4>(bytes) };
+        unsafe fn load_fp4(group: *const u8, first: usize) -> __m256 { Avx2(()).load_nibbles(group, first != 0) }
+
+        unsafe fn load_nibbles(from: *const u8, high: bool) -> __m256 {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+            let codes = if high { _mm256_srli_epi32::<4>(bytes) } else { bytes };
             let magnitudes = _mm256_permutevar8x32_ps(_mm256_loadu_ps(fp4::ELEMENTS.as_ptr()), codes);
             let signs = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes)), _mm256_set1_ps(-0.0));
             _mm256_or_ps(magnitudes, signs)
@@ -97,6 +100,13 @@ impl IntSimd for Avx2 {
         unsafe fn load_ints(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         unsafe fn store_ints(to: *mut u8, a: __m256i) { _mm256_storeu_si256(to.cast(), a) }
         unsafe fn load_runs(from: [*const u8; 2]) -> __m256i { _mm256_loadu_si256(from[0].cast()) }
+
+        // Block `b`'s scale is byte `b` of the `b`th sixteen, where a shuffle can reach it.
+        unsafe fn load_mx_blocks(from: *const u8) -> (__m256i, __m256) {
+            let picks = _mm256_set_m128i(_mm_set1_epi32(0x0180_8080), _mm_set1_epi32(0x0080_8080));
+            let exponents = _mm256_shuffle_epi8(_mm256_loadu_si256(from.cast()), picks);
+            (_mm256_loadu2_m128i(from.add(18).cast(), from.add(1).cast()), _mm256_castsi256_ps(_mm256_srli_epi32::<1>(exponents)))
+        }
 
         fn lookup_nibbles(bytes: __m256i, table: &[i8; 16]) -> [__m256i; 2] {
             let (table, mask) = (_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), _mm256_set1_epi8(0xF));

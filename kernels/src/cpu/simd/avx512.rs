@@ -55,6 +55,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn relu(a: __m512) -> __m512 { _mm512_max_ps(_mm512_setzero_ps(), a) }
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn splat_f16(bits: u16) -> __m512 { _mm512_cvtph_ps(_mm256_set1_epi16(bits as i16)) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -93,6 +94,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
         }
 
+        unsafe fn load_nibbles(from: *const u8, high: bool) -> __m512 {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            let codes = if high { _mm512_srli_epi32::<4>(bytes) } else { bytes };
+            _mm512_permutexvar_ps(codes, _mm512_loadu_ps(fp4::ELEMENTS.as_ptr()))
+        }
+
         unsafe fn load_fp4(group: *const u8, _first: usize) -> __m512 {
             let bytes = _mm512_cvtepu8_epi32(_mm_set1_epi64x(group.cast::<i64>().read_unaligned()));
             let codes = _mm512_mask_srli_epi32::<4>(bytes, 0xFF00, bytes);
@@ -114,6 +121,16 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
         unsafe fn load_runs(from: [*const u8; 2]) -> __m512i {
             let first = _mm512_castsi256_si512(_mm256_loadu_si256(from[0].cast()));
             _mm512_inserti64x4::<1>(first, _mm256_loadu_si256(from[1].cast()))
+        }
+
+        // Block `b`'s scale is byte `b` of the `b`th sixteen, where a shuffle can reach it.
+        unsafe fn load_mx_blocks(from: *const u8) -> (__m512i, __m512) {
+            let front = _mm256_loadu2_m128i(from.add(18).cast(), from.add(1).cast());
+            let back = _mm256_loadu2_m128i(from.add(52).cast(), from.add(35).cast());
+            let picks = _mm512_slli_epi32::<24>(_mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3));
+            let exponents = _mm512_maskz_shuffle_epi8(0x8888_8888_8888_8888, _mm512_loadu_si512(from.cast()), picks);
+            let elements = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(front), back);
+            (elements, _mm512_castsi512_ps(_mm512_srli_epi32::<1>(exponents)))
         }
 
         fn move_signs(a: __m512i, b: __m512i) -> [__m512i; 2] {

@@ -29,6 +29,8 @@ pub trait Simd: Copy {
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     fn sum(self, a: Self::Floats) -> f32;
+    /// Keeps NaN.
+    fn relu(self, a: Self::Floats) -> Self::Floats;
     /// Transposes the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::Floats; MAX_LANES]);
     fn splat_f16(self, bits: u16) -> Self::Floats;
@@ -44,6 +46,8 @@ pub trait Simd: Copy {
     unsafe fn load_i8(self, from: *const u8) -> Self::Floats;
     /// The E2M1 values of an 8-byte NVFP4 group, from element `first` on (0, or 8 with 8 lanes).
     unsafe fn load_fp4(self, group: *const u8, first: usize) -> Self::Floats;
+    /// The E2M1 values in the low or the high nibbles of `LANES` bytes.
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Self::Floats;
 }
 
 /// Byte arithmetic for int8 activations. A vector is `4 * LANES` bytes: one run of 32, or two.
@@ -69,6 +73,8 @@ pub trait IntSimd: Simd {
     unsafe fn store_ints(self, to: *mut u8, a: Self::Ints);
     /// 32 bytes from each of the first `RUNS` pointers.
     unsafe fn load_runs(self, from: [*const u8; 2]) -> Self::Ints;
+    /// The elements of `2 * RUNS` MXFP4 blocks, and each block's scale in four lanes.
+    unsafe fn load_mx_blocks(self, from: *const u8) -> (Self::Ints, Self::Floats);
 }
 
 /// Work that is generic over the vector type. `run` must be `#[inline(always)]`.
@@ -150,6 +156,14 @@ impl Isa {
 
     pub(crate) fn has_int_kernels(self) -> bool {
         !matches!(self.0, Level::Portable)
+    }
+
+    /// Whether `dot_bytes` sums in 32 bits, and so takes any bytes.
+    pub(crate) fn has_wide_byte_sums(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return matches!(self.0, Level::Avx512Vnni(_));
+        #[cfg(not(target_arch = "x86_64"))]
+        false
     }
 
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]

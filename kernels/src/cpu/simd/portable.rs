@@ -92,7 +92,18 @@ impl Simd for Portable {
     #[inline(always)]
     unsafe fn load_fp4(self, group: *const u8, first: usize) -> Floats {
         // SAFETY: the caller vouches for the group's eight bytes.
-        unsafe { group.cast::<[u8; 8]>().read() }
-            .map(|byte| fp4::ELEMENTS[usize::from(byte >> (first / 2) & 0xF)])
+        unsafe { self.load_nibbles(group, first != 0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Floats {
+        // SAFETY: the caller vouches for eight bytes.
+        unsafe { from.cast::<[u8; 8]>().read() }
+            .map(|byte| fp4::ELEMENTS[usize::from(if high { byte >> 4 } else { byte & 0xF })])
+    }
+
+    #[inline(always)]
+    fn relu(self, a: Floats) -> Floats {
+        a.map(|value| if value < 0.0 { 0.0 } else { value })
     }
 }
