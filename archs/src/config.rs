@@ -1,16 +1,22 @@
-//! Typed access to config.json and to a file's hyperparameters, with errors that name the key.
+//! Typed access to config.json, with errors that name the key.
 
-use denforge_formats::{Metadata, Result, bail, ensure, invalid};
+use denforge_formats::{Result, ensure, invalid};
+use denforge_kernels::HeadShape;
 use serde_json::Value;
 
 /// Far above any real size, and small enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 26;
+pub const MAX_SIZE: usize = 1 << 26;
+pub const MAX_HEAD_DIM: usize = 4096;
+pub const MAX_EXPERTS: usize = 4096;
+const MAX_LAYERS: usize = 4096;
 
 /// A JSON object in which `null` means absent.
 #[derive(Clone, Copy)]
 pub struct Config<'a>(&'a Value);
 
 impl<'a> Config<'a> {
+    pub const EMPTY: Self = Self(&Value::Null);
+
     pub fn new(json: &'a Value) -> Self {
         Self(json)
     }
@@ -39,6 +45,47 @@ impl<'a> Config<'a> {
 
     pub fn required_size(self, key: &str) -> Result<usize> {
         self.size(key)?.ok_or_else(|| missing(key))
+    }
+
+    /// As [`Self::size`], but zero is allowed.
+    pub fn count(self, key: &str) -> Result<Option<usize>> {
+        if self.0[key].as_f64() == Some(0.0) { Ok(Some(0)) } else { self.size(key) }
+    }
+
+    /// The size under the first of its spellings that is there.
+    pub fn first_size(self, keys: &[&str]) -> Result<Option<usize>> {
+        keys.iter().find_map(|key| self.size(key).transpose()).transpose()
+    }
+
+    pub fn required_first_size(self, keys: &[&str]) -> Result<usize> {
+        self.first_size(keys)?.ok_or_else(|| missing(keys[0]))
+    }
+
+    pub fn number(self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number that is not negative", |value| {
+            value.as_f64().filter(|number| (0.0..=MAX_SIZE as f64).contains(number))
+        })
+    }
+
+    pub fn list(self, key: &str) -> Result<Option<&'a [Value]>> {
+        self.read(key, "a list", |value| value.as_array().map(Vec::as_slice))
+    }
+
+    /// What the named option stands for.
+    pub fn choice<T: Copy>(self, key: &str, options: &[(&str, T)]) -> Result<Option<T>> {
+        self.read(key, &one_of(options), |value| pick(value, options))
+    }
+
+    pub fn per_layer<T: Copy>(
+        self,
+        key: &str,
+        layers: usize,
+        options: &[(&str, T)],
+    ) -> Result<Option<Vec<T>>> {
+        let expected = format!("a list of {} for each of the {layers} layers", one_of(options));
+        self.read(key, &expected, |value| {
+            value.as_array()?.get(..layers)?.iter().map(|item| pick(item, options)).collect()
+        })
     }
 
     pub fn positive(self, key: &str) -> Result<Option<f32>> {
@@ -82,52 +129,52 @@ impl<'a> Config<'a> {
         keys.try_for_each(|key| if known.contains(&key.as_str()) { Ok(()) } else { self.only(key, &[]) })
     }
 
-    pub fn architecture_name(self) -> Result<&'a str> {
-        match (self.0["architectures"][0].as_str(), self.text("model_type")?) {
-            (Some(name), _) | (None, Some(name)) => Ok(name),
-            (None, None) => bail!("it names no architecture; add `architectures` or `model_type`"),
-        }
+    pub fn architecture_name(self) -> Result<Option<&'a str>> {
+        Ok(self.0["architectures"][0].as_str().or(self.text("model_type")?))
     }
+}
+
+fn one_of<T>(options: &[(&str, T)]) -> String {
+    options.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" or ")
+}
+
+fn pick<T: Copy>(value: &Value, options: &[(&str, T)]) -> Option<T> {
+    options.iter().find(|(name, _)| value == name).map(|&(_, option)| option)
 }
 
 fn missing(key: &str) -> denforge_formats::Error {
     invalid!("{key} is missing; add it")
 }
 
-fn is_positive(number: &f32) -> bool {
+pub fn is_positive(number: &f32) -> bool {
     number.is_finite() && *number > 0.0
 }
 
-/// The metadata keys under one architecture's name.
-#[derive(Clone, Copy)]
-pub struct Keys<'a> {
-    pub metadata: &'a Metadata,
-    pub architecture: &'a str,
+pub fn layer_count(layers: usize) -> Result<usize> {
+    ensure!(layers <= MAX_LAYERS, "{layers} layers are over the limit of {MAX_LAYERS}");
+    Ok(layers)
 }
 
-impl<'a> Keys<'a> {
-    pub fn full(self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
-    }
+pub fn check_experts(experts: usize, used: usize) -> Result<()> {
+    ensure!(experts <= MAX_EXPERTS, "{experts} experts are over the limit of {MAX_EXPERTS}");
+    ensure!(used <= experts, "each token uses {used} experts, but there are only {experts}");
+    Ok(())
+}
 
-    /// Zero means absent, here and in [`Self::positive`], as in llama.cpp.
-    pub fn size(self, key: &str) -> Result<Option<usize>> {
-        let size = self.metadata.get::<u32>(&self.full(key))?.unwrap_or(0) as usize;
-        ensure!(size <= MAX_SIZE, "{} is {size}, which is impossibly large", self.full(key));
-        Ok((size > 0).then_some(size))
-    }
-
-    pub fn required_size(self, key: &str) -> Result<usize> {
-        self.size(key)?.ok_or_else(|| invalid!("{} is missing or zero", self.full(key)))
-    }
-
-    pub fn positive(self, key: &str) -> Result<Option<f32>> {
-        let number = self.metadata.get::<f32>(&self.full(key))?.filter(|&number| number != 0.0);
-        ensure!(number.as_ref().is_none_or(is_positive), "{} is not a positive number", self.full(key));
-        Ok(number)
-    }
-
-    pub fn text(self, key: &str) -> Result<Option<&'a str>> {
-        self.metadata.get(&self.full(key))
-    }
+pub fn head_shape(
+    width: usize,
+    heads: usize,
+    kv_heads: Option<usize>,
+    head_dim: Option<usize>,
+) -> Result<HeadShape> {
+    let (kv_heads, head_dim) = (kv_heads.unwrap_or(heads), head_dim.unwrap_or(width / heads));
+    ensure!(
+        heads.is_multiple_of(kv_heads),
+        "{heads} attention heads cannot share {kv_heads} key-value heads evenly"
+    );
+    ensure!(
+        (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(2),
+        "the head size is {head_dim}, but must be even and at most {MAX_HEAD_DIM}"
+    );
+    Ok(HeadShape { heads, kv_heads, head_dim })
 }

@@ -2,18 +2,31 @@
 //! and one line in the registry below.
 
 mod blocks;
+mod checkpoint;
 mod config;
+mod keys;
+mod loader;
 mod pass;
 mod registry;
 mod rope;
+mod state;
 mod table;
 
-pub use pass::{Batch, Flow, Halt, Pass, Stage, State, Tapped};
+pub use checkpoint::Checkpoint;
+pub use denforge_kernels::Batch;
+pub use pass::{Flow, Halt, Pass, Stage, Tapped};
 pub use registry::{Arch, Dimensions};
-pub use table::{Origin, Role, TensorSpec};
-
-mod llama;
+pub use state::{Few, Snapshot, State};
+pub use table::{Role, TensorSpec};
 
 registry::architectures! {
     llama::Llama,
+    cohere2moe::Cohere2Moe,
+    deepseek4::DeepSeek4,
+    mamba2::Mamba2,
 }
+
+mod cohere2moe;
+mod deepseek4;
+mod llama;
+mod mamba2;

@@ -1,38 +1,10 @@
 //! What a stage sees while it runs: the device, the batch, and the tap that calibration listens on.
 
 use denforge_formats::{Error, Result};
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Batch, Routes};
 
-use crate::blocks::Linear;
-
-/// The rows of a forward pass: runs of tokens from one or more sequences, one after another.
-#[derive(Clone, Default)]
-pub struct Batch {
-    pub tokens: Vec<u32>,
-    pub positions: Vec<u32>,
-    /// How many rows each sequence has.
-    pub lengths: Vec<usize>,
-}
-
-impl Batch {
-    pub fn push(&mut self, tokens: &[u32], first_position: usize) {
-        self.tokens.extend(tokens);
-        self.positions
-            .extend((first_position..first_position + tokens.len()).map(|position| position as u32));
-        self.lengths.push(tokens.len());
-    }
-}
-
-/// What one stage remembers of one sequence.
-pub struct State<B: Backend> {
-    pub(crate) kv: Option<B::KvCache>,
-}
-
-impl<B: Backend> Default for State<B> {
-    fn default() -> Self {
-        Self { kv: None }
-    }
-}
+use crate::State;
+use crate::blocks::{Linear, Stack};
 
 /// Why a stage returned early.
 pub enum Halt {
@@ -51,6 +23,11 @@ pub type Flow<T> = Result<T, Halt>;
 
 /// A slice of a model that can be loaded, run on every token and dropped.
 pub trait Stage<B: Backend>: Sync {
+    /// What a new sequence starts from, with room for `planned` tokens. It grows past them.
+    fn state(&self, _backend: &B, _planned: usize) -> Result<State<B>> {
+        Ok(State::default())
+    }
+
     /// `states` has one entry for each sequence of the batch. The first stage ignores `x`.
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf>;
 }
@@ -60,6 +37,8 @@ pub struct Tapped<B: Backend> {
     pub input: B::Buf,
     /// The residual stream just before, if the layer adds to it.
     pub stream: Option<B::Buf>,
+    /// Where each token went, if the layer is a stack of experts.
+    pub routes: Option<Routes<B::Buf>>,
 }
 
 pub struct Pass<'a, B: Backend> {
@@ -81,7 +60,8 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// Runs a stage on every sequence from its start. `None` means that the tap halted it.
     pub fn run_fresh(&mut self, stage: &dyn Stage<B>, x: B::Buf) -> Result<Option<B::Buf>> {
-        let mut states: Vec<State<B>> = self.batch.lengths.iter().map(|_| State::default()).collect();
+        let states = self.batch.lengths.iter().map(|&length| stage.state(self.backend, length));
+        let mut states = states.collect::<Result<Vec<_>>>()?;
         match stage.forward(self, x, &mut states.iter_mut().collect::<Vec<_>>()) {
             Ok(out) => Ok(Some(out)),
             Err(Halt::Tapped) => Ok(None),
@@ -89,13 +69,20 @@ impl<'a, B: Backend> Pass<'a, B> {
         }
     }
 
-    fn listen(&mut self, layers: &[&Linear<B>], input: &B::Buf, stream: Option<&B::Buf>) -> Flow<()> {
-        let Some((_, halt)) = self.tap.filter(|(wanted, _)| layers.iter().any(|layer| layer.name == *wanted))
-        else {
-            return Ok(());
+    fn listen(
+        &mut self,
+        weights: &[&str],
+        input: &B::Buf,
+        stream: Option<&B::Buf>,
+        routes: Option<&Routes<B::Buf>>,
+    ) -> Flow<()> {
+        let Some((_, halt)) = self.tap.filter(|(wanted, _)| weights.contains(wanted)) else { return Ok(()) };
+        let copy = |x| self.backend.copy(x);
+        let routes = match routes {
+            Some(routes) => Some(Routes { experts: copy(&routes.experts)?, weights: copy(&routes.weights)? }),
+            None => None,
         };
-        let stream = stream.map(|stream| self.backend.copy(stream)).transpose()?;
-        self.tapped = Some(Tapped { input: self.backend.copy(input)?, stream });
+        self.tapped = Some(Tapped { input: copy(input)?, stream: stream.map(copy).transpose()?, routes });
         if halt { Err(Halt::Tapped) } else { Ok(()) }
     }
 
@@ -103,7 +90,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         let mut outputs = self.backend.matmul(x, layers.map(|layer| &layer.weight))?;
         for (output, layer) in outputs.iter_mut().zip(layers) {
             if let Some(bias) = &layer.bias {
-                self.backend.add(output, bias)?;
+                self.backend.add(output, bias, 1.0)?;
             }
         }
         Ok(outputs)
@@ -115,15 +102,31 @@ impl<'a, B: Backend> Pass<'a, B> {
         x: &B::Buf,
         layers: [&Linear<B>; N],
     ) -> Flow<[B::Buf; N]> {
-        self.listen(&layers, x, None)?;
+        self.listen(&layers.map(|layer| &*layer.name), x, None, None)?;
         Ok(self.multiply(x, layers)?)
+    }
+
+    /// Applies each token's experts, giving a row for each slot.
+    pub(crate) fn project_routed<const N: usize>(
+        &mut self,
+        x: &B::Buf,
+        routes: &Routes<B::Buf>,
+        stacks: [&Stack<B>; N],
+    ) -> Flow<[B::Buf; N]> {
+        self.listen(&stacks.map(|stack| &*stack.name), x, None, Some(routes))?;
+        Ok(self.backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights))?)
+    }
+
+    pub(crate) fn project_grouped(&mut self, x: &B::Buf, stack: &Stack<B>) -> Flow<B::Buf> {
+        self.listen(&[&stack.name], x, None, None)?;
+        Ok(self.backend.grouped_matmul(x, &stack.weights)?)
     }
 
     /// Applies a linear layer and adds the result to the residual stream.
     pub(crate) fn project_into(&mut self, mut stream: B::Buf, x: &B::Buf, layer: &Linear<B>) -> Flow<B::Buf> {
-        self.listen(&[layer], x, Some(&stream))?;
+        self.listen(&[&layer.name], x, Some(&stream), None)?;
         let [update] = self.multiply(x, [layer])?;
-        self.backend.add(&mut stream, &update)?;
+        self.backend.add(&mut stream, &update, 1.0)?;
         Ok(stream)
     }
 }

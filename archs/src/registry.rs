@@ -1,11 +1,10 @@
 //! What an architecture provides, and the macro that gathers them into one type.
 
-use denforge_formats::safetensors::Shards;
 use denforge_formats::{Container, Metadata, Result, Source};
 use denforge_kernels::Backend;
 
 use crate::config::Config;
-use crate::{Stage, TensorSpec};
+use crate::{Checkpoint, Stage, TensorSpec};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -14,20 +13,38 @@ pub struct Dimensions {
     pub context: usize,
     /// Values for each token that pass from stage to stage.
     pub stream_width: usize,
-    /// Values that each token adds to a sequence's state, over all stages.
-    pub state_per_token: usize,
 }
 
 pub trait Arch: Sync {
     fn dimensions(&self) -> Dimensions;
+    /// Values that a sequence of so many tokens keeps, over all stages.
+    fn state_floats(&self, tokens: usize) -> usize;
     /// The hyperparameters under their GGUF keys. Models that compute the same give the same keys.
     fn metadata(&self) -> Metadata;
+    /// The same keys, counting the draft blocks that the file carries.
+    fn file_metadata(&self) -> Metadata {
+        self.metadata()
+    }
+    /// Why llama.cpp would not compute this model from a GGUF.
+    fn gguf_obstacle(&self) -> Option<String> {
+        None
+    }
     /// Every tensor, in the order of the stages.
     fn tensors(&self) -> Vec<TensorSpec>;
     /// The first stage embeds tokens and the last gives logits.
     fn stage_names(&self) -> Vec<String>;
     /// Why a checkpoint's tensor that is not in the table may be left out.
     fn drop_rule(&self, source_name: &str) -> Option<&'static str>;
+    /// Whether a file may hold this tensor, which is not in the table.
+    fn tolerates(&self, _name: &str) -> bool {
+        false
+    }
+}
+
+/// The embedding, a stage for each of every block's `parts`, and the head.
+pub(crate) fn stage_names(layers: usize, parts: &[&str]) -> Vec<String> {
+    let blocks = (0..layers).flat_map(|layer| parts.iter().map(move |part| format!("blk.{layer}{part}")));
+    ["token_embd".to_owned()].into_iter().chain(blocks).chain(["output".to_owned()]).collect()
 }
 
 /// The half of an architecture that cannot be behind `dyn`.
@@ -36,7 +53,15 @@ pub(crate) trait Build: Arch + Sized {
     /// Its `architectures` and `model_type` values in config.json.
     const CONFIG_NAMES: &[&str];
 
-    fn from_checkpoint(config: Config, shards: &Shards) -> Result<Self>;
+    /// Whether a config that has none of those names is this architecture's all the same.
+    fn claims_unnamed(_config: Config) -> bool {
+        false
+    }
+    /// The table's spelling of a checkpoint's tensor name.
+    fn respell(name: &str) -> String {
+        name.to_owned()
+    }
+    fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self>;
     fn from_container(container: &Container) -> Result<Self>;
     fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>>;
 }
@@ -60,17 +85,23 @@ macro_rules! architectures {
 
             /// Refuses an unknown architecture from the config alone, before any weights are fetched.
             pub fn recognise(config: &serde_json::Value) -> Result<&'static str> {
-                let name = config::Config::new(config).architecture_name()?;
-                $(if $module::$name::CONFIG_NAMES.contains(&name) {
+                let config = config::Config::new(config);
+                let name = config.architecture_name()?;
+                $(if name.is_some_and(|name| $module::$name::CONFIG_NAMES.contains(&name)) || $module::$name::claims_unnamed(config) {
                     return Ok($module::$name::GGUF_NAME);
                 })*
-                bail!("the architecture {name} is not supported; use one of {}", [$($module::$name::CONFIG_NAMES[0]),*].join(", "))
+                let known = [$($module::$name::CONFIG_NAMES[0]),*].join(", ");
+                match name {
+                    Some(name) => bail!("the architecture {name} is not supported; use one of {known}"),
+                    None => bail!("it names no architecture; add `architectures`, with one of {known}"),
+                }
             }
 
-            pub fn from_checkpoint(config: &serde_json::Value, shards: &Shards) -> Result<Self> {
+            pub fn from_checkpoint(config: &serde_json::Value, shards: Shards) -> Result<(Self, Checkpoint)> {
                 let (name, config) = (Self::recognise(config)?, config::Config::new(config));
                 $(if name == $module::$name::GGUF_NAME {
-                    return $module::$name::from_checkpoint(config, shards).map(Variant::$name).map(Self);
+                    let checkpoint = Checkpoint::new(shards, $module::$name::respell)?;
+                    return Ok((Self(Variant::$name($module::$name::from_checkpoint(config, &checkpoint)?)), checkpoint));
                 })*
                 unreachable!("recognise returns a registered name")
             }

@@ -5,13 +5,14 @@ use std::f64::consts::TAU;
 use denforge_formats::{Context, Metadata, Result, Source, bail, ensure};
 use denforge_kernels::Rope;
 
-use crate::config::{Config, Keys};
+use crate::config::Config;
+use crate::keys::Keys;
 
 /// A divisor for each frequency.
 pub const DIVISORS_TENSOR: &str = "rope_freqs.weight";
 const DEFAULT_BASE: f32 = 10_000.0;
 /// The YaRN ramp that llama.cpp uses, whatever the file says.
-const STANDARD_RAMP: Ramp = Ramp { beta_fast: 32.0, beta_slow: 1.0, truncate: true };
+pub const STANDARD_RAMP: Ramp = Ramp { beta_fast: 32.0, beta_slow: 1.0, truncate: true };
 
 #[derive(Clone, Copy)]
 enum Scaling {
@@ -21,10 +22,10 @@ enum Scaling {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Ramp {
-    beta_fast: f32,
-    beta_slow: f32,
-    truncate: bool,
+pub struct Ramp {
+    pub beta_fast: f32,
+    pub beta_slow: f32,
+    pub truncate: bool,
 }
 
 pub struct RopeConfig {
@@ -148,7 +149,7 @@ impl RopeConfig {
         let factor =
             keys.positive("rope.scaling.factor")?.or(keys.positive("rope.scale_linear")?).unwrap_or(1.0);
         let original_context = keys.size("rope.scaling.original_context_length")?.unwrap_or(context);
-        let scaling = match keys.text("rope.scaling.type")?.unwrap_or("linear") {
+        let scaling = match keys.get("rope.scaling.type")?.unwrap_or("linear") {
             "none" => Scaling::None,
             "linear" => Scaling::Linear { factor },
             "yarn" => Scaling::Yarn { factor, original_context },
@@ -203,6 +204,20 @@ impl RopeConfig {
         self.blend(factor.into(), |pair| (pair as f64 - low) / (high - low).max(0.001))
     }
 
+    pub fn is_plain(&self) -> bool {
+        matches!(self.scaling, Scaling::None) && self.divisors.is_none()
+    }
+
+    /// Rotates only the last `dimensions` of a head. YaRN, if given, leaves the magnitude alone.
+    pub fn trailing(head_dim: usize, dimensions: usize, base: f32, yarn: Option<(f32, usize, Ramp)>) -> Rope {
+        let plain = Self { dimensions, base, scaling: Scaling::None, attention_factor: 1.0, divisors: None };
+        let divisors =
+            yarn.map(|(factor, original_context, ramp)| plain.yarn_divisors(factor, original_context, ramp));
+        let frequency =
+            |pair| plain.plain_frequency(pair) / divisors.as_ref().map_or(1.0, |divisors| divisors[pair]);
+        Rope { head_dim, frequencies: (0..dimensions / 2).map(frequency).collect(), magnitude: 1.0 }
+    }
+
     pub fn load(&self, source: &dyn Source) -> Result<Rope> {
         let pairs = self.dimensions / 2;
         let (scaled, magnitude) = match self.scaling {
@@ -216,6 +231,6 @@ impl RopeConfig {
             if self.divisors.is_some() { source.tensor(DIVISORS_TENSOR)?.to_f32() } else { vec![1.0; pairs] };
         let frequencies =
             (0..pairs).map(|pair| self.plain_frequency(pair) / scaled[pair] / stored[pair]).collect();
-        Ok(Rope { frequencies, magnitude: magnitude * self.attention_factor })
+        Ok(Rope { head_dim: self.dimensions, frequencies, magnitude: magnitude * self.attention_factor })
     }
 }

@@ -1,31 +1,54 @@
-//! One row of an architecture's tensor table.
+//! An architecture's tensor table, and how each row is read from a checkpoint.
 
-use denforge_formats::safetensors::Shards;
-use denforge_formats::{Result, Tensor, ensure, invalid};
+use denforge_formats::{Context, Encoding, Result, Tensor, TensorInfo, ensure};
+
+use crate::Checkpoint;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Embedding,
     Head,
-    /// Linear layers of one stage with the same `group` read the same input. Groups run in order.
+    /// Layers of one stage with the same `group` read the same input. Groups run in order.
     Linear {
         group: usize,
     },
-    /// Norms, biases and the like: always F32.
+    /// A stack with a matrix for each expert.
+    Experts {
+        group: usize,
+    },
+    /// A matrix whose rows fall into `parts`, each with its own slice of the input.
+    Grouped {
+        group: usize,
+        parts: usize,
+    },
+    /// A matrix that stays in floating point.
+    Precise,
+    /// Norms, biases, routers and the like: F32.
     Float,
+    /// Expert numbers: I32.
+    Lookup {
+        experts: usize,
+    },
 }
 
 /// Where a checkpoint has the tensor.
 #[derive(Clone, Debug)]
-pub enum Origin {
+pub(crate) enum Origin {
     Copied(String),
     /// transformers rotates the two halves of each head; GGUF interleaves them as adjacent pairs.
     InterleavedHeads {
         source: String,
         head_dim: usize,
     },
+    /// One tensor for each expert, whose number replaces the `*`.
+    Stacked(String),
+    /// The same values under this other shape.
+    Reshaped(String, Vec<usize>),
+    /// `-exp` of a vector.
+    NegatedExp(String),
     /// Derived from the config.
     Computed(Vec<f32>),
+    Zeros,
 }
 
 #[derive(Clone, Debug)]
@@ -34,51 +57,179 @@ pub struct TensorSpec {
     pub name: String,
     pub shape: Vec<usize>,
     pub role: Role,
-    pub origin: Origin,
-    /// The first stage that uses it.
+    pub(crate) origin: Origin,
+    /// The first stage that uses it, or [`Self::DRAFT`].
     pub stage: usize,
     /// Whether llama.cpp applies a tensor scale to it.
     pub takes_scale: bool,
 }
 
-impl TensorSpec {
-    pub fn source_name(&self) -> Option<&str> {
-        match &self.origin {
-            Origin::Copied(source) | Origin::InterleavedHeads { source, .. } => Some(source),
-            Origin::Computed(_) => None,
-        }
+/// Gathers specs under the current stage and prefixes.
+#[derive(Default)]
+pub(crate) struct Table {
+    pub specs: Vec<TensorSpec>,
+    stage: usize,
+    prefix: String,
+    source_prefix: String,
+}
+
+impl Table {
+    pub fn enter(&mut self, stage: usize, prefix: &str, source_prefix: &str) {
+        (self.stage, self.prefix, self.source_prefix) = (stage, prefix.to_owned(), source_prefix.to_owned());
     }
 
-    pub fn check_shape(&self, name: &str, tensor: &Tensor) -> Result<()> {
-        let (found, expected) = (tensor.shape(), &self.shape);
+    pub fn source(&self, name: &str) -> String {
+        format!("{}{name}", self.source_prefix)
+    }
+
+    pub fn derive(&mut self, name: &str, origin: Origin, shape: &[usize], role: Role) -> &mut TensorSpec {
+        let takes_scale = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head);
+        let (name, index) = (format!("{}{name}", self.prefix), self.specs.len());
+        self.specs.push(TensorSpec {
+            name,
+            shape: shape.to_vec(),
+            role,
+            origin,
+            stage: self.stage,
+            takes_scale,
+        });
+        &mut self.specs[index]
+    }
+
+    pub fn copy(&mut self, name: &str, source: &str, shape: &[usize], role: Role) -> &mut TensorSpec {
+        let origin = if matches!(role, Role::Experts { .. }) { Origin::Stacked } else { Origin::Copied };
+        self.derive(name, origin(self.source(source)), shape, role)
+    }
+
+    /// As [`Self::copy`], with `.weight` after both names.
+    pub fn weight(&mut self, stem: &str, source: &str, shape: &[usize], role: Role) -> &mut TensorSpec {
+        self.copy(&format!("{stem}.weight"), &format!("{source}.weight"), shape, role)
+    }
+
+    /// `ffn_{gate,up,down}{suffix}`. `shape` is the gate's, and gate and up are in `group`, down in the next.
+    pub fn feed_forward(&mut self, suffix: &str, sources: [String; 3], shape: &[usize], groups: [usize; 2]) {
+        let role = |group| if shape.len() == 3 { Role::Experts { group } } else { Role::Linear { group } };
+        let (mut down, [gate_source, up_source, down_source]) = (shape.to_vec(), sources);
+        down.swap(shape.len() - 2, shape.len() - 1);
+        self.weight(&format!("ffn_gate{suffix}"), &gate_source, shape, role(groups[0]));
+        self.weight(&format!("ffn_up{suffix}"), &up_source, shape, role(groups[0]));
+        self.weight(&format!("ffn_down{suffix}"), &down_source, &down, role(groups[1]));
+    }
+}
+
+impl TensorSpec {
+    /// The stage of a multi-token prediction block, which the forward pass does not use.
+    pub const DRAFT: usize = usize::MAX;
+
+    /// The pieces in which it is read and written: each matrix of a stack, or else the whole.
+    pub fn parts(&self) -> usize {
+        if matches!(self.role, Role::Experts { .. }) { self.shape[0] } else { 1 }
+    }
+
+    /// ggml does not record leading dimensions of one.
+    pub fn has_shape(&self, shape: &[usize]) -> bool {
+        shape.iter().skip_while(|&&size| size == 1).eq(self.shape.iter().skip_while(|&&size| size == 1))
+    }
+
+    pub fn check_shape(&self, found: &[usize]) -> Result<()> {
+        let (name, expected) = (&self.name, &self.shape);
         ensure!(
-            found == expected,
+            self.has_shape(found),
             "{name} has the shape {found:?} where the hyperparameters give {expected:?}"
         );
         Ok(())
     }
 
-    /// The tensor as the checkpoint stores it, which costs no copy.
-    pub fn stored_in(&self, shards: &Shards) -> Result<Tensor> {
-        match &self.origin {
-            Origin::Computed(values) => Tensor::from_f32(self.shape.clone(), values),
-            Origin::Copied(source) | Origin::InterleavedHeads { source, .. } => {
-                let tensor = shards.get(source)?.ok_or_else(|| invalid!("the tensor {source} is missing"))?;
-                self.check_shape(source, tensor)?;
-                Ok(tensor.clone())
-            }
+    /// Refuses a table of expert numbers that would index outside the experts.
+    pub fn check_lookup(&self, tensor: &Tensor) -> Result<()> {
+        match self.role {
+            Role::Lookup { experts } => check_expert_numbers(tensor, experts).within(&self.name),
+            _ => Ok(()),
         }
     }
 
-    /// The tensor in GGUF's conventions.
-    pub fn load_from(&self, shards: &Shards) -> Result<Tensor> {
-        let stored = self.stored_in(shards)?;
-        Ok(match self.origin {
-            Origin::InterleavedHeads { head_dim, .. } => stored.reordered(|row| {
+    /// The name and shape of one part in a checkpoint.
+    fn source(&self, part: usize) -> Option<(String, &[usize])> {
+        match &self.origin {
+            Origin::Copied(source) | Origin::InterleavedHeads { source, .. } => {
+                Some((source.clone(), &self.shape))
+            }
+            Origin::Stacked(pattern) => Some((pattern.replace('*', &part.to_string()), &self.shape[1..])),
+            Origin::Reshaped(source, shape) => Some((source.clone(), shape)),
+            Origin::NegatedExp(source) => Some((source.clone(), &self.shape[..1])),
+            Origin::Computed(_) | Origin::Zeros => None,
+        }
+    }
+
+    /// Every tensor of the checkpoint that goes into it.
+    pub fn source_names(&self, checkpoint: &Checkpoint) -> Vec<String> {
+        let weights = (0..self.parts()).filter_map(|part| self.source(part)).map(|(name, _)| name);
+        weights.flat_map(|name| [checkpoint.scales_name(&name), Some(name)]).flatten().collect()
+    }
+
+    /// Checks the checkpoint's headers, and gives the type in which it holds the tensor.
+    pub fn info_in(&self, checkpoint: &Checkpoint) -> Result<TensorInfo> {
+        let (is_lookup, mut stored) = (matches!(self.role, Role::Lookup { .. }), None);
+        for (source, expected) in (0..self.parts()).filter_map(|part| self.source(part)) {
+            let TensorInfo { name, encoding, shape, .. } = checkpoint.info(&source)?;
+            ensure!(
+                shape == expected,
+                "{name} has the shape {shape:?} where the hyperparameters give {expected:?}"
+            );
+            let is_weight = !matches!(encoding, Encoding::Other(_));
+            ensure!(
+                if is_lookup { encoding.is_integer() } else { is_weight },
+                "{name} cannot be of the type {encoding}"
+            );
+            let first = *stored.get_or_insert(encoding);
+            ensure!(encoding == first, "{name} is {encoding}, but the first expert of its layer is {first}");
+        }
+        let encoding = match self.origin {
+            _ if is_lookup => Encoding::I32,
+            Origin::NegatedExp(_) => Encoding::F32,
+            _ => stored.unwrap_or(Encoding::F32),
+        };
+        Ok(TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled: false })
+    }
+
+    /// One part, in GGUF's conventions.
+    pub fn load_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
+        let shape = || self.shape.clone();
+        let Some((source, _)) = self.source(part) else {
+            return match &self.origin {
+                Origin::Computed(values) => Tensor::from_f32(shape(), values),
+                _ => Tensor::from_f32(shape(), &vec![0.0; self.shape.iter().product()]),
+            };
+        };
+        let stored = checkpoint.load(&source)?;
+        if let Role::Lookup { experts } = self.role {
+            check_expert_numbers(&stored, experts).within(checkpoint.stored_name(&source))?;
+            let numbers = stored.to_f32().into_iter().flat_map(|number| (number as i32).to_le_bytes());
+            return Tensor::new(Encoding::I32, shape(), numbers.collect::<Vec<u8>>());
+        }
+        match self.origin {
+            Origin::InterleavedHeads { head_dim, .. } => Ok(stored.reordered(|row| {
                 let within = row % head_dim;
                 row - within + within / 2 + within % 2 * (head_dim / 2)
-            }),
-            _ => stored,
-        })
+            })),
+            Origin::Reshaped(..) => stored.reshaped(shape()),
+            Origin::NegatedExp(_) => {
+                Tensor::from_f32(shape(), &stored.to_f32().iter().map(|log| -log.exp()).collect::<Vec<_>>())
+            }
+            _ => Ok(stored),
+        }
     }
+}
+
+pub(crate) fn check_expert_numbers(table: &Tensor, experts: usize) -> Result<()> {
+    ensure!(table.encoding().is_integer(), "it holds expert numbers, so it cannot be {}", table.encoding());
+    let outside =
+        table.to_f32().into_iter().enumerate().find(|(_, number)| !(0.0..experts as f32).contains(number));
+    if let Some((index, number)) = outside {
+        let token = index / table.columns();
+        denforge_formats::bail!(
+            "it sends token {token} to expert {number}, and there are {experts}; get an intact copy"
+        );
+    }
+    Ok(())
 }

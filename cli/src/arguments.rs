@@ -65,6 +65,9 @@ pub enum Command {
     Inspect {
         /// A GGUF, a .den, a checkpoint folder or a Hugging Face id
         file: PathBuf,
+        /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+        #[arg(long, value_name = "SRC")]
+        tokenizer: Option<PathBuf>,
     },
     /// Generate text
     Run(Run),
@@ -97,6 +100,9 @@ pub struct Convert {
     /// The file to write, ending in .gguf or .den
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
+    /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC")]
+    pub tokenizer: Option<PathBuf>,
     /// f32, f16, bf16, q8_0 or nvfp4 [default: nvfp4 for quantize, the source's for convert]
     #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
     pub encoding: Option<Encoding>,
@@ -139,6 +145,10 @@ pub struct Verify {
     /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub reference: Option<PathBuf>,
+    /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC", requires = "reference")]
+    pub tokenizer: Option<PathBuf>,
+
     #[command(flatten)]
     pub gate: Gate,
 }
@@ -147,6 +157,9 @@ pub struct Verify {
 pub struct Run {
     /// A GGUF, a .den, a checkpoint folder or a Hugging Face id
     pub file: PathBuf,
+    /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC")]
+    pub tokenizer: Option<PathBuf>,
     /// The text to continue, or with --chat the user's message
     #[arg(short, long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     pub prompt: String,

@@ -62,7 +62,9 @@ fn execute(arguments: &Arguments, terminal: &Terminal) -> Result<Report> {
         Command::Quantize(options) => commands::write::quantize(&cpu(Activations::F32), options, terminal),
         Command::Convert(options) => commands::write::convert(&cpu(Activations::F32), options, terminal),
         Command::Verify(options) => commands::verify::verify(&cpu(Activations::F32), options, terminal),
-        Command::Inspect { file } => commands::inspect::inspect(file, terminal),
+        Command::Inspect { file, tokenizer } => {
+            commands::inspect::inspect(file, tokenizer.as_deref(), terminal)
+        }
         Command::Run(options) => {
             commands::run::run(&cpu(Activations::Int8), options, !arguments.json, terminal)
         }

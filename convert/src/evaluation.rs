@@ -19,6 +19,15 @@ pub struct GateOptions {
     pub max_kld: Option<f64>,
 }
 
+impl GateOptions {
+    /// An upper bound on the tokens that the gate will take.
+    pub(crate) fn most_tokens(&self) -> usize {
+        const EMBEDDED_TOKENS: usize = 16_384;
+        let in_text = if self.text.is_some() { usize::MAX } else { EMBEDDED_TOKENS };
+        self.windows.unwrap_or(usize::MAX).saturating_mul(self.window.unwrap_or(DEFAULT_WINDOW)).min(in_text)
+    }
+}
+
 pub struct Evaluation {
     pub text: Text,
     windows: Vec<Vec<u32>>,

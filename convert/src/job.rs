@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_formats::{ContainerKind, Context, Result, Source, Tensor, Writer, ensure};
+use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, Tensor, Writer, ensure};
 use denforge_kernels::Backend;
-use denforge_quantize::{CalibrationText, TypeRules, encode, encode_calibrated};
+use denforge_quantize::{CalibrationText, Coverage, TypeRules, encode_calibrated, encode_parts};
 use denforge_runtime::gate::{self, Text, Verdict};
 use denforge_runtime::{Model, Progress};
 
-use crate::{Evaluation, GateOptions, Located, Method, PendingFile, Plan, check_destination};
+use crate::{Evaluation, GateOptions, Located, Method, PendingFile, Plan, check_destination, memory};
 
 pub struct Calibration {
     /// `None` lets the model write its own text.
@@ -26,6 +26,7 @@ pub enum Gate {
 
 pub struct Job {
     pub source: PathBuf,
+    pub tokenizer: Option<PathBuf>,
     pub output: PathBuf,
     pub rules: TypeRules,
     pub calibration: Option<Calibration>,
@@ -39,6 +40,8 @@ pub struct Outcome {
     pub plan: Plan,
     /// The verdict and where the file was put, unless this was a dry run.
     pub written: Option<(Verdict, PathBuf)>,
+    /// One for each calibrated stack of experts.
+    pub coverage: Vec<Coverage>,
 }
 
 impl Job {
@@ -58,8 +61,8 @@ impl Job {
             .map(Text::read)
             .transpose()?;
         let source = Located::find(&self.source, progress)?;
-        let model = source.open()?;
-        self.check_output(model.weight_files())?;
+        let model = source.open_with(self.tokenizer.as_deref(), progress)?;
+        self.check_output(&[model.weight_files(), std::slice::from_ref(&model.tokenizer_path)].concat())?;
 
         let calibration = self.calibration.as_ref().map(|calibration| {
             (
@@ -68,25 +71,45 @@ impl Job {
             )
         });
         let described = calibration.as_ref().map(|(text, tokens)| describe(text, *tokens));
-        let (plan, writer) = Plan::new(&source, &model, container, &self.rules, described.as_deref())?;
-        model.tokenizer_warnings()?.iter().take(3).for_each(|warning| progress.warn(warning));
+        let metadata = self.metadata(&model, progress)?;
+        let (mut plan, writer) =
+            Plan::new(&source, &model, container, &self.rules, described.as_deref(), metadata)?;
+        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
+        let calibration = calibration.filter(|_| plan.method == Some(Method::Best));
+        let (gate_tokens, calibration_tokens) =
+            (self.gate_options.most_tokens(), calibration.as_ref().map(|given| given.1));
+        plan.peak_memory = memory::estimate(
+            &model,
+            &plan.choices,
+            if gated { gate_tokens } else { 0 },
+            calibration_tokens.unwrap_or(0),
+        );
         announce(&plan);
         if self.dry_run {
-            return Ok(Outcome { plan, written: None });
+            return Ok(Outcome { plan, written: None, coverage: Vec::new() });
         }
 
         let pending = PendingFile::beside(&self.output, plan.bytes)?;
-        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
         check_weights(&model, &plan, gated, progress)?;
-        let calibration = calibration.filter(|_| plan.method == Some(Method::Best));
         let (evaluation, windows) = self.prepare_texts(backend, &model, gated, calibration, progress)?;
-        self.write(backend, (&model, &plan), windows, (writer, &pending), progress)?;
+        let coverage = self.write(backend, (&model, &plan), windows, (writer, &pending), progress)?;
 
         let trial = evaluation.as_ref().map(|evaluation| evaluation.trial(&model));
         let verdict = gate::verify(backend, pending.path(), trial.as_ref(), progress)?;
         let path = if verdict.passed() { self.output.clone() } else { self.rejected_path() };
         pending.keep_as(&path)?;
-        Ok(Outcome { plan, written: Some((verdict, path)) })
+        Ok(Outcome { plan, written: Some((verdict, path)), coverage })
+    }
+
+    /// A dry run needs no tokenizer.
+    fn metadata(&self, model: &Model, progress: &dyn Progress) -> Result<Metadata> {
+        if self.dry_run && !model.has_tokenizer() {
+            progress
+                .warn("there is no tokenizer, so the size leaves it out; a real run needs --tokenizer SRC");
+            return Ok(model.arch.file_metadata());
+        }
+        model.tokenizer_warnings()?.iter().take(3).for_each(|warning| progress.warn(warning));
+        model.metadata()
     }
 
     fn rejected_path(&self) -> PathBuf {
@@ -150,25 +173,25 @@ impl Job {
         calibration: Vec<Vec<u32>>,
         (mut writer, pending): (Writer, &PendingFile),
         progress: &dyn Progress,
-    ) -> Result<()> {
+    ) -> Result<Vec<Coverage>> {
         let mut put =
             |name: &str, tensor: &Tensor| match writer.put(pending.file(), &self.output, name, tensor) {
                 // A damaged weight is best reported in the source's own names.
                 Err(error) => model.check_values().and(Err(error)),
                 done => done,
             };
+        let mut coverage = Vec::new();
         if calibration.is_empty() {
             progress.begin("writing", model.parameters() as u64);
-            for choice in &plan.choices {
-                let name = &choice.target.name;
-                put(name, &encode(model.tensor(name)?, choice)?)?;
+            for (spec, choice) in model.specs.iter().zip(&plan.choices) {
+                encode_parts(model, spec, choice, progress, &mut put)?;
                 progress.advance(choice.target.elements() as u64);
             }
         } else {
-            encode_calibrated(backend, model, &plan.choices, &calibration, progress, &mut put)?;
+            coverage = encode_calibrated(backend, model, &plan.choices, &calibration, progress, &mut put)?;
         }
         plan.carried.iter().try_for_each(|info| put(&info.name, &model.tensor(&info.name)?))?;
-        writer.finish(pending.file(), &self.output)
+        writer.finish(pending.file(), &self.output).map(|()| coverage)
     }
 }
 
@@ -178,10 +201,15 @@ fn check_weights(model: &Model, plan: &Plan, gated: bool, progress: &dyn Progres
         progress.begin("checking the weights", 0);
         model.check_values()?;
     }
-    let mut tensors = model.specs.iter().zip(&plan.choices);
-    tensors
-        .try_for_each(|(spec, choice)| choice.check_range(&model.stored(spec)?))
-        .within(model.path.display())
+    for (spec, choice) in model.specs.iter().zip(&plan.choices).filter(|(_, choice)| choice.range().is_some())
+    {
+        for index in 0..spec.parts() {
+            let part = model.part(spec, index)?;
+            choice.check_range(&part).within(model.path.display())?;
+            part.release();
+        }
+    }
+    Ok(())
 }
 
 fn describe(text: &CalibrationText, tokens: usize) -> String {

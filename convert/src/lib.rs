@@ -3,6 +3,8 @@
 mod evaluation;
 mod hub;
 mod job;
+mod memory;
+mod open;
 mod output;
 mod plan;
 mod provenance;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer};
+use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail};
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
 
@@ -29,10 +29,12 @@ pub struct Plan {
     pub carried: Vec<TensorInfo>,
     /// Each source tensor that is left out, with the rule that allows it.
     pub dropped: Vec<(String, &'static str)>,
-    /// `None` where nothing is rounded to NVFP4.
+    /// `None` where no NVFP4 values have to be chosen.
     pub method: Option<Method>,
     /// The size of the file.
     pub bytes: u64,
+    /// An estimate, for the CPU.
+    pub peak_memory: u64,
 }
 
 impl Plan {
@@ -43,17 +45,32 @@ impl Plan {
         container: ContainerKind,
         rules: &TypeRules,
         calibration: Option<&str>,
+        mut metadata: Metadata,
     ) -> Result<(Self, Writer)> {
+        if let Some(obstacle) = model.arch.gguf_obstacle().filter(|_| container == ContainerKind::Gguf) {
+            bail!(
+                "{}: cannot become a GGUF: {obstacle}; write a .den, which denforge runs",
+                model.path.display()
+            );
+        }
         let choices = rules.choose(model, container)?;
         let carried =
             model.extra_tensors().map(|name| Ok(model.tensor(name)?.info(name))).collect::<Result<_>>()?;
-        let method = choices.iter().any(Choice::rounds_to_nvfp4).then_some(if calibration.is_some() {
+        let method = choices.iter().any(Choice::is_searched).then_some(if calibration.is_some() {
             Method::Best
         } else {
             Method::Fast
         });
-        let mut plan = Self { container, choices, carried, dropped: model.dropped.clone(), method, bytes: 0 };
-        let mut metadata = model.metadata()?;
+        let mut plan = Self {
+            container,
+            choices,
+            carried,
+            dropped: model.dropped.clone(),
+            method,
+            bytes: 0,
+            peak_memory: 0,
+        };
+
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !plan.choices.iter().all(Choice::is_copy) {
             provenance::record(&mut metadata, source, &plan, calibration);

@@ -19,7 +19,8 @@ pub fn record(metadata: &mut Metadata, source: &Located, plan: &Plan, calibratio
     if let Some(revision) = &source.revision {
         metadata.set("denforge.revision", revision.as_str());
     }
-    let was_quantized = plan.choices.iter().any(|choice| !choice.source.is_float());
+    let was_quantized =
+        plan.choices.iter().any(|choice| !choice.source.is_float() && !choice.source.is_integer());
     let method = plan.method.map_or("none".to_owned(), |method| method.to_string());
     metadata.set(METHOD_KEY, if was_quantized { format!("{method}, from a quantized file") } else { method });
     if let Some(calibration) = calibration.filter(|_| plan.method == Some(Method::Best)) {
@@ -38,6 +39,7 @@ fn file_type(plan: &Plan) -> u32 {
         (Encoding::F16, 1),
         (Encoding::Q8_0, 7),
         (Encoding::Bf16, 32),
+        (Encoding::Mxfp4, 38),
         (Encoding::NVFP4, 39),
     ];
     numbers.into_iter().max_by_key(|&(encoding, _)| weights(encoding)).map_or(0, |(_, number)| number)

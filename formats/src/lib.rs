@@ -23,7 +23,7 @@ pub use decode::decode_row;
 pub use encoding::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use integrity::{Fault, check_values};
-pub use metadata::{Metadata, Value, ValueType};
+pub use metadata::{FromValue, Metadata, Value, ValueType};
 pub use tensor::{Source, Tensor, TensorInfo};
 pub use writer::Writer;
 

@@ -83,6 +83,8 @@ pub struct Scan<Buf> {
     pub head_dim: usize,
     pub groups: usize,
     pub state_size: usize,
+    /// `Δ` is clamped to these.
+    pub step_limits: [f32; 2],
     /// These three have one value for each head.
     pub step_bias: Buf,
     pub decay: Buf,

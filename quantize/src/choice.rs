@@ -1,7 +1,7 @@
 //! Which type each tensor gets.
 
 use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{ContainerKind, Encoding, Result, Tensor, TensorInfo, ensure, invalid};
+use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure, invalid};
 use denforge_runtime::Model;
 use regex::Regex;
 
@@ -33,11 +33,20 @@ impl Choice {
     }
 
     pub fn rounds(&self) -> bool {
-        !self.is_copy() && self.target.encoding != Encoding::F32
+        let fits_bf16 = matches!(self.source, Encoding::Mxfp4 | Encoding::Fp8 { fits_bf16: true });
+        !(self.is_copy()
+            || self.target.encoding == Encoding::F32
+            || (fits_bf16 && self.target.encoding == Encoding::Bf16))
     }
 
-    pub fn rounds_to_nvfp4(&self) -> bool {
-        self.rounds() && self.target.encoding == Encoding::NVFP4
+    /// Whether MXFP4 keeps its elements and takes NVFP4's scales, which is exact but for extreme ranges.
+    pub fn repacks_mxfp4(&self) -> bool {
+        self.source == Encoding::Mxfp4 && self.target.encoding == Encoding::NVFP4 && self.target.scaled
+    }
+
+    /// Whether a method chooses its NVFP4 values.
+    pub fn is_searched(&self) -> bool {
+        self.rounds() && self.target.encoding == Encoding::NVFP4 && !self.repacks_mxfp4()
     }
 }
 
@@ -57,38 +66,65 @@ impl TypeRules {
     /// One choice for each of the model's specs, in their order.
     pub fn choose(&self, model: &Model, container: ContainerKind) -> Result<Vec<Choice>> {
         for (pattern, _) in &self.overrides {
-            let is_used =
-                model.specs.iter().any(|spec| spec.role != Role::Float && pattern.is_match(&spec.name));
+            let is_used = model.specs.iter().any(|spec| {
+                !matches!(spec.role, Role::Float | Role::Lookup { .. }) && pattern.is_match(&spec.name)
+            });
             ensure!(
                 is_used,
-                "--tensor-type {pattern} matches no matrix; use names such as blk.0.ffn_down.weight (norms and biases stay F32)"
+                "--tensor-type {pattern} matches no matrix; use names such as blk.0.ffn_down.weight (norms, biases and routers stay F32)"
             );
         }
-        model.specs.iter().map(|spec| Ok(self.choose_one(spec, &model.stored(spec)?, container))).collect()
+        let keeps_all = model.container().is_some() && self.default.is_none();
+        model
+            .specs
+            .iter()
+            .map(|spec| Ok(self.choose_one(spec, model.info(spec)?, container, keeps_all)))
+            .collect()
     }
 
-    fn choose_one(&self, spec: &TensorSpec, stored: &Tensor, container: ContainerKind) -> Choice {
-        let source = stored.encoding();
+    fn choose_one(
+        &self,
+        spec: &TensorSpec,
+        stored: TensorInfo,
+        container: ContainerKind,
+        keeps_all: bool,
+    ) -> Choice {
+        let source = stored.encoding;
+        // No container has FP8 with block scales, so it widens to the smallest type that holds it exactly.
+        let kept = match source {
+            Encoding::Fp8 { fits_bf16: true } => Encoding::Bf16,
+            Encoding::Fp8 { fits_bf16: false } => Encoding::F32,
+            _ => source.canonical(),
+        };
         let named =
             self.overrides.iter().find(|(pattern, _)| pattern.is_match(&spec.name)).map(|rule| rule.1);
         let wanted = match (spec.role, named, self.default) {
-            (Role::Float, ..) => Encoding::F32,
+            (Role::Lookup { .. }, ..) => kept,
+            (Role::Float, ..) => {
+                if keeps_all {
+                    kept
+                } else {
+                    Encoding::F32
+                }
+            }
             (_, Some(named), _) => named,
-            (Role::Embedding | Role::Head, _, Some(Encoding::NVFP4)) => Encoding::Q8_0,
-            (.., default) => default.unwrap_or(source.canonical()),
+            (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
+            // Without a tensor scale, small weights fall below what NVFP4's group scales resolve.
+            (role, _, Some(Encoding::NVFP4)) if role == Role::Head || !spec.takes_scale => Encoding::Q8_0,
+            (.., default) => default.unwrap_or(kept),
         };
         // New tensors must suit GGUF too, so that every .den that we write converts without loss.
         let fits = |encoding: &Encoding| {
             encoding.row_bytes(stored.columns()).is_some() || container.stores_as(*encoding) == source
         };
-        let float = if source.is_float() && source != Encoding::F32 { source } else { Encoding::F16 };
+        let float = if kept.is_float() && kept != Encoding::F32 { kept } else { Encoding::F16 };
         let encoding = [wanted, Encoding::Q8_0].into_iter().find(fits).unwrap_or(float);
         let scaled = if encoding == source.canonical() {
-            !stored.scales().is_empty()
+            stored.scaled
         } else {
             encoding == Encoding::NVFP4 && spec.takes_scale
         };
-        let target = TensorInfo { name: spec.name.clone(), encoding, shape: spec.shape.clone(), scaled };
+        let target = TensorInfo { encoding, scaled, ..stored };
         Choice { target, source, instead_of: (encoding != wanted).then_some(wanted) }
     }
 }

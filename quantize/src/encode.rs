@@ -1,13 +1,49 @@
 //! Encoders that need no data.
 
+use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail};
+use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::rows::{encode_rows, largest_magnitude, row_peaks};
 use crate::{Choice, nvfp4};
 
-/// A tensor in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
+/// Receives a tensor's parts in order.
+pub type Sink<'a> = dyn FnMut(&str, &Tensor) -> Result<()> + 'a;
+
+/// Hands `sink` one tensor, a part at a time, rounded with no calibration.
+pub fn encode_parts(
+    model: &Model,
+    spec: &TensorSpec,
+    choice: &Choice,
+    progress: &dyn Progress,
+    sink: &mut Sink,
+) -> Result<()> {
+    let mut inexact = 0;
+    for index in 0..spec.parts() {
+        let source = model.part(spec, index)?;
+        let (part, exact) = if choice.repacks_mxfp4() {
+            nvfp4::repack(&source)?
+        } else {
+            (encode(source.clone(), choice)?, true)
+        };
+        inexact += usize::from(!exact);
+        sink(&spec.name, &part)?;
+        source.release();
+    }
+    model.release(spec);
+    if inexact > 0 {
+        progress.warn(&format!(
+            "{}: the scales of {inexact} of its {} matrices span more than NVFP4's, so their smallest blocks were rounded",
+            spec.name,
+            spec.parts()
+        ));
+    }
+    Ok(())
+}
+
+/// A matrix in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
 pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
     if choice.is_copy() {
         return Ok(tensor);
@@ -51,20 +87,25 @@ fn encode_q8(values: &[f32], out: &mut [u8]) {
 }
 
 impl Choice {
+    /// The largest weight that the chosen type holds, and a type that holds more, where that matters.
+    pub fn range(&self) -> Option<(f32, &'static str)> {
+        match self.target.encoding {
+            _ if !self.rounds() => None,
+            Encoding::F16 => Some((f16::MAX.to_f32(), "bf16")),
+            Encoding::Bf16 => Some((bf16::MAX.to_f32(), "f32")),
+            Encoding::Q8_0 => Some((127.0 * f16::MAX.to_f32(), "bf16")),
+            _ => (!self.target.scaled).then_some((6.0 * 448.0, "q8_0")),
+        }
+    }
+
     /// Refuses weights that the chosen type would turn into infinities or clip.
     pub fn check_range(&self, tensor: &Tensor) -> Result<()> {
         let (name, encoding) = (&self.target.name, self.target.encoding);
-        let (limit, remedy) = match encoding {
-            _ if !self.rounds() => return Ok(()),
-            Encoding::F16 => (f16::MAX.to_f32(), "bf16"),
-            Encoding::Bf16 => (bf16::MAX.to_f32(), "f32"),
-            Encoding::Q8_0 => (127.0 * f16::MAX.to_f32(), "bf16"),
-            _ if self.target.scaled => return Ok(()),
-            _ => (6.0 * 448.0, "q8_0"),
-        };
-        if row_peaks(tensor).all(|peak| peak <= limit) {
+        let Some((limit, remedy)) =
+            self.range().filter(|&(limit, _)| !row_peaks(tensor).all(|peak| peak <= limit))
+        else {
             return Ok(());
-        }
+        };
         let values = tensor.to_f32();
         let mut outside =
             values.iter().enumerate().filter(|(_, value)| value.is_nan() || value.abs() > limit);

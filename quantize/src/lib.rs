@@ -7,6 +7,6 @@ mod encode;
 mod nvfp4;
 mod rows;
 
-pub use calibration::{CalibrationText, encode_calibrated};
+pub use calibration::{CalibrationText, Coverage, MIN_TOKENS, encode_calibrated};
 pub use choice::{Choice, TypeRules, parse_type};
-pub use encode::encode;
+pub use encode::{encode, encode_parts};

@@ -7,8 +7,9 @@ mod sampling;
 mod session;
 pub mod sweep;
 pub mod tokenizer;
+mod vocabulary;
 
 pub use model::Model;
 pub use progress::Progress;
 pub use sampling::Sampler;
-pub use session::{Sequence, Session};
+pub use session::{Mark, Sequence, Session};

@@ -4,24 +4,27 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use denforge_archs::{Architecture, Stage, TensorSpec};
+use denforge_archs::{Architecture, Checkpoint, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
-    Container, Context, Encoding, Error, Metadata, Result, Source, Tensor, bail, check_values, ensure, file,
-    invalid,
+    Container, Context, Error, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values, ensure,
+    file, invalid,
 };
 use denforge_kernels::Backend;
 use rayon::prelude::*;
 
 use crate::tokenizer::{self, Tokenizer};
+use crate::vocabulary;
 
 enum Storage {
-    Checkpoint { shards: Shards, config: serde_json::Value },
+    Checkpoint { checkpoint: Checkpoint, config: serde_json::Value },
     File(Container),
 }
 
 pub struct Model {
     pub path: PathBuf,
+    /// Where the tokenizer is: `path`, unless another was named.
+    pub tokenizer_path: PathBuf,
     pub arch: Architecture,
     /// In the order of the stages.
     pub specs: Vec<TensorSpec>,
@@ -51,6 +54,7 @@ impl Model {
         let by_name = specs.iter().enumerate().map(|(index, spec)| (spec.name.clone(), index)).collect();
         Self {
             path: path.to_owned(),
+            tokenizer_path: path.to_owned(),
             arch,
             specs,
             dropped: Vec::new(),
@@ -70,23 +74,25 @@ impl Model {
         let config = file::read_json(&config_path)?;
         Architecture::recognise(&config).within(config_path.display())?;
         let shards = Shards::open(folder)?;
-        let arch = Architecture::from_checkpoint(&config, &shards).within(config_path.display())?;
-        let dropped = account_for_tensors(&arch, &shards)
+        let (arch, checkpoint) =
+            Architecture::from_checkpoint(&config, shards).within(config_path.display())?;
+        let dropped = account_for_tensors(&arch, &checkpoint)
             .within(folder.display())
             .remedy("check that config.json belongs to these weights and that no shard is missing")?;
-        Ok(Self { dropped, ..Self::new(folder, arch, Storage::Checkpoint { shards, config }) })
+        Ok(Self { dropped, ..Self::new(folder, arch, Storage::Checkpoint { checkpoint, config }) })
     }
 
     /// Errors do not name the file.
     pub fn from_container(path: &Path, container: Container) -> Result<Self> {
         let model = Self::new(path, Architecture::from_container(&container)?, Storage::File(container));
         for spec in &model.specs {
-            let (name, tensor) = (&spec.name, model.stored(spec)?);
-            spec.check_shape(name, &tensor)?;
+            let (name, tensor) = (&spec.name, model.tensor(&spec.name)?);
+            spec.check_shape(tensor.shape())?;
+            spec.check_lookup(&tensor)?;
             let encoding = tensor.encoding();
             ensure!(
-                !matches!(encoding, Encoding::Other(_)),
-                "{name} is {encoding}, which denforge cannot decode; use an F32, F16, BF16, Q8_0 or NVFP4 file"
+                encoding.is_decodable(),
+                "{name} is {encoding}, which denforge cannot decode; use a file of another type"
             );
             ensure!(
                 spec.takes_scale || tensor.scales().is_empty(),
@@ -94,10 +100,26 @@ impl Model {
             );
         }
         // llama.cpp loads activation scales and does not use them.
-        if let Some(name) = model.extra_tensors().find(|name| !name.ends_with(".input_scale")) {
+        if let Some(name) =
+            model.extra_tensors().find(|name| !name.ends_with(".input_scale") && !model.arch.tolerates(name))
+        {
             bail!("the tensor {name} has no place in this architecture");
         }
         Ok(model)
+    }
+
+    /// Takes a checkpoint's tokenizer from a folder, a GGUF or a `.den`.
+    pub fn with_tokenizer(self, path: &Path) -> Result<Self> {
+        ensure!(
+            self.container().is_none(),
+            "{}: holds its own tokenizer; leave out --tokenizer",
+            self.path.display()
+        );
+        Ok(Self { tokenizer_path: path.to_owned(), imported: OnceLock::new(), ..self })
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        vocabulary::is_present(&self.tokenizer_path)
     }
 
     pub fn container(&self) -> Option<&Container> {
@@ -120,16 +142,26 @@ impl Model {
     /// The files that hold the weights.
     pub fn weight_files(&self) -> &[PathBuf] {
         match &self.storage {
-            Storage::Checkpoint { shards, .. } => &shards.files,
+            Storage::Checkpoint { checkpoint, .. } => &checkpoint.shards.files,
             Storage::File(_) => std::slice::from_ref(&self.path),
         }
     }
 
-    /// A tensor as it lies on disk: its type and shape are final, but its rows may be in another order.
-    pub fn stored(&self, spec: &TensorSpec) -> Result<Tensor> {
+    /// A tensor's type and shape. No value is read.
+    pub fn info(&self, spec: &TensorSpec) -> Result<TensorInfo> {
         match &self.storage {
-            Storage::Checkpoint { shards, .. } => spec.stored_in(shards),
-            Storage::File(container) => container.tensor(&spec.name),
+            Storage::Checkpoint { checkpoint, .. } => spec.info_in(checkpoint),
+            Storage::File(container) => Ok(container.tensor(&spec.name)?.info(&spec.name)),
+        }
+    }
+
+    /// One of a tensor's [parts](TensorSpec::parts).
+    pub fn part(&self, spec: &TensorSpec, index: usize) -> Result<Tensor> {
+        match &self.storage {
+            Storage::Checkpoint { checkpoint, .. } => {
+                spec.load_from(checkpoint, index).within(self.path.display())
+            }
+            Storage::File(container) => Ok(container.tensor(&spec.name)?.matrix(index)),
         }
     }
 
@@ -138,7 +170,7 @@ impl Model {
     }
 
     fn imported(&self, config: &serde_json::Value) -> Result<&tokenizer::Imported> {
-        let import = || tokenizer::import(&self.path, config, self.arch.dimensions().vocabulary);
+        let import = || vocabulary::read(&self.tokenizer_path, config, self.arch.dimensions().vocabulary);
         self.imported.get_or_init(import).as_ref().map_err(Clone::clone)
     }
 
@@ -161,7 +193,7 @@ impl Model {
     /// All that a file made from this model must carry.
     pub fn metadata(&self) -> Result<Metadata> {
         let mut metadata =
-            if self.container().is_some() { Metadata::default() } else { self.arch.metadata() };
+            if self.container().is_some() { Metadata::default() } else { self.arch.file_metadata() };
         metadata.extend(self.vocabulary()?.clone());
         Ok(metadata)
     }
@@ -175,11 +207,30 @@ impl Model {
     pub fn check_values(&self) -> Result<()> {
         let fault = match &self.storage {
             Storage::File(container) => container.check().into_iter().next(),
-            Storage::Checkpoint { shards, .. } => self.specs.par_iter().find_map_first(|spec| {
-                check_values(spec.source_name().unwrap_or(&spec.name), &spec.stored_in(shards).ok()?)
+            Storage::Checkpoint { checkpoint, .. } => self.specs.par_iter().find_map_first(|spec| {
+                let check =
+                    |name: &String| check_values(checkpoint.stored_name(name), &checkpoint.raw(name).ok()?);
+                spec.source_names(checkpoint).iter().find_map(check)
             }),
         };
         fault.map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
+    }
+
+    /// Lets the pages of a stage's weights leave memory until they are read again.
+    pub fn release_stage(&self, index: usize) {
+        self.specs.iter().filter(|spec| spec.stage == index).for_each(|spec| self.release(spec));
+    }
+
+    pub fn release(&self, spec: &TensorSpec) {
+        match &self.storage {
+            Storage::File(container) => container.tensor(&spec.name).iter().for_each(Tensor::release),
+            Storage::Checkpoint { checkpoint, .. } => {
+                spec.source_names(checkpoint)
+                    .iter()
+                    .flat_map(|name| checkpoint.raw(name))
+                    .for_each(|raw| raw.release());
+            }
+        }
     }
 
     pub fn stage<B: Backend>(&self, index: usize, backend: &B) -> Result<Box<dyn Stage<B>>> {
@@ -189,23 +240,29 @@ impl Model {
 
 impl Source for Model {
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        match &self.storage {
-            Storage::File(container) => container.tensor(name),
-            Storage::Checkpoint { shards, .. } => {
-                self.spec(name).ok_or_else(|| invalid!("the tensor {name} is missing"))?.load_from(shards)
+        match (&self.storage, self.spec(name)) {
+            (Storage::File(container), _) => container.tensor(name),
+            (Storage::Checkpoint { checkpoint, .. }, Some(spec)) if spec.parts() == 1 => {
+                spec.load_from(checkpoint, 0)
             }
+            _ => bail!("the tensor {name} is missing"),
         }
+    }
+
+    fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
+        let spec = self.spec(name).ok_or_else(|| invalid!("the tensor {name} is missing"))?;
+        (0..spec.parts()).map(|index| self.part(spec, index)).collect()
     }
 }
 
 /// Every tensor of a checkpoint is either in the table or dropped by a rule. Returns the dropped ones.
-fn account_for_tensors(arch: &Architecture, shards: &Shards) -> Result<Vec<(String, &'static str)>> {
+fn account_for_tensors(arch: &Architecture, checkpoint: &Checkpoint) -> Result<Vec<(String, &'static str)>> {
     let specs = arch.tensors();
-    specs.iter().try_for_each(|spec| spec.stored_in(shards).map(drop))?;
-    let used: HashSet<&str> = specs.iter().filter_map(TensorSpec::source_name).collect();
-    let rule = |name: &str| match arch.drop_rule(name) {
-        Some(rule) => Ok((name.to_owned(), rule)),
-        None => Err(invalid!("the tensor {name} has no place in the model that the config describes")),
+    specs.iter().try_for_each(|spec| spec.info_in(checkpoint).map(drop))?;
+    let used: HashSet<String> = specs.iter().flat_map(|spec| spec.source_names(checkpoint)).collect();
+    let rule = |(name, stored): (&str, &str)| match arch.drop_rule(name) {
+        Some(rule) => Ok((stored.to_owned(), rule)),
+        None => Err(invalid!("the tensor {stored} has no place in the model that the config describes")),
     };
-    shards.names().filter(|name| !used.contains(name)).map(rule).collect()
+    checkpoint.names().filter(|(name, _)| !used.contains(*name)).map(rule).collect()
 }

@@ -11,11 +11,19 @@ pub struct Sampler {
     top_p: f32,
     random: fastrand::Rng,
     isa: Isa,
+    /// Kept so that a draw allocates nothing.
+    weights: Vec<f32>,
 }
 
 impl Sampler {
     pub fn new(temperature: f32, top_p: f32, seed: u64) -> Self {
-        Self { temperature, top_p, random: fastrand::Rng::with_seed(seed), isa: Isa::best() }
+        Self {
+            temperature,
+            top_p,
+            random: fastrand::Rng::with_seed(seed),
+            isa: Isa::best(),
+            weights: Vec::new(),
+        }
     }
 
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
@@ -35,16 +43,17 @@ impl Sampler {
         if self.temperature < 1e-6 {
             return Ok(logits.iter().position(|&logit| logit == top).unwrap_or(0) as u32);
         }
-        let (mut weights, gain) = (vec![0.0; logits.len()], 1.0 / self.temperature);
+        let (weights, gain) = (&mut self.weights, 1.0 / self.temperature);
+        weights.resize(logits.len(), 0.0);
         for (weight, logit) in weights.iter_mut().zip(logits) {
             *weight = lanes::exp((logit - top) * gain);
         }
-        let total = lanes::sum_of(&weights, |weight| weight);
+        let total = lanes::sum_of(weights, |weight| weight);
         // Drawing from everything and rejecting what lies outside the nucleus avoids a sort.
         loop {
-            let token = locate(&weights, self.random.f32() * total);
+            let token = locate(weights, self.random.f32() * total);
             let own = weights[token];
-            if lanes::sum_of(&weights, |weight| if weight > own { weight } else { 0.0 }) <= self.top_p * total
+            if lanes::sum_of(weights, |weight| if weight > own { weight } else { 0.0 }) <= self.top_p * total
             {
                 return Ok(token as u32);
             }

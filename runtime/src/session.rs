@@ -1,7 +1,12 @@
 //! The token-by-token loop: every stage is loaded, and sequences keep their state between steps.
+//!
+//! Within the length that a sequence was planned for, a step allocates nothing once buffers have been
+//! through one.
 
-use denforge_archs::{Batch, Halt, Pass, Stage, State};
-use denforge_formats::{Result, bail};
+use std::cell::RefCell;
+
+use denforge_archs::{Batch, Few, Halt, Pass, Snapshot, Stage, State};
+use denforge_formats::{Result, bail, ensure};
 use denforge_kernels::Backend;
 
 use crate::Model;
@@ -14,10 +19,17 @@ pub struct Session<'a, B: Backend> {
     backend: &'a B,
     stages: Vec<Box<dyn Stage<B>>>,
     head: Head<'a, B>,
+    batch: RefCell<Batch>,
 }
 
 pub struct Sequence<B: Backend> {
     states: Vec<State<B>>,
+    length: usize,
+}
+
+/// A point that a sequence can go back to. Its size does not grow with the sequence's.
+pub struct Mark<B: Backend> {
+    snapshots: Vec<Snapshot<B>>,
     length: usize,
 }
 
@@ -31,23 +43,56 @@ impl<B: Backend> Sequence<B> {
 impl<'a, B: Backend> Session<'a, B> {
     pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
         let stages = (0..sweep::steps_per_token(model) as usize).map(|index| model.stage(index, backend));
-        Ok(Self { backend, stages: stages.collect::<Result<_>>()?, head: Head::load(backend, model)? })
+        Ok(Self {
+            backend,
+            stages: stages.collect::<Result<_>>()?,
+            head: Head::load(backend, model)?,
+            batch: RefCell::default(),
+        })
     }
 
-    pub fn sequence(&self) -> Sequence<B> {
-        Sequence { states: self.stages.iter().map(|_| State::default()).collect(), length: 0 }
+    /// Has room for `planned` tokens, and grows past them.
+    pub fn sequence(&self, planned: usize) -> Result<Sequence<B>> {
+        let states = self.stages.iter().map(|stage| stage.state(self.backend, planned));
+        Ok(Sequence { states: states.collect::<Result<_>>()?, length: 0 })
+    }
+
+    pub fn mark(&self, sequence: &Sequence<B>) -> Result<Mark<B>> {
+        let snapshots = sequence.states.iter().map(|state| state.snapshot(self.backend));
+        Ok(Mark { snapshots: snapshots.collect::<Result<_>>()?, length: sequence.length })
+    }
+
+    /// Forgets the tokens fed since a mark of this sequence. That mark stays good; later ones do not.
+    pub fn rewind(&self, sequence: &mut Sequence<B>, mark: &Mark<B>) -> Result<()> {
+        ensure!(
+            mark.length <= sequence.length,
+            "a sequence of {} tokens cannot go back to {}",
+            sequence.length,
+            mark.length
+        );
+        sequence.length = mark.length;
+        sequence
+            .states
+            .iter_mut()
+            .zip(&mark.snapshots)
+            .try_for_each(|(state, snapshot)| state.restore(self.backend, snapshot))
     }
 
     /// The head's input for each of the tokens that each sequence is given.
-    fn advance(&self, sequences: &mut [Sequence<B>], tokens: &[&[u32]]) -> Result<B::Buf> {
-        let mut batch = Batch::default();
+    fn advance<'t>(
+        &self,
+        sequences: &mut [Sequence<B>],
+        tokens: impl Iterator<Item = &'t [u32]>,
+    ) -> Result<B::Buf> {
+        let mut batch = self.batch.borrow_mut();
+        batch.clear();
         for (sequence, tokens) in sequences.iter_mut().zip(tokens) {
             batch.push(tokens, sequence.length);
             sequence.length += tokens.len();
         }
         let mut x = sweep::no_input(self.backend)?;
         for (index, stage) in self.stages.iter().enumerate() {
-            let mut states: Vec<_> =
+            let mut states: Few<_> =
                 sequences.iter_mut().map(|sequence| &mut sequence.states[index]).collect();
             x = match stage.forward(&mut Pass::new(self.backend, &batch), x, &mut states) {
                 Ok(x) => x,
@@ -60,15 +105,16 @@ impl<'a, B: Backend> Session<'a, B> {
 
     /// Feeds one token to each sequence and returns a row of logits for each.
     pub fn step(&self, sequences: &mut [Sequence<B>], tokens: &[u32]) -> Result<B::Buf> {
-        let hidden = self.advance(sequences, &tokens.chunks(1).collect::<Vec<_>>())?;
-        self.head.logits(&hidden, &(0..tokens.len()).collect::<Vec<_>>())
+        let hidden = self.advance(sequences, tokens.chunks(1))?;
+        self.head.logits(&hidden, &(0..tokens.len()).collect::<Few<_>>())
     }
 
     /// Feeds tokens to one sequence and returns the logits after the last.
     pub fn feed(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
         let mut last = None;
         for piece in tokens.chunks(PREFILL_TOKENS) {
-            last = Some((self.advance(std::slice::from_mut(sequence), &[piece])?, piece.len() - 1));
+            last =
+                Some((self.advance(std::slice::from_mut(sequence), [piece].into_iter())?, piece.len() - 1));
         }
         let Some((hidden, row)) = last else { bail!("there are no tokens to continue from; give a prompt") };
         self.head.logits(&hidden, &[row])

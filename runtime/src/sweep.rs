@@ -7,7 +7,7 @@ use denforge_kernels::Backend;
 use crate::{Model, Progress};
 
 /// Enough rows to keep a matrix product busy, and few enough to keep its outputs small.
-const CHUNK_TOKENS: usize = 1024;
+pub const CHUNK_TOKENS: usize = 1024;
 /// Values of residual stream that one sweep holds for a model. Longer texts take several sweeps.
 const STREAM_FLOATS: usize = 64 << 20;
 /// Logits held at once for a model, whatever the vocabulary and the context.
@@ -67,6 +67,7 @@ pub fn hidden_states<B: Backend>(
             x
         };
         streams = streams.into_iter().zip(batches).map(step).collect::<Result<_>>()?;
+        model.release_stage(index);
     }
     Ok(streams)
 }

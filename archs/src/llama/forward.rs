@@ -1,10 +1,11 @@
 //! Llama's forward pass. Each block is two stages, so that calibration replays little.
 
 use denforge_formats::{Result, Source};
-use denforge_kernels::{Backend, HeadShape, Rope};
+use denforge_kernels::Backend;
 
 use super::Llama;
-use crate::blocks::{Embedding, Head, Linear, Loader, RmsNorm};
+use crate::blocks::{Attention, Embedding, FeedForward, Head, Normalization};
+use crate::loader::Loader;
 use crate::{Flow, Pass, Stage, State};
 
 pub fn stage<B: Backend>(
@@ -14,70 +15,59 @@ pub fn stage<B: Backend>(
     source: &dyn Source,
 ) -> Result<Box<dyn Stage<B>>> {
     let layer = index.checked_sub(1).map(|half| half / 2).filter(|&layer| layer < llama.layers);
-    let load =
-        Loader { backend, source, prefix: layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default() };
-    let linear = |stem| load.linear(stem, llama.biased.contains(&stem));
+    let load = Loader::new(backend, source, layer);
+    let linear = |stem| load.biased_linear(stem, llama.biased.contains(&stem));
     Ok(match layer {
-        None if index == 0 => Box::new(Embedding(linear("token_embd")?)),
-        Some(_) if index % 2 == 1 => Box::new(Attention {
+        None if index == 0 => Box::new(Embedding { table: linear("token_embd")?, copies: 1 }),
+        Some(_) if index % 2 == 1 => Box::new(Normed {
             norm: load.rms_norm("attn_norm", llama.epsilon)?,
-            q: linear("attn_q")?,
-            k: linear("attn_k")?,
-            v: linear("attn_v")?,
-            output: linear("attn_output")?,
-            heads: llama.heads,
-            rope: llama.rope.load(source)?,
+            layer: Attention {
+                q: linear("attn_q")?,
+                k: linear("attn_k")?,
+                v: linear("attn_v")?,
+                output: linear("attn_output")?,
+                heads: llama.heads,
+                rope: Some(llama.rope.load(source)?),
+                window: None,
+            },
         }),
-        Some(_) => Box::new(FeedForward {
+        Some(_) => Box::new(Normed {
             norm: load.rms_norm("ffn_norm", llama.epsilon)?,
-            gate: linear("ffn_gate")?,
-            up: linear("ffn_up")?,
-            down: linear("ffn_down")?,
+            layer: FeedForward {
+                gate: linear("ffn_gate")?,
+                up: linear("ffn_up")?,
+                down: linear("ffn_down")?,
+                limit: f32::INFINITY,
+            },
         }),
         None => Box::new(Head {
             norm: load.rms_norm("output_norm", llama.epsilon)?,
             output: linear(if llama.tied { "token_embd" } else { "output" })?,
+            scale: 1.0,
         }),
     })
 }
 
-struct Attention<B: Backend> {
-    norm: RmsNorm<B>,
-    q: Linear<B>,
-    k: Linear<B>,
-    v: Linear<B>,
-    output: Linear<B>,
-    heads: HeadShape,
-    rope: Rope,
+/// `x + layer(norm(x))`.
+struct Normed<B: Backend, L> {
+    norm: Normalization<B>,
+    layer: L,
 }
 
-impl<B: Backend> Stage<B> for Attention<B> {
-    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let (backend, batch) = (pass.backend, pass.batch);
-        let [mut q, mut k, v] = pass.project(&self.norm.apply(backend, &x)?, [&self.q, &self.k, &self.v])?;
-        backend.rope(&mut q, &self.rope, &batch.positions)?;
-        backend.rope(&mut k, &self.rope, &batch.positions)?;
+impl<B: Backend> Stage<B> for Normed<B, Attention<B>> {
+    fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
+        self.layer.state(backend, planned)
+    }
 
-        let caches =
-            states.iter_mut().map(|state| state.kv.get_or_insert_with(|| backend.kv_cache(self.heads)));
-        let mut sequences: Vec<_> = batch.lengths.iter().copied().zip(caches).collect();
-        let mixed =
-            backend.attention([&q, &k, &v], &mut sequences, 1.0 / (self.heads.head_dim as f32).sqrt())?;
-        pass.project_into(x, &mixed, &self.output)
+    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
+        let normed = self.norm.apply(pass.backend, &x)?;
+        self.layer.add_to(x, pass, &normed, states)
     }
 }
 
-struct FeedForward<B: Backend> {
-    norm: RmsNorm<B>,
-    gate: Linear<B>,
-    up: Linear<B>,
-    down: Linear<B>,
-}
-
-impl<B: Backend> Stage<B> for FeedForward<B> {
+impl<B: Backend> Stage<B> for Normed<B, FeedForward<B>> {
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let [mut gate, up] = pass.project(&self.norm.apply(pass.backend, &x)?, [&self.gate, &self.up])?;
-        pass.backend.swiglu(&mut gate, &up)?;
-        pass.project_into(x, &gate, &self.down)
+        let normed = self.norm.apply(pass.backend, &x)?;
+        self.layer.add_to(x, pass, &normed)
     }
 }

@@ -4,14 +4,13 @@ mod config;
 mod forward;
 mod tensors;
 
-use denforge_formats::safetensors::Shards;
 use denforge_formats::{Container, Metadata, Result, Source};
 use denforge_kernels::{Backend, HeadShape};
 
 use crate::config::Config;
-use crate::registry::Build;
+use crate::registry::{Build, stage_names};
 use crate::rope::RopeConfig;
-use crate::{Arch, Dimensions, Stage, TensorSpec};
+use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec};
 
 pub struct Llama {
     layers: usize,
@@ -30,12 +29,11 @@ pub struct Llama {
 
 impl Arch for Llama {
     fn dimensions(&self) -> Dimensions {
-        Dimensions {
-            vocabulary: self.vocabulary,
-            context: self.context,
-            stream_width: self.width,
-            state_per_token: 2 * self.layers * self.heads.kv_heads * self.heads.head_dim,
-        }
+        Dimensions { vocabulary: self.vocabulary, context: self.context, stream_width: self.width }
+    }
+
+    fn state_floats(&self, tokens: usize) -> usize {
+        2 * tokens * self.layers * self.heads.kv_heads * self.heads.head_dim
     }
 
     fn metadata(&self) -> Metadata {
@@ -47,9 +45,7 @@ impl Arch for Llama {
     }
 
     fn stage_names(&self) -> Vec<String> {
-        let blocks =
-            (0..self.layers).flat_map(|layer| [format!("blk.{layer}.attn"), format!("blk.{layer}.ffn")]);
-        ["token_embd".to_owned()].into_iter().chain(blocks).chain(["output".to_owned()]).collect()
+        stage_names(self.layers, &[".attn", ".ffn"])
     }
 
     fn drop_rule(&self, source_name: &str) -> Option<&'static str> {
@@ -65,8 +61,8 @@ impl Build for Llama {
     const GGUF_NAME: &str = "llama";
     const CONFIG_NAMES: &[&str] = &["LlamaForCausalLM", "LLaMAForCausalLM", "llama"];
 
-    fn from_checkpoint(config: Config, shards: &Shards) -> Result<Self> {
-        config::from_checkpoint(config, shards)
+    fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self> {
+        config::from_checkpoint(config, checkpoint)
     }
 
     fn from_container(container: &Container) -> Result<Self> {

@@ -2,7 +2,8 @@
 
 use super::Llama;
 use crate::rope::DIVISORS_TENSOR;
-use crate::{Origin, Role, TensorSpec};
+use crate::table::{Origin, Table};
+use crate::{Role, TensorSpec};
 
 pub const SOURCE_EMBEDDING: &str = "model.embed_tokens.weight";
 pub const SOURCE_HEAD: &str = "lm_head.weight";
@@ -27,41 +28,30 @@ pub fn table(llama: &Llama) -> Vec<TensorSpec> {
         ("ffn_down",    "mlp.down_proj",            &[width, ffn_width], writes,      1),
     ];
 
-    let mut table = Vec::new();
-    let mut add = |name: &str, origin, shape: &[usize], role, stage| {
-        let takes_scale = matches!(role, Role::Linear { .. } | Role::Head);
-        table.push(TensorSpec {
-            name: name.to_owned(),
-            shape: shape.to_vec(),
-            role,
-            origin,
-            stage,
-            takes_scale,
-        });
-    };
-    let copied = |source: &str| Origin::Copied(source.to_owned());
-
-    add("token_embd.weight", copied(SOURCE_EMBEDDING), &[vocabulary, width], Role::Embedding, 0);
+    let mut table = Table::default();
+    table.copy("token_embd.weight", SOURCE_EMBEDDING, &[vocabulary, width], Role::Embedding);
     if let Some(divisors) = &llama.rope.divisors {
-        add(DIVISORS_TENSOR, Origin::Computed(divisors.clone()), &[heads.head_dim / 2], Role::Float, 1);
+        table.enter(1, "", "");
+        table.derive(DIVISORS_TENSOR, Origin::Computed(divisors.clone()), &[heads.head_dim / 2], Role::Float);
     }
     for layer in 0..llama.layers {
         for (stem, source_stem, shape, role, half) in block {
+            table.enter(1 + 2 * layer + half, &format!("blk.{layer}."), &format!("model.layers.{layer}."));
             let bias = llama.biased.contains(&stem).then_some(("bias", &shape[..1], Role::Float));
             for (suffix, shape, role) in [("weight", shape, role)].into_iter().chain(bias) {
-                let source = format!("model.layers.{layer}.{source_stem}.{suffix}");
+                let source = table.source(&format!("{source_stem}.{suffix}"));
                 let origin = match stem {
                     "attn_q" | "attn_k" => Origin::InterleavedHeads { source, head_dim: heads.head_dim },
                     _ => Origin::Copied(source),
                 };
-                add(&format!("blk.{layer}.{stem}.{suffix}"), origin, shape, role, 1 + 2 * layer + half);
+                table.derive(&format!("{stem}.{suffix}"), origin, shape, role);
             }
         }
     }
-    let last = 1 + 2 * llama.layers;
-    add("output_norm.weight", copied("model.norm.weight"), &[width], Role::Float, last);
+    table.enter(1 + 2 * llama.layers, "", "");
+    table.weight("output_norm", "model.norm", &[width], Role::Float);
     if !llama.tied {
-        add("output.weight", copied(SOURCE_HEAD), &[vocabulary, width], Role::Head, last);
+        table.copy("output.weight", SOURCE_HEAD, &[vocabulary, width], Role::Head);
     }
-    table
+    table.specs
 }

@@ -23,7 +23,7 @@ pub fn bench(backend: &impl Backend, isa: Isa, options: &Bench, terminal: &Termi
 
     // Feeds `count` tokens to a new sequence, `step` at a time.
     let seconds = |count: usize, step: usize| {
-        let (mut sequence, started) = (session.sequence(), Instant::now());
+        let (mut sequence, started) = (session.sequence(count)?, Instant::now());
         for tokens in tokens[..count].chunks(step) {
             backend.download(&session.feed(&mut sequence, tokens)?)?;
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use denforge_convert::Located;
-use denforge_formats::{Container, Encoding, Layout, Metadata, Result, Tensor, TensorInfo, Value};
+use denforge_formats::{Container, Encoding, Layout, Metadata, Result, TensorInfo, Value};
 use denforge_runtime::Progress;
 use serde_json::json;
 
@@ -17,22 +17,26 @@ struct Contents {
     kind: String,
     bytes: u64,
     metadata: Metadata,
-    tensors: Vec<(String, Tensor)>,
+    /// Each with its first tensor scale.
+    tensors: Vec<(TensorInfo, Option<f32>)>,
 }
 
-fn read(path: &Path, terminal: &Terminal) -> Result<Contents> {
+fn read(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Result<Contents> {
     let source = Located::find(path, terminal)?;
-    if !source.path.is_dir() {
+    if !source.path.is_dir() && tokenizer.is_none() {
         let Container { kind, bytes, metadata, tensors, header_faults, .. } = Container::open(&source.path)?;
         header_faults.iter().for_each(|fault| terminal.warn(&fault.to_string()));
         return Ok(Contents {
             kind: kind.to_string(),
             bytes,
             metadata,
-            tensors: tensors.into_iter().collect(),
+            tensors: tensors
+                .iter()
+                .map(|(name, tensor)| (tensor.info(name), tensor.scales().first().copied()))
+                .collect(),
         });
     }
-    let model = source.open()?;
+    let model = source.open_with(tokenizer, terminal)?;
     Ok(Contents {
         kind: "safetensors".to_owned(),
         bytes: model
@@ -41,18 +45,14 @@ fn read(path: &Path, terminal: &Terminal) -> Result<Contents> {
             .filter_map(|file| file.metadata().ok())
             .map(|status| status.len())
             .sum(),
-        metadata: model.metadata()?,
-        tensors: model
-            .specs
-            .iter()
-            .map(|spec| Ok((spec.name.clone(), model.stored(spec)?)))
-            .collect::<Result<_>>()?,
+        metadata: if model.has_tokenizer() { model.metadata()? } else { model.arch.file_metadata() },
+        tensors: model.specs.iter().map(|spec| Ok((model.info(spec)?, None))).collect::<Result<_>>()?,
     })
 }
 
-pub fn inspect(path: &Path, terminal: &Terminal) -> Result<Report> {
-    let Contents { kind, bytes, metadata, tensors } = read(path, terminal)?;
-    let infos: Vec<TensorInfo> = tensors.iter().map(|(name, tensor)| tensor.info(name)).collect();
+pub fn inspect(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Result<Report> {
+    let Contents { kind, bytes, metadata, tensors } = read(path, tokenizer, terminal)?;
+    let infos: Vec<TensorInfo> = tensors.iter().map(|(info, _)| info.clone()).collect();
     let weights: usize = infos.iter().map(TensorInfo::elements).sum();
     let bits_per_weight = 8.0 * bytes as f64 / weights.max(1) as f64;
 
@@ -65,17 +65,17 @@ pub fn inspect(path: &Path, terminal: &Terminal) -> Result<Report> {
     metadata.iter().for_each(|(key, value)| text += &format!("  {:<44} {value}\n", one_line(key)));
     text += "\nTensors\n";
     let mut listed = Vec::new();
-    for (info, (_, tensor)) in infos.iter().zip(&tensors) {
+    for (info, scale) in &tensors {
         let layout = match info.encoding {
             Encoding::Nvfp4(Layout::TilesS) => Some("S"),
             Encoding::Nvfp4(Layout::TilesN) => Some("N"),
             _ => None,
         };
-        let (shape, stored) = (format!("{:?}", info.shape), tensor.data().len() as u64);
+        let (shape, stored) = (format!("{:?}", info.shape), info.byte_len()? as u64);
         text +=
-            &format!("  {:<32} {:<7} {shape:<18} {:>10}", one_line(&info.name), info.encoding, size(stored));
+            &format!("  {:<40} {:<7} {shape:<18} {:>10}", one_line(&info.name), info.encoding, size(stored));
         text.extend(layout.map(|layout| format!("  layout {layout}")));
-        text.extend(tensor.scales().first().map(|scale| format!("  scale {scale:.4e}")));
+        text.extend(scale.map(|scale| format!("  scale {scale:.4e}")));
         text += "\n";
         let mut entry = tensor_json(info);
         (entry["bytes"], entry["layout"]) = (json!(stored), json!(layout));

@@ -48,7 +48,7 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
     if options.token_by_token {
         let session = Session::load(backend, &model)?;
         for window in &windows {
-            let mut sequence = session.sequence();
+            let mut sequence = session.sequence(window.len())?;
             window
                 .chunks(1)
                 .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))?;

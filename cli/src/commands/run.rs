@@ -10,9 +10,12 @@ use crate::arguments::Run;
 use crate::report::Report;
 use crate::terminal::{self, Terminal};
 
+/// Most answers stop long before a large `-n`, so caches past this are made when they are needed.
+const MAX_PLANNED_TOKENS: usize = 2048;
+
 /// With `stream`, text is printed as it comes.
 pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Terminal) -> Result<Report> {
-    let model = Located::find(&options.file, terminal)?.open()?;
+    let model = Located::find(&options.file, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
     terminal.finish();
     let (tokenizer, context, name) =
         (model.tokenizer()?, model.arch.dimensions().context, options.file.display());
@@ -29,10 +32,14 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
     );
     model.check_values()?;
 
+    let planned = options.tokens.min(MAX_PLANNED_TOKENS);
     let session = Session::load(backend, &model)?;
-    let (mut sequence, mut sampler) =
-        (session.sequence(), Sampler::new(options.temp as f32, options.top_p as f32, options.seed));
-    let (mut generated, mut bytes, mut printed) = (Vec::new(), Vec::new(), 0);
+    let (mut sequence, mut sampler) = (
+        session.sequence(prompt.len() + planned)?,
+        Sampler::new(options.temp as f32, options.top_p as f32, options.seed),
+    );
+    let (mut generated, mut bytes, mut printed) =
+        (Vec::with_capacity(planned), Vec::with_capacity(8 * planned), 0);
     let stop = loop {
         if generated.len() == options.tokens {
             break "length";

@@ -36,7 +36,8 @@ pub fn verify(backend: &impl Backend, options: &Verify, terminal: &Terminal) -> 
         Some(source) => {
             // An unreadable file should not wait for the reference to download.
             Container::open(&options.file)?;
-            let reference = Located::find(source, terminal)?.open()?;
+            let reference =
+                Located::find(source, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
             let evaluation =
                 Evaluation::prepare(&reference, &reference.tokenizer()?, &options.gate.options())?;
             reference.check_values()?;

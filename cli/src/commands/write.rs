@@ -5,7 +5,7 @@ use std::time::Instant;
 use denforge_convert::{Calibration, Gate, Job, Method, Plan};
 use denforge_formats::{Encoding, Result, ensure};
 use denforge_kernels::Backend;
-use denforge_quantize::TypeRules;
+use denforge_quantize::{Choice, Coverage, MIN_TOKENS, TypeRules};
 use serde_json::{Value, json};
 
 use crate::arguments::{Convert, Quantize};
@@ -34,6 +34,7 @@ pub fn convert(backend: &impl Backend, options: &Convert, terminal: &Terminal) -
 fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job> {
     Ok(Job {
         source: options.source.clone(),
+        tokenizer: options.tokenizer.clone(),
         output: options.output.clone(),
         rules: TypeRules::new(encoding, &options.tensor_type)?,
         calibration: None,
@@ -58,6 +59,8 @@ fn run(backend: &impl Backend, job: &Job, terminal: &Terminal) -> Result<Report>
     };
     let seconds = started.elapsed().as_secs_f64();
     if !job.dry_run {
+        report.text += &coverage_text(&outcome.coverage);
+        report.json["expert_coverage"] = outcome.coverage.iter().map(|stack| json!({ "tensor": stack.tensor, "tokens": stack.tokens, "data_free": stack.data_free })).collect();
         report.text += &line("time", format!("{seconds:.1} s"));
     }
     report.json["method"] = json!(plan.method.map(|method| method.to_string()));
@@ -69,6 +72,7 @@ fn plan_text(job: &Job, plan: &Plan) -> String {
     let mut text = format!("Plan for {}\n", job.output.display());
     text += &line("size", format!("{}, {:.2} bits per weight", size(plan.bytes), plan.bits_per_weight()));
     text += &line("tensors", type_counts(plan.tensors()));
+    text += &line("peak memory", format!("about {}", size(plan.peak_memory)));
     if let Some(method) = plan.method {
         text += &line("method", method.to_string());
     }
@@ -87,16 +91,65 @@ fn plan_text(job: &Job, plan: &Plan) -> String {
         let others = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
         text += &line(label, format!("{}{others}: {reason}", names[0]));
     }
-    if plan.choices.iter().any(|choice| choice.rounds() && !choice.source.is_float()) {
-        text += &line("note", "the source is already quantized, so weights are rounded twice");
+    for note in notes(plan) {
+        text += &line("note", note);
+    }
+    text
+}
+
+fn notes(plan: &Plan) -> Vec<String> {
+    let any = |wanted: &dyn Fn(&Choice) -> bool| plan.choices.iter().any(wanted);
+    let repacked: usize = plan
+        .choices
+        .iter()
+        .filter(|choice| choice.repacks_mxfp4())
+        .map(|choice| choice.target.elements())
+        .sum();
+    let larger = format!(
+        "MXFP4 becomes NVFP4 exactly wherever its exponents allow, and is then {} larger than as MXFP4 (4.5 bits for 4.25); `convert` keeps MXFP4",
+        size(repacked as u64 / 32)
+    );
+    let notes = [
+        (repacked > 0, larger.as_str()),
+        (
+            any(&|choice| choice.rounds() && !choice.source.is_float() && !choice.repacks_mxfp4()),
+            "some of the source is already quantized, so those weights are rounded twice, and the gate's reference is quantized too",
+        ),
+        (
+            any(&|choice| {
+                choice.source == Encoding::Fp8 { fits_bf16: false } && choice.target.encoding == Encoding::F32
+            }),
+            "only F32 holds FP8 with F32 scales exactly; --type bf16 halves the size",
+        ),
+    ];
+    notes.into_iter().filter(|note| note.0).map(|note| note.1.to_owned()).collect()
+}
+
+fn coverage_text(coverage: &[Coverage]) -> String {
+    let counts = || coverage.iter().flat_map(|stack| stack.tokens.iter());
+    let (Some(least), Some(most)) = (counts().min(), counts().max()) else { return String::new() };
+    let mut text = line("experts", format!("calibration gave each from {least} to {most} tokens"));
+    let mut missed =
+        coverage.iter().flat_map(|stack| stack.data_free.iter().map(move |&expert| (stack, expert)));
+    if let Some((stack, expert)) = missed.next() {
+        text += &line(
+            "",
+            format!(
+                "{} of {} matrices had under {MIN_TOKENS} usable tokens and fell back to the data-free search, the first being expert {expert} of {} ({} tokens); raise --calib-tokens",
+                1 + missed.count(),
+                counts().count(),
+                stack.tensor,
+                stack.tokens[expert]
+            ),
+        );
     }
     text
 }
 
 fn tensor_table(plan: &Plan) -> String {
-    let row = |choice: &denforge_quantize::Choice| {
+    let row = |choice: &Choice| {
         format!(
-            "  {:<32} {:>5} -> {:<5} {:?}\n",
+            "  {:<40} {:>5} -> {:<5} {:?}\n",
             choice.target.name, choice.source, choice.target.encoding, choice.target.shape
         )
     };
@@ -107,8 +160,10 @@ fn plan_json(plan: &Plan) -> Value {
     json!({
         "dry_run": true,
         "bytes": plan.bytes,
+        "peak_memory_bytes": plan.peak_memory,
         "bits_per_weight": plan.bits_per_weight(),
         "tensors": plan.tensors().map(tensor_json).collect::<Vec<_>>(),
+        "notes": notes(plan),
         "dropped": plan.dropped.iter().map(|(name, rule)| json!({ "name": name, "rule": rule })).collect::<Vec<_>>(),
     })
 }

@@ -121,7 +121,8 @@ impl Kernel for Head<'_> {
             for (row, step) in rows.clone().zip(steps.chunks_exact_mut(layout.floats())) {
                 let (raw, from) =
                     (projected.row(row)[projected.columns() - heads + head], convolved.row(row));
-                let delta = lanes::softplus(raw + scan.step_bias[head]);
+                let delta = lanes::softplus(raw + scan.step_bias[head])
+                    .clamp(scan.step_limits[0], scan.step_limits[1]);
                 let (scaled, rest) = step.split_at_mut(y_at);
                 for ((scaled, y), v) in scaled.iter_mut().zip(rest).zip(&from[columns.clone()]) {
                     (*scaled, *y) = (delta * v, scan.skip[head] * v);

@@ -1,5 +1,7 @@
 //! `--method best`: the source and the partly quantized model run side by side, one stage at a time.
 
+mod group;
+mod routed;
 mod statistics;
 mod text;
 
@@ -9,22 +11,26 @@ use denforge_archs::{Batch, Pass, Role, Stage, Tapped, TensorSpec};
 use denforge_formats::{Result, Source, Tensor, invalid};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
-use faer::MatRef;
 
-use crate::nvfp4::Solver;
-use crate::{Choice, encode};
-use statistics::Statistics;
+use crate::encode::Sink;
+use crate::{Choice, encode_parts};
+use group::Group;
+pub use group::{Coverage, MIN_TOKENS};
 pub use text::CalibrationText;
 
 /// The source, with the current stage's finished tensors in place of its own.
 struct Overlay<'a> {
     model: &'a Model,
-    finished: HashMap<String, Tensor>,
+    finished: HashMap<String, Vec<Tensor>>,
 }
 
 impl Source for Overlay<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.finished.get(name).cloned().map_or_else(|| self.model.tensor(name), Ok)
+        self.finished.get(name).map_or_else(|| self.model.tensor(name), |parts| Ok(parts[0].clone()))
+    }
+
+    fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
+        self.finished.get(name).cloned().map_or_else(|| self.model.matrices(name), Ok)
     }
 }
 
@@ -66,8 +72,9 @@ impl<'a, B: Backend> Side<'a, B> {
 /// Which of its stage's inputs a tensor is calibrated on, if it is.
 fn input_of(spec: &TensorSpec, choice: &Choice) -> Option<usize> {
     match spec.role {
-        Role::Linear { group } if choice.rounds_to_nvfp4() => Some(group),
-        Role::Head if choice.rounds_to_nvfp4() => Some(usize::MAX),
+        _ if !choice.is_searched() || spec.stage == TensorSpec::DRAFT => None,
+        Role::Linear { group } | Role::Experts { group } | Role::Grouped { group, .. } => Some(group),
+        Role::Head => Some(usize::MAX),
         _ => None,
     }
 }
@@ -79,8 +86,8 @@ pub fn encode_calibrated<B: Backend>(
     choices: &[Choice],
     windows: &[Vec<u32>],
     progress: &dyn Progress,
-    sink: &mut dyn FnMut(&str, &Tensor) -> Result<()>,
-) -> Result<()> {
+    sink: &mut Sink,
+) -> Result<Vec<Coverage>> {
     let batches = sweep::batches(windows);
     let exact = backend.with_activations(Activations::F32);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
@@ -94,67 +101,46 @@ pub fn encode_calibrated<B: Backend>(
         calibrated().map(|(_, choice)| (choice.target.elements() * batches.len()) as u64).sum(),
     );
 
-    for index in 0..model.arch.stage_names().len() {
+    let in_stage = |index| model.specs.iter().zip(choices).filter(move |(spec, _)| spec.stage == index);
+    let mut coverage = Vec::new();
+    for index in 0..=last_stage {
         let mut overlay = Overlay { model, finished: HashMap::new() };
-        let mut groups: BTreeMap<usize, Vec<&Choice>> = BTreeMap::new();
-        for (spec, choice) in model.specs.iter().zip(choices).filter(|(spec, _)| spec.stage == index) {
+        let mut groups: BTreeMap<usize, Vec<(&TensorSpec, &Choice)>> = BTreeMap::new();
+        for (spec, choice) in in_stage(index) {
             match input_of(spec, choice) {
-                Some(input) => groups.entry(input).or_default().push(choice),
-                None => drop(
-                    overlay.finished.insert(spec.name.clone(), encode(model.tensor(&spec.name)?, choice)?),
-                ),
+                Some(input) => groups.entry(input).or_default().push((spec, choice)),
+                None => encode_parts(model, spec, choice, progress, &mut |name, part| {
+                    overlay.finished.entry(name.to_owned()).or_default().push(part.clone());
+                    Ok(())
+                })?,
             }
         }
         let (source_stage, goes_on) = (model.stage(index, &exact)?, index < last_stage);
-        for (position, group) in groups.values().enumerate() {
-            let weights =
-                group.iter().map(|choice| model.tensor(&choice.target.name)).collect::<Result<Vec<_>>>()?;
-            let (name, stage) = (&group[0].target.name, model.arch.stage(index, &rounding, &overlay)?);
-            let mut statistics = Statistics::new(&exact, &weights)?;
+        for (position, members) in groups.values().enumerate() {
+            let (name, stage) = (&members[0].0.name, model.arch.stage(index, &rounding, &overlay)?);
+            let mut group = Group::new(&exact, model, members)?;
             for batch in batches.iter().enumerate() {
                 let expected =
                     source.tap(&*source_stage, batch, name, goes_on && position + 1 == groups.len())?;
-                statistics.add(expected, quantized.tap(&*stage, batch, name, false)?)?;
-                progress.advance(group.iter().map(|choice| choice.target.elements() as u64).sum());
+                group.add(expected, quantized.tap(&*stage, batch, name, false)?)?;
+                progress.advance(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum());
             }
-            overlay.finished.extend(encode_group(backend, group, &weights, statistics, progress)?);
+            let names = members.iter().map(|(spec, _)| spec.name.clone());
+            overlay.finished.extend(names.zip(group.encode(progress, &mut coverage)?));
         }
-        overlay.finished.iter().try_for_each(|(name, tensor)| sink(name, tensor))?;
+        for (name, parts) in &overlay.finished {
+            parts.iter().try_for_each(|part| sink(name, part))?;
+        }
         if goes_on {
             if groups.is_empty() {
                 source.advance(&*source_stage, &batches)?;
             }
             quantized.advance(&*model.arch.stage(index, &rounding, &overlay)?, &batches)?;
         }
+        model.release_stage(index);
     }
-    Ok(())
-}
-
-fn encode_group<B: Backend>(
-    backend: &B,
-    group: &[&Choice],
-    weights: &[Tensor],
-    statistics: Statistics<B>,
-    progress: &dyn Progress,
-) -> Result<Vec<(String, Tensor)>> {
-    let (inputs, (gram, drifts)) = (weights[0].columns(), statistics.finish()?);
-    let solver = Solver::new(MatRef::from_row_major_slice(&backend.download(&gram)?, inputs, inputs));
-    let encode_one = |((choice, weight), drift): ((&&Choice, &Tensor), B::Buf)| {
-        let (name, drift) = (&choice.target.name, backend.download(&drift)?);
-        let encoded = match &solver {
-            Some(solver) if drift.iter().all(|value| value.is_finite()) => solver.encode(
-                weight,
-                MatRef::from_row_major_slice(&drift, inputs, weight.rows()),
-                choice.target.scaled,
-            ),
-            _ => {
-                progress.warn(&format!(
-                    "{name}: calibration gave it no usable input, so it is rounded without data"
-                ));
-                encode(weight.clone(), choice)
-            }
-        };
-        Ok((name.clone(), encoded?))
-    };
-    group.iter().zip(weights).zip(drifts).map(encode_one).collect()
+    for (spec, choice) in model.specs.iter().zip(choices).filter(|(spec, _)| spec.stage > last_stage) {
+        encode_parts(model, spec, choice, progress, sink)?;
+    }
+    Ok(coverage)
 }

@@ -10,6 +10,7 @@ use denforge_kernels::Backend;
 pub struct Statistics<'a, B: Backend> {
     backend: &'a B,
     inputs: usize,
+    pub tokens: usize,
     /// Each layer's weight and number of outputs.
     layers: Vec<(B::Matrix, usize)>,
     /// `Σ x̃ x̃ᵀ`, on and above the diagonal.
@@ -27,19 +28,28 @@ impl<'a, B: Backend> Statistics<'a, B> {
             .iter()
             .map(|weight| Ok((backend.matrix(weight.clone())?, weight.rows())))
             .collect::<Result<_>>()?;
-        Ok(Self { backend, inputs, layers, gram: backend.zeros(inputs, inputs)?, cross: None, drift: None })
+        Ok(Self {
+            backend,
+            inputs,
+            tokens: 0,
+            layers,
+            gram: backend.zeros(inputs, inputs)?,
+            cross: None,
+            drift: None,
+        })
     }
 
     pub fn add(&mut self, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
         let (backend, mut error) = (self.backend, expected.input);
+        self.tokens += backend.shape(&found.input).0;
         let seen = backend.transpose(&found.input)?;
         backend.add_product(&mut self.gram, &seen, &found.input, true)?;
-        backend.subtract(&mut error, &found.input)?;
+        backend.add(&mut error, &found.input, -1.0)?;
         let (mut sum, mut width) = (&mut self.cross, self.inputs);
         if let Some((expected, found)) = expected.stream.zip(found.stream) {
             [error] = backend.matmul(&error, [&self.layers[0].0])?;
-            backend.add(&mut error, &expected)?;
-            backend.subtract(&mut error, &found)?;
+            backend.add(&mut error, &expected, 1.0)?;
+            backend.add(&mut error, &found, -1.0)?;
             (sum, width) = (&mut self.drift, self.layers[0].1);
         }
         let sum = match sum {

@@ -94,13 +94,14 @@ fn sample<B: Backend>(
 ) -> Result<Vec<u32>> {
     let dimensions = model.arch.dimensions();
     let starts = starting_tokens(tokenizer, count.div_ceil(RUN_TOKENS));
-    let together = (STATE_FLOATS / (dimensions.state_per_token * RUN_TOKENS)).clamp(8, 128);
+    let together = (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128);
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let session = Session::load(backend, model)?;
     let mut tokens = Vec::new();
     for starts in starts.chunks(together) {
-        let mut sequences: Vec<_> = starts.iter().map(|_| session.sequence()).collect();
+        let mut sequences =
+            starts.iter().map(|_| session.sequence(RUN_TOKENS)).collect::<Result<Vec<_>>>()?;
         if let Some(leading) = tokenizer.leading_token() {
             session.step(&mut sequences, &vec![leading; starts.len()])?;
         }

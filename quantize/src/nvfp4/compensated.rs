@@ -23,6 +23,8 @@ const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
 /// Share of its own diagonal added to each input. It weakens correlations that hold only in the
 /// calibration text, which the flat damping does not do for the strongest inputs.
 const SHRINKAGE: f32 = 0.1;
+/// The share where tokens are scarce, as for an expert: this times the inputs for each token.
+const SCARCITY_SHRINKAGE: f32 = 0.5;
 /// How much of the upstream error to correct. All of it would fit the calibration text's noise.
 const CORRECTION: f32 = 0.5;
 
@@ -40,9 +42,13 @@ pub struct Solver {
 }
 
 impl Solver {
-    /// Reads the upper triangle of `gram`. `None` if the inputs were all zero or not finite.
-    pub fn new(gram: MatRef<f32>) -> Option<Self> {
+    /// Reads the upper triangle of `gram`, a sum over `tokens`. `None` if the inputs were all zero or not finite.
+    pub fn new(gram: MatRef<f32>, tokens: usize) -> Option<Self> {
         let size = gram.nrows();
+        let shrinkage = SHRINKAGE.max(
+            std::env::var("SCARCE").map_or(SCARCITY_SHRINKAGE, |v| v.parse().unwrap()) * size as f32
+                / tokens as f32,
+        );
         let strength = |column: usize| gram[(column, column)];
         let mean = (0..size).map(|column| f64::from(strength(column))).sum::<f64>() as f32 / size as f32;
         if !mean.is_normal() {
@@ -61,7 +67,7 @@ impl Solver {
                 }
                 let (a, b) = (order[row], order[column]);
                 gram[(a.min(b), a.max(b))]
-                    + if a == b { damping * mean + SHRINKAGE * strength(a) } else { 0.0 }
+                    + if a == b { damping * mean + shrinkage * strength(a) } else { 0.0 }
             });
             let mut scratch =
                 MemBuffer::new(cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default()));
@@ -196,7 +202,7 @@ mod tests {
     #[test]
     fn compensation_at_least_halves_the_output_error() {
         let (inputs, weights, tensor) = problem();
-        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref(), 1000).unwrap();
         let encoded = solver.encode(&tensor, Mat::zeros(INPUTS, OUTPUTS).as_ref(), true).unwrap();
         let wanted = &inputs * &weights;
         assert!(
@@ -208,7 +214,7 @@ mod tests {
     #[test]
     fn drift_pulls_the_outputs_towards_the_sources() {
         let (inputs, weights, tensor) = problem();
-        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref(), 1000).unwrap();
         // As if the inputs had shrunk upstream.
         let wanted = &inputs * &weights * 1.3;
         let drift = inputs.transpose() * (&wanted - &inputs * &weights);
@@ -220,7 +226,7 @@ mod tests {
     #[test]
     fn a_huge_drift_cannot_swamp_the_weights() {
         let (inputs, weights, tensor) = problem();
-        let solver = Solver::new((inputs.transpose() * &inputs).as_ref()).unwrap();
+        let solver = Solver::new((inputs.transpose() * &inputs).as_ref(), 1000).unwrap();
         let drift = inputs.transpose() * &inputs * &weights * -1000.0;
         let encoded = solver.encode(&tensor, drift.as_ref(), true).unwrap().to_f32();
         assert!(encoded.iter().zip(tensor.to_f32()).all(|(a, b)| (a - b).abs() < tensor_peak(&tensor)));
@@ -229,7 +235,7 @@ mod tests {
     #[test]
     fn inputs_that_are_zero_or_not_finite_give_no_solver() {
         for value in [0.0, f32::NAN, f32::INFINITY] {
-            assert!(Solver::new(Mat::from_fn(16, 16, |_, _| value).as_ref()).is_none());
+            assert!(Solver::new(Mat::from_fn(16, 16, |_, _| value).as_ref(), 16).is_none());
         }
     }
 }

@@ -1,6 +1,7 @@
 //! NVFP4 encoders.
 
 mod compensated;
+mod mxfp4;
 mod search;
 
 use denforge_formats::{Encoding, Result, Tensor, fp4};
@@ -9,6 +10,7 @@ use rayon::prelude::*;
 
 use crate::rows::{encode_rows, row_peaks};
 pub use compensated::Solver;
+pub use mxfp4::repack;
 use search::{Groups, WIDTH};
 
 fn tensor_peak(tensor: &Tensor) -> f32 {

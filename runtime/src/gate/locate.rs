@@ -26,18 +26,20 @@ pub fn first_divergent_stage<B: Backend>(
             batch.tokens.len(),
         );
         for spec in candidate.specs.iter().filter(|spec| spec.stage == index) {
-            coarsest = coarsest.min(candidate.stored(spec)?.encoding().bits());
+            coarsest = coarsest.min(candidate.info(spec)?.encoding.bits());
         }
         let allowed = match coarsest {
             32.0.. => 1e-4,
             16.0.. => 0.02,
             8.0.. => 0.08,
-            _ => 0.6,
+            4.0.. => 0.6,
+            _ => 0.95,
         };
         if error.is_nan() || error > allowed {
             return Ok(Some(name));
         }
         x = expected;
+        [reference, candidate].iter().for_each(|model| model.release_stage(index));
     }
     Ok(None)
 }

@@ -99,8 +99,7 @@ fn why_not_runnable(container: &Container) -> Option<String> {
     if let Some(name) = architecture.filter(|name| !Architecture::GGUF_NAMES.contains(name)) {
         return Some(format!("denforge cannot run the architecture {name}"));
     }
-    let undecodable =
-        container.tensors.values().find(|tensor| matches!(tensor.encoding(), Encoding::Other(_)));
+    let undecodable = container.tensors.values().find(|tensor| !tensor.encoding().is_decodable());
     undecodable.map(|tensor| format!("denforge cannot decode {}", tensor.encoding()))
 }
 

@@ -1,6 +1,7 @@
 //! Each tensor's error against the source, held to what its type and method allow.
 
-use denforge_formats::{Encoding, Fault, Result, Source, Tensor};
+use denforge_archs::TensorSpec;
+use denforge_formats::{Encoding, Fault, Result, Tensor};
 use denforge_kernels::Isa;
 use denforge_kernels::cpu::lanes;
 use rayon::prelude::*;
@@ -44,7 +45,10 @@ fn allowance(encoding: Encoding, calibrated: bool) -> (f64, f64) {
         Encoding::F16 => (1e-3, 1e-3),
         Encoding::Bf16 => (4e-3, 4e-3),
         Encoding::Q8_0 => (0.03, 0.01),
-        _ if calibrated => (0.7, 2.0),
+        _ if encoding.is_integer() || encoding.bits() >= 32.0 => (1e-6, 1e-6),
+        _ if encoding.bits() >= 5.0 => (0.2, 0.5),
+        _ if encoding.bits() < 3.0 => (0.95, 2.0),
+        _ if calibrated || encoding.canonical() != Encoding::NVFP4 => (0.7, 2.0),
         _ => (0.15, 0.35),
     }
 }
@@ -59,7 +63,8 @@ struct Difference {
     worst_row: usize,
 }
 
-fn difference(reference: &Tensor, candidate: &Tensor) -> Difference {
+/// Adds one matrix, whose rows are numbered from `first_row`, to `so_far`.
+fn difference(so_far: Difference, first_row: usize, reference: &Tensor, candidate: &Tensor) -> Difference {
     let (isa, columns) = (Isa::best(), reference.columns());
     let row = |(source, error): &mut (Vec<f32>, Vec<f32>), row| {
         reference.decode_rows(row, source);
@@ -75,7 +80,7 @@ fn difference(reference: &Tensor, candidate: &Tensor) -> Difference {
                     error_energy: lanes::sum_of(error, |value| value * value).into(),
                     peak: lanes::max(source),
                     error_peak: lanes::max(error),
-                    worst_row: row,
+                    worst_row: first_row + row,
                 }
             },
         )
@@ -84,7 +89,7 @@ fn difference(reference: &Tensor, candidate: &Tensor) -> Difference {
         .into_par_iter()
         .map_init(|| (vec![0.0; columns], vec![0.0; columns]), row)
         .collect();
-    rows.into_iter().fold(Difference::default(), |all, row| Difference {
+    rows.into_iter().fold(so_far, |all, row| Difference {
         energy: all.energy + row.energy,
         error_energy: all.error_energy + row.error_energy,
         peak: all.peak.max(row.peak),
@@ -99,25 +104,32 @@ pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) ->
     progress.begin("comparing tensors", reference.parameters() as u64);
     for spec in &reference.specs {
         let name = &spec.name;
-        let found = match candidate.tensor(name) {
-            Ok(found) if found.shape() == spec.shape => found,
+        let found = match candidate.info(spec) {
+            Ok(found) if spec.has_shape(&found.shape) => found,
+            // A file runs without its draft blocks.
+            Err(_) if spec.stage == TensorSpec::DRAFT => continue,
             found => {
-                let state = found.map_or("missing".to_owned(), |found| format!("{:?}", found.shape()));
+                let state = found.map_or("missing".to_owned(), |found| format!("{:?}", found.shape));
                 comparison
                     .mismatches
                     .push(Fault::new(name, format!("is {state} here and {:?} in the source", spec.shape)));
                 continue;
             }
         };
-        let (encoding, elements) = (found.encoding(), found.rows() * found.columns());
+        let (encoding, elements) = (found.encoding, found.elements());
         if encoding.bits() < comparison.coarsest.bits() {
             comparison.coarsest = encoding;
         }
-        let difference = difference(&reference.tensor(name)?, &found);
+        let difference = (0..spec.parts()).try_fold(Difference::default(), |so_far, part| -> Result<_> {
+            let pair = [reference.part(spec, part)?, candidate.part(spec, part)?];
+            let sum = difference(so_far, part * pair[0].rows(), &pair[0], &pair[1]);
+            pair.iter().for_each(Tensor::release);
+            Ok(sum)
+        })?;
         // Types with a narrow range flush tiny weights to zero, which is no damage.
         let floor: f64 = if encoding.bits() > 8.0 {
             1e-4
-        } else if found.scales().is_empty() {
+        } else if !found.scaled {
             0.01
         } else {
             1e-30

@@ -88,7 +88,7 @@ fn differing_ids(
     built: &Tokenizer,
     text: &str,
 ) -> Result<Option<String>> {
-    let json = reference.path.join("tokenizer.json");
+    let json = reference.tokenizer_path.join("tokenizer.json");
     let mut library = file::is_present(&json).then(|| LibraryTokenizer::from_file(&json)).transpose()?;
     let opening: String = text.trim_start().chars().take(MAX_PROBE_CHARS).collect();
     let controls = source

@@ -1,0 +1,129 @@
+//! A checkpoint's tensors under the one spelling that its architecture's table uses.
+
+use std::collections::BTreeMap;
+
+use denforge_formats::safetensors::Shards;
+use denforge_formats::scaled::Split;
+use denforge_formats::{Context, Result, Tensor, TensorInfo, bail, ensure, invalid};
+
+use crate::config::MAX_EXPERTS;
+
+struct Entry {
+    /// The name in the file.
+    stored: String,
+    /// Which matrix and rows, for a part of a fused stack of experts.
+    part: Option<(usize, std::ops::Range<usize>)>,
+}
+
+pub struct Checkpoint {
+    pub shards: Shards,
+    entries: BTreeMap<String, Entry>,
+}
+
+impl Checkpoint {
+    pub(crate) fn new(shards: Shards, respell: fn(&str) -> String) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        for stored in shards.names() {
+            for (name, part) in unfuse(stored, &shards)? {
+                if let Some(other) = entries.insert(respell(&name), Entry { stored: stored.to_owned(), part })
+                {
+                    bail!("{} and {stored} are the same tensor; remove one of them", other.stored);
+                }
+            }
+        }
+        Ok(Self { shards, entries })
+    }
+
+    /// Each tensor's usual name and its name in the file.
+    pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.entries.iter().map(|(name, entry)| (name.as_str(), entry.stored.as_str()))
+    }
+
+    pub fn stored_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.entries.get(name).map_or(name, |entry| &entry.stored)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// A tensor exactly as it lies in the file.
+    pub fn raw(&self, name: &str) -> Result<Tensor> {
+        let missing = || invalid!("the tensor {name} is missing");
+        let entry = self.entries.get(name).ok_or_else(missing)?;
+        let tensor = self.shards.get(&entry.stored)?.ok_or_else(missing)?;
+        Ok(entry
+            .part
+            .clone()
+            .map_or_else(|| tensor.clone(), |(index, rows)| tensor.matrix(index).slice(rows)))
+    }
+
+    /// Where a tensor of codes has its scales.
+    pub(crate) fn scales_name(&self, name: &str) -> Option<String> {
+        let needs_scales = self.raw(name).is_ok_and(|codes| Split::needs_scales(&codes));
+        needs_scales.then(|| format!("{}.scale", name.strip_suffix(".weight").unwrap_or(name)))
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        plain: impl FnOnce(Tensor) -> T,
+        split: impl FnOnce(Split) -> Result<T>,
+    ) -> Result<T> {
+        let tensor = self.raw(name)?;
+        match self.scales_name(name) {
+            None => Ok(plain(tensor)),
+            Some(scales) => self
+                .raw(&scales)
+                .and_then(|scales| split(Split::new(&tensor, &scales)?))
+                .within(self.stored_name(name)),
+        }
+    }
+
+    /// The type and shape of what [`Self::load`] gives. No value is read.
+    pub(crate) fn info(&self, name: &str) -> Result<TensorInfo> {
+        let stored = self.stored_name(name);
+        self.read(name, |tensor| tensor.info(stored), |split| Ok(split.info(stored)))
+    }
+
+    /// A view of a plain tensor, or a copy of one whose scales lie apart.
+    pub(crate) fn load(&self, name: &str) -> Result<Tensor> {
+        self.read(name, |tensor| tensor, |split| split.join())
+    }
+
+    /// Whether a head that the config ties is really the embedding. As in transformers, a stored head
+    /// that differs outranks the config.
+    pub(crate) fn repeats(&self, head: &str, embedding: &str) -> bool {
+        match (self.raw(head), self.raw(embedding)) {
+            (Ok(head), Ok(embedding)) => {
+                std::ptr::eq(head.data(), embedding.data()) || head.data() == embedding.data()
+            }
+            _ => !self.has(head),
+        }
+    }
+}
+
+type Part = (String, Option<(usize, std::ops::Range<usize>)>);
+
+/// transformers can save a layer's experts as two stacks, with gate and up in one.
+fn unfuse(name: &str, shards: &Shards) -> Result<Vec<Part>> {
+    let (stem, projections): (_, &[&str]) = match name.rsplit_once(".experts.") {
+        Some((stem, "gate_up_proj")) => (stem, &["gate", "up"]),
+        Some((stem, "down_proj")) => (stem, &["down"]),
+        _ => return Ok(vec![(name.to_owned(), None)]),
+    };
+    let shape = shards.get(name)?.map(Tensor::shape).unwrap_or_default();
+    let &[experts, rows, _] = shape else { bail!("{name} has the shape {shape:?}, not that of a stack") };
+    ensure!(
+        experts <= MAX_EXPERTS && rows.is_multiple_of(projections.len()),
+        "{name} has the impossible shape {shape:?}"
+    );
+    let rows = rows / projections.len();
+    let parts = |expert| {
+        projections.iter().enumerate().map(move |(index, projection)| {
+            let name = format!("{stem}.experts.{expert}.{projection}_proj.weight");
+            (name, Some((expert, index * rows..(index + 1) * rows)))
+        })
+    };
+    Ok((0..experts).flat_map(parts).collect())
+}

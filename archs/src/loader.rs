@@ -1,0 +1,82 @@
+//! Loads a stage's layers by the stems of their GGUF names.
+
+use denforge_formats::{Context, Result, Source};
+use denforge_kernels::{Backend, Norm};
+
+use crate::blocks::{FeedForward, Linear, Mixture, Normalization, Stack};
+
+pub struct Loader<'a, B> {
+    pub backend: &'a B,
+    pub source: &'a dyn Source,
+    /// Such as `blk.3.`.
+    prefix: String,
+}
+
+impl<'a, B: Backend> Loader<'a, B> {
+    pub fn new(backend: &'a B, source: &'a dyn Source, layer: Option<usize>) -> Self {
+        Self { backend, source, prefix: layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default() }
+    }
+
+    pub fn name(&self, stem: &str) -> String {
+        format!("{}{stem}.weight", self.prefix)
+    }
+
+    /// Takes a whole name, less the prefix.
+    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
+        Ok(self.source.tensor(&format!("{}{name}", self.prefix))?.to_f32())
+    }
+
+    pub fn vector(&self, name: &str) -> Result<B::Buf> {
+        let values = self.values(name)?;
+        self.backend.upload(&values, values.len())
+    }
+
+    pub fn linear(&self, stem: &str) -> Result<Linear<B>> {
+        self.biased_linear(stem, false)
+    }
+
+    pub fn biased_linear(&self, stem: &str, biased: bool) -> Result<Linear<B>> {
+        let name = self.name(stem);
+        let weight = self.backend.matrix(self.source.tensor(&name)?).within(&name)?;
+        Ok(Linear { name, weight, bias: biased.then(|| self.vector(&format!("{stem}.bias"))).transpose()? })
+    }
+
+    /// One matrix, cut into `parts` runs of rows.
+    pub fn grouped(&self, stem: &str, parts: usize) -> Result<Stack<B>> {
+        let (name, tensor) = (self.name(stem), self.source.tensor(&self.name(stem))?);
+        let rows = tensor.rows() / parts;
+        let matrices = (0..parts).map(|part| tensor.slice(part * rows..(part + 1) * rows)).collect();
+        Ok(Stack { weights: self.backend.stack(matrices).within(&name)?, name })
+    }
+
+    pub fn rms_norm(&self, stem: &str, epsilon: f32) -> Result<Normalization<B>> {
+        let weight = self.vector(&format!("{stem}.weight"))?;
+        Ok(Normalization {
+            norm: Norm { width: self.backend.shape(&weight).1, epsilon, centred: false },
+            weight,
+        })
+    }
+
+    /// `ffn_{gate,up,down}{suffix}`.
+    pub fn feed_forward(&self, suffix: &str, limit: f32) -> Result<FeedForward<B>> {
+        let [gate, up, down] = ["gate", "up", "down"].map(|part| self.linear(&format!("ffn_{part}{suffix}")));
+        Ok(FeedForward { gate: gate?, up: up?, down: down?, limit })
+    }
+
+    pub fn mixture(&self, router: denforge_kernels::Router<B::Buf>, limit: f32) -> Result<Mixture<B>> {
+        let stack = |part: &str| -> Result<Stack<B>> {
+            let name = self.name(&format!("ffn_{part}_exps"));
+            Ok(Stack { weights: self.backend.stack(self.source.matrices(&name)?).within(&name)?, name })
+        };
+        let scorer = self.linear("ffn_gate_inp")?;
+        Ok(Mixture {
+            scorer,
+            router,
+            lookup: None,
+            gate: stack("gate")?,
+            up: stack("up")?,
+            down: stack("down")?,
+            limit,
+        })
+    }
+}

@@ -1,0 +1,18 @@
+//! Opens a source, with the tokenizer that `--tokenizer` names.
+
+use std::path::Path;
+
+use denforge_formats::Result;
+use denforge_runtime::{Model, Progress};
+
+use crate::Located;
+
+impl Located {
+    pub fn open_with(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
+        let model = self.open()?;
+        match tokenizer {
+            Some(source) => model.with_tokenizer(&Self::find(source, progress)?.path),
+            None => Ok(model),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Encodes the layers that share an input, from what calibration saw of it.
+
+use denforge_archs::{Role, Tapped, TensorSpec};
+use denforge_formats::{Encoding, Result, Tensor};
+use denforge_kernels::Backend;
+use denforge_runtime::{Model, Progress};
+use faer::MatRef;
+
+use super::routed::RoutedInputs;
+use super::statistics::Statistics;
+use crate::nvfp4::Solver;
+use crate::{Choice, encode};
+
+/// With fewer tokens than this, a matrix is rounded by the data-free search.
+pub const MIN_TOKENS: usize = 32;
+
+/// How well calibration reached a stack of experts.
+pub struct Coverage {
+    pub tensor: String,
+    /// For each expert.
+    pub tokens: Vec<usize>,
+    /// The experts that were rounded without data.
+    pub data_free: Vec<usize>,
+}
+
+enum Seen<'a, B: Backend> {
+    Shared(Statistics<'a, B>),
+    Routed(RoutedInputs),
+}
+
+pub struct Group<'a, B: Backend> {
+    backend: &'a B,
+    model: &'a Model,
+    members: &'a [(&'a TensorSpec, &'a Choice)],
+    seen: Seen<'a, B>,
+}
+
+impl<'a, B: Backend> Group<'a, B> {
+    pub fn new(
+        backend: &'a B,
+        model: &'a Model,
+        members: &'a [(&'a TensorSpec, &'a Choice)],
+    ) -> Result<Self> {
+        let (spec, choice) = members[0];
+        let seen = match spec.role {
+            Role::Experts { .. } => Seen::Routed(RoutedInputs::new(spec.parts(), choice.target.columns())),
+            Role::Grouped { parts, .. } => Seen::Routed(RoutedInputs::new(parts, choice.target.columns())),
+            _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
+        };
+        Ok(Self { backend, model, members, seen })
+    }
+
+    pub fn add(&mut self, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
+        match &mut self.seen {
+            Seen::Shared(statistics) => statistics.add(expected, found),
+            Seen::Routed(inputs) => inputs.add(self.backend, expected, found),
+        }
+    }
+
+    /// Each member's parts.
+    pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
+        let Self { backend, model, members, seen } = self;
+        let mut encoded = vec![Vec::new(); members.len()];
+        let mut encode_matrix = |weights: Vec<Tensor>, statistics: Option<Statistics<B>>| -> Result<bool> {
+            let solved = statistics
+                .map(|statistics| solve(backend, members, &weights, statistics))
+                .transpose()?
+                .flatten();
+            let calibrated = solved.is_some();
+            let plain = || {
+                weights.into_iter().zip(members).map(|(weight, (_, choice))| encode(weight, choice)).collect()
+            };
+            encoded.iter_mut().zip(solved.map_or_else(plain, Ok)?).for_each(|(parts, part)| parts.push(part));
+            Ok(calibrated)
+        };
+        let (mut tokens, mut data_free) = (Vec::new(), Vec::new());
+        match seen {
+            Seen::Shared(statistics) => {
+                data_free
+                    .extend((!encode_matrix(weights(model, members, 0)?, Some(statistics))?).then_some(0));
+            }
+            Seen::Routed(inputs) => {
+                tokens = inputs.tokens();
+                for (matrix, &count) in tokens.iter().enumerate() {
+                    let weights = weights(model, members, matrix)?;
+                    let statistics = (count >= MIN_TOKENS)
+                        .then(|| inputs.statistics(backend, matrix, &weights))
+                        .transpose()?;
+                    data_free.extend((!encode_matrix(weights, statistics)?).then_some(matrix));
+                }
+            }
+        }
+        for ((spec, _), parts) in members.iter().zip(&mut encoded) {
+            if let Role::Experts { .. } = spec.role {
+                coverage.push(Coverage {
+                    tensor: spec.name.clone(),
+                    tokens: tokens.clone(),
+                    data_free: data_free.clone(),
+                });
+            } else if !data_free.is_empty() {
+                progress.warn(&format!(
+                    "{}: calibration gave it no usable input, so it is rounded without data",
+                    spec.name
+                ));
+            }
+            if let Role::Grouped { .. } = spec.role {
+                let data = parts.iter().map(Tensor::data).collect::<Vec<_>>().concat();
+                *parts = vec![Tensor::new(Encoding::NVFP4, spec.shape.clone(), data)?];
+            }
+        }
+        Ok(encoded)
+    }
+}
+
+/// One matrix of each member.
+fn weights(model: &Model, members: &[(&TensorSpec, &Choice)], matrix: usize) -> Result<Vec<Tensor>> {
+    let load = |(spec, _): &(&TensorSpec, _)| match spec.role {
+        Role::Grouped { parts, .. } => {
+            let rows = spec.shape[0] / parts;
+            Ok(model.part(spec, 0)?.slice(matrix * rows..(matrix + 1) * rows))
+        }
+        _ => model.part(spec, matrix),
+    };
+    members.iter().map(load).collect()
+}
+
+/// `None` if the inputs were all zero or not finite.
+fn solve<B: Backend>(
+    backend: &B,
+    members: &[(&TensorSpec, &Choice)],
+    weights: &[Tensor],
+    statistics: Statistics<B>,
+) -> Result<Option<Vec<Tensor>>> {
+    let (inputs, tokens, (gram, drifts)) = (weights[0].columns(), statistics.tokens, statistics.finish()?);
+    let gram = backend.download(&gram)?;
+    let Some(solver) = Solver::new(MatRef::from_row_major_slice(&gram, inputs, inputs), tokens) else {
+        return Ok(None);
+    };
+    let encode_one = |(((_, choice), weight), drift): ((&(_, &Choice), &Tensor), B::Buf)| {
+        let drift = backend.download(&drift)?;
+        let usable = drift.iter().all(|value| value.is_finite());
+        let drift = MatRef::from_row_major_slice(&drift, inputs, weight.rows());
+        usable.then(|| solver.encode(weight, drift, choice.target.scaled)).transpose()
+    };
+    members.iter().zip(weights).zip(drifts).map(encode_one).collect()
+}
