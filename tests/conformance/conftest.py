@@ -1,4 +1,6 @@
 import json
+import shutil
+
 import sys
 
 import numpy as np
@@ -8,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM
 
 from judges import LLAMA_SOURCE, ROOT, denforge, download, llama
+from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_tiny import LLAMA, make_tiny
 
 # gguf-py comes from the same llama.cpp as the programs.
@@ -16,6 +19,7 @@ sys.path.insert(0, str(LLAMA_SOURCE / "gguf-py"))
 TRAINING_TEXT = ROOT / "quantize/texts/calibration.txt"
 EVALUATION_TEXT = ROOT / "runtime/texts/evaluation.txt"
 VOCABULARY = 2048
+TOLERANCE = 2e-3
 
 
 def train_byte_level(folder, splitter, settings=None, **model_options):
@@ -82,9 +86,73 @@ def small_tokenizer(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def known_tokenizer(smol, tmp_path_factory):
+    """One that llama.cpp's converter recognises. It has 49,152 tokens."""
+    folder = tmp_path_factory.mktemp("known_tokenizer")
+    for file in smol.glob("tokenizer*.json"):
+        shutil.copyfile(file, folder / file.name)
+    return folder
+
+
 @pytest.fixture
 def tiny(tmp_path, small_tokenizer):
-    def make(tokenizer=small_tokenizer, seed=0, **changes):
-        return make_tiny(tmp_path / "tiny", LLAMA | {"vocab_size": VOCABULARY} | changes, tokenizer, seed)
+    def make(tokenizer=small_tokenizer, seed=0, base=LLAMA, **changes):
+        return make_tiny(tmp_path / "tiny", base | {"vocab_size": VOCABULARY} | changes, tokenizer, seed)
 
     return make
+
+
+@pytest.fixture
+def tiny_dsv4(tmp_path, small_tokenizer):
+    """Gives a checkpoint, and its twin in plain F32 for transformers."""
+
+    def make(storage="native", tokenizer=small_tokenizer, seed=0, **changes):
+        config, twin = DEEPSEEK4 | {"vocab_size": VOCABULARY} | changes, tmp_path / "twin"
+        return make_dsv4(tmp_path / "tiny", config, tokenizer, storage, seed, twin), twin
+
+    return make
+
+
+def assert_close(expected, found):
+    """`found` maps a label to logits."""
+    assert expected.std() > 1
+    errors = {label: np.abs(logits - expected).max() for label, logits in found.items()}
+    print("largest errors:", {label: f"{error:.1e}" for label, error in errors.items()})
+    assert all(error < TOLERANCE for error in errors.values()), errors
+
+
+def check_everywhere(checkpoint, logits, folder, expected=None):
+    gguf, den = folder / "ours.gguf", folder / "ours.den"
+    denforge("convert", checkpoint, "-o", gguf, "--type", "f32")
+    denforge("convert", checkpoint, "-o", den)
+    found = {
+        "checkpoint": logits.denforge(checkpoint),
+        "gguf": logits.denforge(gguf),
+        "den": logits.denforge(den),
+        "den, token by token": logits.denforge(den, "--token-by-token"),
+        "llama.cpp": logits.llama(gguf),
+    }
+    assert_close(logits.transformers(checkpoint) if expected is None else expected, found)
+
+
+def check_refused_for_gguf_only(checkpoint, logits, folder, reason, expected=None):
+    with pytest.raises(RuntimeError, match=f"(?s)exited with 2.*{reason}.*llama.cpp"):
+        denforge("convert", checkpoint, "-o", folder / "ours.gguf")
+    assert not (folder / "ours.gguf").exists()
+    denforge("convert", checkpoint, "-o", folder / "ours.den")
+    expected = logits.transformers(checkpoint) if expected is None else expected
+    assert_close(expected, {"den": logits.denforge(folder / "ours.den")})
+    with pytest.raises(RuntimeError, match=f"(?s)exited with 2.*{reason}"):
+        denforge("convert", folder / "ours.den", "-o", folder / "ours.gguf")
+
+
+def check_their_file(theirs, checkpoint, logits, expected):
+    assert_close(expected, {"llama.cpp's file": logits.denforge(theirs)})
+    assert denforge("verify", theirs, "--reference", checkpoint, "--windows", 1)["kld"]["mean"] < 1e-6
+
+
+def edit_config(checkpoint, **changes):
+    path = checkpoint / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))

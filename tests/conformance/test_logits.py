@@ -1,15 +1,11 @@
-"""F32 logits against transformers, from denforge and from llama.cpp reading denforge's files."""
+"""Llama's F32 logits against transformers, from denforge and from llama.cpp reading denforge's files."""
 
-import shutil
-
-import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from conftest import EVALUATION_TEXT, Logits
-from judges import denforge, llama_convert
+from conftest import EVALUATION_TEXT, Logits, check_everywhere, check_their_file
+from judges import llama_convert
 
-TOLERANCE = 2e-3
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -47,22 +43,6 @@ SHAPES = {
 }
 
 
-def check_everywhere(checkpoint, logits, folder):
-    expected = logits.transformers(checkpoint)
-    assert expected.std() > 1
-    gguf, den = folder / "ours.gguf", folder / "ours.den"
-    denforge("convert", checkpoint, "-o", gguf, "--type", "f32")
-    denforge("convert", checkpoint, "-o", den)
-    errors = {
-        "checkpoint": np.abs(logits.denforge(checkpoint) - expected).max(),
-        "gguf": np.abs(logits.denforge(gguf) - expected).max(),
-        "den, token by token": np.abs(logits.denforge(den, "--token-by-token") - expected).max(),
-        "llama.cpp": np.abs(logits.llama(gguf) - expected).max(),
-    }
-    print("largest errors:", {name: f"{error:.1e}" for name, error in errors.items()})
-    assert all(error < TOLERANCE for error in errors.values()), errors
-
-
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
 def test_tiny_llamas(tiny, logits, tmp_path, seed, shape):
     check_everywhere(tiny(seed=seed, **SHAPES[shape]), logits, tmp_path)
@@ -73,13 +53,7 @@ def test_smollm2(smol, tmp_path):
     check_everywhere(smol, Logits(tmp_path, ids[:600], 512), tmp_path)
 
 
-def test_a_file_from_llama_cpps_converter(smol, tiny, logits, tmp_path):
-    tokenizer = tmp_path / "tokenizer"
-    tokenizer.mkdir()
-    for file in smol.glob("tokenizer*.json"):
-        shutil.copyfile(file, tokenizer / file.name)
-    checkpoint = tiny(tokenizer, vocab_size=49152, attention_bias=True, rope_scaling=LLAMA3)
-    theirs = tmp_path / "theirs.gguf"
-    llama_convert(checkpoint, theirs, "f32")
-    assert np.abs(logits.denforge(theirs) - logits.transformers(checkpoint)).max() < TOLERANCE
-    assert denforge("verify", theirs, "--reference", checkpoint, "--windows", 1)["kld"]["mean"] < 1e-6
+def test_a_file_from_llama_cpps_converter(known_tokenizer, tiny, logits, tmp_path):
+    checkpoint = tiny(known_tokenizer, vocab_size=49152, attention_bias=True, rope_scaling=LLAMA3)
+    llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32")
+    check_their_file(tmp_path / "theirs.gguf", checkpoint, logits, logits.transformers(checkpoint))

@@ -1,0 +1,72 @@
+"""NVFP4 files of DeepSeek V4, Cohere2-MoE and Mamba-2, as llama.cpp judges them."""
+
+import gguf
+import numpy as np
+import pytest
+
+from conftest import EVALUATION_TEXT, TRAINING_TEXT
+from judges import denforge, llama_kld, llama_store_logits
+from make_tiny import COHERE2MOE, MAMBA2
+
+GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8"]
+
+
+@pytest.fixture
+def checkpoint(request, tiny, tiny_dsv4):
+    if request.param.startswith("deepseek4"):
+        return tiny_dsv4(request.param.partition("_")[2])[0]
+    return tiny(base={"cohere2moe": COHERE2MOE | {"num_shared_experts": 1}, "mamba2": MAMBA2}[request.param])
+
+
+@pytest.mark.parametrize(
+    "checkpoint", ["deepseek4_native", "deepseek4_base", "cohere2moe", "mamba2"], indirect=True
+)
+def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path):
+    f32, best, fast, stored = (tmp_path / name for name in ("f32.gguf", "best.gguf", "fast.gguf", "logits"))
+    denforge("convert", checkpoint, "-o", f32, "--type", "f32")
+    report = denforge("quantize", checkpoint, "-o", best, "--calib-tokens", 8192, *GATE)
+    llama_store_logits(f32, EVALUATION_TEXT, stored, "-c", 256, "--chunks", 12)
+    ours, theirs = report["kld"]["mean"], llama_kld(best, stored, "-c", 256)
+    data_free = denforge("quantize", checkpoint, "-o", fast, "--method", "fast", *GATE)["kld"]["mean"]
+    print(f"KLD {ours:.4f}, by llama-perplexity {theirs:.4f}, with --method fast {data_free:.4f}")
+    assert ours == pytest.approx(theirs, rel=0.1)
+    assert ours < data_free
+
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(best).tensors}
+    for name in (name for name in tensors if name.endswith("_exps.weight")):
+        assert tensors[name].tensor_type == gguf.GGMLQuantizationType.NVFP4
+        assert tensors[name.replace(".weight", ".scale")].data.shape == (8,)
+
+
+def test_deepseek4_with_nvfp4_wherever_it_fits(tiny_dsv4, logits, tmp_path):
+    """llama.cpp takes no scale on attention or the head, so these must load and compute without one."""
+    ours = tmp_path / "ours.gguf"
+    flags = [
+        "--tensor-type",
+        "attn_(q_[ab]|kv|output_[ab]).weight|^output.weight=nvfp4",
+        "--calib-tokens",
+        2048,
+        "--no-verify",
+    ]
+    denforge("quantize", tiny_dsv4()[0], "-o", ours, *flags)
+    expected = logits.llama(ours)
+    errors = (logits.denforge(ours, "--activations", "int8") - expected).std(axis=1)
+    assert np.median(errors) < 0.05 * expected.std()
+
+
+def test_an_expert_that_calibration_barely_reaches_is_rounded_without_data(tiny, tmp_path):
+    checkpoint, best, fast = tiny(base=COHERE2MOE), tmp_path / "best.gguf", tmp_path / "fast.gguf"
+    report = denforge(
+        "quantize", checkpoint, "-o", best, "--calib", TRAINING_TEXT, "--calib-tokens", 160, "--no-verify"
+    )
+    denforge("quantize", checkpoint, "-o", fast, "--method", "fast", "--no-verify")
+    calibrated, plain = (
+        {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors} for path in (best, fast)
+    )
+    coverage = report["expert_coverage"]
+    assert len(coverage) == 12 and 0 < sum(len(stack["data_free"]) for stack in coverage) < 12 * 8
+    for stack in coverage:
+        name = stack["tensor"]
+        assert sum(stack["tokens"]) == 2 * 160
+        assert stack["data_free"] == [expert for expert in range(8) if stack["tokens"][expert] < 32]
+        assert stack["data_free"] == [e for e in range(8) if (calibrated[name][e] == plain[name][e]).all()]
