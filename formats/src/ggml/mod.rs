@@ -1,4 +1,17 @@
 //! The ggml types that denforge reads but has no kernels of its own for.
+//!
+//! Decoders give gguf-py's bits, so the order of their F32 operations is part of the format.
+
+mod block;
+mod codebooks;
+mod lattice;
+mod linear;
+mod nonlinear;
+mod superblock;
+mod ternary;
+
+use crate::decode::decode_each;
+use crate::scaled::e4m3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct GgmlType {
@@ -30,21 +43,70 @@ pub(crate) static OTHER_TYPES: &[GgmlType] = &[
     ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18), ggml(42, "Q2_0", 64, 18), E4M3,
 ];
 
-/// Fills `out`, which is whole blocks, from the start of the bytes.
+/// Fills `out` from the start of the bytes.
 pub(crate) type Decoder = fn(&[u8], &mut [f32]);
 
 impl GgmlType {
     pub(crate) fn decoder(&self) -> Option<Decoder> {
-        use crate::decode::decode_each;
         Some(match self.name {
+            "Q4_0" => linear::q4_0,
+            "Q4_1" => linear::q4_1,
+            "Q5_0" => linear::q5_0,
+            "Q5_1" => linear::q5_1,
+            "Q8_1" => linear::q8_1,
+            "Q1_0" => linear::q1_0,
+            "Q2_0" => linear::q2_0,
+            "Q2_K" => superblock::q2_k,
+            "Q3_K" => superblock::q3_k,
+            "Q4_K" => superblock::q4_k,
+            "Q5_K" => superblock::q5_k,
+            "Q6_K" => superblock::q6_k,
+            "Q8_K" => superblock::q8_k,
+            "IQ1_S" => lattice::iq1_s,
+            "IQ1_M" => lattice::iq1_m,
+            "IQ2_XXS" => lattice::iq2_xxs,
+            "IQ2_XS" => lattice::iq2_xs,
+            "IQ2_S" => lattice::iq2_s,
+            "IQ3_XXS" => lattice::iq3_xxs,
+            "IQ3_S" => lattice::iq3_s,
+            "IQ4_NL" => nonlinear::iq4_nl,
+            "IQ4_XS" => nonlinear::iq4_xs,
+            "TQ1_0" => ternary::tq1_0,
+            "TQ2_0" => ternary::tq2_0,
+            "I8" => |row, out| decode_each(row, out, |bytes| i8::from_le_bytes(bytes).into()),
+            "I16" => |row, out| decode_each(row, out, |bytes| i16::from_le_bytes(bytes).into()),
             "I32" => |row, out| decode_each(row, out, |bytes| i32::from_le_bytes(bytes) as f32),
             "I64" => |row, out| decode_each(row, out, |bytes| i64::from_le_bytes(bytes) as f32),
+            "F64" => |row, out| decode_each(row, out, |bytes| f64::from_le_bytes(bytes) as f32),
+            "F8_E4M3" => |row, out| decode_each(row, out, |[code]| e4m3(code)),
             _ => return None,
         })
     }
 
-    /// Whether whole blocks hold only finite numbers.
-    pub(crate) fn is_finite(&self, _blocks: &[u8]) -> bool {
-        true
+    /// Whether whole blocks decode to finite numbers only. No code can make an F16 scale overflow an F32.
+    pub(crate) fn is_finite(&self, blocks: &[u8]) -> bool {
+        let mut blocks = blocks.chunks_exact(self.block_bytes);
+        let halves_at: &[usize] = match self.name {
+            "I8" | "I16" | "I32" | "I64" => return true,
+            "F8_E4M3" => return blocks.all(|code| e4m3(code[0]).is_finite()),
+            "F64" | "Q8_K" => return blocks.all(|block| self.decodes_finite(block)),
+            "IQ1_M" => return blocks.all(|block| lattice::iq1_m_scale(block).is_finite()),
+            "Q4_1" | "Q5_1" | "Q4_K" | "Q5_K" => &[0, 2],
+            "Q2_K" => &[80, 82],
+            "Q3_K" | "Q6_K" | "TQ1_0" | "TQ2_0" => &[self.block_bytes - 2],
+            _ => &[0],
+        };
+        blocks.all(|block| halves_at.iter().all(|&at| block[at + 1] & 0x7C != 0x7C))
+    }
+
+    fn decodes_finite(&self, block: &[u8]) -> bool {
+        let values = &mut [0.0; 256][..self.block];
+        self.decoder().is_some_and(|decode| {
+            decode(block, values);
+            values.iter().all(|value| value.is_finite())
+        })
     }
 }
+
+#[cfg(test)]
+mod tests;
