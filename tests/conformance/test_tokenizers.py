@@ -1,13 +1,17 @@
 """Token ids against the source tokenizer's, from denforge and from llama.cpp reading denforge's GGUF."""
 
 import json
+import random
+import re
+import shutil
 import unicodedata
 
 import gguf
 import pytest
 import sentencepiece
+from huggingface_hub import hf_hub_download
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
 from conftest import EVALUATION_TEXT, train_byte_level
@@ -19,15 +23,32 @@ TEXTS = [
     "I'LL say it's naïve: cafe\u0301, Ærø, 世界, 🦀🚀, ２３ and camelCase!!!",
 ]
 LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+"
+CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+WORDS = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
 ADD_BOS = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", 0)])
 
 
-def split_by(pattern):
-    split = pre_tokenizers.Split(Regex(pattern), "isolated")
-    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+def split_by(*patterns, behavior="isolated"):
+    splits = [pre_tokenizers.Split(Regex(pattern), behavior, behavior == "removed") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*splits, to_bytes])
+
+
+QWEN35 = rf"{CONTRACTIONS}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+TINY_AYA = [
+    r"\d{1,3}(?=(?:\d{3})*\b)",
+    rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}|{PUNCTUATION}[\r\n/]*|{SPACES}",
+]
+# The released file spells its line breaks as the characters themselves.
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
 
 
 # name: splitter, other parts of the tokenizer, ignore_merges
@@ -48,7 +69,40 @@ BYTE_LEVEL = {
         {},
         True,
     ),
+    "qwen35": (split_by(QWEN35, behavior="removed"), {"normalizer": normalizers.NFC()}, False),
+    "tiny_aya": (split_by(*TINY_AYA), {"post_processor": ADD_BOS}, False),
+    "deepseek-v3": (
+        split_by(*DEEPSEEK),
+        {"normalizer": normalizers.Sequence([]), "post_processor": processors.ByteLevel()},
+        False,
+    ),
 }
+ALIASES = {"gpt-2": ["mpt", "olmo"], "tiny_aya": ["cohere2moe"], "deepseek-v3": ["joyai-llm"]}
+PIECES = [
+    *"aZéÉßǅʰ_'’-/.,!#$€+ \t\r\n\u00a0\u3000\u0301\u0e31\u200d\u00ad世龥龦のカー한кЖم🦀",
+    *["0", "12", "345", "6789", "٣", "２", "²", "½", "Ⅷ", "'s", "'LL", "px", "The", "HTTP", "<think>"],
+    *["  ", "     ", "\r\n", "\n\n"],
+]
+
+
+def jumble():
+    """Every kind of character that a splitter tells apart, beside every other."""
+    return "x" + "".join(random.Random(0).choices(PIECES, k=20_000))
+
+
+def with_splitter_name(file, name):
+    reader, renamed = gguf.GGUFReader(file), file.with_stem(name)
+    writer = gguf.GGUFWriter(renamed, "llama")
+    for key, field in reader.fields.items():
+        if key.startswith(("llama.", "tokenizer.")):
+            writer.add_key_value(key, name if key == "tokenizer.ggml.pre" else field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return renamed
 
 
 def check_ids(checkpoint, expected_of, texts, ours_only=()):
@@ -89,8 +143,49 @@ def test_a_known_splitter_with_a_new_vocabulary(tiny, folder, name):
     # llama.cpp does not normalize text for BPE, so a decomposed letter is checked on denforge alone.
     ours_only = [texts.pop(2)] if "normalizer" in settings else []
     texts += [unicodedata.normalize("NFC", text) for text in ours_only]
+    ours_only.append(jumble())
+    if name == "tiny_aya":
+        # llama.cpp only approximates this splitter's rule for digits.
+        ours_only += texts
+        texts = [re.sub(r"\d", "", text) for text in texts]
     file = check_ids(tiny(folder), lambda text: source.encode(text).ids, texts, ours_only)
     assert denforge("inspect", file)["metadata"]["tokenizer.ggml.pre"] == name
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "qwen35", "tiny_aya", "deepseek-v3"])
+def test_every_cut_under_every_name(tiny, folder, name):
+    """Trained on the text itself until each word is one token, so that any other cut gives other ids."""
+    splitter, settings, _ = BYTE_LEVEL[name]
+    source = Tokenizer(models.BPE())
+    source.pre_tokenizer, source.normalizer = splitter, settings.get("normalizer")
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=32000, initial_alphabet=alphabet, show_progress=False)
+    source.train_from_iterator([jumble()], trainer)
+    source.save(str(folder / "tokenizer.json"))
+    file = check_ids(tiny(folder, vocab_size=32000), lambda text: source.encode(text).ids, [], [jumble()])
+    (folder / "text.txt").write_text(jumble())
+    flags = ["--text", folder / "text.txt", "--ctx", 16, "--windows", 1]
+    assert denforge("verify", file, "--reference", file.parent / "tiny", *flags)["passed"]
+    for alias in ALIASES.get(name, []):
+        found = denforge("run", with_splitter_name(file, alias), "-n", 0, "-p", jumble())["prompt_ids"]
+        assert found == source.encode(jumble()).ids, alias
+
+
+@pytest.mark.parametrize("patterns", [TINY_AYA, DEEPSEEK])
+def test_a_splitter_that_drops_text_is_refused(tiny, folder, patterns):
+    train_byte_level(folder, split_by(*patterns, behavior="removed"))
+    with pytest.raises(RuntimeError, match="splitter is not one that llama.cpp knows"):
+        denforge("convert", tiny(folder), "-o", folder / "ours.gguf")
+
+
+def test_gpt_neox(tiny, folder):
+    for name in ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]:
+        shutil.copyfile(hf_hub_download("EleutherAI/pythia-70m", name), folder / name)
+    source = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [unicodedata.normalize("NFC", text) for text in TEXTS] + ["a<|endoftext|>   b|||IP_ADDRESS|||"]
+    runs = "".join(f"x{' ' * length}" for length in range(60))
+    checkpoint = tiny(folder, vocab_size=50288)
+    check_ids(checkpoint, lambda text: source.encode(text).ids, texts, [*TEXTS, runs, jumble()])
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +202,9 @@ def llama2():
     return model
 
 
-def test_sentencepiece_from_tokenizer_model(tiny, folder, llama2):
-    (folder / "tokenizer.model").write_bytes(llama2.SerializeToString())
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v3"])
+def test_sentencepiece_from_tokenizer_model(tiny, folder, llama2, name):
+    (folder / name).write_bytes(llama2.SerializeToString())
     source = sentencepiece.SentencePieceProcessor(model_proto=llama2.SerializeToString())
     check_ids(tiny(folder, vocab_size=32000), lambda text: [1, *source.encode(text)], [*TEXTS, "  spaced"])
 

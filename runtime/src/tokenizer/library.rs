@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{SplitDelimiterBehavior, Tokenizer};
 
-use super::splitters::Splitter;
+use super::splitters::{Splitter, THOUSANDS, THOUSANDS_AS_RUN};
 
 pub struct LibraryTokenizer(Tokenizer);
 
@@ -21,8 +21,10 @@ fn failed(error: tokenizers::Error) -> Error {
 impl LibraryTokenizer {
     /// A checkpoint's tokenizer.json, as its makers run it.
     pub fn from_file(path: &Path) -> Result<Self> {
-        let mut tokenizer =
-            Tokenizer::from_bytes(file::read_text(path)?).map_err(failed).within(path.display())?;
+        let [written, run] =
+            [THOUSANDS, THOUSANDS_AS_RUN].map(|pattern| serde_json::json!(pattern).to_string());
+        let text = file::read_text(path)?.replace(&written, &run);
+        let mut tokenizer = Tokenizer::from_bytes(text).map_err(failed).within(path.display())?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
         Ok(Self(tokenizer))
     }
@@ -45,8 +47,8 @@ impl LibraryTokenizer {
         let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitter.whole_words);
         let mut steps = Vec::new();
         for pattern in &splitter.patterns {
-            let split =
-                Split::new(SplitPattern::Regex(pattern.clone()), SplitDelimiterBehavior::Isolated, false);
+            let pattern = pattern.replace(THOUSANDS, THOUSANDS_AS_RUN);
+            let split = Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
             steps.push(split.map_err(failed)?.into());
         }
         steps.push(ByteLevel::new(false, false, false).into());

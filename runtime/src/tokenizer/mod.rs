@@ -10,7 +10,7 @@ mod splitters;
 use aho_corasick::{AhoCorasick, MatchKind};
 use denforge_formats::{Metadata, Result, bail, ensure, invalid};
 
-pub use import::{Imported, import};
+pub use import::{Imported, VOCABULARY_FILES, import};
 use keys::kind;
 pub(crate) use library::LibraryTokenizer;
 

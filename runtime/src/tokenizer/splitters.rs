@@ -12,12 +12,23 @@ pub const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p
 /// What a `Digits` step with `individual_digits` applies.
 pub const EACH_DIGIT: &str = r"\p{N}";
 
+/// Digits in threes from the right, in a number that ends a word.
+pub const THOUSANDS: &str = r"\d{1,3}(?=(?:\d{3})*\b)";
+/// The same, with `\b` spelled out as Python's `tokenizers` reads it: its engine, Oniguruma, counts six
+/// Latin-1 numerals as parts of a word and the zero-width joiners not, the opposite of Rust's.
+pub const THOUSANDS_AS_RUN: &str = r"\d{1,3}(?=(?:\d{3})*(?![\p{Alphabetic}\p{M}\d\p{Pc}²³¹¼½¾]))";
+
 pub struct Splitter {
     /// The first is the one that denforge writes.
     pub names: &'static [&'static str],
     pub patterns: Vec<String>,
     /// Whether a word that is a token skips the merges. Such splitters also add BOS by default.
     pub whole_words: bool,
+}
+
+/// Whether one of the patterns here matches every character: those with a branch for all other characters do.
+pub fn leaves_no_gaps(pattern: &str) -> bool {
+    pattern.contains(r"| ?[^\s\p{L}")
 }
 
 pub fn all() -> Vec<Splitter> {
@@ -49,7 +60,7 @@ pub fn all() -> Vec<Splitter> {
         splitter(&["tekken"], &[&cased("", EACH_DIGIT)], true),
         splitter(
             &["tiny_aya", "cohere2moe"],
-            &[r"\d{1,3}(?=(?:\d{3})*\b)", &cased(&format!("{CONTRACTIONS}?"), r"\p{N}{1,3}")],
+            &[THOUSANDS, &cased(&format!("{CONTRACTIONS}?"), r"\p{N}{1,3}")],
             false,
         ),
         splitter(&["deepseek-v3", "joyai-llm"], &[r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", &deepseek], false),

@@ -83,15 +83,17 @@ fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> 
         || invalid!("its splitter is not one that llama.cpp knows: {}; {UNSUPPORTED}", json["pre_tokenizer"]);
     let (mut patterns, mut mapped) = (Vec::new(), false);
     for step in steps(&json["pre_tokenizer"]) {
-        let isolates = matches!(
-            (step["behavior"].as_str(), step["invert"] == true),
-            (Some("Isolated"), false) | (Some("Removed"), true)
-        );
         match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
             // Past ByteLevel, a step would see the bytes' stand-ins and not the text.
             _ if mapped => return Err(unknown()),
-            (Some("Split"), Some(pattern)) if isolates => {
-                patterns.push(pattern.replace('\r', r"\r").replace('\n', r"\n"))
+            (Some("Split"), Some(pattern)) => {
+                let pattern = pattern.replace('\r', r"\r").replace('\n', r"\n");
+                // Keeping only the matches is the same as isolating them, if nothing lies between them.
+                let keeps_matches = step["behavior"] == "Removed" && step["invert"] == true;
+                if step["behavior"] != "Isolated" && !(keeps_matches && splitters::leaves_no_gaps(&pattern)) {
+                    return Err(unknown());
+                }
+                patterns.push(pattern);
             }
             (Some("Digits"), _) if step["individual_digits"] == true => {
                 patterns.push(splitters::EACH_DIGIT.to_owned())

@@ -10,6 +10,10 @@ use denforge_formats::{Context, Metadata, Result, Value, ValueType, bail, ensure
 
 use super::keys::{self, kind};
 
+const JSON_FILE: &str = "tokenizer.json";
+/// The first that is present wins, as in transformers. The last is Mistral's name for a SentencePiece model.
+pub const VOCABULARY_FILES: [&str; 3] = [JSON_FILE, "tokenizer.model", "tokenizer.model.v3"];
+
 pub struct Imported {
     pub metadata: Metadata,
     pub warnings: Vec<String>,
@@ -76,7 +80,7 @@ impl Draft {
     }
 }
 
-/// `rows` is the size of the embedding. tokenizer.json wins over tokenizer.model, as in transformers.
+/// `rows` is the size of the embedding.
 pub fn import(folder: &Path, config: &serde_json::Value, rows: usize) -> Result<Imported> {
     let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
     let mut draft = Draft {
@@ -85,20 +89,26 @@ pub fn import(folder: &Path, config: &serde_json::Value, rows: usize) -> Result<
         metadata: Metadata::default(),
         warnings: Vec::new(),
     };
-    let (json_path, proto_path) = (folder.join("tokenizer.json"), folder.join("tokenizer.model"));
-    let path = if file::is_present(&json_path) {
-        json::read(&file::read_json(&json_path)?, &mut draft).within(json_path.display())?;
-        json_path
-    } else if file::is_present(&proto_path) {
-        let added = file::read_optional_json(&folder.join("added_tokens.json"))?;
-        proto::read(&file::read(&proto_path)?, &settings, &added, &mut draft).within(proto_path.display())?;
-        proto_path
-    } else {
+    let mut paths = VOCABULARY_FILES.into_iter().map(|name| folder.join(name));
+    let Some(path) = paths.find(|path| file::is_present(path)) else {
+        // Only mamba_ssm's configs have this key.
+        let hint = if config.get("ssm_cfg").is_some() {
+            ", which for the state-spaces releases is EleutherAI/gpt-neox-20b"
+        } else {
+            ""
+        };
         bail!(
-            "{}: has neither tokenizer.json nor tokenizer.model; copy the model's tokenizer files there",
+            "{}: has neither tokenizer.json nor tokenizer.model; name the folder or Hugging Face id of the \
+             model's tokenizer with --tokenizer SRC{hint}",
             folder.display()
         );
     };
+    if path.ends_with(JSON_FILE) {
+        json::read(&file::read_json(&path)?, &mut draft).within(path.display())?;
+    } else {
+        let added = file::read_optional_json(&folder.join("added_tokens.json"))?;
+        proto::read(&file::read(&path)?, &settings, &added, &mut draft).within(path.display())?;
+    }
     draft.overflow.sort_unstable();
     draft.overflow.dedup();
     ensure!(
@@ -121,4 +131,18 @@ pub fn import(folder: &Path, config: &serde_json::Value, rows: usize) -> Result<
     metadata.set(keys::TYPES, Value::array(ValueType::I32, tokens.iter().map(|token| token.kind as i32)));
     metadata.set(keys::TOKENS, Value::array(ValueType::String, tokens.into_iter().map(|token| token.text)));
     Ok(Imported { metadata, warnings })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn only_a_mamba_ssm_checkpoint_is_pointed_to_gpt_neox() {
+        for (config, is_named) in [(json!({ "ssm_cfg": { "layer": "Mamba2" } }), true), (json!({}), false)] {
+            let error = super::import("no-such-folder".as_ref(), &config, 1).err().unwrap().to_string();
+            assert!(error.contains("--tokenizer SRC"), "{error}");
+            assert_eq!(error.contains("EleutherAI/gpt-neox-20b"), is_named, "{error}");
+        }
+    }
 }
