@@ -69,9 +69,9 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-/// Reads a file that holds one JSON object.
+/// Reads a file that holds one JSON object. Python's `Infinity`, `-Infinity` and `NaN` become strings.
 pub fn read_json(path: &Path) -> Result<Value> {
-    let parsed = match serde_json::from_str(&read_text(path)?) {
+    let parsed = match crate::json::parse(&read_text(path)?) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(invalid!("is not a JSON object")),
         Err(error) => Err(invalid!("is not valid JSON ({error})")),

@@ -1,4 +1,4 @@
-//! Model containers (safetensors, GGUF, `.den`), block layouts and scalar decoders.
+//! Model containers (safetensors, PyTorch, GGUF, `.den`), block layouts and scalar decoders.
 
 mod container;
 mod decode;
@@ -10,8 +10,10 @@ pub mod fp4;
 mod ggml;
 mod gguf;
 mod integrity;
+mod json;
 mod mapping;
 mod metadata;
+mod pytorch;
 pub mod safetensors;
 pub mod scaled;
 mod tensor;

@@ -1,4 +1,4 @@
-//! The weights of a Hugging Face checkpoint: one safetensors file, or shards under an index.
+//! The weights of a Hugging Face checkpoint: one file or shards under an index, safetensors or PyTorch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,36 +6,66 @@ use std::path::{Path, PathBuf};
 use safetensors::{Dtype, tensor::Metadata as Header};
 
 use crate::wire::Reader;
-use crate::{Context, Encoding, Result, Tensor, bail, ensure, file, invalid};
+use crate::{Context, Encoding, Result, Tensor, bail, ensure, file, invalid, pytorch};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
-const MAX_HEADER_BYTES: usize = 100 << 20;
+const PYTORCH_FILE: &str = "pytorch_model.bin";
+const PYTORCH_INDEX_FILE: &str = "pytorch_model.bin.index.json";
+pub const MAX_HEADER_BYTES: usize = 100 << 20;
+
+/// A checkpoint's weights, known by the one file that holds or lists them.
+#[derive(Clone, Copy)]
+pub struct WeightFiles(&'static str);
+
+impl WeightFiles {
+    /// As in transformers, safetensors wins over PyTorch, and a single file over an index.
+    pub fn among(has: impl Fn(&str) -> bool) -> Option<Self> {
+        [SINGLE_FILE, INDEX_FILE, PYTORCH_FILE, PYTORCH_INDEX_FILE]
+            .into_iter()
+            .find(|name| has(name))
+            .map(Self)
+    }
+
+    pub fn is_pytorch(self) -> bool {
+        self.0.starts_with(PYTORCH_FILE)
+    }
+
+    pub fn index(self) -> Option<&'static str> {
+        self.0.ends_with(".json").then_some(self.0)
+    }
+
+    /// The names of the files that hold tensors. The index, if there is one, is read from `folder`.
+    pub fn shards(self, folder: &Path) -> Result<BTreeSet<String>> {
+        self.index().map_or_else(|| Ok([self.0.to_owned()].into()), |index| shard_names(&folder.join(index)))
+    }
+}
 
 /// Every tensor of a checkpoint under its source name.
 pub struct Shards {
     pub files: Vec<PathBuf>,
+    weights: WeightFiles,
     /// A tensor that denforge cannot read is an error only for whoever asks for it.
     tensors: BTreeMap<String, (usize, Result<Tensor>)>,
 }
 
 impl Shards {
-    /// Checks every header against its file. As in transformers, a single file wins over an index.
+    /// Checks every header against its file.
     pub fn open(folder: &Path) -> Result<Self> {
-        let files = if file::is_present(&folder.join(SINGLE_FILE)) {
-            vec![folder.join(SINGLE_FILE)]
-        } else if file::is_present(&folder.join(INDEX_FILE)) {
-            shard_names(&folder.join(INDEX_FILE))?.iter().map(|name| folder.join(name)).collect()
-        } else {
+        let Some(weights) = WeightFiles::among(|name| file::is_present(&folder.join(name))) else {
             bail!(
-                "{}: has neither {SINGLE_FILE} nor {INDEX_FILE}; download the weights, or save the model \
-                 in safetensors format with transformers",
+                "{}: has neither {SINGLE_FILE} nor {PYTORCH_FILE}, nor an index of shards; download the weights",
                 folder.display()
             );
         };
+        let files: Vec<_> = weights.shards(folder)?.iter().map(|name| folder.join(name)).collect();
         let mut tensors = BTreeMap::new();
         for (shard, path) in files.iter().enumerate() {
-            let listed = read_shard(&file::map(path)?).within(path.display()).remedy("download it again")?;
+            let listed = if weights.is_pytorch() {
+                pytorch::read_shard(&file::map(path)?).within(path.display())?
+            } else {
+                read_shard(&file::map(path)?).within(path.display()).remedy("download it again")?
+            };
             for (name, tensor) in listed {
                 if let Some((other, _)) = tensors.insert(name.clone(), (shard, tensor)) {
                     let (first, second) = (files[other].display(), path.display());
@@ -43,7 +73,12 @@ impl Shards {
                 }
             }
         }
-        Ok(Self { files, tensors })
+        Ok(Self { files, weights, tensors })
+    }
+
+    /// `safetensors` or `pytorch`.
+    pub fn format(&self) -> &'static str {
+        if self.weights.is_pytorch() { "pytorch" } else { "safetensors" }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -1,0 +1,36 @@
+//! The pickle opcodes that state dicts use, in protocols 2 to 5, under Python's names.
+
+pub const STOP: u8 = b'.';
+pub const NONE: u8 = b'N';
+pub const EMPTY_LIST: u8 = b']';
+pub const NEWTRUE: u8 = 0x88;
+pub const NEWFALSE: u8 = 0x89;
+pub const BINFLOAT: u8 = b'G';
+pub const BININT1: u8 = b'K';
+pub const BININT2: u8 = b'M';
+pub const BININT: u8 = b'J';
+pub const LONG1: u8 = 0x8A;
+pub const SHORT_BINUNICODE: u8 = 0x8C;
+pub const BINUNICODE: u8 = b'X';
+pub const EMPTY_DICT: u8 = b'}';
+pub const EMPTY_TUPLE: u8 = b')';
+pub const TUPLE: u8 = b't';
+pub const TUPLE1: u8 = 0x85;
+pub const TUPLE3: u8 = 0x87;
+pub const BINGET: u8 = b'h';
+pub const LONG_BINGET: u8 = b'j';
+pub const GLOBAL: u8 = b'c';
+pub const STACK_GLOBAL: u8 = 0x93;
+pub const BINPERSID: u8 = b'Q';
+pub const REDUCE: u8 = b'R';
+pub const PROTO: u8 = 0x80;
+pub const FRAME: u8 = 0x95;
+pub const MARK: u8 = b'(';
+pub const BINPUT: u8 = b'q';
+pub const LONG_BINPUT: u8 = b'r';
+pub const MEMOIZE: u8 = 0x94;
+pub const SETITEM: u8 = b's';
+pub const SETITEMS: u8 = b'u';
+pub const APPEND: u8 = b'a';
+pub const BUILD: u8 = b'b';
+pub const APPENDS: u8 = b'e';
