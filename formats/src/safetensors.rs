@@ -92,7 +92,7 @@ impl Shards {
 }
 
 /// The shards that an index lists.
-pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let json = file::read_json(index)?;
     let name = |value: &serde_json::Value| match value.as_str() {
         Some(name) if Path::new(name).file_name().is_some_and(|plain| plain == name) => Ok(name.to_owned()),
