@@ -192,6 +192,14 @@ impl TensorSpec {
         Ok(TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled: false })
     }
 
+    /// One part with its rows in the checkpoint's order, for messages that point at a weight.
+    pub fn stored_in(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
+        match &self.origin {
+            Origin::InterleavedHeads { source, .. } => checkpoint.load(source),
+            _ => self.load_from(checkpoint, part),
+        }
+    }
+
     /// One part, in GGUF's conventions.
     pub fn load_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
         let shape = || self.shape.clone();

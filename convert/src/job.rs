@@ -60,7 +60,8 @@ impl Job {
             .and_then(|calibration| calibration.file.as_deref())
             .map(Text::read)
             .transpose()?;
-        let source = Located::find(&self.source, progress)?;
+        let find = if self.dry_run { Located::find_headers } else { Located::find };
+        let source = find(&self.source, progress)?;
         let model = source.open_with(self.tokenizer.as_deref(), progress)?;
         self.check_output(&[model.weight_files(), std::slice::from_ref(&model.tokenizer_path)].concat())?;
 
@@ -204,7 +205,7 @@ fn check_weights(model: &Model, plan: &Plan, gated: bool, progress: &dyn Progres
     for (spec, choice) in model.specs.iter().zip(&plan.choices).filter(|(_, choice)| choice.range().is_some())
     {
         for index in 0..spec.parts() {
-            let part = model.part(spec, index)?;
+            let part = model.stored_part(spec, index)?;
             choice.check_range(&part).within(model.path.display())?;
             part.release();
         }

@@ -11,7 +11,7 @@ impl Located {
     pub fn open_with(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
         let model = self.open()?;
         match tokenizer {
-            Some(source) => model.with_tokenizer(&Self::find(source, progress)?.path),
+            Some(source) => model.with_tokenizer(&Self::find_tokenizer(source, progress)?.path),
             None => Ok(model),
         }
     }

@@ -22,21 +22,13 @@ pub fn decode_row(encoding: Encoding, row: &[u8], out: &mut [f32]) {
         Encoding::Nvfp4(layout) => {
             for (group, out) in out.chunks_mut(fp4::GROUP).enumerate() {
                 let (scale_at, elements_at) = layout.group_offsets(group);
-                let scale = fp4::SCALES[usize::from(row[scale_at])];
-                for (j, value) in out.iter_mut().enumerate() {
-                    let code = row[elements_at + j % 8] >> (4 * (j / 8)) & 0xF;
-                    *value = fp4::ELEMENTS[usize::from(code)] * scale;
-                }
+                decode_nibbles::<8>(&row[elements_at..], fp4::SCALES[usize::from(row[scale_at])] / 2.0, out);
             }
         }
         Encoding::Mxfp4 => {
             for (block, out) in row.chunks_exact(MX_BLOCK_BYTES).zip(out.chunks_mut(MX_BLOCK)) {
-                // ggml halves the scale and doubles the elements, as integers, so it has no negative zero.
                 let half = e8m0(block[0].min(254)) * if block[0] == 255 { 1.0 } else { 0.5 };
-                for (j, value) in out.iter_mut().enumerate() {
-                    let code = block[1 + j % 16] >> (4 * (j / 16)) & 0xF;
-                    *value = (2.0 * fp4::ELEMENTS[usize::from(code)] + 0.0) * half;
-                }
+                decode_nibbles::<16>(&block[1..], half, out);
             }
         }
         Encoding::Fp8 { .. } => {
@@ -50,6 +42,21 @@ pub fn decode_row(encoding: Encoding, row: &[u8], out: &mut [f32]) {
             Some(decode) => decode(row, out),
             None => out.fill(f32::NAN),
         },
+    }
+}
+
+/// `N` low nibbles, then `N` high ones. As in ggml, elements are doubled to integers, so no zero is negative.
+#[inline(always)]
+fn decode_nibbles<const N: usize>(bytes: &[u8], half_scale: f32, out: &mut [f32]) {
+    const DOUBLED: [f32; 16] = [0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.];
+    let bytes = &bytes[..N];
+    for (out, shift) in out.chunks_mut(N).zip([0, 4]) {
+        let values: [f32; N] =
+            std::array::from_fn(|j| DOUBLED[usize::from(bytes[j] >> shift & 0xF)] * half_scale);
+        match out.first_chunk_mut() {
+            Some(whole) => *whole = values,
+            None => out.copy_from_slice(&values[..out.len()]),
+        }
     }
 }
 

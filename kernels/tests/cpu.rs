@@ -1,7 +1,7 @@
 //! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
 
 use denforge_formats::{Encoding, Layout, Tensor};
-use denforge_kernels::{Activations, Backend, Cpu, HeadShape, Isa, Rope};
+use denforge_kernels::{Activations, Backend, Batch, Cpu, HeadShape, Isa, Norm, Rope, Routes};
 use fastrand::Rng;
 use half::{bf16, f16};
 
@@ -41,6 +41,12 @@ fn random_weight(random: &mut Rng, encoding: Encoding, rows: usize, columns: usi
                     .for_each(|group| row[layout.group_offsets(group).0] = random.u8(..limit));
             }
         }
+        Encoding::Mxfp4 => data.chunks_mut(17).for_each(|block| block[0] = random.u8(120..128)),
+        Encoding::Fp8 { .. } => data.chunks_mut(132).for_each(|block| {
+            block.iter_mut().for_each(|code| *code &= 0xFE);
+            block[..4].copy_from_slice(&random.f32().to_le_bytes());
+        }),
+        Encoding::I8 => {}
         _ => data
             .chunks_mut(34)
             .for_each(|block| block[..2].copy_from_slice(&f16::from_f32(random.f32()).to_le_bytes())),
@@ -70,8 +76,10 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
         Isa::available().iter().map(Isa::to_string).collect::<Vec<_>>()
     );
     let random = &mut Rng::with_seed(1);
-    let encodings =
-        Encoding::SUPPORTED.into_iter().chain([Layout::TilesS, Layout::TilesN].map(Encoding::Nvfp4));
+    let encodings = Encoding::SUPPORTED
+        .into_iter()
+        .chain([Layout::TilesS, Layout::TilesN].map(Encoding::Nvfp4))
+        .chain([Encoding::Mxfp4, Encoding::Fp8 { fits_bf16: false }, Encoding::I8]);
     #[rustfmt::skip]
     let shapes = [
         (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),
@@ -83,7 +91,8 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
         let Some(weight) = random_weight(random, encoding, rows, columns) else { continue };
         let (x, decoded) = (values(random, tokens * columns), weight.to_f32());
         for activations in [Activations::F32, Activations::Int8] {
-            let seen = if activations == Activations::Int8 && !encoding.is_float() {
+            let seen = if activations == Activations::Int8 && !encoding.is_float() && encoding.name() != "FP8"
+            {
                 rounded(&x, columns)
             } else {
                 x.clone()
@@ -119,13 +128,49 @@ fn weights_of_mixed_types_give_the_same_bits_together_and_on_any_number_of_threa
     }
 }
 
-fn plain_attention(shape: HeadShape, [q, k, v]: &[Vec<f32>; 3], scale: f64) -> Vec<f64> {
+#[test]
+fn each_slot_meets_its_own_expert() {
+    let (random, rows, columns) = (&mut Rng::with_seed(7), 70, 256);
+    for (encoding, tokens) in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4]
+        .into_iter()
+        .flat_map(|encoding| [1, 5, 150].map(|tokens| (encoding, tokens)))
+    {
+        let expert = |index: usize| {
+            random_weight(random, encoding, rows, columns)
+                .unwrap()
+                .with_scales(vec![1.0 + index as f32])
+                .unwrap()
+        };
+        let (stack, x): (Vec<Tensor>, _) = ((0..7).map(expert).collect(), values(random, tokens * columns));
+        let chosen: Vec<f32> = (0..3 * tokens).map(|_| random.u8(1..7).into()).collect();
+        let seen = if encoding.is_float() { x.clone() } else { rounded(&x, columns) };
+        let slot = |(slot, &expert): (usize, &f32)| {
+            stack[expert as usize]
+                .to_f32()
+                .chunks(columns)
+                .map(|row| dot(row, &seen[slot / 3 * columns..]))
+                .collect::<Vec<_>>()
+        };
+        let expected: Vec<f64> = chosen.iter().enumerate().flat_map(slot).collect();
+        for (isa, cpu) in each_cpu(Activations::Int8) {
+            let routes =
+                Routes { experts: cpu.upload(&chosen, 3).unwrap(), weights: cpu.zeros(tokens, 3).unwrap() };
+            let [found] = cpu.expert_matmul(&cpu.upload(&x, columns).unwrap(), &routes, [&stack]).unwrap();
+            assert_close(&found, &expected, 2e-5, &format!("{isa} {encoding} {tokens}"));
+        }
+    }
+}
+
+fn plain_attention(shape: HeadShape, window: usize, [q, k, v]: &[Vec<f32>; 3], scale: f64) -> Vec<f64> {
     let size = shape.head_dim;
     let head = |(index, query): (usize, &[f32])| {
         let (token, kv_head) = (index / shape.heads, index % shape.heads / (shape.heads / shape.kv_heads));
         let at = |position: usize| (position * shape.kv_heads + kv_head) * size;
-        let weights: Vec<f64> =
-            (0..=token).map(|position| (scale * dot(query, &k[at(position)..][..size])).exp()).collect();
+        let weights: Vec<f64> = (0..=token)
+            .map(|position| {
+                (scale * dot(query, &k[at(position)..][..size])).exp() * f64::from(token - position < window)
+            })
+            .collect();
         let total: f64 = weights.iter().sum();
         let mixed = |channel| {
             weights
@@ -140,17 +185,26 @@ fn plain_attention(shape: HeadShape, [q, k, v]: &[Vec<f32>; 3], scale: f64) -> V
 }
 
 #[test]
-fn attention_is_causal_across_pages_spans_and_sequences() {
+fn attention_is_causal_across_windows_pages_spans_and_sequences() {
     let random = &mut Rng::with_seed(3);
-    for (heads, kv_heads, head_dim) in [(3, 1, 64), (2, 2, 80), (14, 2, 6)] {
+    for (heads, kv_heads, head_dim, window) in [
+        (3, 1, 64, None),
+        (2, 2, 80, None),
+        (14, 2, 6, None),
+        (2, 1, 16, Some(1)),
+        (3, 3, 8, Some(64)),
+        (1, 1, 8, Some(130)),
+    ] {
         let shape = HeadShape { heads, kv_heads, head_dim };
         let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
         // What two sequences are fed in each call.
         let calls = [[70, 1], [1, 63], [500, 1], [1, 2]];
         let sequences = [572, 67].map(|length| widths.map(|width| values(random, length * width)));
-        let expected = sequences.each_ref().map(|qkv| plain_attention(shape, qkv, 1.5));
+        let expected =
+            sequences.each_ref().map(|qkv| plain_attention(shape, window.unwrap_or(usize::MAX), qkv, 1.5));
         for (isa, cpu) in each_cpu(Activations::F32) {
-            let (mut caches, mut fed) = ([cpu.kv_cache(shape), cpu.kv_cache(shape)], [0, 0]);
+            let (mut caches, mut fed) =
+                ([0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap()), [0, 0]);
             for counts in calls {
                 let rows = |sequence: usize, width: usize| {
                     fed[sequence] * width..(fed[sequence] + counts[sequence]) * width
@@ -161,11 +215,9 @@ fn attention_is_causal_across_pages_spans_and_sequences() {
                         .concat();
                     cpu.upload(&joined, widths[part]).unwrap()
                 });
-                let found = cpu.attention(
-                    qkv.each_ref(),
-                    &mut counts.into_iter().zip(&mut caches).collect::<Vec<_>>(),
-                    1.5,
-                );
+                let mut batch = Batch::default();
+                (0..2).for_each(|sequence| batch.push(&vec![0; counts[sequence]], fed[sequence]));
+                let found = cpu.attention(qkv.each_ref(), 1.5, &batch, &mut caches.each_mut());
                 let wanted = [0, 1].map(|sequence| &expected[sequence][rows(sequence, widths[0])]).concat();
                 assert_close(&found.unwrap(), &wanted, 1e-5, &format!("{isa} {shape:?} {counts:?}"));
                 fed = [fed[0] + counts[0], fed[1] + counts[1]];
@@ -185,26 +237,30 @@ fn rowwise_operations_match_their_definitions() {
         (0..x.len()).map(|at| value(at, at / width)).collect::<Vec<_>>()
     };
     let wide = |values: &[f32], at: usize| f64::from(values[at]);
-    let (rope, positions) =
-        (Rope { frequencies: vec![1.0, 0.25, 0.0625], magnitude: 1.1 }, (0..700).rev().collect::<Vec<u32>>());
+    let (rope, positions) = (
+        Rope { head_dim: 6, frequencies: vec![1.0, 0.25, 0.0625], magnitude: 1.1 },
+        (0..700).rev().collect::<Vec<u32>>(),
+    );
     for (isa, cpu) in each_cpu(Activations::F32) {
         let (upload, name) = (|values: &[f32]| cpu.upload(values, width).unwrap(), &isa.to_string());
         let rms =
             |row: usize| (dot(&x[row * width..][..width], &x[row * width..]) / width as f64 + 0.5).sqrt();
-        let normed = cpu.rms_norm(&upload(&x), &upload(&y[..width]), 0.5).unwrap();
+        let normed = cpu
+            .norm(&upload(&x), Some(&upload(&y[..width])), Norm { width, epsilon: 0.5, centred: false })
+            .unwrap();
         assert_close(&normed, &expect(&|at, row| wide(&x, at) / rms(row) * wide(&y, at % width)), 1e-6, name);
 
         let [mut gated, mut biased, mut turned] = [(); 3].map(|()| upload(&x));
-        cpu.swiglu(&mut gated, &upload(&y)).unwrap();
+        cpu.swiglu(&mut gated, &upload(&y), f32::INFINITY).unwrap();
         assert_close(
             &gated,
             &expect(&|at, _| wide(&x, at) / (1.0 + (-wide(&x, at)).exp()) * wide(&y, at)),
             3e-7,
             name,
         );
-        cpu.add(&mut biased, &upload(&y[..width])).unwrap();
+        cpu.add(&mut biased, &upload(&y[..width]), 1.0).unwrap();
         assert_close(&biased, &expect(&|at, _| wide(&x, at) + wide(&y, at % width)), 1e-7, name);
-        cpu.rope(&mut turned, &rope, &positions).unwrap();
+        cpu.rope(&mut turned, &rope, &Batch { positions: positions.clone(), ..Batch::default() }).unwrap();
         let rotate = |at: usize, row: usize| {
             let (sin, cos) = (f64::from(positions[row]) * wide(&rope.frequencies, at % 6 / 2)).sin_cos();
             1.1 * (wide(&x, at) * cos + wide(&x, at ^ 1) * if at.is_multiple_of(2) { -sin } else { sin })

@@ -118,6 +118,14 @@ impl Model {
         Ok(Self { tokenizer_path: path.to_owned(), imported: OnceLock::new(), ..self })
     }
 
+    /// `gguf`, `den`, `safetensors` or `pytorch`.
+    pub fn format(&self) -> String {
+        match &self.storage {
+            Storage::File(container) => container.kind.to_string(),
+            Storage::Checkpoint { checkpoint, .. } => checkpoint.shards.format().to_owned(),
+        }
+    }
+
     pub fn has_tokenizer(&self) -> bool {
         vocabulary::is_present(&self.tokenizer_path)
     }
@@ -162,6 +170,14 @@ impl Model {
                 spec.load_from(checkpoint, index).within(self.path.display())
             }
             Storage::File(container) => Ok(container.tensor(&spec.name)?.matrix(index)),
+        }
+    }
+
+    /// As [`Self::part`], with the rows as they lie on disk.
+    pub fn stored_part(&self, spec: &TensorSpec, index: usize) -> Result<Tensor> {
+        match &self.storage {
+            Storage::Checkpoint { checkpoint, .. } => spec.stored_in(checkpoint, index),
+            Storage::File(_) => self.part(spec, index),
         }
     }
 

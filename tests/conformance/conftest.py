@@ -1,6 +1,5 @@
 import json
 import shutil
-
 import sys
 
 import numpy as np
@@ -54,7 +53,7 @@ class Logits:
 
     def transformers(self, checkpoint):
         model = AutoModelForCausalLM.from_pretrained(
-            checkpoint, dtype=torch.float32, attn_implementation="eager"
+            checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
         with torch.no_grad():
             windows = torch.tensor(self.ids).long().split(self.window)

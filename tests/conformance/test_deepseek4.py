@@ -19,7 +19,7 @@ SHAPES = {
             "num_hidden_layers": 3,
             "num_hash_layers": 1,
             "num_attention_heads": 36,
-            "head_dim": 64,
+            "head_dim": 96,
             "o_groups": 3,
             "sliding_window": 128,
             "index_topk": 70,
@@ -58,6 +58,7 @@ def test_save_pretrained(tiny_dsv4, logits, tmp_path, original):
 @pytest.mark.parametrize(
     ("reason", "changes"),
     [
+        ("index_head_dim", {"head_dim": 64}),
         ("scoring_func", {"scoring_func": "sigmoid"}),
         ("beta_fast", {"rope_scaling": DEEPSEEK4["rope_scaling"] | {"beta_fast": 4, "beta_slow": 0.2}}),
     ],

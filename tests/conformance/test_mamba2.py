@@ -74,7 +74,7 @@ def test_a_fractional_expand(tiny, logits, tmp_path):
 
 
 def test_the_state_spaces_layout(tiny, small_tokenizer, logits, tmp_path):
-    """A pickle with a tied head, only unusual settings in the config, a padded vocabulary and no tokenizer."""
+    """A pickle with a tied head, a terse config, a padded vocabulary and no tokenizer."""
     checkpoint = tiny(base=MAMBA2, expand=4, head_dim=64, state_size=32, n_groups=1, tie_word_embeddings=True)
     release, tensors = tmp_path / "release", load_file(checkpoint / "model.safetensors")
     release.mkdir()

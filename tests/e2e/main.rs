@@ -1,7 +1,10 @@
 //! The binary, run as a user runs it, on a small generated checkpoint. Nothing here needs a network.
 
+mod architectures;
 mod bad_input;
 mod commands;
 mod fixture;
 mod gate;
 mod hub;
+mod models;
+mod sequences;

@@ -129,6 +129,8 @@ impl Arch for DeepSeek4 {
             "scoring_func is not sqrtsoftplus, the only one that llama.cpp loads"
         } else if self.yarn.is_some_and(|yarn| yarn.ramp != STANDARD_RAMP) {
             "YaRN's beta_fast and beta_slow are not 32 and 1, which llama.cpp would silently use"
+        } else if self.index_head_dim == self.head_dim || !self.index_head_dim.is_multiple_of(64) {
+            "index_head_dim must be a multiple of 64 and differ from head_dim, or llama.cpp's rotation of the indexer's keys fails"
         } else {
             return None;
         };

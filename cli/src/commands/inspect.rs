@@ -38,7 +38,7 @@ fn read(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Result<Co
     }
     let model = source.open_with(tokenizer, terminal)?;
     Ok(Contents {
-        kind: "safetensors".to_owned(),
+        kind: model.format(),
         bytes: model
             .weight_files()
             .iter()

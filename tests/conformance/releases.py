@@ -1,0 +1,157 @@
+"""The released models' configs, and checkpoints with their true tensor names, types and shapes."""
+
+import json
+import math
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from make_dsv4 import FP4_NAMES, FP8_CONFIG, FP8_NAMES, mtp_shapes, released_shapes
+from make_tiny import FULL, SLIDING, Config, Shape, tensor_shapes
+
+Headers = dict[str, tuple[str, Shape]]
+
+BYTES = {"F32": 4, "BF16": 2, "I64": 8, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
+TENSORS_PER_SHARD = 1600
+
+V4_FLASH: Config = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "index_topk": 512,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 1.5,
+    "num_hash_layers": 3,
+    "num_nextn_predict_layers": 1,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "expert_dtype": "fp4",
+    "quantization_config": FP8_CONFIG,
+}
+V4_PRO: Config = V4_FLASH | {
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+}
+NORTH_MINI_CODE: Config = {
+    "architectures": ["Cohere2MoeForCausalLM"],
+    "model_type": "cohere2_moe",
+    "vocab_size": 262144,
+    "hidden_size": 2048,
+    "num_hidden_layers": 49,
+    "max_position_embeddings": 500000,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "rope_theta": 50000,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+    "layer_types": [SLIDING if layer % 4 else FULL for layer in range(49)],
+    "first_k_dense_replace": 1,
+    "prefix_dense_intermediate_size": 3072,
+    "intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "expert_selection_fn": "sigmoid",
+    "norm_topk_prob": False,
+    "logit_scale": 1.0,
+}
+CODESTRAL_MAMBA: Config = {
+    "architectures": ["Mamba2ForCausalLM"],
+    "model_type": "mamba2",
+    "vocab_size": 32768,
+    "hidden_size": 4096,
+    "num_hidden_layers": 64,
+    "expand": 2,
+    "intermediate_size": 8192,
+    "num_heads": 128,
+    "head_dim": 64,
+    "state_size": 128,
+    "n_groups": 8,
+    "norm_before_gate": True,
+    "time_step_rank": 256,
+    "time_step_limit": [0.0, math.inf],
+}
+
+
+def headers(config: Config) -> Headers:
+    if config["model_type"] != "deepseek_v4":
+        return {name: ("BF16", shape) for name, shape in tensor_shapes(config).items()}
+    found: Headers = {}
+    for name, shape in (
+        released_shapes(config) | (mtp_shapes(config) if config["num_nextn_predict_layers"] else {})
+    ).items():
+        scale = name.removesuffix("weight") + "scale"
+        if FP4_NAMES.search(name):
+            found |= {name: ("I8", (shape[0], shape[1] // 2)), scale: ("F8_E8M0", (shape[0], shape[1] // 32))}
+        elif FP8_NAMES.search(name):
+            found |= {name: ("F8_E4M3", shape), scale: ("F8_E8M0", (shape[0] // 128, shape[1] // 128))}
+        else:
+            found[name] = (
+                "I64" if name.endswith("tid2eid") else "BF16" if name.endswith(".weight") else "F32",
+                shape,
+            )
+    return found
+
+
+def noise(name: str, dtype: str, shape: Shape, random: np.random.Generator) -> bytes:
+    """Up to a few megabytes, to be repeated, of values that keep activations near unit size."""
+    count, spread = min(math.prod(shape), 3_000_017), shape[-1] ** -0.5
+    if dtype == "I64":
+        return bytes((np.arange(count) % 251).astype("<i8"))
+    if dtype == "F8_E8M0":
+        return bytes(random.integers(0, 2, count, np.uint8) + (118 if FP4_NAMES.search(name) else 120))
+    if dtype in ("I8", "F8_E4M3"):
+        codes = np.frombuffer(random.bytes(count), np.uint8)
+        return (codes if dtype == "I8" else codes & 0x8F | 0x30).tobytes()
+    values = random.standard_normal(count, np.float32) * spread + ("norm" in name)
+    return bytes(values if dtype == "F32" else values.view("<u2")[1::2])
+
+
+def write_release(out: Path, config: Config, filled: bool = False) -> Headers:
+    """Shards with no data on the disk, or else `filled` with noise. There is no tokenizer."""
+    out.mkdir()
+    (out / "config.json").write_text(json.dumps(config))
+    tensors, index, random = headers(config), {}, np.random.default_rng(0)
+    names = list(tensors)
+    for first in range(0, len(names), TENSORS_PER_SHARD):
+        shard, header, end = f"model-{first:06}.safetensors", {}, 0
+        part = {name: tensors[name] for name in names[first : first + TENSORS_PER_SHARD]}
+        sizes = {name: BYTES[dtype] * math.prod(shape) for name, (dtype, shape) in part.items()}
+        for name, (dtype, shape) in part.items():
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + sizes[name]]}
+            index[name], end = shard, end + sizes[name]
+        text = json.dumps(header).encode()
+        with (out / shard).open("wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            for name, (dtype, shape) in part.items() if filled else ():
+                piece = noise(name, dtype, shape, random)
+                for start in range(0, sizes[name], len(piece)):
+                    file.write(piece[: sizes[name] - start])
+            file.truncate(8 + len(text) + end)
+    (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    return tensors

@@ -1,0 +1,74 @@
+"""The released models' true names and shapes, as transformers lists them."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from judges import DENFORGE, denforge
+from releases import CODESTRAL_MAMBA, NORTH_MINI_CODE, V4_FLASH, V4_PRO, write_release
+
+GIGABYTE = 10**9
+
+
+@pytest.mark.parametrize(
+    ("config", "billions"),
+    [(V4_FLASH, 284), (V4_PRO, 1573), (NORTH_MINI_CODE, 30), (CODESTRAL_MAMBA, 7)],
+    ids=["V4-Flash", "V4-Pro", "North-Mini-Code", "Codestral-Mamba"],
+)
+def test_a_dry_run_accounts_for_every_tensor(tmp_path, config, billions):
+    tensors = write_release(tmp_path / "release", config)
+    drafts = {name for name in tensors if name.startswith("mtp.")}
+    weights = sum(
+        math.prod(shape) * (2 if dtype == "I8" else 1)
+        for name, (dtype, shape) in tensors.items()
+        if name not in drafts and dtype != "F8_E8M0"
+    )
+    assert round(weights / 1e9) == billions
+    for command in ("convert", "quantize"):
+        plan = denforge(command, tmp_path / "release", "-o", tmp_path / "out.gguf", "--dry-run")
+        print(command, {key: plan[key] for key in ("bytes", "peak_memory_bytes", "seconds")})
+        assert {dropped["name"] for dropped in plan["dropped"]} == drafts
+        assert sum(math.prod(tensor["shape"]) for tensor in plan["tensors"]) == weights
+        assert weights * 4.25 / 8 < plan["bytes"] < weights * 2.01
+        assert 0 < plan["peak_memory_bytes"] < plan["bytes"]
+    assert os.listdir(tmp_path) == ["release"]
+
+
+def measured(*arguments):
+    """The report, and the largest resident set."""
+    with subprocess.Popen([DENFORGE, *map(str, arguments), "--json"], stdout=subprocess.PIPE) as child:
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, output
+    return json.loads(output), 1024 * usage.ru_maxrss
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    if shutil.disk_usage(tmp_path).free < 14 * GIGABYTE:
+        pytest.skip("a full-size block needs 14 GB of disk")
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def test_one_flash_block_converts_and_runs_in_8_gb(scratch, small_tokenizer):
+    block = V4_FLASH | {
+        "num_hidden_layers": 1,
+        "compress_ratios": [4],
+        "num_hash_layers": 0,
+        "num_nextn_predict_layers": 0,
+    }
+    release, out = scratch / "release", scratch / "out.gguf"
+    write_release(release, block, filled=True)
+    convert = ["convert", release, "-o", out, "--tokenizer", small_tokenizer, "--windows", 1, "--ctx", 128]
+    plan, (report, converting) = denforge(*convert, "--dry-run"), measured(*convert)
+    generated, running = measured("run", out, "-p", "One block of many", "-n", 4, "--temp", 0)
+    print(f"planned {plan['peak_memory_bytes']}, converting {converting}, running {running}")
+    assert report["bytes"] == plan["bytes"] and report["kld"]["mean"] < 1e-6
+    assert len(generated["generated_ids"]) == 4
+    assert max(converting, running) < 8 * GIGABYTE
+    assert converting == pytest.approx(plan["peak_memory_bytes"], rel=0.25)

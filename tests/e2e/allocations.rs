@@ -1,0 +1,64 @@
+//! Decoding allocates nothing. A program of its own, because it counts every allocation of the process.
+
+#![allow(dead_code, reason = "the fixtures serve the other test program too")]
+
+mod fixture;
+mod models;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use denforge_kernels::{Activations, Cpu, Isa};
+use denforge_runtime::{Model, Sampler, Session};
+
+use fixture::Scratch;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from `alloc` above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Allocations in each of 600 steps, which pass windows, pages, groups of 128 and the indexer's budget.
+fn count(model: &Model) -> Vec<usize> {
+    let cpu = Cpu::new(Isa::best(), Activations::Int8);
+    let (session, mut sampler) = (Session::load(&cpu, model).unwrap(), Sampler::new(1.0, 0.9, 0));
+    let (mut sequence, mut token) = (session.sequence(600).unwrap(), 5);
+    let step = |_| {
+        let before = ALLOCATIONS.load(Ordering::Relaxed);
+        token = sampler.sample(&session.feed(&mut sequence, &[token]).unwrap()).unwrap();
+        ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    (0..600).map(step).collect()
+}
+
+#[test]
+fn decoding_allocates_only_while_each_kernel_first_runs() {
+    // With more threads, how much scratch is live at once depends on timing.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for architecture in models::ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
+        let model = Model::open(&scratch.path("a.gguf")).unwrap();
+        let counts = pool.install(|| count(&model));
+        let allocating: Vec<usize> = (0..counts.len()).filter(|&step| counts[step] > 0).collect();
+        // The buffer pool fills in the first steps, and when 4 tokens are first pooled, entries ranked, and 128 pooled.
+        let warming = |step: &usize| [0, 1, 3, 39, 127].contains(step);
+        assert!(counts[0] > 0 && allocating.iter().all(warming), "{architecture}: {allocating:?}");
+    }
+}

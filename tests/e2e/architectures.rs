@@ -1,0 +1,141 @@
+//! Every command on every architecture, and the ways in which their checkpoints can be wrong.
+
+use denforge_kernels::Isa;
+use safetensors::SafeTensors;
+use serde_json::json;
+
+use crate::fixture::{QUICK, Scratch};
+use crate::models::{ARCHITECTURES, assert_same_logits, tokens};
+
+fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
+    scratch.write("ids", tokens(1, 290).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    scratch.run(&format!("logits {source} --tokens ids --ctx 270 -o out.f32"), 0);
+    scratch.read("out.f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+#[test]
+fn containers_instruction_sets_and_single_steps_all_give_the_same_logits() {
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        let expected = logits(&scratch, "tiny");
+        for (from, to) in [("tiny", "a.gguf"), ("a.gguf", "b.den"), ("b.den", "c.gguf")] {
+            scratch.run(&format!("convert {from} -o {to}"), 0);
+        }
+        assert!(scratch.read("a.gguf") == scratch.read("c.gguf"));
+        for isa in Isa::available() {
+            for source in [format!("a.gguf --isa {isa}"), format!("b.den --isa {isa} --token-by-token")] {
+                assert_same_logits(
+                    &logits(&scratch, &source),
+                    &expected,
+                    &format!("{architecture} {source}"),
+                );
+            }
+        }
+        assert!(logits(&scratch, "tiny --threads 5") == expected, "{architecture}");
+    }
+}
+
+#[test]
+fn each_quantizes_verifies_runs_and_benches_in_both_containers() {
+    for (architecture, file) in ARCHITECTURES.into_iter().flat_map(|name| [(name, "a.gguf"), (name, "a.den")])
+    {
+        let scratch = Scratch::of(architecture);
+        let written = scratch.json(&format!("quantize tiny -o {file} --calib-tokens 1024 {QUICK}"), 0);
+        let verified = scratch.json(&format!("verify {file} --reference tiny {QUICK}"), 0);
+        assert!(written["kld"] == verified["kld"] && verified["kld"]["mean"].as_f64().unwrap() > 0.0);
+        scratch.run(&format!("inspect {file}"), 0).says(&[architecture, "NVFP4"]);
+        assert!(scratch.json(&format!("run {file} -p the -n 5 --temp 0"), 0)["stop"].is_string());
+        assert!(
+            scratch.json(&format!("bench {file} --repetitions 1"), 0)["decode_tokens_per_second"].is_f64()
+        );
+    }
+}
+
+#[test]
+fn the_summary_says_which_experts_fell_back_and_that_nvfp4_is_larger_than_mxfp4() {
+    let report = Scratch::of("cohere2moe").run("quantize tiny -o a.gguf --calib-tokens 64 --no-verify", 0);
+    report.says(&["fell back to the data-free search", "of blk.1.ffn_gate_exps.weight"]);
+    let plan = Scratch::of("deepseek4").run("quantize tiny -o a.gguf --dry-run", 0);
+    plan.says(&["larger than as MXFP4", "mtp.0.enorm.weight", "peak memory"]);
+}
+
+#[test]
+fn options_that_are_not_implemented_or_make_no_sense_are_named() {
+    for (architecture, key, value, message) in [
+        ("deepseek4", "hc_mult", json!(2), "hc_mult"),
+        ("deepseek4", "norm_topk_prob", json!(false), "norm_topk_prob"),
+        ("deepseek4", "compress_ratios", json!([0, 4]), "compress_ratios"),
+        ("deepseek4", "compress_ratios", json!([0, 4, 64]), "ratio 64"),
+        ("deepseek4", "sliding_window", json!(50_000_000), "sliding window"),
+        ("deepseek4", "qk_rope_head_dim", json!(80), "rotated"),
+        ("deepseek4", "num_experts_per_tok", json!(7), "only 6"),
+        ("deepseek4", "n_routed_experts", json!(5), "ffn.gate.weight"),
+        ("cohere2moe", "use_qk_norm", json!(true), "use_qk_norm"),
+        ("cohere2moe", "layer_types", json!(["full_attention"]), "layer_types"),
+        ("cohere2moe", "expert_selection_fn", json!("tanh"), "softmax or sigmoid"),
+        ("cohere2moe", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "rope_scaling"),
+        ("cohere2moe", "num_shared_experts", json!(0), "shared_experts"),
+        ("mamba2", "expand", json!(2), "expand"),
+        ("mamba2", "n_groups", json!(3), "n_groups"),
+        ("mamba2", "attn_layer_idx", json!([1]), "attn_layer_idx"),
+        ("mamba2", "ssm_cfg", json!({ "norm_before_gate": true }), "norm_before_gate"),
+        ("mamba2", "time_step_limit", json!([0.0, 0.1]), "llama.cpp would silently ignore"),
+        ("mamba2", "time_step_limit", json!([0.0, "NaN"]), "time_step_limit"),
+    ] {
+        let scratch = Scratch::of(architecture);
+        scratch.edit_json("tiny/config.json", |config| config[key] = value);
+        scratch.run("quantize tiny -o a.gguf", 2).says(&["tiny", message]);
+        assert_eq!(scratch.files(), ["tiny"]);
+    }
+}
+
+#[test]
+fn no_value_of_any_config_key_causes_a_panic() {
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        scratch.write("ids", [7, 0, 0, 0].repeat(9));
+        let original: serde_json::Value = serde_json::from_slice(&scratch.read("tiny/config.json")).unwrap();
+        for key in original.as_object().unwrap().keys() {
+            for value in [
+                json!(null),
+                json!(0),
+                json!(1),
+                json!(3),
+                json!(-1),
+                json!(60_000_000),
+                json!("x"),
+                json!([]),
+            ] {
+                let mut config = original.clone();
+                config[key] = value.clone();
+                scratch.write("tiny/config.json", config.to_string());
+                let output = scratch.command("logits tiny --tokens ids -o out.f32").output().unwrap();
+                assert!(
+                    matches!(output.status.code(), Some(0 | 2)),
+                    "{architecture}: {key} = {value}: {output:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn damaged_codes_scales_and_expert_numbers_are_refused() {
+    for (name, byte, message) in [
+        ("layers.0.ffn.gate.tid2eid", 6, "expert 6"),
+        ("layers.1.attn.wq_a.weight", 0x7F, "not a number"),
+        ("layers.1.attn.wq_a.scale", 0xFF, "not a number"),
+        ("layers.2.ffn.experts.4.w2.scale", 0xFF, "not a number"),
+    ] {
+        let scratch = Scratch::of("deepseek4");
+        let mut bytes = scratch.read("tiny/model.safetensors");
+        let at = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap().data().as_ptr().addr()
+            - bytes.as_ptr().addr();
+        bytes[at] = byte;
+        scratch.write("tiny/model.safetensors", bytes);
+        for command in ["convert", "quantize"] {
+            scratch.run(&format!("{command} tiny -o a.gguf"), 2).says(&[name, message]);
+            assert_eq!(scratch.files(), ["tiny"]);
+        }
+    }
+}

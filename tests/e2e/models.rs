@@ -1,0 +1,229 @@
+//! Small random checkpoints of DeepSeek V4, Cohere2-MoE and Mamba-2, in the released layouts.
+
+use std::fs;
+
+use fastrand::Rng;
+use safetensors::{Dtype, tensor::TensorView};
+use serde_json::{Value, json};
+
+use crate::fixture::{Scratch, VOCABULARY};
+
+pub const ARCHITECTURES: [&str; 4] = ["llama", "deepseek4", "cohere2moe", "mamba2"];
+const WIDTH: usize = 128;
+const EXPERTS: usize = 6;
+
+struct Builder {
+    random: Rng,
+    prefix: String,
+    tensors: Vec<(String, Dtype, Vec<usize>, Vec<u8>)>,
+}
+
+impl Builder {
+    fn bytes(&mut self, name: &str, dtype: Dtype, shape: &[usize], mut next: impl FnMut(&mut Rng) -> u8) {
+        let data = (0..shape.iter().product()).map(|_| next(&mut self.random)).collect();
+        self.tensors.push((format!("{}{name}", self.prefix), dtype, shape.to_vec(), data));
+    }
+
+    fn around(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
+        let draw = |_| {
+            (mean + spread * 2.0 * (self.random.f32() + self.random.f32() + self.random.f32() - 1.5))
+                .to_le_bytes()
+        };
+        let data = (0..shape.iter().product()).flat_map(draw).collect();
+        self.tensors.push((format!("{}{name}", self.prefix), Dtype::F32, shape.to_vec(), data));
+    }
+
+    /// A matrix that keeps activations near unit size, or a norm.
+    fn weight(&mut self, stem: &str, shape: &[usize]) {
+        let (mean, spread) =
+            if shape.len() == 1 { (1.0, 0.2) } else { (0.0, (shape[shape.len() - 1] as f32).powf(-0.5)) };
+        self.around(&format!("{stem}.weight"), shape, mean, spread);
+    }
+
+    fn fp8(&mut self, stem: &str, [rows, columns]: [usize; 2]) {
+        let code = |random: &mut Rng| random.u8(0x28..0x40) | random.u8(..2) << 7;
+        self.bytes(&format!("{stem}.weight"), Dtype::F8_E4M3, &[rows, columns], code);
+        self.bytes(
+            &format!("{stem}.scale"),
+            Dtype::F8_E8M0,
+            &[rows.div_ceil(128), columns.div_ceil(128)],
+            |random| random.u8(123..125),
+        );
+    }
+
+    fn mxfp4(&mut self, stem: &str, [rows, columns]: [usize; 2]) {
+        self.bytes(&format!("{stem}.weight"), Dtype::I8, &[rows, columns / 2], |random| random.u8(..));
+        self.bytes(&format!("{stem}.scale"), Dtype::F8_E8M0, &[rows, columns / 32], |random| {
+            random.u8(120..123)
+        });
+    }
+
+    fn connection(&mut self, stem: &str, weights: usize, scales: usize) {
+        self.around(&format!("{stem}_fn"), &[weights, 4 * WIDTH], 0.0, 0.04);
+        self.around(&format!("{stem}_base"), &[weights], 0.0, 1.0);
+        self.around(&format!("{stem}_scale"), &[scales], 1.0, 0.2);
+    }
+
+    fn compressor(&mut self, stem: &str, ratio: usize, entry: usize) {
+        let rows = if ratio == 4 { 2 * entry } else { entry };
+        ["wkv", "wgate"].iter().for_each(|part| self.weight(&format!("{stem}.{part}"), &[rows, WIDTH]));
+        self.around(&format!("{stem}.ape"), &[ratio, rows], 0.0, 1.0);
+        self.weight(&format!("{stem}.norm"), &[entry]);
+    }
+
+    fn deepseek4(&mut self) -> Value {
+        self.around("embed.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
+        self.weight("head", &[VOCABULARY, WIDTH]);
+        self.weight("norm", &[WIDTH]);
+        self.connection("hc_head", 4, 1);
+        self.weight("mtp.0.enorm", &[WIDTH]);
+        for (layer, ratio) in [0, 4, 128].into_iter().enumerate() {
+            self.prefix = format!("layers.{layer}.");
+            for half in ["attn", "ffn"] {
+                self.connection(&format!("hc_{half}"), 24, 3);
+                self.weight(&format!("{half}_norm"), &[WIDTH]);
+            }
+            for (stem, shape) in [
+                ("wq_a", [64, WIDTH]),
+                ("wq_b", [6 * 96, 64]),
+                ("wkv", [96, WIDTH]),
+                ("wo_a", [192, 192]),
+                ("wo_b", [WIDTH, 192]),
+            ] {
+                self.fp8(&format!("attn.{stem}"), shape);
+            }
+            self.weight("attn.q_norm", &[64]);
+            self.weight("attn.kv_norm", &[96]);
+            self.around("attn.attn_sink", &[6], 1.0, 1.0);
+            if ratio > 0 {
+                self.compressor("attn.compressor", ratio, 96);
+            }
+            if ratio == 4 {
+                self.compressor("attn.indexer.compressor", ratio, 64);
+                self.fp8("attn.indexer.wq_b", [35 * 64, 64]);
+                self.weight("attn.indexer.weights_proj", &[35, WIDTH]);
+            }
+            self.weight("ffn.gate", &[EXPERTS, WIDTH]);
+            if layer == 0 {
+                let numbers = (0..2 * VOCABULARY)
+                    .flat_map(|slot| (((slot / 2 + slot % 2 * 2) % EXPERTS) as i64).to_le_bytes());
+                self.tensors.push((
+                    format!("{}ffn.gate.tid2eid", self.prefix),
+                    Dtype::I64,
+                    vec![VOCABULARY, 2],
+                    numbers.collect(),
+                ));
+            } else {
+                self.around("ffn.gate.bias", &[EXPERTS], 0.0, 0.2);
+            }
+            for (part, shape) in [("w1", [64, WIDTH]), ("w3", [64, WIDTH]), ("w2", [WIDTH, 64])] {
+                self.fp8(&format!("ffn.shared_experts.{part}"), shape);
+                (0..EXPERTS).for_each(|expert| self.mxfp4(&format!("ffn.experts.{expert}.{part}"), shape));
+            }
+        }
+        json!({
+            "architectures": ["DeepseekV4ForCausalLM"], "hidden_size": WIDTH, "num_hidden_layers": 3,
+            "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "sliding_window": 20, "num_attention_heads": 6,
+            "head_dim": 96, "qk_rope_head_dim": 16, "q_lora_rank": 64, "o_groups": 3, "o_lora_rank": 64,
+            "index_n_heads": 35, "index_head_dim": 64, "index_topk": 9, "n_routed_experts": EXPERTS,
+            "num_experts_per_tok": 2, "moe_intermediate_size": 64, "swiglu_limit": 2.0,
+            "rope_scaling": { "type": "yarn", "factor": 16, "original_max_position_embeddings": 256 },
+        })
+    }
+
+    fn cohere2moe(&mut self) -> Value {
+        self.weight("model.embed_tokens", &[VOCABULARY, WIDTH]);
+        self.weight("model.norm", &[WIDTH]);
+        for layer in 0..3 {
+            self.prefix = format!("model.layers.{layer}.");
+            self.weight("input_layernorm", &[WIDTH]);
+            for (part, shape) in
+                [("q", [192, WIDTH]), ("k", [96, WIDTH]), ("v", [96, WIDTH]), ("o", [WIDTH, 192])]
+            {
+                self.weight(&format!("self_attn.{part}_proj"), &shape);
+            }
+            let mut networks = vec!["mlp".to_owned()];
+            if layer > 0 {
+                self.weight("mlp.gate", &[EXPERTS, WIDTH]);
+                networks = (0..EXPERTS).map(|expert| format!("mlp.experts.{expert}")).collect();
+                networks.push("mlp.shared_experts".to_owned());
+            }
+            for network in networks {
+                for (part, shape) in [("gate", [64, WIDTH]), ("up", [64, WIDTH]), ("down", [WIDTH, 64])] {
+                    self.weight(&format!("{network}.{part}_proj"), &shape);
+                }
+            }
+        }
+        json!({
+            "architectures": ["Cohere2MoeForCausalLM"], "hidden_size": WIDTH, "num_hidden_layers": 3,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48, "sliding_window": 20,
+            "sliding_window_pattern": 2, "first_k_dense_replace": 1, "intermediate_size": 64, "num_experts": EXPERTS,
+            "num_shared_experts": 1, "expert_selection_fn": "sigmoid", "logit_scale": 0.9,
+        })
+    }
+
+    fn mamba2(&mut self) -> Value {
+        let (inner, heads, channels) = (3 * WIDTH, 16, 3 * WIDTH + 2 * 2 * 20);
+        self.around("backbone.embeddings.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
+        self.weight("lm_head", &[VOCABULARY, WIDTH]);
+        self.weight("backbone.norm_f", &[WIDTH]);
+        for layer in 0..2 {
+            self.prefix = format!("backbone.layers.{layer}.");
+            self.weight("norm", &[WIDTH]);
+            self.weight("mixer.in_proj", &[inner + channels + heads, WIDTH]);
+            self.weight("mixer.conv1d", &[channels, 1, 4]);
+            self.weight("mixer.norm", &[inner]);
+            self.weight("mixer.out_proj", &[WIDTH, inner]);
+            for (name, length, mean) in [
+                ("conv1d.bias", channels, 0.0),
+                ("dt_bias", heads, -2.0),
+                ("A_log", heads, 0.0),
+                ("D", heads, 1.0),
+            ] {
+                self.around(&format!("mixer.{name}"), &[length], mean, 0.5);
+            }
+        }
+        json!({
+            "model_type": "mamba2", "hidden_size": WIDTH, "num_hidden_layers": 2, "expand": 3, "head_dim": 24,
+            "state_size": 20, "n_groups": 2,
+        })
+    }
+}
+
+impl Scratch {
+    /// The checkpoint is in the folder `tiny`.
+    pub fn of(architecture: &str) -> Self {
+        let (scratch, mut builder) =
+            (Self::new(), Builder { random: Rng::with_seed(3), prefix: String::new(), tensors: Vec::new() });
+        let mut config = match architecture {
+            "deepseek4" => builder.deepseek4(),
+            "cohere2moe" => builder.cohere2moe(),
+            "mamba2" => builder.mamba2(),
+            _ => return scratch,
+        };
+        config["vocab_size"] = json!(VOCABULARY);
+        scratch.write("tiny/config.json", config.to_string());
+        let views = builder
+            .tensors
+            .iter()
+            .map(|(name, dtype, shape, data)| (name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
+        fs::write(scratch.path("tiny/model.safetensors"), safetensors::serialize(views, None).unwrap())
+            .unwrap();
+        scratch
+    }
+}
+
+pub fn tokens(seed: u64, count: usize) -> Vec<u32> {
+    let mut random = Rng::with_seed(seed);
+    (0..count).map(|_| random.u32(..VOCABULARY as u32)).collect()
+}
+
+#[track_caller]
+pub fn assert_same_logits(found: &[f32], expected: &[f32], what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
+    let worst = found
+        .iter()
+        .zip(expected)
+        .position(|(found, expected)| (found - expected).abs().is_nan() || (found - expected).abs() > 2e-4);
+    assert!(worst.is_none(), "{what}: the logits differ in row {:?}", worst.map(|index| index / VOCABULARY));
+}
