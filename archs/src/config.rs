@@ -113,11 +113,8 @@ impl<'a> Config<'a> {
     /// Refuses an option that is set to anything but the values that the code implements.
     pub fn only(self, key: &str, implemented: &[Value]) -> Result<()> {
         let value = &self.0[key];
-        let same = |known: &Value| {
-            known == value || known.as_f64().is_some_and(|known| Some(known) == value.as_f64())
-        };
         ensure!(
-            value.is_null() || implemented.iter().any(same),
+            value.is_null() || implemented.iter().any(|known| same(known, value)),
             "{key} = {value} is not implemented; use a model without it"
         );
         Ok(())
@@ -131,6 +128,15 @@ impl<'a> Config<'a> {
 
     pub fn architecture_name(self) -> Result<Option<&'a str>> {
         Ok(self.0["architectures"][0].as_str().or(self.text("model_type")?))
+    }
+}
+
+/// As JSON's equality, but `4.0` is `4`.
+fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        _ => a == b,
     }
 }
 

@@ -83,7 +83,9 @@ impl Table {
     }
 
     pub fn derive(&mut self, name: &str, origin: Origin, shape: &[usize], role: Role) -> &mut TensorSpec {
-        let takes_scale = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head);
+        // llama.cpp skips draft blocks unless asked for them, and then fails on their scales.
+        let takes_scale = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head)
+            && self.stage != TensorSpec::DRAFT;
         let (name, index) = (format!("{}{name}", self.prefix), self.specs.len());
         self.specs.push(TensorSpec {
             name,

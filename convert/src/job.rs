@@ -84,6 +84,7 @@ impl Job {
             &plan.choices,
             if gated { gate_tokens } else { 0 },
             calibration_tokens.unwrap_or(0),
+            matches!(calibration, Some((CalibrationText::Sampled, _))),
         );
         announce(&plan);
         if self.dry_run {

@@ -2,7 +2,7 @@
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::TensorInfo;
-use denforge_quantize::Choice;
+use denforge_quantize::{CalibrationText, Choice};
 use denforge_runtime::{Model, sweep};
 
 /// The program, two tokenizers, and buffers that wait to be reused.
@@ -17,8 +17,8 @@ struct Sizes<'a> {
     target: usize,
 }
 
-/// `gated` and `calibrated` are the tokens that each takes, or zero.
-pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usize) -> u64 {
+/// `gated` and `calibrated` are the tokens that each takes, or zero. With `samples`, the model writes the latter.
+pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usize, samples: bool) -> u64 {
     let sizes = model.specs.iter().zip(choices).map(|(spec, choice)| {
         let Choice { target, source, .. } = choice;
         let bytes = |encoding| TensorInfo { encoding, ..target.clone() }.byte_len().unwrap_or(0);
@@ -28,6 +28,12 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
     // Writing and comparing hold one matrix from each side.
     let mut peak =
         sizes.iter().map(|size| (size.source + size.target) / size.spec.parts()).max().unwrap_or(0);
+
+    if samples {
+        peak = peak.max(
+            sizes.iter().map(|size| size.source).sum::<usize>() + 4 * CalibrationText::sampling_floats(model),
+        );
+    }
 
     let stream = |tokens: usize| 2 * 4 * tokens * model.arch.dimensions().stream_width;
     for stage in sizes

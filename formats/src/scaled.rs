@@ -1,8 +1,10 @@
 //! MXFP4 and block-scaled FP8: their numbers, and how checkpoints that keep codes and scales apart are joined.
 
+use bytes::Bytes;
+use memmap2::MmapMut;
 use rayon::prelude::*;
 
-use crate::{Encoding, Result, Tensor, TensorInfo, bail, ensure, fp4};
+use crate::{Encoding, Error, Result, Tensor, TensorInfo, bail, ensure, fp4};
 
 /// An MXFP4 block is an E8M0 scale, then 16 bytes of which byte `j` holds elements `j` and `j + 16`.
 pub const MX_BLOCK: usize = 32;
@@ -68,7 +70,10 @@ impl<'a> Split<'a> {
 
     /// The same numbers with each scale beside its codes.
     pub fn join(&self) -> Result<Tensor> {
-        let mut data = vec![0; self.info("").byte_len()?];
+        // The heap would keep these pages after a layer's experts are dropped; a mapping gives them back.
+        let mut data = MmapMut::map_anon(self.info("").byte_len()?).map_err(|error| {
+            Error::environment(format!("out of memory ({error}); free some and try again"))
+        })?;
         let row_bytes = data.len() / self.shape[0];
         let rows = data.par_chunks_exact_mut(row_bytes).with_min_len(64).enumerate();
         if self.encoding == Encoding::Mxfp4 {
@@ -85,7 +90,7 @@ impl<'a> Split<'a> {
         }
         self.codes.release();
         self.scales.release();
-        Tensor::new(self.encoding, self.shape.to_vec(), data)
+        Tensor::new(self.encoding, self.shape.to_vec(), Bytes::from_owner(data))
     }
 }
 

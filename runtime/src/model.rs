@@ -95,7 +95,7 @@ impl Model {
                 "{name} is {encoding}, which denforge cannot decode; use a file of another type"
             );
             ensure!(
-                spec.takes_scale || tensor.scales().is_empty(),
+                spec.takes_scale || spec.stage == TensorSpec::DRAFT || tensor.scales().is_empty(),
                 "{name} has a tensor scale, which llama.cpp does not accept there"
             );
         }

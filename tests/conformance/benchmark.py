@@ -16,7 +16,6 @@ from judges import (
     llama,
     llama_convert,
     llama_kld,
-    llama_nvfp4,
     llama_store_logits,
     run,
 )
@@ -110,22 +109,8 @@ def speed(setup: Setup) -> None:
         row(name, *(f"{test['avg_ts']:.1f}" for test in json.loads(llama("llama-bench", "-m", file, *flags))))
 
 
-def quality(setup: Setup) -> None:
-    """Mean KLD of the default file and of llama.cpp's own NVFP4, judged by llama-perplexity."""
-    f32, ours, theirs, logits = (setup.scratch / name for name in ("f32.gguf", "a.gguf", "b.gguf", "logits"))
-    taken = seconds(lambda: setup.ours("quantize", setup.checkpoint, "-o", ours))
-    llama_convert(setup.checkpoint, f32, "f32")
-    llama_nvfp4(f32, theirs)
-    print(f"\nquantize took {taken:.0f} s; {ours.stat().st_size} bytes against {theirs.stat().st_size}")
-    header("mean KLD", "llama.cpp's NVFP4", "denforge", "ratio", "denforge verify")
-    for text in setup.texts:
-        llama_store_logits(f32, text, logits, *setup.theirs())
-        peer, own = (llama_kld(file, logits, *setup.theirs()) for file in (theirs, ours))
-        row(text.name, f"{peer:.4f}", f"{own:.4f}", f"{own / peer:.2f}", f"{setup.verify(ours, text):.4f}")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (convert, speed, quality)}
+    parts = {part.__name__: part for part in (convert, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face id or a checkpoint folder")
     parser.add_argument("parts", nargs="+", choices=parts)

@@ -123,7 +123,7 @@ impl Builder {
         }
         json!({
             "architectures": ["DeepseekV4ForCausalLM"], "hidden_size": WIDTH, "num_hidden_layers": 3,
-            "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "sliding_window": 20, "num_attention_heads": 6,
+            "compress_ratios": [0, 4.0, 128, 0], "num_hash_layers": 1, "sliding_window": 20, "num_attention_heads": 6,
             "head_dim": 96, "qk_rope_head_dim": 16, "q_lora_rank": 64, "o_groups": 3, "o_lora_rank": 64,
             "index_n_heads": 35, "index_head_dim": 64, "index_topk": 9, "n_routed_experts": EXPERTS,
             "num_experts_per_tok": 2, "moe_intermediate_size": 64, "swiglu_limit": 2.0,

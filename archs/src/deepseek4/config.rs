@@ -46,7 +46,9 @@ fn ratios(config: Config, layers: usize) -> Result<Vec<usize>> {
     }
     // Entries past the layers belong to the draft blocks.
     let listed = config.list("compress_ratios")?.and_then(|list| list.get(..layers));
-    let ratios = listed.and_then(|list| list.iter().map(|ratio| Some(ratio.as_u64()? as usize)).collect());
+    let whole =
+        |ratio: &serde_json::Value| ratio.as_f64().filter(|ratio| *ratio >= 0.0 && ratio.fract() == 0.0);
+    let ratios = listed.and_then(|list| list.iter().map(|ratio| Some(whole(ratio)? as usize)).collect());
     ratios.ok_or_else(|| {
         invalid!("compress_ratios must have a whole number for each of the {layers} layers; correct it")
     })

@@ -88,6 +88,7 @@ pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Mamba2
     let padded =
         declared..=declared.next_multiple_of(config.size("pad_vocab_size_multiple")?.unwrap_or(1).max(16));
     let tie = config.flag("tie_word_embeddings")?.or(config.flag("tie_embeddings")?);
+    let tied_by_default = config.section("ssm_cfg")?.is_some() || !checkpoint.has(SOURCE_HEAD);
     validated(Mamba2 {
         layers: layer_count(config.required_first_size(&[
             "num_hidden_layers",
@@ -104,7 +105,7 @@ pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Mamba2
         vocabulary: rows(SOURCE_EMBEDDING).filter(|rows| padded.contains(rows)).unwrap_or(declared),
         epsilon: config.positive("layer_norm_epsilon")?.or(config.positive("rms_norm_eps")?).unwrap_or(1e-5),
         step_limits: step_limits(config, mixer)?,
-        tied: tie != Some(false) && checkpoint.repeats(SOURCE_HEAD, SOURCE_EMBEDDING),
+        tied: tie.unwrap_or(tied_by_default) && checkpoint.repeats(SOURCE_HEAD, SOURCE_EMBEDDING),
         biased: config.flag("use_bias")?.or(mixer.flag("bias")?).unwrap_or(false),
         convolution_bias: config.flag("use_conv_bias")?.or(mixer.flag("conv_bias")?).unwrap_or(true),
     })

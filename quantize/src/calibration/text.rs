@@ -38,6 +38,11 @@ impl CalibrationText {
         })
     }
 
+    /// The values of cache that sampling holds.
+    pub fn sampling_floats(model: &Model) -> usize {
+        runs_together(model) * model.arch.state_floats(RUN_TOKENS)
+    }
+
     /// At most `count` tokens, in windows. Only a given text can come up short.
     pub fn windows<B: Backend>(
         &self,
@@ -74,6 +79,10 @@ impl CalibrationText {
     }
 }
 
+fn runs_together(model: &Model) -> usize {
+    (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128)
+}
+
 fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
     let ids = || 0..tokenizer.vocabulary_size().max(1) as u32;
     let is_word = |id: &u32| matches!(tokenizer.bytes_of(*id).trim_ascii_start(), word if word.len() >= 3 && word.iter().all(u8::is_ascii_alphabetic));
@@ -94,12 +103,12 @@ fn sample<B: Backend>(
 ) -> Result<Vec<u32>> {
     let dimensions = model.arch.dimensions();
     let starts = starting_tokens(tokenizer, count.div_ceil(RUN_TOKENS));
-    let together = (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128);
+
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let session = Session::load(backend, model)?;
     let mut tokens = Vec::new();
-    for starts in starts.chunks(together) {
+    for starts in starts.chunks(runs_together(model)) {
         let mut sequences =
             starts.iter().map(|_| session.sequence(RUN_TOKENS)).collect::<Result<Vec<_>>>()?;
         if let Some(leading) = tokenizer.leading_token() {

@@ -24,7 +24,7 @@ const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
 /// calibration text, which the flat damping does not do for the strongest inputs.
 const SHRINKAGE: f32 = 0.1;
 /// The share where tokens are scarce, as for an expert: this times the inputs for each token.
-const SCARCITY_SHRINKAGE: f32 = 0.5;
+const SCARCITY_SHRINKAGE: f32 = 2.0;
 /// How much of the upstream error to correct. All of it would fit the calibration text's noise.
 const CORRECTION: f32 = 0.5;
 
@@ -45,10 +45,7 @@ impl Solver {
     /// Reads the upper triangle of `gram`, a sum over `tokens`. `None` if the inputs were all zero or not finite.
     pub fn new(gram: MatRef<f32>, tokens: usize) -> Option<Self> {
         let size = gram.nrows();
-        let shrinkage = SHRINKAGE.max(
-            std::env::var("SCARCE").map_or(SCARCITY_SHRINKAGE, |v| v.parse().unwrap()) * size as f32
-                / tokens as f32,
-        );
+        let shrinkage = SHRINKAGE.max(SCARCITY_SHRINKAGE * size as f32 / tokens as f32);
         let strength = |column: usize| gram[(column, column)];
         let mean = (0..size).map(|column| f64::from(strength(column))).sum::<f64>() as f32 / size as f32;
         if !mean.is_normal() {
