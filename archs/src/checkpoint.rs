@@ -3,10 +3,17 @@
 use std::collections::BTreeMap;
 
 use denforge_formats::safetensors::Shards;
-use denforge_formats::scaled::Split;
+use denforge_formats::split::{Split, TensorScale};
 use denforge_formats::{Context, Result, Tensor, TensorInfo, bail, ensure, invalid};
 
-use crate::config::MAX_EXPERTS;
+use serde_json::json;
+
+use crate::config::{Config, MAX_EXPERTS};
+
+const FACTOR: &str = ".weight_scale_2";
+const DIVISOR: &str = ".weight_global_scale";
+const ACTIVATION_SCALES: [&str; 5] =
+    [".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale"];
 
 struct Entry {
     /// The name in the file.
@@ -24,8 +31,13 @@ impl Checkpoint {
     pub(crate) fn new(shards: Shards, respell: fn(&str) -> String) -> Result<Self> {
         let mut entries = BTreeMap::new();
         for stored in shards.names() {
+            ensure!(
+                !stored.ends_with(".pre_quant_scale"),
+                "{stored} rescales a layer's input, which no GGUF runtime does; use a checkpoint made without AWQ"
+            );
             for (name, part) in unfuse(stored, &shards)? {
-                if let Some(other) = entries.insert(respell(&name), Entry { stored: stored.to_owned(), part })
+                if let Some(other) =
+                    entries.insert(respell(&plain_name(name)), Entry { stored: stored.to_owned(), part })
                 {
                     bail!("{} and {stored} are the same tensor; remove one of them", other.stored);
                 }
@@ -43,6 +55,14 @@ impl Checkpoint {
         self.entries.get(name).map_or(name, |entry| &entry.stored)
     }
 
+    /// Why a tensor that any quantized checkpoint may have is left out.
+    pub fn drop_rule(name: &str) -> Option<&'static str> {
+        ACTIVATION_SCALES
+            .iter()
+            .any(|suffix| name.ends_with(suffix))
+            .then_some("runtimes find the scales of activations themselves")
+    }
+
     pub(crate) fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
@@ -58,10 +78,19 @@ impl Checkpoint {
             .map_or_else(|| tensor.clone(), |(index, rows)| tensor.matrix(index).slice(rows)))
     }
 
-    /// Where a tensor of codes has its scales.
-    pub(crate) fn scales_name(&self, name: &str) -> Option<String> {
-        let needs_scales = self.raw(name).is_ok_and(|codes| Split::needs_scales(&codes));
-        needs_scales.then(|| format!("{}.scale", name.strip_suffix(".weight").unwrap_or(name)))
+    /// Where a tensor of codes has its scales, and then its tensor scale if it has one.
+    pub(crate) fn scale_names(&self, name: &str) -> Vec<String> {
+        let (Ok(codes), stem) = (self.raw(name), name.strip_suffix(".weight").unwrap_or(name)) else {
+            return Vec::new();
+        };
+        let tensor_scale = || {
+            [FACTOR, DIVISOR].map(|suffix| format!("{stem}{suffix}")).into_iter().find(|name| self.has(name))
+        };
+        if Split::needs_scales(&codes) {
+            [format!("{stem}.scale")].into_iter().chain(tensor_scale()).collect()
+        } else {
+            Vec::new()
+        }
     }
 
     fn read<T>(
@@ -71,11 +100,18 @@ impl Checkpoint {
         split: impl FnOnce(Split) -> Result<T>,
     ) -> Result<T> {
         let tensor = self.raw(name)?;
-        match self.scales_name(name) {
-            None => Ok(plain(tensor)),
-            Some(scales) => self
-                .raw(&scales)
-                .and_then(|scales| split(Split::new(&tensor, &scales)?))
+        match &self.scale_names(name)[..] {
+            [] => Ok(plain(tensor)),
+            [scales, tensor_scale @ ..] => self
+                .raw(scales)
+                .and_then(|scales| {
+                    let tensor_scale = match tensor_scale {
+                        [name] if name.ends_with(DIVISOR) => Some(TensorScale::Divisor(self.raw(name)?)),
+                        [name] => Some(TensorScale::Factor(self.raw(name)?)),
+                        _ => None,
+                    };
+                    split(Split::new(&tensor, &scales, tensor_scale)?)
+                })
                 .within(self.stored_name(name)),
         }
     }
@@ -101,6 +137,26 @@ impl Checkpoint {
             _ => !self.has(head),
         }
     }
+}
+
+/// One spelling for the codes and the scales of every quantizer.
+fn plain_name(name: String) -> String {
+    let spellings =
+        [(".weight_packed", ".weight"), (".weight_scale", ".scale"), (".weight_scale_inv", ".scale")];
+    spellings.iter().find_map(|(from, to)| Some(name.strip_suffix(from)?.to_owned() + to)).unwrap_or(name)
+}
+
+/// Refuses a quantization whose tensors would be read but mean something else.
+pub(crate) fn check_storage(config: Config) -> Result<()> {
+    let storage = config.section("quantization_config")?.unwrap_or(Config::EMPTY);
+    let check = || {
+        storage
+            .only("quant_method", &["fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"].map(Into::into))?;
+        storage.only("weight_block_size", &[json!([128, 128])])?;
+        storage.only("transform_config", &[json!({})])?;
+        storage.section("sparsity_config")?.unwrap_or(Config::EMPTY).only("format", &["dense".into()])
+    };
+    check().within("quantization_config")
 }
 
 type Part = (String, Option<(usize, std::ops::Range<usize>)>);

@@ -99,6 +99,7 @@ macro_rules! architectures {
 
             pub fn from_checkpoint(config: &serde_json::Value, shards: Shards) -> Result<(Self, Checkpoint)> {
                 let (name, config) = (Self::recognise(config)?, config::Config::new(config));
+                checkpoint::check_storage(config)?;
                 $(if name == $module::$name::GGUF_NAME {
                     let checkpoint = Checkpoint::new(shards, $module::$name::respell)?;
                     return Ok((Self(Variant::$name($module::$name::from_checkpoint(config, &checkpoint)?)), checkpoint));

@@ -128,6 +128,11 @@ impl TensorSpec {
         if matches!(self.role, Role::Experts { .. }) { self.shape[0] } else { 1 }
     }
 
+    /// How many matrices have inputs of their own.
+    pub fn matrices(&self) -> usize {
+        if let Role::Grouped { parts, .. } = self.role { parts } else { self.parts() }
+    }
+
     /// ggml does not record leading dimensions of one.
     pub fn has_shape(&self, shape: &[usize]) -> bool {
         shape.iter().skip_while(|&&size| size == 1).eq(self.shape.iter().skip_while(|&&size| size == 1))
@@ -166,7 +171,7 @@ impl TensorSpec {
     /// Every tensor of the checkpoint that goes into it.
     pub fn source_names(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let weights = (0..self.parts()).filter_map(|part| self.source(part)).map(|(name, _)| name);
-        weights.flat_map(|name| [checkpoint.scales_name(&name), Some(name)]).flatten().collect()
+        weights.flat_map(|name| checkpoint.scale_names(&name).into_iter().chain([name])).collect()
     }
 
     /// Checks the checkpoint's headers, and gives the type in which it holds the tensor.
@@ -191,7 +196,29 @@ impl TensorSpec {
             Origin::NegatedExp(_) => Encoding::F32,
             _ => stored.unwrap_or(Encoding::F32),
         };
-        Ok(TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled: false })
+        Ok(TensorInfo {
+            name: self.name.clone(),
+            encoding,
+            shape: self.shape.clone(),
+            scaled: matches!(encoding, Encoding::Nvfp4(_)),
+        })
+    }
+
+    /// The name of the one tensor whose values it has, in whatever order.
+    pub fn plain_source(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Copied(source) | Origin::InterleavedHeads { source, .. } => Some(source),
+            _ => None,
+        }
+    }
+
+    /// Undoes GGUF's order of the rows.
+    pub fn in_source_order(&self, tensor: &Tensor) -> Tensor {
+        let Origin::InterleavedHeads { head_dim, .. } = self.origin else { return tensor.clone() };
+        tensor.reordered(|row| {
+            let within = row % head_dim;
+            row - within + 2 * (within % (head_dim / 2)) + within / (head_dim / 2)
+        })
     }
 
     /// One part with its rows in the checkpoint's order, for messages that point at a weight.

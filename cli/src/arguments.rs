@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use denforge_convert::Method;
-use denforge_formats::Encoding;
+use denforge_convert::{Format, Method};
+use denforge_formats::{ContainerKind, Encoding};
 use denforge_kernels::{Activations, Isa};
 use denforge_quantize::parse_type;
 
@@ -81,15 +81,21 @@ pub enum Command {
 pub struct Quantize {
     #[command(flatten)]
     pub convert: Convert,
-    /// How NVFP4 values are chosen: best (calibrated) or fast (no data)
+    /// How values under eight bits are chosen: best (calibrated) or fast (no data)
     #[arg(long, default_value = "best", value_parser = parse_method)]
     pub method: Method,
-    /// Calibration text [default: the model writes its own]
+    /// A calibration text to mix with the one that the model writes, or a llama.cpp importance matrix
     #[arg(long, value_name = "FILE")]
     pub calib: Option<PathBuf>,
     /// Calibration tokens [default: 16384]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
     pub calib_tokens: Option<usize>,
+    /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "bits")]
+    pub target_size: Option<u64>,
+    /// The same, with the size in bits for each weight
+    #[arg(long, value_name = "X", value_parser = parse_non_negative)]
+    pub bits: Option<f64>,
 }
 
 #[derive(Args)]
@@ -100,15 +106,24 @@ pub struct Convert {
     /// The file to write, ending in .gguf or .den
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
+    /// gguf, den, or compressed-tensors, which makes OUT a folder [default: by OUT's extension]
+    #[arg(long, value_parser = parse_format)]
+    pub format: Option<Format>,
     /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub tokenizer: Option<PathBuf>,
-    /// f32, f16, bf16, q8_0 or nvfp4 [default: nvfp4 for quantize, the source's for convert]
+    /// nvfp4, f32, f16, bf16, q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl or iq4_xs [default: nvfp4 for quantize, the source's for convert]
     #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
     pub encoding: Option<Encoding>,
     /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
     #[arg(long, value_name = "REGEX=TYPE")]
     pub tensor_type: Vec<String>,
+    /// Take each matrix's type from a saved plan
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Save each matrix's type as JSON, to edit and replay with --plan
+    #[arg(long, value_name = "FILE")]
+    pub save_plan: Option<PathBuf>,
     /// Skip the KLD gate; the structure is still checked
     #[arg(long)]
     pub no_verify: bool,
@@ -136,12 +151,19 @@ pub struct Gate {
     /// Limit on the mean KLD [default: 1e-4 for 16 bits and more, 0.02 for 8, 0.5 below]
     #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Gate")]
     pub max_kld: Option<f64>,
+    /// Write a report, as one page of HTML or as Markdown
+    #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Gate")]
+    pub report: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct Verify {
-    /// A GGUF or a .den
-    pub file: PathBuf,
+    /// GGUF or .den files, or quantized checkpoint folders; several share one pass of the reference
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    /// Replace an existing report
+    #[arg(long)]
+    pub force: bool,
     /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub reference: Option<PathBuf>,
@@ -241,6 +263,33 @@ fn parse_device(text: &str) -> Result<Device, &'static str> {
         }
         _ => Err("use auto, cpu or cuda[:N]"),
     }
+}
+
+fn parse_format(text: &str) -> Result<Format, &'static str> {
+    match text {
+        "gguf" => Ok(Format::Container(ContainerKind::Gguf)),
+        "den" => Ok(Format::Container(ContainerKind::Den)),
+        "compressed-tensors" => Ok(Format::CompressedTensors),
+        _ => Err("use gguf, den or compressed-tensors"),
+    }
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let unit = text[number.len()..].strip_suffix('b').unwrap_or(&text[number.len()..]);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0_f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| (number * base.powi(power as i32)).round());
+    bytes
+        .filter(|bytes| (1.0..1e18).contains(bytes))
+        .map(|bytes| bytes as u64)
+        .ok_or("use bytes, or a size such as 4.2GB or 900MiB")
 }
 
 fn parse_non_negative(text: &str) -> Result<f64, &'static str> {

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod page;
 mod report;
 mod terminal;
 

@@ -44,12 +44,16 @@ pub fn tensor_json(info: &TensorInfo) -> Value {
 }
 
 /// Four significant digits, in whichever notation is shorter to read.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".to_owned(),
         1e-3..1e5 => format!("{value:.*}", (3 - value.abs().log10().floor() as i32).max(0) as usize),
         _ => format!("{value:.2e}"),
     }
+}
+
+pub fn measured_on(backend: &impl Backend) -> String {
+    format!("{}, {} activations", backend.name(), backend.activations())
 }
 
 impl Report {
@@ -104,10 +108,7 @@ fn verdict_text(backend: &impl Backend, path: &Path, verdict: &Verdict) -> Strin
             "perplexity",
             format!("{} (source {})", figure(perplexity.candidate), figure(perplexity.reference)),
         );
-        text += &line(
-            "measured on",
-            format!("{} tokens, {}, {} activations", scores.tokens, backend.name(), backend.activations()),
-        );
+        text += &line("measured on", format!("{} tokens, {}", scores.tokens, measured_on(backend)));
     } else {
         let checksums = if verdict.checksummed { " and checksums" } else { " (no checksums in the file)" };
         text += &line("checked", format!("structure, values{checksums}; KLD was not measured"));

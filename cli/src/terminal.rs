@@ -14,7 +14,7 @@ fn is_active(letter: char) -> bool {
 }
 
 /// Spells out active characters the way JSON does, so that it is safe on JSON too.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars()
         .map(|letter| if is_active(letter) { format!("\\u{:04x}", u32::from(letter)) } else { letter.into() })
         .collect()

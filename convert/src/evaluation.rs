@@ -17,6 +17,8 @@ pub struct GateOptions {
     /// `None` takes the whole text.
     pub windows: Option<usize>,
     pub max_kld: Option<f64>,
+    /// Whether to gather what only a report shows.
+    pub detailed: bool,
 }
 
 impl GateOptions {
@@ -32,6 +34,7 @@ pub struct Evaluation {
     pub text: Text,
     windows: Vec<Vec<u32>>,
     max_kld: Option<f64>,
+    detailed: bool,
 }
 
 impl Evaluation {
@@ -42,11 +45,18 @@ impl Evaluation {
             windows: text.windows(tokenizer, window, options.windows)?,
             text,
             max_kld: options.max_kld,
+            detailed: options.detailed,
         })
     }
 
     pub fn trial<'a>(&'a self, reference: &'a Model) -> Trial<'a> {
-        Trial { reference, windows: &self.windows, text: &self.text.content, max_kld: self.max_kld }
+        Trial {
+            reference,
+            windows: &self.windows,
+            text: &self.text.content,
+            max_kld: self.max_kld,
+            detailed: self.detailed,
+        }
     }
 
     /// Whether a sizeable run of the evaluated tokens is among the calibration's.

@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, Tensor, Writer, ensure};
+use denforge_formats::{Context, Metadata, Result, Source, Tensor, ensure};
 use denforge_kernels::Backend;
-use denforge_quantize::{CalibrationText, Coverage, TypeRules, encode_calibrated, encode_parts};
-use denforge_runtime::gate::{self, Text, Verdict};
+use denforge_quantize::{CalibrationText, Coverage, Imatrix, encode_calibrated, encode_parts, share_scales};
+use denforge_runtime::gate::{self, Verdict};
 use denforge_runtime::{Model, Progress};
 
-use crate::{Evaluation, GateOptions, Located, Method, PendingFile, Plan, check_destination, memory};
-
-pub struct Calibration {
-    /// `None` lets the model write its own text.
-    pub file: Option<PathBuf>,
-    pub tokens: usize,
-}
+use crate::guidance::Guidance;
+use crate::output::check_folder_destination;
+use crate::planner::Planner;
+use crate::target::Target;
+use crate::{
+    Calibration, Evaluation, Format, GateOptions, Located, Plan, Types, check_destination, memory, plan_file,
+};
 
 /// When the KLD gate runs. The structure is always checked.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +28,9 @@ pub struct Job {
     pub source: PathBuf,
     pub tokenizer: Option<PathBuf>,
     pub output: PathBuf,
-    pub rules: TypeRules,
+    pub format: Format,
+    pub types: Types,
+    pub save_plan: Option<PathBuf>,
     pub calibration: Option<Calibration>,
     pub gate: Gate,
     pub gate_options: GateOptions,
@@ -52,52 +54,57 @@ impl Job {
         progress: &dyn Progress,
         announce: impl FnOnce(&Plan),
     ) -> Result<Outcome> {
-        let container = ContainerKind::for_output(&self.output)?;
         self.check_output(&[])?;
-        let given = self
-            .calibration
-            .as_ref()
-            .and_then(|calibration| calibration.file.as_deref())
-            .map(Text::read)
-            .transpose()?;
-        let find = if self.dry_run { Located::find_headers } else { Located::find };
+        let guidance = Guidance::read(self.calibration.as_ref())?;
+        // Sensitivity is measured on the weights themselves.
+        let find =
+            if self.dry_run && self.types.size.is_none() { Located::find_headers } else { Located::find };
         let source = find(&self.source, progress)?;
         let model = source.open_with(self.tokenizer.as_deref(), progress)?;
         self.check_output(&[model.weight_files(), std::slice::from_ref(&model.tokenizer_path)].concat())?;
 
-        let calibration = self.calibration.as_ref().map(|calibration| {
-            (
-                given.map_or_else(|| CalibrationText::default_for(&model), CalibrationText::Given),
-                calibration.tokens,
-            )
-        });
-        let described = calibration.as_ref().map(|(text, tokens)| describe(text, *tokens));
-        let metadata = self.metadata(&model, progress)?;
-        let (mut plan, writer) =
-            Plan::new(&source, &model, container, &self.rules, described.as_deref(), metadata)?;
+        let planner = Planner {
+            source: &source,
+            model: &model,
+            format: self.format,
+            guidance: &guidance,
+            metadata: self.metadata(&model, progress)?,
+        };
+        let (mut plan, layout) = planner.plan(backend, &self.types, progress)?;
         let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
-        let calibration = calibration.filter(|_| plan.method == Some(Method::Best));
-        let (gate_tokens, calibration_tokens) =
-            (self.gate_options.most_tokens(), calibration.as_ref().map(|given| given.1));
-        plan.peak_memory = memory::estimate(
-            &model,
-            &plan.choices,
-            if gated { gate_tokens } else { 0 },
-            calibration_tokens.unwrap_or(0),
-            matches!(calibration, Some((CalibrationText::Sampled, _))),
-        );
+        let calibration = guidance.text().filter(|_| plan.method.is_some());
+        let gate_tokens = if gated { self.gate_options.most_tokens() } else { 0 };
+        plan.peak_memory =
+            memory::estimate(&model, &plan.choices, gate_tokens, calibration.map_or(0, |text| text.tokens));
+        if let Some(imatrix) = guidance.imatrix()
+            && let missing @ [first, ..] = &imatrix.check(&model, &plan.choices)?[..]
+        {
+            progress.warn(&format!(
+                "{} lacks {} tensor(s), {first} among them; they are rounded without data",
+                imatrix.name,
+                missing.len()
+            ));
+        }
+        if let Some(path) = &self.save_plan {
+            plan_file::save(path, &model, &plan.choices)?;
+        }
         announce(&plan);
         if self.dry_run {
             return Ok(Outcome { plan, written: None, coverage: Vec::new() });
         }
 
-        let pending = PendingFile::beside(&self.output, plan.bytes)?;
+        let mut target = layout.begin(&model, &self.output)?;
         check_weights(&model, &plan, gated, progress)?;
+        if self.format == Format::CompressedTensors {
+            share_scales(&model, &mut plan.choices)?;
+        }
         let (evaluation, windows) = self.prepare_texts(backend, &model, gated, calibration, progress)?;
-        let coverage = self.write(backend, (&model, &plan), windows, (writer, &pending), progress)?;
+        let coverage =
+            write(backend, (&model, &plan), (&windows, guidance.imatrix()), &mut target, progress)?;
+        let pending = target.finish()?;
 
         let trial = evaluation.as_ref().map(|evaluation| evaluation.trial(&model));
-        let verdict = gate::verify(backend, pending.path(), trial.as_ref(), progress)?;
+        let verdict = gate::verify(backend, &[pending.path()], trial.as_ref(), progress)?.remove(0);
         let path = if verdict.passed() { self.output.clone() } else { self.rejected_path() };
         pending.keep_as(&path)?;
         Ok(Outcome { plan, written: Some((verdict, path)), coverage })
@@ -115,7 +122,8 @@ impl Job {
     }
 
     fn rejected_path(&self) -> PathBuf {
-        let mut name = self.output.clone().into_os_string();
+        // Going through the components drops a trailing slash.
+        let mut name = self.output.components().collect::<PathBuf>().into_os_string();
         name.push(".rejected");
         name.into()
     }
@@ -124,6 +132,7 @@ impl Job {
         let texts = [
             self.calibration.as_ref().and_then(|calibration| calibration.file.as_ref()),
             self.gate_options.text.as_ref(),
+            self.types.saved_plan.as_ref(),
         ];
         let inputs: Vec<&Path> = texts
             .into_iter()
@@ -132,6 +141,19 @@ impl Job {
             .chain(weight_files)
             .map(PathBuf::as_path)
             .collect();
+
+        if let Some(path) = &self.save_plan {
+            ensure!(
+                *path != self.output,
+                "{}: is named for both the model and the plan; choose another",
+                path.display()
+            );
+            check_destination(path, &inputs, self.force)?;
+        }
+        if self.format == Format::CompressedTensors {
+            return check_folder_destination(&self.output)
+                .and(check_folder_destination(&self.rejected_path()));
+        }
         check_destination(&self.output, &inputs, self.force || self.dry_run)?;
         check_destination(&self.rejected_path(), &inputs, true)
     }
@@ -142,7 +164,7 @@ impl Job {
         backend: &B,
         model: &Model,
         gated: bool,
-        calibration: Option<(CalibrationText, usize)>,
+        calibration: Option<&CalibrationText>,
         progress: &dyn Progress,
     ) -> Result<(Option<Evaluation>, Vec<Vec<u32>>)> {
         if !gated && calibration.is_none() {
@@ -154,10 +176,9 @@ impl Job {
         if let Some(evaluation) = evaluation.as_ref().filter(|_| model.container().is_none()) {
             gate::check_import(model, &tokenizer, &evaluation.text.content)?;
         }
-        let Some((text, tokens)) = calibration else { return Ok((evaluation, Vec::new())) };
-        let windows =
-            text.windows(backend, model, &tokenizer, tokens, progress).within(model.path.display())?;
-        if let (CalibrationText::Given(text), Some(evaluation)) = (&text, &evaluation) {
+        let Some(calibration) = calibration else { return Ok((evaluation, Vec::new())) };
+        let mut windows = calibration.given_windows(model, &tokenizer)?;
+        if let Some((text, evaluation)) = calibration.given.as_ref().zip(evaluation.as_ref()) {
             ensure!(
                 !evaluation.overlaps(&windows),
                 "{} and {} overlap, so the gate would flatter the file; calibrate and evaluate on different texts",
@@ -165,36 +186,30 @@ impl Job {
                 evaluation.text.name
             );
         }
+        calibration.fill(&mut windows, backend, model, &tokenizer, progress).within(model.path.display())?;
         Ok((evaluation, windows))
     }
+}
 
-    fn write<B: Backend>(
-        &self,
-        backend: &B,
-        (model, plan): (&Model, &Plan),
-        calibration: Vec<Vec<u32>>,
-        (mut writer, pending): (Writer, &PendingFile),
-        progress: &dyn Progress,
-    ) -> Result<Vec<Coverage>> {
-        let mut put =
-            |name: &str, tensor: &Tensor| match writer.put(pending.file(), &self.output, name, tensor) {
-                // A damaged weight is best reported in the source's own names.
-                Err(error) => model.check_values().and(Err(error)),
-                done => done,
-            };
-        let mut coverage = Vec::new();
-        if calibration.is_empty() {
-            progress.begin("writing", model.parameters() as u64);
-            for (spec, choice) in model.specs.iter().zip(&plan.choices) {
-                encode_parts(model, spec, choice, progress, &mut put)?;
-                progress.advance(choice.target.elements() as u64);
-            }
-        } else {
-            coverage = encode_calibrated(backend, model, &plan.choices, &calibration, progress, &mut put)?;
+fn write<B: Backend>(
+    backend: &B,
+    (model, plan): (&Model, &Plan),
+    (calibration, imatrix): (&[Vec<u32>], Option<&Imatrix>),
+    target: &mut Target,
+    progress: &dyn Progress,
+) -> Result<Vec<Coverage>> {
+    let (mut put, mut coverage) = (|name: &str, tensor: &Tensor| target.put(name, tensor), Vec::new());
+    if calibration.is_empty() {
+        progress.begin("writing", model.parameters() as u64);
+        for (spec, choice) in model.specs.iter().zip(&plan.choices) {
+            encode_parts(model, spec, choice, imatrix, progress, &mut put)?;
+            progress.advance(choice.target.elements() as u64);
         }
-        plan.carried.iter().try_for_each(|info| put(&info.name, &model.tensor(&info.name)?))?;
-        writer.finish(pending.file(), &self.output).map(|()| coverage)
+    } else {
+        coverage = encode_calibrated(backend, model, &plan.choices, calibration, progress, &mut put)?;
     }
+    plan.carried.iter().try_for_each(|info| put(&info.name, &model.tensor(&info.name)?))?;
+    Ok(coverage)
 }
 
 /// A plain copy of a checkpoint is no long work, and the writer checks its values on the way.
@@ -212,14 +227,4 @@ fn check_weights(model: &Model, plan: &Plan, gated: bool, progress: &dyn Progres
         }
     }
     Ok(())
-}
-
-fn describe(text: &CalibrationText, tokens: usize) -> String {
-    match text {
-        CalibrationText::Sampled => format!("{tokens} tokens that the model wrote"),
-        CalibrationText::Given(text) => format!(
-            "up to {tokens} tokens of a text with CRC-32 {:08x}",
-            crc32fast::hash(text.content.as_bytes())
-        ),
-    }
 }

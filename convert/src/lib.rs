@@ -1,17 +1,25 @@
 //! The jobs that users ask for: fetch, plan, write, gate, and move into place.
 
 mod evaluation;
+mod export;
+mod guidance;
 mod hub;
 mod job;
 mod memory;
 mod open;
 mod output;
 mod plan;
+mod plan_file;
+mod planner;
 mod provenance;
 mod source;
+mod target;
 
 pub use evaluation::{Evaluation, GateOptions};
-pub use job::{Calibration, Gate, Job, Outcome};
+pub use guidance::Calibration;
+pub use job::{Gate, Job, Outcome};
 pub use output::{PendingFile, abandon_pending_files, check_destination};
 pub use plan::{Method, Plan};
+pub use planner::{Size, Types};
 pub use source::Located;
+pub use target::Format;

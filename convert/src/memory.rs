@@ -17,8 +17,8 @@ struct Sizes<'a> {
     target: usize,
 }
 
-/// `gated` and `calibrated` are the tokens that each takes, or zero. With `samples`, the model writes the latter.
-pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usize, samples: bool) -> u64 {
+/// `gated` and `calibrated` are the tokens that each takes, or zero.
+pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usize) -> u64 {
     let sizes = model.specs.iter().zip(choices).map(|(spec, choice)| {
         let Choice { target, source, .. } = choice;
         let bytes = |encoding| TensorInfo { encoding, ..target.clone() }.byte_len().unwrap_or(0);
@@ -29,7 +29,7 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
     let mut peak =
         sizes.iter().map(|size| (size.source + size.target) / size.spec.parts()).max().unwrap_or(0);
 
-    if samples {
+    if calibrated > 0 && CalibrationText::is_sampled(model) {
         peak = peak.max(
             sizes.iter().map(|size| size.source).sum::<usize>() + 4 * CalibrationText::sampling_floats(model),
         );

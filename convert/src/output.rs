@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use denforge_formats::{Error, Result, ensure, file};
 use fs4::fs_std::FileExt;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 /// Every file that was started. Those that were finished no longer exist under these names.
 fn started() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -18,7 +18,9 @@ fn started() -> MutexGuard<'static, Vec<PathBuf>> {
 pub fn abandon_pending_files(exit_code: i32) -> ! {
     // Held to the end, so that no other thread starts a file in between.
     let started = started();
-    started.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    started
+        .iter()
+        .for_each(|path| drop(std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path))));
     std::process::exit(exit_code)
 }
 
@@ -40,24 +42,64 @@ pub fn check_destination(target: &Path, inputs: &[&Path], force: bool) -> Result
     Ok(())
 }
 
+/// A folder is never replaced, because it may hold anything.
+pub(crate) fn check_folder_destination(target: &Path) -> Result<()> {
+    let is_empty = target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(
+        is_empty || !file::is_present(target),
+        "{}: already exists; remove it or choose another output",
+        target.display()
+    );
+    if is_empty { Ok(()) } else { check_destination(target, &[], false) }
+}
+
+fn check_space(target: &Path, bytes: u64) -> Result<()> {
+    match fs4::available_space(folder_of(target)) {
+        Ok(free) if free < bytes => Err(Error::environment(format!(
+            "{}: needs {bytes} bytes and the disk has {free} free; make room or choose another folder",
+            target.display()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Deleted with its contents when dropped, unless it was kept.
+pub(crate) struct PendingFolder(TempDir);
+
+impl PendingFolder {
+    pub fn beside(target: &Path, bytes: u64) -> Result<Self> {
+        check_space(target, bytes)?;
+        let mut started = started();
+        let folder =
+            tempfile::Builder::new().prefix(".denforge-").suffix(".partial").tempdir_in(folder_of(target));
+        let folder = folder.map_err(|error| Error::writing(target, &error.kind().into()))?;
+        started.push(folder.path().to_owned());
+        Ok(Self(folder))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn keep_as(self, target: &Path) -> Result<()> {
+        std::fs::rename(self.0.path(), target)
+            .map(|()| drop(self.0.keep()))
+            .map_err(|error| Error::writing(target, &error))
+    }
+}
+
 /// Deleted when dropped, unless it was kept.
 pub struct PendingFile(NamedTempFile);
 
 impl PendingFile {
     /// Reserves `bytes` at once, so that a full disk shows before the work and not after.
     pub fn beside(target: &Path, bytes: u64) -> Result<Self> {
-        let folder = folder_of(target);
-        if let Some(free) = fs4::available_space(folder).ok().filter(|&free| free < bytes) {
-            return Err(Error::environment(format!(
-                "{}: needs {bytes} bytes and the disk has {free} free; make room or choose another folder",
-                target.display()
-            )));
-        }
+        check_space(target, bytes)?;
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         let mut started = started();
-        let file = builder.prefix(".denforge-").suffix(".partial").tempfile_in(folder);
+        let file = builder.prefix(".denforge-").suffix(".partial").tempfile_in(folder_of(target));
         let file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
         started.push(file.path().to_owned());
         // Not every file system can reserve; the writes then report a full disk themselves.

@@ -6,9 +6,12 @@ use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorI
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
 
-use crate::{Located, provenance};
+use crate::export::{self, Export};
+use crate::planner::Planner;
+use crate::target::Layout;
+use crate::{Format, provenance};
 
-/// How NVFP4 values are chosen.
+/// How the values of the types under eight bits are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Fast,
@@ -22,14 +25,13 @@ impl fmt::Display for Method {
 }
 
 pub struct Plan {
-    pub container: ContainerKind,
     /// One for each of the model's specs.
     pub choices: Vec<Choice>,
     /// A source file's tensors that the forward pass does not use. They are copied.
     pub carried: Vec<TensorInfo>,
     /// Each source tensor that is left out, with the rule that allows it.
     pub dropped: Vec<(String, &'static str)>,
-    /// `None` where no NVFP4 values have to be chosen.
+    /// `None` where no values have to be chosen.
     pub method: Option<Method>,
     /// The size of the file.
     pub bytes: u64,
@@ -38,54 +40,47 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `calibration` describes the text, for a calibrated job.
-    pub(crate) fn new(
-        source: &Located,
-        model: &Model,
-        container: ContainerKind,
-        rules: &TypeRules,
-        calibration: Option<&str>,
-        mut metadata: Metadata,
-    ) -> Result<(Self, Writer)> {
-        if let Some(obstacle) = model.arch.gguf_obstacle().filter(|_| container == ContainerKind::Gguf) {
+    pub(crate) fn new(planner: &Planner, rules: &TypeRules) -> Result<(Self, Layout)> {
+        let (&Planner { source, model, format, guidance, .. }, mut metadata) =
+            (planner, planner.metadata.clone());
+        if let Some(obstacle) =
+            model.arch.gguf_obstacle().filter(|_| format == Format::Container(ContainerKind::Gguf))
+        {
             bail!(
                 "{}: cannot become a GGUF: {obstacle}; write a .den, which denforge runs",
                 model.path.display()
             );
         }
-        let choices = rules.choose(model, container)?;
+        let mut choices = rules.choose(model, planner.container())?;
+        if format == Format::CompressedTensors {
+            export::restrict(model, rules, &mut choices)?;
+        }
         let carried =
             model.extra_tensors().map(|name| Ok(model.tensor(name)?.info(name))).collect::<Result<_>>()?;
-        let method = choices.iter().any(Choice::is_searched).then_some(if calibration.is_some() {
-            Method::Best
-        } else {
-            Method::Fast
-        });
-        let mut plan = Self {
-            container,
-            choices,
-            carried,
-            dropped: model.dropped.clone(),
-            method,
-            bytes: 0,
-            peak_memory: 0,
-        };
+        let method = choices.iter().any(Choice::is_searched).then_some(guidance.method());
+        let mut plan =
+            Self { choices, carried, dropped: model.dropped.clone(), method, bytes: 0, peak_memory: 0 };
 
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !plan.choices.iter().all(Choice::is_copy) {
-            provenance::record(&mut metadata, source, &plan, calibration);
+            provenance::record(&mut metadata, source, &plan, guidance.describe(model).as_deref());
         }
-        let writer = plan.writer(model, metadata).within(model.path.display())?;
-        plan.bytes = writer.bytes();
-        Ok((plan, writer))
+        let layout = match format {
+            Format::Container(kind) => {
+                Layout::Container(plan.writer(model, kind, metadata).within(model.path.display())?)
+            }
+            Format::CompressedTensors => Layout::Export(Export::new(model, &plan.choices)?),
+        };
+        plan.bytes = layout.bytes();
+        Ok((plan, layout))
     }
 
-    fn writer(&self, model: &Model, metadata: Metadata) -> Result<Writer> {
+    fn writer(&self, model: &Model, kind: ContainerKind, metadata: Metadata) -> Result<Writer> {
         let mut tensors: Vec<TensorInfo> = self.tensors().cloned().collect();
         if let Some(source) = model.container() {
             tensors.sort_by_key(|info| source.tensors.get_index_of(&info.name));
         }
-        Writer::new(self.container, metadata, tensors)
+        Writer::new(kind, metadata, tensors)
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &TensorInfo> {

@@ -40,14 +40,33 @@ pub enum Encoding {
 
 impl Encoding {
     pub const NVFP4: Self = Self::Nvfp4(Layout::Blocks);
+    pub const Q6_K: Self = Self::Other(&ggml::Q6_K);
+    pub const Q5_K: Self = Self::Other(&ggml::Q5_K);
+    pub const Q5_0: Self = Self::Other(&ggml::Q5_0);
+    pub const Q4_K: Self = Self::Other(&ggml::Q4_K);
+    pub const IQ4_NL: Self = Self::Other(&ggml::IQ4_NL);
+    pub const IQ4_XS: Self = Self::Other(&ggml::IQ4_XS);
     pub const I32: Self = Self::Other(&ggml::I32);
     pub const I64: Self = Self::Other(&ggml::I64);
-    /// The codes and scales of a [`Split`](crate::scaled::Split).
+    /// The codes and scales of a [`Split`](crate::split::Split).
     pub const I8: Self = Self::Other(&ggml::I8);
+    pub const U8: Self = Self::Other(&ggml(NOT_IN_GGML, "U8", 1, 1));
     pub const E4M3: Self = Self::Other(&ggml::E4M3);
     pub const E8M0: Self = Self::Other(&ggml(NOT_IN_GGML, "F8_E8M0", 1, 1));
     /// The types that denforge rounds to, finest first.
-    pub const SUPPORTED: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8_0, Self::NVFP4];
+    pub const SUPPORTED: [Self; 11] = [
+        Self::F32,
+        Self::F16,
+        Self::Bf16,
+        Self::Q8_0,
+        Self::Q6_K,
+        Self::Q5_K,
+        Self::Q5_0,
+        Self::NVFP4,
+        Self::Q4_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+    ];
 
     fn ggml_type(self) -> &'static GgmlType {
         match self {

@@ -123,13 +123,16 @@ fn read_shard(bytes: &bytes::Bytes) -> Result<Vec<(String, Result<Tensor>)>> {
             Dtype::BF16 => Ok(Encoding::Bf16),
             Dtype::F8_E4M3 => Ok(Encoding::E4M3),
             Dtype::F8_E8M0 => Ok(Encoding::E8M0),
+            Dtype::U8 => Ok(Encoding::U8),
             Dtype::I8 => Ok(Encoding::I8),
             Dtype::I32 => Ok(Encoding::I32),
             Dtype::I64 => Ok(Encoding::I64),
             other => Err(invalid!("its type {other} is not supported; use the F32, F16 or BF16 release")),
         };
         let offset = (start + info.data_offsets.0) as u64;
-        (name, encoding.and_then(|encoding| Tensor::within_file(encoding, info.shape.clone(), bytes, offset)))
+        // A scalar reads as a list of one.
+        let shape = if info.shape.is_empty() { vec![1] } else { info.shape.clone() };
+        (name, encoding.and_then(|encoding| Tensor::within_file(encoding, shape, bytes, offset)))
     });
     Ok(tensors.collect())
 }

@@ -32,7 +32,8 @@ fn rewrite(kind: ContainerKind, bytes: Vec<u8>) -> Vec<u8> {
 fn random_tensors(seed: u64) -> Vec<(String, Tensor)> {
     let mut random = fastrand::Rng::with_seed(seed);
     let tensor = |(index, encoding): (usize, Encoding)| {
-        let shape = vec![random.usize(1..3), random.usize(1..5), 64 * random.usize(1..10)];
+        let columns = if encoding.row_bytes(64).is_some() { 64 * random.usize(1..10) } else { 256 };
+        let shape = vec![random.usize(1..3), random.usize(1..5), columns];
         let length = shape[0] * shape[1] * encoding.row_bytes(shape[2]).unwrap();
         // Bytes this small are finite in every type.
         let data: Vec<u8> = (0..length).map(|_| random.u8(..0x7C)).collect();
@@ -42,7 +43,8 @@ fn random_tensors(seed: u64) -> Vec<(String, Tensor)> {
             Tensor::new(encoding, shape, data).unwrap().with_scales(scales).unwrap(),
         )
     };
-    Encoding::SUPPORTED.into_iter().enumerate().map(tensor).collect()
+    // The last is one that upstream's index lists, so that every reader notices a cut.
+    Encoding::SUPPORTED.into_iter().rev().enumerate().map(tensor).collect()
 }
 
 fn any_metadata() -> impl Strategy<Value = Metadata> {

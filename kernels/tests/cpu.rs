@@ -46,7 +46,8 @@ fn random_weight(random: &mut Rng, encoding: Encoding, rows: usize, columns: usi
             block.iter_mut().for_each(|code| *code &= 0xFE);
             block[..4].copy_from_slice(&random.f32().to_le_bytes());
         }),
-        Encoding::I8 => {}
+        // Without these bits, any F16 in a block is finite.
+        Encoding::Other(_) => data.iter_mut().for_each(|byte| *byte &= 0xBF),
         _ => data
             .chunks_mut(34)
             .for_each(|block| block[..2].copy_from_slice(&f16::from_f32(random.f32()).to_le_bytes())),
@@ -79,11 +80,11 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
     let encodings = Encoding::SUPPORTED
         .into_iter()
         .chain([Layout::TilesS, Layout::TilesN].map(Encoding::Nvfp4))
-        .chain([Encoding::Mxfp4, Encoding::Fp8 { fits_bf16: false }, Encoding::I8]);
+        .chain([Encoding::Mxfp4, Encoding::Fp8 { fits_bf16: false }]);
     #[rustfmt::skip]
     let shapes = [
         (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),
-        (5, 64, 64), (7, 201, 832), (70, 37, 192), (131, 400, 448), (9, 20, 96), (11, 19, 421),
+        (5, 64, 64), (7, 201, 832), (70, 37, 192), (131, 400, 448), (8, 70, 512), (9, 20, 96), (11, 19, 421),
     ];
     for (encoding, (tokens, rows, columns)) in
         encodings.flat_map(|encoding| shapes.map(|shape| (encoding, shape)))
@@ -115,9 +116,9 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
 #[test]
 fn weights_of_mixed_types_give_the_same_bits_together_and_on_any_number_of_threads() {
     let (random, cpu) = (&mut Rng::with_seed(2), Cpu::new(Isa::best(), Activations::Int8));
-    let weights = Encoding::SUPPORTED.map(|encoding| random_weight(random, encoding, 300, 448).unwrap());
+    let weights = Encoding::SUPPORTED.map(|encoding| random_weight(random, encoding, 300, 512).unwrap());
     for tokens in [1, 200] {
-        let x = cpu.upload(&values(random, tokens * 448), 448).unwrap();
+        let x = cpu.upload(&values(random, tokens * 512), 512).unwrap();
         let alone = weights.each_ref().map(|weight| cpu.matmul(&x, [weight]).unwrap()[0].to_vec());
         for threads in [1, 5] {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();

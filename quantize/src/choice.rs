@@ -1,20 +1,32 @@
 //! Which type each tensor gets.
 
+use std::collections::HashMap;
+
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure, invalid};
 use denforge_runtime::Model;
 use regex::Regex;
 
+use crate::rounding;
+
 pub fn parse_type(name: &str) -> Result<Encoding> {
     let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
-    found.ok_or_else(|| invalid!("{name:?} is not a type; use f32, f16, bf16, q8_0 or nvfp4"))
+    found.ok_or_else(|| {
+        invalid!(
+            "{name:?} is not a type; use one of {}",
+            Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase()
+        )
+    })
 }
 
+#[derive(Clone)]
 pub struct TypeRules {
     /// `None` keeps the source's types.
-    default: Option<Encoding>,
+    pub default: Option<Encoding>,
     /// The first whose pattern is found in a matrix's GGUF name wins.
     overrides: Vec<(Regex, Encoding)>,
+    /// By whole name, for the matrices that no pattern matches.
+    pub pinned: HashMap<String, Encoding>,
 }
 
 /// One tensor's place in the plan.
@@ -24,6 +36,8 @@ pub struct Choice {
     pub source: Encoding,
     /// The type that was asked for, where the rows do not fit it.
     pub instead_of: Option<Encoding>,
+    /// For each part, the largest weight of all the matrices that share its tensor scale. Empty if it shares none.
+    pub shared_peaks: Vec<f32>,
 }
 
 impl Choice {
@@ -44,9 +58,9 @@ impl Choice {
         self.source == Encoding::Mxfp4 && self.target.encoding == Encoding::NVFP4 && self.target.scaled
     }
 
-    /// Whether a method chooses its NVFP4 values.
+    /// Whether a method chooses its values.
     pub fn is_searched(&self) -> bool {
-        self.rounds() && self.target.encoding == Encoding::NVFP4 && !self.repacks_mxfp4()
+        self.rounds() && rounding::group_size(self.target.encoding).is_some() && !self.repacks_mxfp4()
     }
 }
 
@@ -60,7 +74,16 @@ impl TypeRules {
             let pattern = Regex::new(pattern).map_err(|error| invalid!("--tensor-type {rule}: {error}"))?;
             Ok((pattern, parse_type(name)?))
         };
-        Ok(Self { default, overrides: overrides.iter().map(parse).collect::<Result<_>>()? })
+        Ok(Self {
+            default,
+            overrides: overrides.iter().map(parse).collect::<Result<_>>()?,
+            pinned: HashMap::new(),
+        })
+    }
+
+    pub fn named(&self, name: &str) -> Option<Encoding> {
+        let matched = self.overrides.iter().find(|(pattern, _)| pattern.is_match(name));
+        matched.map(|rule| rule.1).or(self.pinned.get(name).copied())
     }
 
     /// One choice for each of the model's specs, in their order.
@@ -96,9 +119,8 @@ impl TypeRules {
             Encoding::Fp8 { fits_bf16: false } => Encoding::F32,
             _ => source.canonical(),
         };
-        let named =
-            self.overrides.iter().find(|(pattern, _)| pattern.is_match(&spec.name)).map(|rule| rule.1);
-        let wanted = match (spec.role, named, self.default) {
+
+        let wanted = match (spec.role, self.named(&spec.name), self.default) {
             (Role::Lookup { .. }, ..) => kept,
             (Role::Float, ..) => {
                 if keeps_all {
@@ -109,22 +131,39 @@ impl TypeRules {
             }
             (_, Some(named), _) => named,
             (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
+            (Role::Embedding | Role::Head, _, Some(default)) if default.bits() < 8.0 => Encoding::Q8_0,
             // Without a tensor scale, small weights fall below what NVFP4's group scales resolve.
-            (role, _, Some(Encoding::NVFP4)) if role == Role::Head || !spec.takes_scale => Encoding::Q8_0,
+            (.., Some(Encoding::NVFP4)) if !spec.takes_scale => Encoding::Q8_0,
             (.., default) => default.unwrap_or(kept),
         };
         // New tensors must suit GGUF too, so that every .den that we write converts without loss.
         let fits = |encoding: &Encoding| {
-            encoding.row_bytes(stored.columns()).is_some() || container.stores_as(*encoding) == source
+            let keeps_stray_scale = *encoding == source.canonical()
+                && stored.scaled
+                && !spec.takes_scale
+                && spec.stage != TensorSpec::DRAFT;
+            !keeps_stray_scale
+                && (encoding.row_bytes(stored.columns()).is_some()
+                    || container.stores_as(*encoding) == source)
         };
         let float = if kept.is_float() && kept != Encoding::F32 { kept } else { Encoding::F16 };
-        let encoding = [wanted, Encoding::Q8_0].into_iter().find(fits).unwrap_or(float);
+        let with_shorter_blocks = match wanted {
+            Encoding::Q4_K | Encoding::IQ4_XS => Encoding::IQ4_NL,
+            Encoding::Q5_K => Encoding::Q5_0,
+            other => other,
+        };
+        let encoding = [wanted, with_shorter_blocks, Encoding::Q8_0].into_iter().find(fits).unwrap_or(float);
         let scaled = if encoding == source.canonical() {
             stored.scaled
         } else {
             encoding == Encoding::NVFP4 && spec.takes_scale
         };
         let target = TensorInfo { encoding, scaled, ..stored };
-        Choice { target, source, instead_of: (encoding != wanted).then_some(wanted) }
+        Choice {
+            target,
+            source,
+            shared_peaks: Vec::new(),
+            instead_of: (encoding != wanted).then_some(wanted),
+        }
     }
 }

@@ -6,17 +6,19 @@ use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use crate::rounding::{self, Guide};
 use crate::rows::{encode_rows, largest_magnitude, row_peaks};
-use crate::{Choice, nvfp4};
+use crate::{Choice, Imatrix, mxfp4};
 
 /// Receives a tensor's parts in order.
 pub type Sink<'a> = dyn FnMut(&str, &Tensor) -> Result<()> + 'a;
 
-/// Hands `sink` one tensor, a part at a time, rounded with no calibration.
+/// Hands `sink` one tensor, a part at a time, rounded with no forward pass.
 pub fn encode_parts(
     model: &Model,
     spec: &TensorSpec,
     choice: &Choice,
+    imatrix: Option<&Imatrix>,
     progress: &dyn Progress,
     sink: &mut Sink,
 ) -> Result<()> {
@@ -24,9 +26,21 @@ pub fn encode_parts(
     for index in 0..spec.parts() {
         let source = model.part(spec, index)?;
         let (part, exact) = if choice.repacks_mxfp4() {
-            nvfp4::repack(&source)?
+            mxfp4::repack(&source)?
         } else {
-            (encode(source.clone(), choice)?, true)
+            // A grouped matrix has several sets of inputs, which one importance cannot serve.
+            let importance = imatrix
+                .filter(|_| spec.matrices() == spec.parts())
+                .and_then(|imatrix| imatrix.of(&spec.name, index, source.columns()));
+            (
+                encode_guided(
+                    source.clone(),
+                    choice,
+                    index,
+                    importance.map_or(Guide::Nothing, Guide::Importance),
+                )?,
+                true,
+            )
         };
         inexact += usize::from(!exact);
         sink(&spec.name, &part)?;
@@ -45,6 +59,10 @@ pub fn encode_parts(
 
 /// A matrix in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
 pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
+    encode_guided(tensor, choice, 0, Guide::Nothing)
+}
+
+pub(crate) fn encode_guided(tensor: Tensor, choice: &Choice, part: usize, guide: Guide) -> Result<Tensor> {
     if choice.is_copy() {
         return Ok(tensor);
     }
@@ -59,8 +77,10 @@ pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
             encode_each(values, out, |value| bf16::from_f32(value).to_le_bytes())
         }),
         Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
-        Encoding::Nvfp4(_) => nvfp4::encode_data_free(&tensor, choice.target.scaled),
-        other => bail!("denforge cannot write {other}"),
+        encoding => {
+            let peak = || choice.shared_peaks.get(part).copied().unwrap_or_else(|| rounding::peak(&tensor));
+            rounding::round(&tensor, encoding, choice.target.scaled.then(peak), guide)
+        }
     }
 }
 
@@ -94,7 +114,8 @@ impl Choice {
             Encoding::F16 => Some((f16::MAX.to_f32(), "bf16")),
             Encoding::Bf16 => Some((bf16::MAX.to_f32(), "f32")),
             Encoding::Q8_0 => Some((127.0 * f16::MAX.to_f32(), "bf16")),
-            _ => (!self.target.scaled).then_some((6.0 * 448.0, "q8_0")),
+            Encoding::NVFP4 => (!self.target.scaled).then_some((6.0 * 448.0, "q8_0")),
+            _ => Some((15.0 * f16::MAX.to_f32(), "bf16")),
         }
     }
 

@@ -3,10 +3,18 @@
 mod calibration;
 mod choice;
 mod encode;
-
-mod nvfp4;
+mod imatrix;
+mod mix;
+mod mxfp4;
+mod overlay;
+mod rounding;
 mod rows;
+mod sensitivity;
+mod shared_scales;
 
 pub use calibration::{CalibrationText, Coverage, MIN_TOKENS, encode_calibrated};
 pub use choice::{Choice, TypeRules, parse_type};
 pub use encode::{encode, encode_parts};
+pub use imatrix::Imatrix;
+pub use mix::Mix;
+pub use shared_scales::share_scales;

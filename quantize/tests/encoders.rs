@@ -8,11 +8,12 @@ use proptest::test_runner::RngSeed;
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let mut target = tensor.info("w");
     (target.encoding, target.scaled) = (encoding, scaled);
-    Choice { target, source: tensor.encoding(), instead_of: None }
+    Choice { target, source: tensor.encoding(), instead_of: None, shared_peaks: Vec::new() }
 }
 
 fn round_trip(values: &[f32], encoding: Encoding, scaled: bool) -> Tensor {
-    let tensor = Tensor::from_f32(vec![values.len() / 64, 64], values).unwrap();
+    let columns = if values.len().is_multiple_of(256) { 256 } else { 64 };
+    let tensor = Tensor::from_f32(vec![values.len() / columns, columns], values).unwrap();
     let encoded = encode(tensor.clone(), &choice(&tensor, encoding, scaled)).unwrap();
     assert_eq!(check_values("w", &encoded), None);
     encoded
@@ -56,6 +57,19 @@ proptest! {
     }
 
     #[test]
+    fn integer_types_are_within_a_step_of_the_blocks_largest_weight(values in any_weights()) {
+        let values = values.repeat(4);
+        let steps = [(Encoding::Q6_K, 25.0), (Encoding::Q5_K, 12.0), (Encoding::Q5_0, 12.0), (Encoding::Q4_K, 6.0), (Encoding::IQ4_NL, 5.0), (Encoding::IQ4_XS, 5.0)];
+        for (encoding, steps) in steps {
+            for (block, decoded) in values.chunks(256).zip(round_trip(&values, encoding, false).to_f32().chunks(256)) {
+                // The smallest F16 bounds how fine a step can be.
+                let step = peak(block) / steps + 5e-6;
+                prop_assert!(block.iter().zip(decoded).all(|(a, b)| (a - b).abs() <= step), "{}", encoding);
+            }
+        }
+    }
+
+    #[test]
     fn q8_is_within_half_a_step(values in any_weights()) {
         for (block, decoded) in values.chunks(32).zip(round_trip(&values, Encoding::Q8_0, false).to_f32().chunks(32)) {
             // The smallest F16 is the finest step there is.
@@ -68,7 +82,7 @@ proptest! {
 #[test]
 fn an_all_zero_tensor_stays_zero() {
     for encoding in Encoding::SUPPORTED {
-        assert_eq!(round_trip(&[0.0; 128], encoding, encoding == Encoding::NVFP4).to_f32(), [0.0; 128]);
+        assert_eq!(round_trip(&[0.0; 512], encoding, encoding == Encoding::NVFP4).to_f32(), [0.0; 512]);
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use denforge_archs::{Architecture, Checkpoint, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
-    Container, Context, Error, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values, ensure,
-    file, invalid,
+    Container, Context, Error, Fault, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values,
+    ensure, file, invalid,
 };
 use denforge_kernels::Backend;
 use rayon::prelude::*;
@@ -221,15 +221,19 @@ impl Model {
 
     /// Reads every weight and refuses damage.
     pub fn check_values(&self) -> Result<()> {
-        let fault = match &self.storage {
+        self.first_fault()
+            .map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
+    }
+
+    pub fn first_fault(&self) -> Option<Fault> {
+        match &self.storage {
             Storage::File(container) => container.check().into_iter().next(),
             Storage::Checkpoint { checkpoint, .. } => self.specs.par_iter().find_map_first(|spec| {
                 let check =
                     |name: &String| check_values(checkpoint.stored_name(name), &checkpoint.raw(name).ok()?);
                 spec.source_names(checkpoint).iter().find_map(check)
             }),
-        };
-        fault.map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
+        }
     }
 
     /// Lets the pages of a stage's weights leave memory until they are read again.
@@ -276,7 +280,7 @@ fn account_for_tensors(arch: &Architecture, checkpoint: &Checkpoint) -> Result<V
     let specs = arch.tensors();
     specs.iter().try_for_each(|spec| spec.info_in(checkpoint).map(drop))?;
     let used: HashSet<String> = specs.iter().flat_map(|spec| spec.source_names(checkpoint)).collect();
-    let rule = |(name, stored): (&str, &str)| match arch.drop_rule(name) {
+    let rule = |(name, stored): (&str, &str)| match arch.drop_rule(name).or(Checkpoint::drop_rule(name)) {
         Some(rule) => Ok((stored.to_owned(), rule)),
         None => Err(invalid!("the tensor {stored} has no place in the model that the config describes")),
     };

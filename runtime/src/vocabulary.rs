@@ -5,12 +5,10 @@ use std::path::Path;
 use denforge_formats::{Container, Metadata, Result, Value, ensure, file};
 
 use crate::tokenizer::keys::{SCORES, TOKENS, TYPES, kind};
-use crate::tokenizer::{self, Imported};
-
-const FILES: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tokenizer.model.v3"];
+use crate::tokenizer::{self, Imported, VOCABULARY_FILES};
 
 pub fn is_present(path: &Path) -> bool {
-    !path.is_dir() || FILES.iter().any(|name| file::is_present(&path.join(name)))
+    !path.is_dir() || VOCABULARY_FILES.iter().any(|name| file::is_present(&path.join(name)))
 }
 
 /// `path` is a folder, a GGUF or a `.den`, and `rows` the size of the embedding.

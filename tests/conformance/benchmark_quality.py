@@ -29,9 +29,8 @@ def main() -> None:
         llama_convert(checkpoint, f32, "f32")
         for text in options.text:
             llama_store_logits(f32, text, folder / f"{text.name}.logits", *windows)
-        taken = seconds(
-            lambda: llama("llama-imatrix", "-m", f32, "-f", options.calib, "-o", matrix, *windows)
-        )
+        flags = ["-m", f32, "-f", options.calib, "-o", matrix, *windows]
+        taken = seconds(lambda: llama("llama-imatrix", *flags))
         stored.write_text(json.dumps({"llama-imatrix": [matrix.stat().st_size, taken]}))
     results: dict[str, list[float]] = json.loads(stored.read_text())
 
@@ -41,6 +40,9 @@ def main() -> None:
     def ours(flags: list[object], out: Path) -> None:
         denforge("quantize", checkpoint, "-o", out, "--no-verify", "--force", *flags)
 
+    def same_size(out: Path) -> None:
+        ours(["--target-size", results["llama.cpp Q4_K_M, imatrix"][0]], out)
+
     recipes: dict[str, Callable[[Path], None]] = {
         "llama.cpp NVFP4": partial(llama_nvfp4, f32),
         "llama.cpp IQ4_NL, imatrix": partial(theirs, "IQ4_NL"),
@@ -48,9 +50,7 @@ def main() -> None:
         "denforge NVFP4": partial(ours, []),
         "denforge NVFP4, --calib": partial(ours, ["--calib", options.calib]),
         "denforge NVFP4, --method fast": partial(ours, ["--method", "fast"]),
-        "denforge --target-size of Q4_K_M": lambda out: ours(
-            ["--target-size", results["llama.cpp Q4_K_M, imatrix"][0]], out
-        ),
+        "denforge --target-size of Q4_K_M": same_size,
     }
     print(f"llama-imatrix took {results['llama-imatrix'][1]:.0f} s, which the rows leave out")
     header("file", "MB", "seconds", *(f"KLD on {text.name}" for text in options.text))

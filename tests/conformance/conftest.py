@@ -55,6 +55,9 @@ class Logits:
         model = AutoModelForCausalLM.from_pretrained(
             checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
+        return self.of_model(model)
+
+    def of_model(self, model):
         with torch.no_grad():
             windows = torch.tensor(self.ids).long().split(self.window)
             return torch.cat([model(window[None]).logits[0] for window in windows]).numpy()

@@ -5,11 +5,14 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from conftest import EVALUATION_TEXT
+from conftest import EVALUATION_TEXT, TRAINING_TEXT
 from judges import denforge, llama, llama_kld, llama_nvfp4, llama_store_logits
 
 QUICK = ["--ctx", 128, "--windows", 8]
+INTEGER_TYPES = ["q4_k", "q5_k", "q6_k", "q5_0", "iq4_nl", "iq4_xs"]
 RECIPES = {
     "f32": ["--type", "f32"],
     "f16": ["--type", "f16"],
@@ -18,7 +21,10 @@ RECIPES = {
     "nvfp4_fast": ["--method", "fast"],
     "nvfp4_best": ["--calib-tokens", 4096],
     "nvfp4_everywhere": ["--calib-tokens", 4096, "--tensor-type", ".=nvfp4"],
-}
+    "mix": ["--calib-tokens", 4096, "--bits", 6.2],
+} | {kind: ["--calib-tokens", 4096, "--type", kind] for kind in INTEGER_TYPES}
+# Rows of 256, as the K types need.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 
 
 def dequantized(path):
@@ -39,26 +45,59 @@ def dequantized(path):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_llama_cpp_computes_what_denforge_does(tiny, logits, tmp_path, recipe, tied):
     ours = tmp_path / "ours.gguf"
-    checkpoint = tiny(attention_bias=True, tie_word_embeddings=tied)
+    checkpoint = tiny(attention_bias=True, tie_word_embeddings=tied, **WIDE)
     denforge("quantize", checkpoint, "-o", ours, *RECIPES[recipe], *QUICK)
     expected = logits.llama(ours)
     error = logits.denforge(ours, "--activations", "int8") - expected
     # llama.cpp rounds activations for 16-bit weights too, and int8 roundings flip on tiny differences.
-    assert error.std() < 0.02 * expected.std()
-    assert (
-        llama("llama-completion", "-m", ours, "-p", "The", "-n", 4, "-c", 64, "--ignore-eos").strip() != "The"
-    )
+    # For blocks of 256 it rounds them 256 at a time, where denforge keeps to 32.
+    share = 0.03 if recipe in ("mix", "q4_k", "q5_k", "q6_k", "iq4_xs") else 0.02
+    assert error.std() < share * expected.std()
+    completion = llama("llama-completion", "-m", ours, "-p", "The", "-n", 32, "-c", 64, "--ignore-eos")
+    assert completion.strip() != "The"
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_gguf_py_decodes_the_same_bits(tiny, tmp_path, recipe):
     ours, widened = tmp_path / "ours.gguf", tmp_path / "widened.gguf"
-    denforge("quantize", tiny(), "-o", ours, *RECIPES[recipe], "--no-verify")
+    denforge("quantize", tiny(**WIDE), "-o", ours, *RECIPES[recipe], "--no-verify")
     denforge("convert", ours, "-o", widened, "--type", "f32")
     theirs, found = dequantized(ours), dequantized(widened)
     assert list(theirs) == list(found)
     for name, values in theirs.items():
         np.testing.assert_array_equal(found[name], values, name)
+
+
+@pytest.mark.parametrize("kind", INTEGER_TYPES)
+def test_data_free_weights_are_as_close_as_llama_cpps(tiny, tmp_path, kind):
+    f32, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("f32", "ours", "theirs"))
+    denforge("convert", tiny(**WIDE), "-o", f32, "--type", "f32")
+    denforge("convert", f32, "-o", ours, "--type", kind, "--no-verify")
+    llama("llama-quantize", "--pure", f32, theirs, kind)
+    name = "blk.1.ffn_up.weight"
+    assert {t.tensor_type.name for t in gguf.GGUFReader(ours).tensors if t.name == name} == {kind.upper()}
+    errors = [(dequantized(path)[name] - dequantized(f32)[name]).std() for path in (ours, theirs)]
+    print(f"{kind}: {errors[0] / errors[1]:.3f} of llama.cpp's error")
+    assert errors[0] < 1.01 * errors[1]
+
+
+@pytest.mark.parametrize("form", ["gguf", "dat"])
+def test_an_importance_matrix_guides_the_rounding(tiny, tmp_path, form):
+    checkpoint, f32, matrix = tiny(), tmp_path / "f32.gguf", tmp_path / f"matrix.{form}"
+    tensors = load_file(checkpoint / "model.safetensors")
+    for name in (name for name in tensors if "layernorm" in name):
+        tensors[name] *= torch.where(torch.arange(128) % 16 == 0, 3.5, 0.3)
+    save_file(tensors, checkpoint / "model.safetensors")
+    denforge("convert", checkpoint, "-o", f32, "--type", "f32")
+    flags = ["-f", TRAINING_TEXT, "--output-format", form, "--chunks", 4]
+    llama("llama-imatrix", "-m", f32, "-o", matrix, *flags)
+    quantize = ["quantize", checkpoint, "-o", tmp_path / "ours.gguf", "--force", *QUICK]
+    guided, plain = (
+        denforge(*quantize, *flags)["kld"]["mean"] for flags in (["--calib", matrix], ["--method", "fast"])
+    )
+    assert guided < 0.8 * plain
+    with pytest.raises(RuntimeError, match=r"(?s)exited with 2.*made for this model"):
+        denforge("quantize", tiny(**WIDE), "-o", tmp_path / "other.gguf", "--calib", matrix)
 
 
 def test_llama_cpps_own_nvfp4_passes_and_survives_a_trip_through_den(tiny, tmp_path):

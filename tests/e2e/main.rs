@@ -6,5 +6,7 @@ mod commands;
 mod fixture;
 mod gate;
 mod hub;
+mod mixes;
 mod models;
+mod reports;
 mod sequences;

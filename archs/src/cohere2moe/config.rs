@@ -11,7 +11,7 @@ use crate::rope::RopeConfig;
 
 fn refuse_other_models(config: Config, checkpoint: &Checkpoint) -> Result<()> {
     config.only("hidden_act", &["silu".into(), "swish".into()])?;
-    config.only("quantization_config", &[])?;
+
     for (key, value) in [("use_parallel_block", true), ("use_gated_activation", true), ("use_qk_norm", false)]
     {
         config.only(key, &[value.into()])?;

@@ -35,9 +35,7 @@ fn refuse_other_models(config: Config) -> Result<()> {
     LAYER_KINDS
         .iter()
         .try_for_each(|&(kind, ratio)| rates.only(kind, &[ratio.into()]))
-        .within("compress_rates")?;
-    let storage = config.section("quantization_config")?.unwrap_or(Config::EMPTY);
-    storage.only("quant_method", &["fp8".into()]).and(storage.only("weight_block_size", &[json!([128, 128])]))
+        .within("compress_rates")
 }
 
 fn ratios(config: Config, layers: usize) -> Result<Vec<usize>> {

@@ -13,7 +13,7 @@ use crate::rope::{DIVISORS_TENSOR, RopeConfig};
 pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Llama> {
     config.only("hidden_act", &["silu".into(), "swish".into()])?;
     config.only("rope_interleaved", &[false.into()])?;
-    for key in ["sliding_window", "quantization_config", "num_local_experts"] {
+    for key in ["sliding_window", "num_local_experts"] {
         config.only(key, &[])?;
     }
     let width = config.required_size("hidden_size")?;

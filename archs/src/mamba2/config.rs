@@ -17,7 +17,7 @@ fn refuse_other_models(config: Config, mixer: Config) -> Result<()> {
     config.only("d_intermediate", &[0.into()])?;
     config.only("rms_norm", &[true.into()])?;
     config.only("hidden_act", &["silu".into(), "swish".into()])?;
-    config.only("quantization_config", &[])?;
+
     let fixed = [
         ("layer", json!("Mamba2")),
         ("D_has_hdim", json!(false)),

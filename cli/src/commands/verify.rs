@@ -1,13 +1,18 @@
 //! `verify`.
 
+use std::path::Path;
+
 use denforge_convert::{Evaluation, GateOptions, Located};
 use denforge_formats::{Container, Result, ensure};
 use denforge_kernels::Backend;
-use denforge_runtime::gate;
+use denforge_runtime::Model;
+use denforge_runtime::gate::{self, Verdict};
+use serde_json::json;
 
 use crate::arguments::{Gate, Verify};
-use crate::report::Report;
-use crate::terminal::Terminal;
+use crate::page::{Page, Subject};
+use crate::report::{Report, figure, measured_on, size};
+use crate::terminal::{Terminal, one_line};
 
 impl Gate {
     pub fn options(&self) -> GateOptions {
@@ -16,33 +21,80 @@ impl Gate {
             window: self.ctx,
             windows: self.windows,
             max_kld: self.max_kld,
+            detailed: self.report.is_some(),
         }
     }
 
     pub fn is_given(&self) -> bool {
-        self.text.is_some() || self.ctx.is_some() || self.windows.is_some() || self.max_kld.is_some()
+        self.text.is_some()
+            || self.ctx.is_some()
+            || self.windows.is_some()
+            || self.max_kld.is_some()
+            || self.report.is_some()
+    }
+
+    pub fn page(&self, inputs: &[&Path], force: bool) -> Result<Option<Page<'_>>> {
+        let inputs: Vec<&Path> = inputs.iter().copied().chain(self.text.as_deref()).collect();
+        self.report.as_deref().map(|path| Page::at(path, &inputs, force)).transpose()
     }
 }
 
 pub fn verify(backend: &impl Backend, options: &Verify, terminal: &Terminal) -> Result<Report> {
-    let verdict = match &options.reference {
+    let paths: Vec<&Path> = options.files.iter().map(|path| path.as_path()).collect();
+    let page =
+        options.gate.page(&[&paths[..], options.reference.as_deref().as_slice()].concat(), options.force)?;
+    let verdicts = match &options.reference {
         None => {
             ensure!(
                 !options.gate.is_given(),
-                "--text, --ctx, --windows and --max-kld measure against a source; add --reference SRC"
+                "--text, --ctx, --windows, --max-kld and --report measure against a source; add --reference SRC"
             );
-            gate::verify(backend, &options.file, None, terminal)?
+            gate::verify(backend, &paths, None, terminal)?
         }
         Some(source) => {
             // An unreadable file should not wait for the reference to download.
-            Container::open(&options.file)?;
+            paths.iter().try_for_each(|path| {
+                if path.is_dir() { Model::open(path).map(drop) } else { Container::open(path).map(drop) }
+            })?;
             let reference =
                 Located::find(source, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
             let evaluation =
                 Evaluation::prepare(&reference, &reference.tokenizer()?, &options.gate.options())?;
             reference.check_values()?;
-            gate::verify(backend, &options.file, Some(&evaluation.trial(&reference)), terminal)?
+            gate::verify(backend, &paths, Some(&evaluation.trial(&reference)), terminal)?
         }
     };
-    Ok(Report::of_verdict(backend, &options.file, &verdict))
+    let judged = || paths.iter().copied().zip(&verdicts);
+    if let Some(page) = page {
+        let subjects: Vec<_> =
+            judged().map(|(path, verdict)| Subject { path, verdict, coverage: &[] }).collect();
+        page.write(&measured_on(backend), &subjects)?;
+    }
+    let mut reports: Vec<Report> =
+        judged().map(|(path, verdict)| Report::of_verdict(backend, path, verdict)).collect();
+    if reports.len() == 1 {
+        return Ok(reports.remove(0));
+    }
+    let passed = reports.iter().all(|report| report.passed);
+    let text = reports.iter().map(|report| format!("{}\n", report.text)).collect::<String>()
+        + &comparison(judged().collect());
+    Ok(Report {
+        passed,
+        text,
+        json: json!({ "passed": passed, "files": reports.iter().map(|report| &report.json).collect::<Vec<_>>() }),
+    })
+}
+
+/// The files from the smallest up, each with a bar for its KLD.
+fn comparison(mut files: Vec<(&Path, &Verdict)>) -> String {
+    const BAR: f64 = 24.0;
+    files.sort_by_key(|(_, verdict)| verdict.bytes);
+    let kld = |verdict: &Verdict| verdict.scores.map(|scores| scores.kld.mean);
+    let largest = files.iter().filter_map(|(_, verdict)| kld(verdict)).fold(f64::MIN_POSITIVE, f64::max);
+    let row = |(path, verdict): &(&Path, &Verdict)| {
+        let bar = "#".repeat((BAR * kld(verdict).unwrap_or(0.0) / largest).clamp(0.0, BAR).ceil() as usize);
+        let (kld, name) = (kld(verdict).map(figure).unwrap_or_default(), one_line(&path.to_string_lossy()));
+        format!("{:>10} {:>6.2} {kld:>10} {bar:<24} {name}\n", size(verdict.bytes), verdict.bits_per_weight)
+    };
+    format!("{:>10} {:>6} {:>10}\n", "size", "bits", "mean KLD") + &files.iter().map(row).collect::<String>()
 }

@@ -2,14 +2,15 @@
 
 use std::time::Instant;
 
-use denforge_convert::{Calibration, Gate, Job, Method, Plan};
-use denforge_formats::{Encoding, Result, ensure};
+use denforge_convert::{Calibration, Format, Gate, Job, Method, Plan, Size, Types};
+use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::Backend;
 use denforge_quantize::{Choice, Coverage, MIN_TOKENS, TypeRules};
 use serde_json::{Value, json};
 
 use crate::arguments::{Convert, Quantize};
-use crate::report::{Report, line, size, tensor_json, type_counts};
+use crate::page::Subject;
+use crate::report::{Report, line, measured_on, size, tensor_json, type_counts};
 use crate::terminal::Terminal;
 
 const DEFAULT_CALIBRATION_TOKENS: usize = 16_384;
@@ -22,13 +23,16 @@ pub fn quantize(backend: &impl Backend, options: &Quantize, terminal: &Terminal)
     );
     let tokens = options.calib_tokens.unwrap_or(DEFAULT_CALIBRATION_TOKENS);
     let calibration = calibrated.then(|| Calibration { file: options.calib.clone(), tokens });
-    let encoding = options.convert.encoding.unwrap_or(Encoding::NVFP4);
-    run(backend, &Job { calibration, ..job(&options.convert, Some(encoding), Gate::Always)? }, terminal)
+    let size = options.target_size.map(Size::Bytes).or(options.bits.map(Size::Bits));
+    let encoding = options.convert.encoding.or(size.is_none().then_some(Encoding::NVFP4));
+    let mut job = job(&options.convert, encoding, Gate::Always)?;
+    (job.calibration, job.types.size) = (calibration, size);
+    run(backend, &job, &options.convert, terminal)
 }
 
 pub fn convert(backend: &impl Backend, options: &Convert, terminal: &Terminal) -> Result<Report> {
     let gate = if options.gate.is_given() { Gate::Always } else { Gate::IfRounded };
-    run(backend, &job(options, options.encoding, gate)?, terminal)
+    run(backend, &job(options, options.encoding, gate)?, options, terminal)
 }
 
 fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job> {
@@ -36,7 +40,15 @@ fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job>
         source: options.source.clone(),
         tokenizer: options.tokenizer.clone(),
         output: options.output.clone(),
-        rules: TypeRules::new(encoding, &options.tensor_type)?,
+        format: options
+            .format
+            .map_or_else(|| ContainerKind::for_output(&options.output).map(Format::Container), Ok)?,
+        types: Types {
+            rules: TypeRules::new(encoding, &options.tensor_type)?,
+            saved_plan: options.plan.clone(),
+            size: None,
+        },
+        save_plan: options.save_plan.clone(),
         calibration: None,
         gate: if options.no_verify { Gate::Never } else { gate },
         gate_options: options.gate.options(),
@@ -45,7 +57,19 @@ fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job>
     })
 }
 
-fn run(backend: &impl Backend, job: &Job, terminal: &Terminal) -> Result<Report> {
+fn run(backend: &impl Backend, job: &Job, options: &Convert, terminal: &Terminal) -> Result<Report> {
+    let others = [
+        Some(&options.source),
+        options.plan.as_ref(),
+        job.calibration.as_ref().and_then(|given| given.file.as_ref()),
+    ];
+    let page = options
+        .gate
+        .page(&others.into_iter().flatten().map(|path| path.as_path()).collect::<Vec<_>>(), options.force)?;
+    ensure!(
+        page.is_none() || !(options.no_verify || options.dry_run),
+        "--report shows what the gate found; leave out --no-verify and --dry-run"
+    );
     let started = Instant::now();
     let outcome = job.run(backend, terminal, |plan| {
         if !job.dry_run {
@@ -53,6 +77,9 @@ fn run(backend: &impl Backend, job: &Job, terminal: &Terminal) -> Result<Report>
         }
     })?;
     let plan = &outcome.plan;
+    if let Some((page, (verdict, path))) = page.zip(outcome.written.as_ref()) {
+        page.write(&measured_on(backend), &[Subject { path, verdict, coverage: &outcome.coverage }])?;
+    }
     let mut report = match &outcome.written {
         Some((verdict, path)) => Report::of_verdict(backend, path, verdict),
         None => Report::passing(plan_text(job, plan) + &tensor_table(plan), plan_json(plan)),
@@ -149,7 +176,7 @@ fn coverage_text(coverage: &[Coverage]) -> String {
 fn tensor_table(plan: &Plan) -> String {
     let row = |choice: &Choice| {
         format!(
-            "  {:<40} {:>5} -> {:<5} {:?}\n",
+            "  {:<40} {:>6} -> {:<6} {:?}\n",
             choice.target.name, choice.source, choice.target.encoding, choice.target.shape
         )
     };

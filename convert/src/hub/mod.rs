@@ -14,6 +14,7 @@ use denforge_runtime::tokenizer::VOCABULARY_FILES;
 use tempfile::TempDir;
 
 use remote::Remote;
+pub use remote::TOKENIZER_SETTINGS;
 
 /// The part of a repository that a command needs.
 #[derive(Clone, Copy, PartialEq)]

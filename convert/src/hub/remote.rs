@@ -17,7 +17,7 @@ use super::Repository;
 use super::client::Client;
 
 const CONFIG_FILE: &str = "config.json";
-const TOKENIZER_SETTINGS: [&str; 6] = [
+pub const TOKENIZER_SETTINGS: [&str; 6] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -1,6 +1,6 @@
 //! The codebooks of the IQ types, as ggml defines them.
 
-pub static IQ4_LEVELS: [f32; 16] =
+pub const IQ4_LEVELS: [f32; 16] =
     [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
 
 /// A codebook is a subset of the points whose coordinates are all `levels`, in counting order with the

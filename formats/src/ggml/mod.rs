@@ -12,6 +12,7 @@ mod ternary;
 
 use crate::decode::decode_each;
 use crate::scaled::e4m3;
+pub use codebooks::IQ4_LEVELS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct GgmlType {
@@ -25,6 +26,12 @@ pub(crate) const fn ggml(id: u32, name: &'static str, block: usize, block_bytes:
     GgmlType { id, name, block, block_bytes }
 }
 
+pub(crate) const Q5_0: GgmlType = ggml(6, "Q5_0", 32, 22);
+pub(crate) const Q4_K: GgmlType = ggml(12, "Q4_K", 256, 144);
+pub(crate) const Q5_K: GgmlType = ggml(13, "Q5_K", 256, 176);
+pub(crate) const Q6_K: GgmlType = ggml(14, "Q6_K", 256, 210);
+pub(crate) const IQ4_NL: GgmlType = ggml(20, "IQ4_NL", 32, 18);
+pub(crate) const IQ4_XS: GgmlType = ggml(23, "IQ4_XS", 256, 136);
 pub(crate) const I8: GgmlType = ggml(24, "I8", 1, 1);
 pub(crate) const I32: GgmlType = ggml(26, "I32", 1, 4);
 pub(crate) const I64: GgmlType = ggml(27, "I64", 1, 8);
@@ -32,12 +39,12 @@ pub(crate) const E4M3: GgmlType = ggml(43, "F8_E4M3", 1, 1);
 
 #[rustfmt::skip]
 pub(crate) static OTHER_TYPES: &[GgmlType] = &[
-    ggml(2, "Q4_0", 32, 18), ggml(3, "Q4_1", 32, 20), ggml(6, "Q5_0", 32, 22), ggml(7, "Q5_1", 32, 24),
+    ggml(2, "Q4_0", 32, 18), ggml(3, "Q4_1", 32, 20), Q5_0, ggml(7, "Q5_1", 32, 24),
     ggml(9, "Q8_1", 32, 36), ggml(10, "Q2_K", 256, 84), ggml(11, "Q3_K", 256, 110),
-    ggml(12, "Q4_K", 256, 144), ggml(13, "Q5_K", 256, 176), ggml(14, "Q6_K", 256, 210),
+    Q4_K, Q5_K, Q6_K,
     ggml(15, "Q8_K", 256, 292), ggml(16, "IQ2_XXS", 256, 66), ggml(17, "IQ2_XS", 256, 74),
-    ggml(18, "IQ3_XXS", 256, 98), ggml(19, "IQ1_S", 256, 50), ggml(20, "IQ4_NL", 32, 18),
-    ggml(21, "IQ3_S", 256, 110), ggml(22, "IQ2_S", 256, 82), ggml(23, "IQ4_XS", 256, 136),
+    ggml(18, "IQ3_XXS", 256, 98), ggml(19, "IQ1_S", 256, 50), IQ4_NL,
+    ggml(21, "IQ3_S", 256, 110), ggml(22, "IQ2_S", 256, 82), IQ4_XS,
     I8, ggml(25, "I16", 1, 2), I32, I64,
     ggml(28, "F64", 1, 8), ggml(29, "IQ1_M", 256, 56), ggml(34, "TQ1_0", 256, 54),
     ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18), ggml(42, "Q2_0", 64, 18), E4M3,
@@ -87,7 +94,7 @@ impl GgmlType {
     pub(crate) fn is_finite(&self, blocks: &[u8]) -> bool {
         let mut blocks = blocks.chunks_exact(self.block_bytes);
         let halves_at: &[usize] = match self.name {
-            "I8" | "I16" | "I32" | "I64" => return true,
+            "U8" | "I8" | "I16" | "I32" | "I64" => return true,
             "F8_E4M3" => return blocks.all(|code| e4m3(code[0]).is_finite()),
             "F64" | "Q8_K" => return blocks.all(|block| self.decodes_finite(block)),
             "IQ1_M" => return blocks.all(|block| lattice::iq1_m_scale(block).is_finite()),

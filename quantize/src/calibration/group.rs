@@ -1,15 +1,18 @@
 //! Encodes the layers that share an input, from what calibration saw of it.
 
+use std::collections::BTreeMap;
+
 use denforge_archs::{Role, Tapped, TensorSpec};
-use denforge_formats::{Encoding, Result, Tensor};
+use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use faer::MatRef;
 
 use super::routed::RoutedInputs;
 use super::statistics::Statistics;
-use crate::nvfp4::Solver;
-use crate::{Choice, encode};
+use crate::Choice;
+use crate::encode::encode_guided;
+use crate::rounding::{Guide, Solver, group_size};
 
 /// With fewer tokens than this, a matrix is rounded by the data-free search.
 pub const MIN_TOKENS: usize = 32;
@@ -43,8 +46,9 @@ impl<'a, B: Backend> Group<'a, B> {
     ) -> Result<Self> {
         let (spec, choice) = members[0];
         let seen = match spec.role {
-            Role::Experts { .. } => Seen::Routed(RoutedInputs::new(spec.parts(), choice.target.columns())),
-            Role::Grouped { parts, .. } => Seen::Routed(RoutedInputs::new(parts, choice.target.columns())),
+            Role::Experts { .. } | Role::Grouped { .. } => {
+                Seen::Routed(RoutedInputs::new(spec.matrices(), choice.target.columns()))
+            }
             _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
         };
         Ok(Self { backend, model, members, seen })
@@ -61,14 +65,21 @@ impl<'a, B: Backend> Group<'a, B> {
     pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
         let Self { backend, model, members, seen } = self;
         let mut encoded = vec![Vec::new(); members.len()];
-        let mut encode_matrix = |weights: Vec<Tensor>, statistics: Option<Statistics<B>>| -> Result<bool> {
+        let mut encode_matrix = |part: usize,
+                                 weights: Vec<Tensor>,
+                                 statistics: Option<Statistics<B>>|
+         -> Result<bool> {
             let solved = statistics
-                .map(|statistics| solve(backend, members, &weights, statistics))
+                .map(|statistics| solve(backend, members, part, &weights, statistics))
                 .transpose()?
                 .flatten();
             let calibrated = solved.is_some();
             let plain = || {
-                weights.into_iter().zip(members).map(|(weight, (_, choice))| encode(weight, choice)).collect()
+                weights
+                    .into_iter()
+                    .zip(members)
+                    .map(|(weight, (_, choice))| encode_guided(weight, choice, part, Guide::Nothing))
+                    .collect()
             };
             encoded.iter_mut().zip(solved.map_or_else(plain, Ok)?).for_each(|(parts, part)| parts.push(part));
             Ok(calibrated)
@@ -77,7 +88,7 @@ impl<'a, B: Backend> Group<'a, B> {
         match seen {
             Seen::Shared(statistics) => {
                 data_free
-                    .extend((!encode_matrix(weights(model, members, 0)?, Some(statistics))?).then_some(0));
+                    .extend((!encode_matrix(0, weights(model, members, 0)?, Some(statistics))?).then_some(0));
             }
             Seen::Routed(inputs) => {
                 tokens = inputs.tokens();
@@ -86,7 +97,7 @@ impl<'a, B: Backend> Group<'a, B> {
                     let statistics = (count >= MIN_TOKENS)
                         .then(|| inputs.statistics(backend, matrix, &weights))
                         .transpose()?;
-                    data_free.extend((!encode_matrix(weights, statistics)?).then_some(matrix));
+                    data_free.extend((!encode_matrix(matrix, weights, statistics)?).then_some(matrix));
                 }
             }
         }
@@ -105,7 +116,7 @@ impl<'a, B: Backend> Group<'a, B> {
             }
             if let Role::Grouped { .. } = spec.role {
                 let data = parts.iter().map(Tensor::data).collect::<Vec<_>>().concat();
-                *parts = vec![Tensor::new(Encoding::NVFP4, spec.shape.clone(), data)?];
+                *parts = vec![Tensor::new(parts[0].encoding(), spec.shape.clone(), data)?];
             }
         }
         Ok(encoded)
@@ -128,19 +139,24 @@ fn weights(model: &Model, members: &[(&TensorSpec, &Choice)], matrix: usize) -> 
 fn solve<B: Backend>(
     backend: &B,
     members: &[(&TensorSpec, &Choice)],
+    part: usize,
     weights: &[Tensor],
     statistics: Statistics<B>,
 ) -> Result<Option<Vec<Tensor>>> {
     let (inputs, tokens, (gram, drifts)) = (weights[0].columns(), statistics.tokens, statistics.finish()?);
     let gram = backend.download(&gram)?;
-    let Some(solver) = Solver::new(MatRef::from_row_major_slice(&gram, inputs, inputs), tokens) else {
-        return Ok(None);
-    };
+    // Types with groups of different sizes need the inputs in different orders.
+    let mut solvers = BTreeMap::new();
     let encode_one = |(((_, choice), weight), drift): ((&(_, &Choice), &Tensor), B::Buf)| {
-        let drift = backend.download(&drift)?;
-        let usable = drift.iter().all(|value| value.is_finite());
+        let (group, drift) = (group_size(choice.target.encoding).unwrap_or(1), backend.download(&drift)?);
+        let solver = solvers.entry(group).or_insert_with(|| {
+            Solver::new(MatRef::from_row_major_slice(&gram, inputs, inputs), tokens, group)
+        });
+        let solver = solver.as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
         let drift = MatRef::from_row_major_slice(&drift, inputs, weight.rows());
-        usable.then(|| solver.encode(weight, drift, choice.target.scaled)).transpose()
+        solver
+            .map(|solver| encode_guided(weight.clone(), choice, part, Guide::Compensated(solver, drift)))
+            .transpose()
     };
     members.iter().zip(weights).zip(drifts).map(encode_one).collect()
 }

@@ -8,31 +8,16 @@ mod text;
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Batch, Pass, Role, Stage, Tapped, TensorSpec};
-use denforge_formats::{Result, Source, Tensor, invalid};
+use denforge_formats::{Result, invalid};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
 
 use crate::encode::Sink;
+use crate::overlay::Overlay;
 use crate::{Choice, encode_parts};
 use group::Group;
 pub use group::{Coverage, MIN_TOKENS};
-pub use text::CalibrationText;
-
-/// The source, with the current stage's finished tensors in place of its own.
-struct Overlay<'a> {
-    model: &'a Model,
-    finished: HashMap<String, Vec<Tensor>>,
-}
-
-impl Source for Overlay<'_> {
-    fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.finished.get(name).map_or_else(|| self.model.tensor(name), |parts| Ok(parts[0].clone()))
-    }
-
-    fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
-        self.finished.get(name).cloned().map_or_else(|| self.model.matrices(name), Ok)
-    }
-}
+pub use text::{CalibrationText, embedded_text};
 
 /// One model's residual stream, for each batch, at the start of the current stage.
 struct Side<'a, B: Backend> {
@@ -109,7 +94,7 @@ pub fn encode_calibrated<B: Backend>(
         for (spec, choice) in in_stage(index) {
             match input_of(spec, choice) {
                 Some(input) => groups.entry(input).or_default().push((spec, choice)),
-                None => encode_parts(model, spec, choice, progress, &mut |name, part| {
+                None => encode_parts(model, spec, choice, None, progress, &mut |name, part| {
                     overlay.finished.entry(name.to_owned()).or_default().push(part.clone());
                     Ok(())
                 })?,
@@ -140,7 +125,7 @@ pub fn encode_calibrated<B: Backend>(
         model.release_stage(index);
     }
     for (spec, choice) in model.specs.iter().zip(choices).filter(|(spec, _)| spec.stage > last_stage) {
-        encode_parts(model, spec, choice, progress, sink)?;
+        encode_parts(model, spec, choice, None, progress, sink)?;
     }
     Ok(coverage)
 }

@@ -13,6 +13,8 @@ const RUN_TOKENS: usize = 128;
 /// A little hotter than the model's own taste, to reach the rarer tokens that real text has.
 const TEMPERATURE: f32 = 1.15;
 const TOP_P: f32 = 0.99;
+/// A model seldom writes code or other languages unprompted, so the embedded text gives this share.
+const EMBEDDED_ONE_IN: usize = 4;
 const SEED: u64 = 0x6465_6E66;
 /// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
 const COMMON_WORDS: usize = 4000;
@@ -21,21 +23,24 @@ const STATE_FLOATS: usize = 256 << 20;
 /// Sampling reads every weight for each step, so larger models use the embedded text.
 const MAX_SAMPLED_PARAMETERS: usize = 4_000_000_000;
 
-pub enum CalibrationText {
-    /// The model writes its own.
-    Sampled,
-    Given(Text),
+/// Up to half of the tokens come from a given text, so that a narrow one cannot spoil the model elsewhere.
+/// The model writes most of the rest.
+pub struct CalibrationText {
+    pub given: Option<Text>,
+    pub tokens: usize,
+}
+
+pub fn embedded_text() -> Text {
+    Text {
+        name: "the embedded text".to_owned(),
+        content: include_str!("../../texts/calibration.txt").to_owned(),
+    }
 }
 
 impl CalibrationText {
-    pub fn default_for(model: &Model) -> Self {
-        if model.parameters() <= MAX_SAMPLED_PARAMETERS {
-            return Self::Sampled;
-        }
-        Self::Given(Text {
-            name: "the embedded text".to_owned(),
-            content: include_str!("../../texts/calibration.txt").to_owned(),
-        })
+    /// Whether the model writes text, or the embedded one stands in for it.
+    pub fn is_sampled(model: &Model) -> bool {
+        model.parameters() <= MAX_SAMPLED_PARAMETERS
     }
 
     /// The values of cache that sampling holds.
@@ -43,40 +48,62 @@ impl CalibrationText {
         runs_together(model) * model.arch.state_floats(RUN_TOKENS)
     }
 
-    /// At most `count` tokens, in windows. Only a given text can come up short.
-    pub fn windows<B: Backend>(
+    /// The given text's share, in windows.
+    pub fn given_windows(&self, model: &Model, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>> {
+        let Some(text) = &self.given else { return Ok(Vec::new()) };
+        let share = self.tokens.div_ceil(2);
+        let (tokens, least) = (text.tokens(tokenizer, share)?, RUN_TOKENS.min(share));
+        ensure!(
+            tokens.len() >= least,
+            "{}: has {} tokens, and calibration needs at least {least}; give a longer text",
+            text.name,
+            tokens.len()
+        );
+        Ok(in_windows(&tokens, model, tokenizer))
+    }
+
+    /// Fills the given text's windows up with the embedded text and the model's own.
+    pub fn fill<B: Backend>(
         &self,
+        windows: &mut Vec<Vec<u32>>,
         backend: &B,
         model: &Model,
         tokenizer: &Tokenizer,
-        count: usize,
         progress: &dyn Progress,
-    ) -> Result<Vec<Vec<u32>>> {
-        let tokens = match self {
-            Self::Sampled => {
-                sample(&backend.with_activations(Activations::F32), model, tokenizer, count, progress)?
-            }
-            Self::Given(text) => {
-                let tokens = text.tokens(tokenizer, count)?;
-                let least = RUN_TOKENS.min(count);
-                ensure!(
-                    tokens.len() >= least,
-                    "{}: has {} tokens, and calibration needs at least {least}; give a longer text",
-                    text.name,
-                    tokens.len()
-                );
-                if tokens.len() < count {
-                    progress.warn(&format!(
-                        "{} has only {} of the {count} calibration tokens",
-                        text.name,
-                        tokens.len()
-                    ));
-                }
-                tokens
-            }
-        };
-        Ok(windows_of(&tokens, WINDOW_TOKENS.min(model.arch.dimensions().context), tokenizer))
+    ) -> Result<()> {
+        let count = self.tokens.saturating_sub(windows.iter().map(Vec::len).sum());
+        let sampled = if Self::is_sampled(model) { count - count / EMBEDDED_ONE_IN } else { 0 };
+        let mut tokens = embedded_runs(tokenizer, count - sampled)?;
+        if Self::is_sampled(model) {
+            tokens.extend(sample(
+                &backend.with_activations(Activations::F32),
+                model,
+                tokenizer,
+                count - tokens.len(),
+                progress,
+            )?);
+        }
+        if tokens.len() < count {
+            progress.warn(&format!(
+                "the embedded text has only {} of the {count} tokens; give more with --calib",
+                tokens.len()
+            ));
+        }
+        windows.extend(in_windows(&tokens, model, tokenizer));
+        Ok(())
     }
+}
+
+/// Runs from all over the embedded text, so that each of its kinds is there.
+fn embedded_runs(tokenizer: &Tokenizer, count: usize) -> Result<Vec<u32>> {
+    let all = embedded_text().tokens(tokenizer, usize::MAX)?;
+    let runs: Vec<&[u32]> = all.chunks(RUN_TOKENS).collect();
+    let wanted = count.div_ceil(RUN_TOKENS).min(runs.len());
+    Ok((0..wanted).flat_map(|run| runs[run * runs.len() / wanted]).copied().take(count).collect())
+}
+
+fn in_windows(tokens: &[u32], model: &Model, tokenizer: &Tokenizer) -> Vec<Vec<u32>> {
+    windows_of(tokens, WINDOW_TOKENS.min(model.arch.dimensions().context), tokenizer)
 }
 
 fn runs_together(model: &Model) -> usize {

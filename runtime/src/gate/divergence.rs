@@ -42,49 +42,54 @@ fn scored_rows(batch: &Batch) -> Vec<usize> {
     batch.lengths.iter().flat_map(second_half).collect()
 }
 
+/// Each candidate's scored tokens. The reference runs once for all of them.
 pub fn measure<B: Backend>(
-    reference: (&B, &Model),
-    candidate: (&B, &Model),
+    (exact, reference): (&B, &Model),
+    (backend, candidates): (&B, &[&Model]),
     windows: &[Vec<u32>],
     progress: &dyn Progress,
-) -> Result<Scores> {
-    let (backend, model) = candidate;
-    let (dimensions, steps) = (model.arch.dimensions(), sweep::steps_per_token(model));
-    // The heads' share of the work, in the same steps as the sweeps.
-    let head_steps = (2 * steps as usize * dimensions.vocabulary * dimensions.stream_width
-        / model.parameters()) as u64
+) -> Result<Vec<Vec<Divergence>>> {
+    let (dimensions, steps) = (reference.arch.dimensions(), sweep::steps_per_token(reference));
+    // A head's share of the work, in the same steps as the sweeps.
+    let head_steps = (steps as usize * dimensions.vocabulary * dimensions.stream_width
+        / reference.parameters()) as u64
         + 1;
-    let all = sweep::batches(windows);
-    progress.begin(
-        "measuring KLD",
-        all.iter()
-            .map(|batch| 2 * steps * batch.tokens.len() as u64 + head_steps * scored_rows(batch).len() as u64)
-            .sum(),
-    );
+    let work =
+        |batch: &Batch| steps * batch.tokens.len() as u64 + head_steps * scored_rows(batch).len() as u64;
+    let models = 1 + candidates.len();
+    progress.begin("measuring KLD", models as u64 * sweep::batches(windows).iter().map(work).sum::<u64>());
 
-    let mut tokens = Vec::new();
-    for windows in windows.chunks(sweep::windows_per_sweep(model, windows.first().map_or(1, Vec::len))) {
+    let mut scored = vec![Vec::new(); candidates.len()];
+    let per_sweep = 2 * sweep::windows_per_sweep(reference, windows.first().map_or(1, Vec::len)) / models;
+    for windows in windows.chunks(per_sweep.max(1)) {
         let batches = sweep::batches(windows);
-        let expected = sweep::hidden_states(reference.0, reference.1, &batches, progress)?;
-        let found = sweep::hidden_states(backend, model, &batches, progress)?;
-        let heads = (Head::load(reference.0, reference.1)?, Head::load(backend, model)?);
-        for ((batch, expected), found) in batches.iter().zip(&expected).zip(&found) {
-            for rows in scored_rows(batch).chunks(sweep::rows_per_head_call(model)) {
+        let expected = sweep::hidden_states(exact, reference, &batches, progress)?;
+        let found = candidates
+            .iter()
+            .map(|model| sweep::hidden_states(backend, model, &batches, progress))
+            .collect::<Result<Vec<_>>>()?;
+        let (head, heads) =
+            (Head::load(exact, reference)?, candidates.iter().map(|model| Head::load(backend, model)));
+        let heads = heads.collect::<Result<Vec<_>>>()?;
+        for (index, batch) in batches.iter().enumerate() {
+            for rows in scored_rows(batch).chunks(sweep::rows_per_head_call(reference)) {
                 let next: Vec<u32> = rows.iter().map(|row| batch.tokens[row + 1]).collect();
-                tokens.extend(backend.divergence(
-                    &heads.0.logits(expected, rows)?,
-                    &heads.1.logits(found, rows)?,
-                    &next,
-                )?);
-                progress.advance(head_steps * rows.len() as u64);
+                let logits = head.logits(&expected[index], rows)?;
+                for ((tokens, head), found) in scored.iter_mut().zip(&heads).zip(&found) {
+                    tokens.extend(backend.divergence(&logits, &head.logits(&found[index], rows)?, &next)?);
+                }
+                progress.advance(head_steps * (models * rows.len()) as u64);
             }
         }
     }
-    ensure!(!tokens.is_empty(), "no token could be scored; give a longer --text or a larger --ctx");
-    Ok(summarise(&tokens))
+    ensure!(
+        scored.iter().all(|tokens| !tokens.is_empty()),
+        "no token could be scored; give a longer --text or a larger --ctx"
+    );
+    Ok(scored)
 }
 
-fn summarise(tokens: &[Divergence]) -> Scores {
+pub fn summarise(tokens: &[Divergence]) -> Scores {
     let count = tokens.len() as f64;
     let mean_of = |value: &dyn Fn(&Divergence) -> f64| tokens.iter().map(value).sum::<f64>() / count;
     let mean = mean_of(&|token| token.kld);

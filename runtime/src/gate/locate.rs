@@ -1,21 +1,28 @@
-//! Finds the layer where a failed file goes wrong.
+//! Each layer's own error, which shows where a failed file goes wrong.
 
 use denforge_formats::{Encoding, Result};
 use denforge_kernels::Backend;
 
 use crate::{Model, sweep};
 
-/// Gives each of the candidate's stages the reference's input, so that no stage answers for an earlier
-/// one, and names the first whose error is more than its types explain.
-pub fn first_divergent_stage<B: Backend>(
+pub struct StageError {
+    pub name: String,
+    /// The median over tokens, relative to what the stage adds.
+    pub error: f64,
+    /// Whether that is more than its types explain.
+    pub diverges: bool,
+}
+
+/// Gives each of the candidate's stages the reference's input, so that no stage answers for an earlier one.
+pub fn stage_errors<B: Backend>(
     backend: &B,
     reference: &Model,
     candidate: &Model,
     window: &[u32],
-) -> Result<Option<String>> {
+) -> Result<Vec<StageError>> {
     let batch = &sweep::batches(&[window[..window.len().min(128)].to_vec()])[0];
     let mut x = sweep::no_input(backend)?;
-    let mut coarsest = Encoding::F32.bits();
+    let (mut coarsest, mut stages) = (Encoding::F32.bits(), Vec::new());
     for (index, name) in reference.arch.stage_names().into_iter().enumerate() {
         let found = sweep::forward(backend, &*candidate.stage(index, backend)?, batch, backend.copy(&x)?)?;
         let expected = sweep::forward(backend, &*reference.stage(index, backend)?, batch, backend.copy(&x)?)?;
@@ -35,13 +42,11 @@ pub fn first_divergent_stage<B: Backend>(
             4.0.. => 0.6,
             _ => 0.95,
         };
-        if error.is_nan() || error > allowed {
-            return Ok(Some(name));
-        }
+        stages.push(StageError { name, error, diverges: error.is_nan() || error > allowed });
         x = expected;
         [reference, candidate].iter().for_each(|model| model.release_stage(index));
     }
-    Ok(None)
+    Ok(stages)
 }
 
 /// The median over tokens of a stage's error, relative to what the stage adds.

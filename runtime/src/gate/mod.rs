@@ -1,5 +1,6 @@
 //! The gate: does a file, reopened from disk, still compute what its source does?
 
+mod details;
 mod divergence;
 mod locate;
 mod tensors;
@@ -10,10 +11,11 @@ use std::path::Path;
 
 use denforge_archs::Architecture;
 use denforge_formats::{Container, Encoding, Fault, Metadata, Result, ensure};
-use denforge_kernels::{Activations, Backend};
+use denforge_kernels::{Activations, Backend, Divergence};
 
 use crate::tokenizer::keys::CHAT_TEMPLATE;
 use crate::{Model, Progress};
+pub use details::{Details, WorstToken};
 pub use divergence::{Distribution, Perplexity, Scores};
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};
@@ -28,6 +30,8 @@ pub struct Trial<'a> {
     pub text: &'a str,
     /// `None` takes the default for the file's coarsest type.
     pub max_kld: Option<f64>,
+    /// Whether to fill in every part of the [`Details`].
+    pub detailed: bool,
 }
 
 #[derive(Default)]
@@ -42,6 +46,7 @@ pub struct Verdict {
     pub scores: Option<Scores>,
     pub worst_tensor: Option<TensorError>,
     pub first_divergent_layer: Option<String>,
+    pub details: Details,
 }
 
 impl Verdict {
@@ -59,14 +64,75 @@ fn default_max_kld(coarsest: Encoding) -> f64 {
     }
 }
 
-/// Checks a file's structure and values and, given a trial, its agreement with the source.
+/// A file that has been through every check before the forward pass, and can be run.
+struct Candidate {
+    model: Model,
+    /// Tensors that differ by more than rounding, which only the KLD can judge.
+    suspects: Vec<Fault>,
+}
+
+/// Checks each file's structure and values and, given a trial, its agreement with the source.
 /// A file that cannot be parsed is an error; whatever is wrong beyond that is a fault.
 pub fn verify<B: Backend>(
     backend: &B,
-    path: &Path,
+    paths: &[&Path],
     trial: Option<&Trial>,
     progress: &dyn Progress,
-) -> Result<Verdict> {
+) -> Result<Vec<Verdict>> {
+    let (mut verdicts, mut candidates) = (Vec::new(), Vec::new());
+    for path in paths {
+        let (mut verdict, model) =
+            if path.is_dir() { open_folder(path)? } else { open_file(path, trial.is_some(), progress)? };
+        candidates.push(match model.zip(trial) {
+            Some((model, trial)) => compare(model, trial, &mut verdict, progress)?,
+            None => None,
+        });
+        verdicts.push(verdict);
+    }
+    let Some(trial) = trial else { return Ok(verdicts) };
+
+    // A file that has already failed gets one window: enough to show the damage, and quick.
+    let exact = backend.with_activations(Activations::F32);
+    let runnable =
+        verdicts.iter_mut().zip(candidates).filter_map(|(verdict, candidate)| Some((verdict, candidate?)));
+    let (sound, failed): (Vec<_>, Vec<_>) = runnable.partition(|(verdict, _)| verdict.passed());
+    for (files, windows) in [(sound, trial.windows), (failed, &trial.windows[..trial.windows.len().min(1)])] {
+        if files.is_empty() {
+            continue;
+        }
+        let models: Vec<&Model> = files.iter().map(|(_, candidate)| &candidate.model).collect();
+        let scored = divergence::measure((&exact, trial.reference), (backend, &models), windows, progress)?;
+        for ((verdict, Candidate { model, suspects }), tokens) in files.into_iter().zip(scored) {
+            judge(verdict, &tokens, suspects, progress);
+            if trial.detailed || !verdict.passed() {
+                let stages = locate::stage_errors(&exact, trial.reference, &model, &windows[0])?;
+                let first = stages.iter().find(|stage| stage.diverges && !verdict.passed());
+                (verdict.first_divergent_layer, verdict.details.stages) =
+                    (first.map(|stage| stage.name.clone()), stages);
+            }
+            if trial.detailed {
+                verdict.details.klds = tokens.iter().map(|token| token.kld).collect();
+                verdict.details.worst_tokens =
+                    details::worst_tokens(&trial.reference.tokenizer()?, windows, &tokens);
+            }
+        }
+    }
+    Ok(verdicts)
+}
+
+/// A quantized checkpoint is judged like any file.
+fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
+    let model = Model::open(path)?;
+    let bytes =
+        model.weight_files().iter().filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum();
+    let (faults, bits_per_weight) =
+        (model.first_fault().into_iter().collect(), 8.0 * bytes as f64 / model.parameters() as f64);
+    let verdict = Verdict { faults, bytes, bits_per_weight, ..Verdict::default() };
+    let readable = verdict.passed();
+    Ok((verdict, Some(model).filter(|_| readable)))
+}
+
+fn open_file(path: &Path, must_run: bool, progress: &dyn Progress) -> Result<(Verdict, Option<Model>)> {
     let container = Container::open(path)?;
     let weights: usize = container.tensors.values().map(|tensor| tensor.rows() * tensor.columns()).sum();
     let mut verdict = Verdict {
@@ -77,20 +143,17 @@ pub fn verify<B: Backend>(
         ..Verdict::default()
     };
     if let Some(reason) = why_not_runnable(&container) {
-        ensure!(
-            trial.is_none(),
-            "{}: {reason}; leave out --reference to check its structure only",
-            path.display()
-        );
+        ensure!(!must_run, "{}: {reason}; leave out --reference to check its structure only", path.display());
         progress.warn(&format!("{reason}, so only the container and its values were checked"));
-        return Ok(verdict);
+        return Ok((verdict, None));
     }
-    match (Model::from_container(path, container), trial) {
-        (Err(error), _) => verdict.faults.push(Fault::new("structure", error.to_string())),
-        (Ok(candidate), Some(trial)) => compare(backend, &candidate, trial, &mut verdict, progress)?,
-        (Ok(candidate), None) => verdict.faults.extend(tokens::check_alone(&candidate)),
+    let model = Model::from_container(path, container);
+    match &model {
+        Err(error) => verdict.faults.push(Fault::new("structure", error.to_string())),
+        Ok(model) if !must_run => verdict.faults.extend(tokens::check_alone(model)),
+        Ok(_) => {}
     }
-    Ok(verdict)
+    Ok((verdict, model.ok()))
 }
 
 /// Limits of denforge, as opposed to faults of the file.
@@ -103,14 +166,14 @@ fn why_not_runnable(container: &Container) -> Option<String> {
     undecodable.map(|tensor| format!("denforge cannot decode {}", tensor.encoding()))
 }
 
-fn compare<B: Backend>(
-    backend: &B,
-    candidate: &Model,
+/// `None` if the file is too unlike the source to be run beside it.
+fn compare(
+    model: Model,
     trial: &Trial,
     verdict: &mut Verdict,
     progress: &dyn Progress,
-) -> Result<()> {
-    let reference = trial.reference;
+) -> Result<Option<Candidate>> {
+    let (reference, candidate) = (trial.reference, &model);
     let key_faults = differing_keys(&reference.arch.metadata(), &candidate.arch.metadata());
     verdict.faults.extend(key_faults);
     verdict.faults.extend(tokens::compare(reference, candidate, trial.text)?);
@@ -119,23 +182,23 @@ fn compare<B: Backend>(
         progress.warn("the chat template differs from the source's");
     }
     let tensors = tensors::compare(reference, candidate, progress)?;
-    verdict.worst_tensor = tensors.worst;
-    let limit = trial.max_kld.unwrap_or(default_max_kld(tensors.coarsest));
-    verdict.max_kld = Some(limit);
+    verdict.worst_tensor =
+        tensors.errors.iter().rev().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)).cloned();
+    verdict.details.tensors = tensors.errors;
+    verdict.max_kld = Some(trial.max_kld.unwrap_or(default_max_kld(tensors.coarsest)));
 
     // Folding a scale or a permutation changes at least two tensors, and denforge folds nothing.
     let may_be_folded = tensors.outliers.len() > 1 && !tensors::made_by_denforge(candidate);
     let (suspects, certain) =
         if may_be_folded { (tensors.outliers, Vec::new()) } else { (Vec::new(), tensors.outliers) };
     verdict.faults.extend(tensors.mismatches.iter().cloned().chain(certain));
-    if !tensors.mismatches.is_empty() || reference.arch.stage_names() != candidate.arch.stage_names() {
-        return Ok(());
-    }
+    let is_alike =
+        tensors.mismatches.is_empty() && reference.arch.stage_names() == candidate.arch.stage_names();
+    Ok(is_alike.then_some(Candidate { model, suspects }))
+}
 
-    // A file that has already failed gets one window: enough to show the damage, and quick.
-    let windows = if verdict.passed() { trial.windows } else { &trial.windows[..trial.windows.len().min(1)] };
-    let exact = backend.with_activations(Activations::F32);
-    let scores = divergence::measure((&exact, reference), (backend, candidate), windows, progress)?;
+fn judge(verdict: &mut Verdict, tokens: &[Divergence], suspects: Vec<Fault>, progress: &dyn Progress) {
+    let (scores, limit) = (divergence::summarise(tokens), verdict.max_kld.unwrap_or(0.0));
     let mean = scores.kld.mean;
     verdict.scores = Some(scores);
     if mean.is_nan() || mean > limit {
@@ -154,10 +217,6 @@ fn compare<B: Backend>(
             first.subject
         ));
     }
-    if let Some(window) = windows.first().filter(|_| !verdict.passed()) {
-        verdict.first_divergent_layer = locate::first_divergent_stage(&exact, reference, candidate, window)?;
-    }
-    Ok(())
 }
 
 fn differing_keys(reference: &Metadata, candidate: &Metadata) -> Vec<Fault> {

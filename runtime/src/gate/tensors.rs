@@ -17,10 +17,12 @@ pub struct TensorError {
     pub name: String,
     /// The error's root mean square over the source's.
     pub relative_error: f64,
+    #[serde(skip)]
+    pub encoding: &'static str,
 }
 
 pub struct Comparison {
-    pub worst: Option<TensorError>,
+    pub errors: Vec<TensorError>,
     pub coarsest: Encoding,
     /// Tensors that are absent or of another shape.
     pub mismatches: Vec<Fault>,
@@ -99,8 +101,12 @@ fn difference(so_far: Difference, first_row: usize, reference: &Tensor, candidat
 }
 
 pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) -> Result<Comparison> {
-    let mut comparison =
-        Comparison { worst: None, coarsest: Encoding::F32, mismatches: Vec::new(), outliers: Vec::new() };
+    let mut comparison = Comparison {
+        errors: Vec::new(),
+        coarsest: Encoding::F32,
+        mismatches: Vec::new(),
+        outliers: Vec::new(),
+    };
     progress.begin("comparing tensors", reference.parameters() as u64);
     for spec in &reference.specs {
         let name = &spec.name;
@@ -149,9 +155,7 @@ pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) ->
                 format!("a weight in row {row} is off by {error:.3e}, more than {encoding} allows"),
             ));
         }
-        if comparison.worst.as_ref().is_none_or(|worst| relative_error > worst.relative_error) {
-            comparison.worst = Some(TensorError { name: name.clone(), relative_error });
-        }
+        comparison.errors.push(TensorError { name: name.clone(), relative_error, encoding: encoding.name() });
         progress.advance(elements as u64);
     }
     Ok(comparison)

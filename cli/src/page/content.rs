@@ -1,0 +1,255 @@
+//! What a report says.
+
+use std::path::Path;
+
+use denforge_quantize::Coverage;
+use denforge_runtime::gate::Verdict;
+
+use super::chart::{Chart, Shape};
+use super::{Block, Table};
+use crate::report::{figure, size};
+
+const WORST_TENSORS: usize = 10;
+/// The histogram's bins are half a decade wide, from this power of ten up.
+const LOWEST_POWER: i32 = -6;
+const BINS: usize = 15;
+
+/// One judged file.
+pub struct Subject<'a> {
+    pub path: &'a Path,
+    pub verdict: &'a Verdict,
+    pub coverage: &'a [Coverage],
+}
+
+impl Subject<'_> {
+    fn name(&self) -> String {
+        self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into_owned()
+    }
+}
+
+fn table<const N: usize>(
+    headers: [(&'static str, bool); N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Table {
+    Table { headers: headers.into(), rows: rows.into_iter().map(Vec::from).collect() }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
+    let mut blocks = if subjects.len() > 1 { comparison(subjects) } else { Vec::new() };
+    for subject in subjects {
+        let verdict = subject.verdict;
+        blocks.push(Block::Verdict { passed: verdict.passed(), subject: subject.name() });
+        blocks
+            .push(Block::Table(table([("Measure", false), ("Value", false)], summary(verdict, measured_on))));
+        if !verdict.passed() {
+            let faults = verdict.faults.iter().map(|fault| [fault.subject.clone(), fault.problem.clone()]);
+            blocks.extend([
+                Block::Heading("Failures".into()),
+                Block::Table(table([("Where", false), ("Problem", false)], faults)),
+            ]);
+        }
+        blocks.extend(
+            [
+                distribution(verdict),
+                layers(verdict),
+                tensors(verdict),
+                experts(subject.coverage),
+                worst_tokens(verdict),
+            ]
+            .into_iter()
+            .flatten(),
+        );
+    }
+    let method = "The text is cut into windows, each starts from an empty state, and its second half is scored against the \
+                  source in F32, as llama-perplexity does.";
+    blocks.push(Block::Heading("How to reproduce it".into()));
+    blocks.push(Block::Paragraph(format!(
+        "{method} This report was made by denforge {}:",
+        env!("CARGO_PKG_VERSION")
+    )));
+    blocks.push(Block::Code(command_line()));
+    blocks
+}
+
+fn command_line() -> String {
+    let quote = |word: std::ffi::OsString| {
+        let word = word.to_string_lossy();
+        let is_plain = !word.is_empty()
+            && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
+        if is_plain { word.into_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+    };
+    ["denforge".to_owned()]
+        .into_iter()
+        .chain(std::env::args_os().skip(1).map(quote))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn comparison(subjects: &[Subject]) -> Vec<Block> {
+    let row = |subject: &Subject| {
+        let (verdict, scores) = (subject.verdict, subject.verdict.scores);
+        [
+            subject.name(),
+            size(verdict.bytes),
+            format!("{:.2}", verdict.bits_per_weight),
+            scores.map(|scores| figure(scores.kld.mean)).unwrap_or_default(),
+            scores.map(|scores| percent(scores.same_top_token)).unwrap_or_default(),
+            if verdict.passed() { "passed" } else { "failed" }.to_owned(),
+        ]
+    };
+    let headers = [
+        ("File", false),
+        ("Size", true),
+        ("Bits per weight", true),
+        ("Mean KLD", true),
+        ("Same top token", true),
+        ("Gate", false),
+    ];
+    let scored: Vec<_> =
+        subjects.iter().filter_map(|subject| Some((subject, subject.verdict.scores?.kld.mean))).collect();
+    let chart = Chart {
+        shape: Shape::Scatter(scored.iter().map(|(subject, _)| subject.verdict.bytes as f64 / 1e6).collect()),
+        axes: ["size in MB", "mean KLD"],
+        points: scored.iter().map(|(subject, kld)| (subject.name(), *kld)).collect(),
+    };
+    vec![
+        Block::Heading("Size against KLD".into()),
+        Block::Chart(chart),
+        Block::Table(table(headers, subjects.iter().map(row))),
+    ]
+}
+
+fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
+    let mut rows =
+        vec![("Size", format!("{}, {:.2} bits per weight", size(verdict.bytes), verdict.bits_per_weight))];
+    if let Some((scores, limit)) = verdict.scores.zip(verdict.max_kld) {
+        let (kld, perplexity) = (scores.kld, scores.perplexity);
+        rows.extend([
+            ("Mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr))),
+            ("Median, 99th percentile, largest", [kld.median, kld.p99, kld.max].map(figure).join(", ")),
+            ("Same top token", percent(scores.same_top_token)),
+            (
+                "Perplexity",
+                format!("{} (source {})", figure(perplexity.candidate), figure(perplexity.reference)),
+            ),
+            ("Measured on", format!("{} tokens, {measured_on}", scores.tokens)),
+        ]);
+    }
+    rows.extend(verdict.first_divergent_layer.clone().map(|layer| ("First divergent layer", layer)));
+    rows.into_iter().map(|(label, value)| [label.to_owned(), value]).collect()
+}
+
+fn distribution(verdict: &Verdict) -> Vec<Block> {
+    let (klds, mut counts) = (&verdict.details.klds, [0_usize; BINS]);
+    if klds.is_empty() {
+        return Vec::new();
+    }
+    for kld in klds {
+        let bin = 2.0 * (kld.max(1e-30).log10() - f64::from(LOWEST_POWER)) + 1.0;
+        counts[if kld.is_nan() { BINS - 1 } else { (bin as usize).min(BINS - 1) }] += 1;
+    }
+    let edge = |bin: usize| format!("{}e{}", [1, 3][bin % 2], LOWEST_POWER + bin as i32 / 2);
+    let label = |bin: usize| {
+        if bin + 1 < BINS { format!("under {}", edge(bin)) } else { format!("from {}", edge(bin - 1)) }
+    };
+    let shares =
+        || counts.iter().enumerate().map(|(bin, &count)| (label(bin), count as f64 / klds.len() as f64));
+    let rows = shares().filter(|(_, share)| *share > 0.0).map(|(label, share)| [label, percent(share)]);
+    let points = shares().map(|(label, share)| (label, 100.0 * share)).collect();
+    vec![
+        Block::Heading("KLD of each token".into()),
+        Block::Chart(Chart {
+            shape: Shape::Bars,
+            axes: ["KLD, in bins of half a decade", "% of tokens"],
+            points,
+        }),
+        Block::Folded("Tokens in each bin".into(), table([("KLD", false), ("Tokens", true)], rows)),
+    ]
+}
+
+fn layers(verdict: &Verdict) -> Vec<Block> {
+    let stages = &verdict.details.stages;
+    if stages.is_empty() {
+        return Vec::new();
+    }
+    let points = stages.iter().map(|stage| (stage.name.clone(), 100.0 * stage.error)).collect();
+    let rows = stages.iter().map(|stage| [stage.name.clone(), percent(stage.error)]);
+    vec![
+        Block::Heading("Divergence by layer".into()),
+        Block::Paragraph("Each layer is given the source's input. This is the median error of its output, relative to what it adds.".into()),
+        Block::Chart(Chart { shape: Shape::Bars, axes: ["layer", "error in %"], points }),
+        Block::Folded(format!("All {} layers", stages.len()), table([("Layer", false), ("Error", true)], rows)),
+    ]
+}
+
+fn tensors(verdict: &Verdict) -> Vec<Block> {
+    let mut rounded: Vec<_> =
+        verdict.details.tensors.iter().filter(|tensor| tensor.relative_error != 0.0).collect();
+    if rounded.is_empty() {
+        return Vec::new();
+    }
+    let points = rounded.iter().map(|tensor| (tensor.name.clone(), 100.0 * tensor.relative_error)).collect();
+    rounded.sort_by(|a, b| b.relative_error.total_cmp(&a.relative_error));
+    let first = |count| {
+        let rows = rounded
+            .iter()
+            .take(count)
+            .map(|tensor| [tensor.name.clone(), tensor.encoding.to_owned(), percent(tensor.relative_error)]);
+        table([("Tensor", false), ("Type", false), ("Error", true)], rows)
+    };
+    let meaning = "The error's root mean square over the source's. Calibration moves weights on purpose, so a larger error need not be worse.";
+    vec![
+        Block::Heading("Error by tensor".into()),
+        Block::Paragraph(meaning.into()),
+        Block::Chart(Chart { shape: Shape::Bars, axes: ["tensor", "error in %"], points }),
+        Block::Table(first(WORST_TENSORS)),
+        Block::Folded(format!("All {} rounded tensors", rounded.len()), first(usize::MAX)),
+    ]
+}
+
+fn experts(coverage: &[Coverage]) -> Vec<Block> {
+    if coverage.is_empty() {
+        return Vec::new();
+    }
+    let row = |stack: &Coverage| {
+        let mut tokens = stack.tokens.clone();
+        tokens.sort_unstable();
+        let at = |index: usize| tokens[index].to_string();
+        let data_free = stack.data_free.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+        [stack.tensor.clone(), at(0), at(tokens.len() / 2), at(tokens.len() - 1), data_free]
+    };
+    let headers = [
+        ("Tensor", false),
+        ("Fewest tokens", true),
+        ("Median", true),
+        ("Most", true),
+        ("Rounded without data", false),
+    ];
+    vec![
+        Block::Heading("Expert coverage in calibration".into()),
+        Block::Table(table(headers, coverage.iter().map(row))),
+    ]
+}
+
+fn worst_tokens(verdict: &Verdict) -> Vec<Block> {
+    let worst = &verdict.details.worst_tokens;
+    if worst.is_empty() {
+        return Vec::new();
+    }
+    let row = |token: &denforge_runtime::gate::WorstToken| {
+        let [source, file] = token.probabilities.map(percent);
+        [figure(token.kld), format!("…{}", token.context), token.next.clone(), source, file]
+    };
+    let headers = [
+        ("KLD", true),
+        ("Context", false),
+        ("Next token", false),
+        ("By the source", true),
+        ("By this file", true),
+    ];
+    vec![Block::Heading("The worst tokens".into()), Block::Table(table(headers, worst.iter().map(row)))]
+}

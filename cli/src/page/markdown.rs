@@ -1,0 +1,41 @@
+//! Markdown that can be pasted into a model card.
+
+use super::{Block, Table};
+
+/// Leaves no markup, link or HTML in the text.
+fn escape(text: &str) -> String {
+    let letter = |letter: char| match letter {
+        '\n' => "↵".to_owned(),
+        '&' | '<' | '>' | '@' => format!("&#{};", u32::from(letter)),
+        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' | '#' | '!' => format!("\\{letter}"),
+        other => other.to_string(),
+    };
+    text.chars().map(letter).collect::<String>().replace("://", "\\://").replace("www.", "www\\.")
+}
+
+fn table(table: &Table) -> String {
+    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+    let rule = table.headers.iter().map(|&(_, number)| if number { "---:" } else { "---" }.to_owned());
+    let body: String =
+        table.rows.iter().map(|cells| line(cells.iter().map(|cell| escape(cell)).collect())).collect();
+    line(table.headers.iter().map(|header| header.0.to_owned()).collect()) + &line(rule.collect()) + &body
+}
+
+pub(super) fn render(blocks: &[Block]) -> String {
+    let block = |block: &Block| {
+        Some(match block {
+            Block::Heading(text) => format!("### {}\n", escape(text)),
+            Block::Verdict { passed, subject } => {
+                format!("## {}: {}\n", escape(subject), if *passed { "passed" } else { "failed" })
+            }
+            Block::Paragraph(text) => escape(text) + "\n",
+            Block::Table(rows) => table(rows),
+            Block::Folded(summary, rows) => {
+                format!("<details><summary>{}</summary>\n\n{}\n</details>\n", escape(summary), table(rows))
+            }
+            Block::Code(text) => format!("    {}\n", text.replace('\n', "\n    ")),
+            Block::Chart(_) => return None,
+        })
+    };
+    blocks.iter().filter_map(block).collect::<Vec<_>>().join("\n")
+}

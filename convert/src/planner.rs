@@ -1,0 +1,89 @@
+//! Settles each tensor's type: from the rules, a saved plan, or a size to meet.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use denforge_formats::{ContainerKind, Encoding, Metadata, Result, ensure};
+use denforge_kernels::Backend;
+use denforge_quantize::{Mix, TypeRules};
+use denforge_runtime::{Model, Progress};
+
+use crate::guidance::Guidance;
+use crate::target::Layout;
+use crate::{Format, Located, Plan, plan_file};
+
+#[derive(Clone, Copy)]
+pub enum Size {
+    Bytes(u64),
+    /// Of the whole file, for each weight.
+    Bits(f64),
+}
+
+pub struct Types {
+    pub rules: TypeRules,
+    pub saved_plan: Option<PathBuf>,
+    pub size: Option<Size>,
+}
+
+pub(crate) struct Planner<'a> {
+    pub source: &'a Located,
+    pub model: &'a Model,
+    pub format: Format,
+    pub guidance: &'a Guidance,
+    pub metadata: Metadata,
+}
+
+impl Planner<'_> {
+    /// The container whose limits on types apply.
+    pub fn container(&self) -> ContainerKind {
+        if let Format::Container(kind) = self.format { kind } else { ContainerKind::Gguf }
+    }
+
+    pub fn plan<B: Backend>(
+        &self,
+        backend: &B,
+        types: &Types,
+        progress: &dyn Progress,
+    ) -> Result<(Plan, Layout)> {
+        let (model, mut rules) = (self.model, types.rules.clone());
+        rules.pinned.extend(
+            types
+                .saved_plan
+                .as_deref()
+                .map(|path| plan_file::load(path, model))
+                .transpose()?
+                .unwrap_or_default(),
+        );
+        let with = |more: HashMap<String, Encoding>| {
+            let mut rules = rules.clone();
+            rules.pinned.extend(more);
+            Plan::new(self, &rules)
+        };
+        let Some(size) = types.size else { return with(HashMap::new()) };
+
+        ensure!(
+            self.format != Format::CompressedTensors,
+            "compressed-tensors has one quantized type; leave out --bits and --target-size"
+        );
+        let mix = Mix::new(model, &rules, self.container())?;
+        let (least, least_layout) = with(mix.smallest())?;
+        let bytes = match size {
+            Size::Bytes(bytes) => bytes,
+            Size::Bits(bits) => (bits / least.bits_per_weight() * least.bytes as f64) as u64,
+        };
+        ensure!(
+            least.bytes <= bytes,
+            "{}: its smallest mix takes {} bytes, {:.3} bits for each weight; ask for at least that",
+            model.path.display(),
+            least.bytes,
+            (least.bits_per_weight() * 1e3).ceil() / 1e3
+        );
+        progress.begin("checking the weights", 0);
+        model.check_values()?;
+        // Other types have longer or shorter names in the header, which is then padded to a page.
+        let header_slack = 4096 + 2 * least.choices.len() as u64;
+        let spare = (bytes - least.bytes).saturating_sub(header_slack);
+        let best = with(mix.best(backend, spare, self.guidance.text().is_some(), progress)?)?;
+        Ok(if best.0.bytes <= bytes { best } else { (least, least_layout) })
+    }
+}

@@ -1,0 +1,172 @@
+//! Checkpoints keep a quantized matrix's codes and scales in tensors of their own. This joins them, and
+//! takes NVFP4 apart again. Neither rounds anything.
+
+use bytes::Bytes;
+use memmap2::MmapMut;
+use rayon::prelude::*;
+
+use crate::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES, MX_BLOCK, MX_BLOCK_BYTES};
+use crate::{Encoding, Error, Layout, Result, Tensor, TensorInfo, bail, ensure, fp4};
+
+/// NVFP4's tensor scale: ModelOpt's multiplies, and compressed-tensors' divides.
+pub enum TensorScale {
+    Factor(Tensor),
+    Divisor(Tensor),
+}
+
+pub struct Split<'a> {
+    codes: &'a Tensor,
+    scales: &'a Tensor,
+    tensor_scale: Option<TensorScale>,
+    encoding: Encoding,
+    shape: [usize; 2],
+    /// Rows and columns that share a scale.
+    block: [usize; 2],
+}
+
+/// FP8 has one scale for the matrix, for each row, or for each block.
+fn fp8_block([rows, columns]: [usize; 2], scales: &[usize]) -> Option<[usize; 2]> {
+    let (down, across) = match *scales {
+        [down] => (down, 1),
+        [down, across] => (down, across),
+        _ => return None,
+    };
+    let height = [FP8_BLOCK, 1, rows].into_iter().find(|&height| rows.div_ceil(height) == down)?;
+    Some([height, [FP8_BLOCK, columns].into_iter().find(|&width| columns.div_ceil(width) == across)?])
+}
+
+impl<'a> Split<'a> {
+    /// Whether a tensor means nothing without its scales.
+    pub fn needs_scales(codes: &Tensor) -> bool {
+        [Encoding::E4M3, Encoding::I8, Encoding::U8].contains(&codes.encoding())
+    }
+
+    /// Tells the format from types and shapes; no value is read.
+    pub fn new(codes: &'a Tensor, scales: &'a Tensor, tensor_scale: Option<TensorScale>) -> Result<Self> {
+        let &[rows, stored] = codes.shape() else { bail!("its shape {:?} is not a matrix's", codes.shape()) };
+        let (unpacked, found) = ([rows, 2 * stored], scales.shape());
+        let in_groups = |size: usize| {
+            (unpacked[1].is_multiple_of(size) && found == [rows, unpacked[1] / size]).then_some([1, size])
+        };
+        let (encoding, shape, block) = match (codes.encoding(), scales.encoding(), &tensor_scale) {
+            (Encoding::I8, Encoding::E8M0, None) => (Encoding::Mxfp4, unpacked, in_groups(MX_BLOCK)),
+            (Encoding::U8, Encoding::E4M3, Some(_)) => {
+                // Tiles are padded, so they hold the rows that GGUF's blocks cannot.
+                let layout =
+                    if unpacked[1].is_multiple_of(fp4::BLOCK) { Layout::Blocks } else { Layout::TilesN };
+                (Encoding::Nvfp4(layout), unpacked, in_groups(fp4::GROUP))
+            }
+            (Encoding::E4M3, kind, None) if kind == Encoding::E8M0 || kind.is_float() => (
+                Encoding::Fp8 { fits_bf16: kind == Encoding::E8M0 },
+                [rows, stored],
+                fp8_block([rows, stored], found),
+            ),
+            (codes, scales, given) => bail!(
+                "{codes} codes with {scales} scales and {} tensor scale are neither FP8, MXFP4 nor NVFP4",
+                if given.is_some() { "a" } else { "no" }
+            ),
+        };
+        let Some(block) = block else {
+            bail!("its scales have the shape {found:?}, which does not suit {encoding} {shape:?}")
+        };
+        Ok(Self { codes, scales, tensor_scale, encoding, shape, block })
+    }
+
+    pub fn info(&self, name: &str) -> TensorInfo {
+        TensorInfo {
+            name: name.to_owned(),
+            encoding: self.encoding,
+            shape: self.shape.to_vec(),
+            scaled: self.tensor_scale.is_some(),
+        }
+    }
+
+    fn tensor_scale(&self) -> Result<Vec<f32>> {
+        let scales = match &self.tensor_scale {
+            None => return Ok(Vec::new()),
+            Some(TensorScale::Factor(scale)) => scale.to_f32(),
+            Some(TensorScale::Divisor(scale)) => scale.to_f32().into_iter().map(f32::recip).collect(),
+        };
+        ensure!(
+            matches!(scales[..], [scale] if scale.is_normal()),
+            "its tensor scale is not one finite number other than zero"
+        );
+        ensure!(
+            self.scales.data().iter().all(|&code| code <= fp4::MAX_SCALE_CODE),
+            "it has a block scale that is negative or not a number"
+        );
+        Ok(scales)
+    }
+
+    /// The same numbers with each scale beside its codes.
+    pub fn join(&self) -> Result<Tensor> {
+        // The heap would keep these pages after a layer's experts are dropped; a mapping gives them back.
+        let mut data = MmapMut::map_anon(self.info("").byte_len()?).map_err(|error| {
+            Error::environment(format!("out of memory ({error}); free some and try again"))
+        })?;
+        let (row_bytes, codes, scales) = (data.len() / self.shape[0], self.codes, self.scales);
+        let rows = data.par_chunks_exact_mut(row_bytes).with_min_len(64).enumerate();
+        match self.encoding {
+            Encoding::Mxfp4 => rows.for_each(|(row, out)| {
+                let blocks = codes.row(row).as_chunks::<16>().0.iter().zip(scales.row(row));
+                for (out, (codes, &scale)) in out.as_chunks_mut::<MX_BLOCK_BYTES>().0.iter_mut().zip(blocks) {
+                    out[0] = scale;
+                    split_halves(codes, &mut out[1..]);
+                }
+            }),
+            Encoding::Nvfp4(layout) => rows.for_each(|(row, out)| {
+                for (group, (codes, &scale)) in
+                    codes.row(row).as_chunks::<8>().0.iter().zip(scales.row(row)).enumerate()
+                {
+                    let (scale_at, elements_at) = layout.group_offsets(group);
+                    out[scale_at] = scale;
+                    split_halves(codes, &mut out[elements_at..]);
+                }
+            }),
+            _ => {
+                let (scales, [height, width]) = (scales.to_f32(), self.block);
+                rows.for_each(|(row, out)| {
+                    let scales = &scales[row / height * self.shape[1].div_ceil(width)..];
+                    for (block, (out, codes)) in out
+                        .chunks_exact_mut(FP8_BLOCK_BYTES)
+                        .zip(codes.row(row).chunks(FP8_BLOCK))
+                        .enumerate()
+                    {
+                        out[..4].copy_from_slice(&scales[block * FP8_BLOCK / width].to_le_bytes());
+                        out[4..][..codes.len()].copy_from_slice(codes);
+                    }
+                });
+            }
+        }
+        let joined = Tensor::new(self.encoding, self.shape.to_vec(), Bytes::from_owner(data))?
+            .with_scales(self.tensor_scale()?);
+        [codes, scales].into_iter().for_each(Tensor::release);
+        joined
+    }
+}
+
+/// A checkpoint packs adjacent elements into a byte, the even one low. GGUF pairs a group's two halves.
+#[inline(always)]
+fn split_halves<const N: usize>(codes: &[u8; N], out: &mut [u8]) {
+    for (j, pair) in out[..N].as_chunks_mut().0.iter_mut().enumerate() {
+        let (first, second) = (codes[j], codes[j + N / 2]);
+        *pair = [first & 0xF | second << 4, first >> 4 | second & 0xF0];
+    }
+}
+
+/// An NVFP4 matrix's codes and block scales, as checkpoints keep them.
+pub fn take_apart(matrix: &Tensor) -> Result<[Vec<u8>; 2]> {
+    let Encoding::Nvfp4(layout) = matrix.encoding() else { bail!("it is {}, not NVFP4", matrix.encoding()) };
+    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    for row in matrix.data().chunks_exact(matrix.row_bytes()) {
+        for (scale_at, elements_at) in
+            (0..matrix.columns() / fp4::GROUP).map(|group| layout.group_offsets(group))
+        {
+            let pairs = row[elements_at..][..8].as_chunks::<2>().0;
+            codes.extend(pairs.iter().map(|[even, odd]| even & 0xF | odd << 4));
+            codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xF0));
+            scales.push(row[scale_at]);
+        }
+    }
+    Ok([codes, scales])
+}

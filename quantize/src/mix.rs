@@ -1,0 +1,192 @@
+//! Chooses the types that give the least KLD within a size.
+
+use std::collections::HashMap;
+
+use denforge_archs::{Batch, Role, TensorSpec};
+use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
+use denforge_kernels::{Activations, Backend};
+use denforge_runtime::{Model, Progress};
+
+use crate::calibration::embedded_text;
+use crate::{TypeRules, sensitivity};
+
+const TYPES: [Encoding; 8] = [
+    Encoding::IQ4_XS,
+    Encoding::NVFP4,
+    Encoding::IQ4_NL,
+    Encoding::Q4_K,
+    Encoding::Q5_0,
+    Encoding::Q5_K,
+    Encoding::Q6_K,
+    Encoding::Q8_0,
+];
+/// Padding, a tensor scale, and their lines in the header.
+const SLACK_BYTES: usize = 192;
+/// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
+const CALIBRATED_SHARE: f64 = 0.35;
+const WINDOWS: usize = 8;
+const WINDOW_TOKENS: usize = 128;
+/// Values of residual stream that the measurement may hold, over all its trials.
+const STREAM_FLOATS: usize = 256 << 20;
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    encoding: Encoding,
+    bytes: u64,
+    kld: f64,
+}
+
+/// The matrices whose type is free, each with the types that it can take.
+pub struct Mix<'a> {
+    model: &'a Model,
+    free: Vec<(&'a TensorSpec, Vec<Candidate>)>,
+}
+
+impl<'a> Mix<'a> {
+    /// A type in `rules` is the coarsest that may be used, and of its size the only one.
+    pub fn new(model: &'a Model, rules: &TypeRules, container: ContainerKind) -> Result<Self> {
+        let mut free = Vec::new();
+        for spec in &model.specs {
+            let is_matrix = !matches!(spec.role, Role::Float | Role::Precise | Role::Lookup { .. });
+            if !is_matrix || spec.stage == TensorSpec::DRAFT || rules.named(&spec.name).is_some() {
+                continue;
+            }
+            let stored = model.info(spec)?;
+            let allowed = |encoding: &Encoding| {
+                rules.default.is_none_or(|floor| *encoding == floor || encoding.bits() > floor.bits())
+                    && encoding.row_bytes(stored.columns()).is_some()
+                    && (*encoding != Encoding::NVFP4 || spec.takes_scale)
+            };
+            // A source that is already small can stay as it is.
+            let kept = Some(stored.encoding.canonical())
+                .filter(|encoding| encoding.bits() < 8.0 && !TYPES.contains(encoding));
+            let candidate = |encoding: Encoding| {
+                let bytes =
+                    TensorInfo { encoding: container.stores_as(encoding), ..stored.clone() }.byte_len()?;
+                Ok(Candidate { encoding, bytes: (bytes + 4 * spec.parts() + SLACK_BYTES) as u64, kld: 0.0 })
+            };
+            let candidates =
+                TYPES.into_iter().chain(kept).filter(allowed).map(candidate).collect::<Result<Vec<_>>>()?;
+            if !candidates.is_empty() {
+                free.push((spec, candidates));
+            }
+        }
+        Ok(Self { model, free })
+    }
+
+    fn types(&self, chosen: impl IntoIterator<Item = Candidate>) -> HashMap<String, Encoding> {
+        self.free
+            .iter()
+            .zip(chosen)
+            .map(|((spec, _), candidate)| (spec.name.clone(), candidate.encoding))
+            .collect()
+    }
+
+    pub fn smallest(&self) -> HashMap<String, Encoding> {
+        self.types(self.free.iter().map(|(_, candidates)| smallest(candidates)))
+    }
+
+    /// Spends up to `spare` bytes more than [`Self::smallest`] takes.
+    pub fn best<B: Backend>(
+        mut self,
+        backend: &B,
+        spare: u64,
+        calibrated: bool,
+        progress: &dyn Progress,
+    ) -> Result<HashMap<String, Encoding>> {
+        let (model, specs) = (self.model, self.free.iter().map(|(spec, _)| *spec).collect::<Vec<_>>());
+        let added = sensitivity::measure(
+            &backend.with_activations(Activations::F32),
+            model,
+            &specs,
+            &text(model)?,
+            progress,
+        )?;
+        for (spec, candidates) in &mut self.free {
+            let types: Vec<_> = candidates
+                .iter()
+                .map(|candidate| candidate.encoding)
+                .chain([sensitivity::probe_type(spec)])
+                .collect();
+            let (errors, kld) = (
+                sensitivity::squared_errors(model, spec, &types)?,
+                added.get(&spec.name).copied().unwrap_or(0.0),
+            );
+            ensure!(
+                kld.is_finite(),
+                "{}: the logits are not finite; check it with `denforge verify`",
+                model.path.display()
+            );
+            for (candidate, error) in candidates.iter_mut().zip(&errors) {
+                let compensated =
+                    calibrated && spec.role != Role::Embedding && candidate.encoding != Encoding::Q8_0;
+                let relative = error / errors[types.len() - 1].max(f64::MIN_POSITIVE);
+                candidate.kld =
+                    kld.max(1e-12) * relative.min(1e6) * if compensated { CALIBRATED_SHARE } else { 1.0 };
+            }
+        }
+        let menus: Vec<&[Candidate]> = self.free.iter().map(|(_, candidates)| &candidates[..]).collect();
+        Ok(self.types(spend(&menus, spare)))
+    }
+}
+
+/// Windows from all over the embedded text, so that every kind of it counts.
+fn text(model: &Model) -> Result<Batch> {
+    let (dimensions, tokenizer) = (model.arch.dimensions(), model.tokenizer()?);
+    let all = embedded_text().windows(&tokenizer, WINDOW_TOKENS.min(dimensions.context).max(2), None)?;
+    let room = STREAM_FLOATS / (model.arch.stage_names().len() * dimensions.stream_width * WINDOW_TOKENS);
+    let (count, mut batch) = (room.clamp(2, WINDOWS), Batch::default());
+    (0..count).for_each(|index| batch.push(&all[index * all.len() / count], 0));
+    Ok(batch)
+}
+
+fn smallest(candidates: &[Candidate]) -> Candidate {
+    candidates.iter().fold(candidates[0], |best, &next| {
+        if (next.bytes, next.kld) < (best.bytes, best.kld) { next } else { best }
+    })
+}
+
+/// Again and again takes the change that fits and saves the most KLD for each byte.
+fn spend(menus: &[&[Candidate]], mut spare: u64) -> Vec<Candidate> {
+    let mut chosen: Vec<Candidate> = menus.iter().map(|menu| smallest(menu)).collect();
+    loop {
+        let changes = menus.iter().zip(&chosen).enumerate().flat_map(|(index, (menu, now))| {
+            let better =
+                menu.iter().filter(move |next| next.kld < now.kld && next.bytes <= now.bytes + spare);
+            better.map(move |&next| {
+                ((now.kld - next.kld) / next.bytes.saturating_sub(now.bytes).max(1) as f64, index, next)
+            })
+        });
+        let Some((_, index, next)) = changes.max_by(|a, b| a.0.total_cmp(&b.0)) else { return chosen };
+        spare = spare + chosen[index].bytes - next.bytes;
+        chosen[index] = next;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_go_where_they_save_the_most_and_never_past_the_limit() {
+        let menu = |size: u64, weight: f64| {
+            [(9, 1.0), (9, 0.8), (11, 0.25), (17, 0.01)].map(|(bytes, kld)| Candidate {
+                encoding: Encoding::F32,
+                bytes: size * bytes,
+                kld: weight * kld,
+            })
+        };
+        let menus = [menu(10, 1.0), menu(10, 100.0), menu(1, 1.0)];
+        let bytes = |spare| {
+            spend(&menus.each_ref().map(|menu| &menu[..]), spare)
+                .iter()
+                .map(|chosen| chosen.bytes)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(
+            [0, 19, 22, 88, 1000].map(bytes),
+            [[90, 90, 9], [90, 90, 17], [90, 110, 11], [90, 170, 17], [170, 170, 17]]
+        );
+        assert_eq!(spend(&[&menus[0]], 0)[0].kld, 0.8);
+    }
+}

@@ -1,0 +1,138 @@
+"""Checkpoints that other tools quantized, and ours as they load it."""
+
+import shutil
+
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from conftest import assert_close, edit_config
+from judges import denforge
+from make_dsv4 import E2M1, spread
+
+QUICK = ["--calib-tokens", 2048, "--ctx", 128, "--windows", 4]
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"tie_word_embeddings": True, "attention_bias": True, "intermediate_size": 200}]
+)
+def test_transformers_loads_an_export(tiny, logits, tmp_path, changes):
+    checkpoint, out = tiny(**changes), tmp_path / "export"
+    report = denforge("quantize", checkpoint, "-o", out, "--format", "compressed-tensors", *QUICK)
+    assert report["passed"] and report["kld"]["mean"] > 0.01
+    model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.bfloat16, attn_implementation="eager")
+    with torch.no_grad():
+        # The first pass unpacks the weights to BF16, which holds them exactly.
+        model(torch.zeros(1, 1).long())
+    assert_close(logits.of_model(torch.nn.Module.float(model)), {"export": logits.denforge(out)})
+    tensors = load_file(out / "model.safetensors")
+    for fused in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
+        assert len({tensors[f"model.layers.1.{name}_proj.weight_global_scale"].item() for name in fused}) == 1
+
+
+def to_nvfp4(values):
+    """The plain recipe: packed codes, block scales, the tensor scale, and the values that they stand for."""
+    groups, tensor_scale = values.reshape(values.shape[0], -1, 16), values.abs().max() / 2688
+    scales = (groups.abs().amax(2, keepdim=True) / 6 / tensor_scale).to(torch.float8_e4m3fn)
+    levels = torch.bucketize(groups.abs() / (scales.float() * tensor_scale), (E2M1[1:] + E2M1[:-1]) / 2)
+    codes = (levels + 8 * (groups < 0)).to(torch.uint8).reshape(values.shape)
+    rounded = E2M1[levels] * groups.sign() * scales.float() * tensor_scale
+    return codes[:, 0::2] | codes[:, 1::2] << 4, scales[..., 0], tensor_scale, rounded.reshape(values.shape)
+
+
+def store(kind, name, values):
+    stem = name.removesuffix("weight")
+    if kind in ("modelopt", "compressed-tensors"):
+        codes, scales, tensor_scale, rounded = to_nvfp4(values)
+        if kind == "modelopt":
+            side = {name: codes, name + "_scale_2": tensor_scale, stem + "input_scale": torch.tensor(0.5)}
+        else:
+            side = {
+                name + "_packed": codes,
+                name + "_global_scale": 1 / tensor_scale[None],
+                stem + "input_global_scale": torch.ones(1),
+            }
+        return side | {name + "_scale": scales}, rounded
+    peaks = {
+        "fp8_tensor": values.abs().max(),
+        "fp8_channel": values.abs().amax(1, keepdim=True),
+        "fp8_block": torch.nn.functional.max_pool2d(values.abs()[None], 128, ceil_mode=True)[0],
+    }
+    scales = peaks[kind] / 448
+    each = spread(scales, values.shape) if kind == "fp8_block" else scales
+    codes = (values / each).to(torch.float8_e4m3fn)
+    return {
+        name: codes,
+        name + ("_scale_inv" if kind == "fp8_block" else "_scale"): scales,
+    }, codes.float() * each
+
+
+def quantized_copy(checkpoint, out, attention, mlp):
+    """Rounds the checkpoint in place, and writes the same values to `out` as codes and scales."""
+    shutil.copytree(checkpoint, out)
+    plain, stored = load_file(checkpoint / "model.safetensors"), {}
+    for name, values in plain.items():
+        if name.endswith("proj.weight"):
+            entries, plain[name] = store(attention if "attn" in name else mlp, name, values)
+            stored |= entries
+        else:
+            stored[name] = values
+    save_file(plain, checkpoint / "model.safetensors")
+    save_file(stored, out / "model.safetensors")
+    edit_config(out, quantization_config={"quant_method": "fp8" if "fp8" in mlp else mlp})
+    return out
+
+
+@pytest.mark.parametrize(
+    ("attention", "mlp", "width"),
+    [
+        ("modelopt", "modelopt", 192),
+        ("compressed-tensors", "compressed-tensors", 208),
+        ("fp8_tensor", "modelopt", 192),
+        ("fp8_channel", "fp8_block", 200),
+    ],
+)
+def test_quantized_checkpoints_are_read_exactly(tiny, logits, tmp_path, attention, mlp, width):
+    twin = tiny(dtype="float32", intermediate_size=width)
+    source = quantized_copy(twin, tmp_path / "source", attention, mlp)
+    denforge("convert", source, "-o", tmp_path / "ours.gguf", "--type", "f32")
+    assert_close(
+        logits.transformers(twin),
+        {"source": logits.denforge(source), "llama.cpp": logits.llama(tmp_path / "ours.gguf")},
+    )
+
+
+@pytest.mark.parametrize("kind", ["modelopt", "compressed-tensors"])
+def test_nvfp4_is_not_rounded_again(tiny, logits, tmp_path, kind):
+    twin, ours = tiny(dtype="float32"), tmp_path / "ours.gguf"
+    source = quantized_copy(twin, tmp_path / "source", kind, kind)
+    denforge("convert", source, "-o", ours)
+    expected = logits.transformers(twin)
+    assert_close(expected, {"gguf": logits.denforge(ours)})
+    assert (logits.llama(ours) - expected).std() < 0.03 * expected.std()
+    types = [tensor.tensor_type for tensor in gguf.GGUFReader(ours).tensors]
+    assert types.count(gguf.GGMLQuantizationType.NVFP4) == 21
+
+
+@pytest.mark.parametrize(
+    ("suffix", "value", "message"),
+    [
+        (
+            "weight_scale",
+            torch.full((192, 8), 0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn),
+            "not a number",
+        ),
+        ("weight_scale", torch.full((192, 8), -1.0).to(torch.float8_e4m3fn), "negative"),
+        ("weight_scale", torch.ones(192, 4).to(torch.float8_e4m3fn), "does not suit"),
+        ("weight_scale_2", torch.tensor(0.0), "tensor scale"),
+        ("pre_quant_scale", torch.ones(128), "AWQ"),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused(tiny, tmp_path, suffix, value, message):
+    source = quantized_copy(tiny(dtype="float32"), tmp_path / "source", "modelopt", "modelopt")
+    tensors = load_file(source / "model.safetensors") | {f"model.layers.0.mlp.up_proj.{suffix}": value}
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(RuntimeError, match=f"(?s)exited with 2.*up_proj.*{message}"):
+        denforge("convert", source, "-o", tmp_path / "ours.gguf")

@@ -1,0 +1,84 @@
+//! Sizes to meet, saved plans, and exports.
+
+use serde_json::{Value, json};
+
+use crate::fixture::{QUICK, Scratch};
+use crate::models::ARCHITECTURES;
+
+fn kld(report: &Value) -> f64 {
+    report["kld"]["mean"].as_f64().unwrap()
+}
+
+#[test]
+fn a_mix_fills_its_size_and_a_larger_one_is_closer() {
+    for (architecture, file) in ARCHITECTURES.into_iter().zip(["a.gguf", "a.gguf", "a.den", "a.gguf"]) {
+        let scratch = Scratch::of(architecture);
+        let quantize = |flags: &str| {
+            scratch.json(&format!("quantize tiny -o {file} --force --method fast {flags} {QUICK}"), 0)
+        };
+        let base = quantize("--type iq4_nl");
+        let size = base["bytes"].as_u64().unwrap() * 11 / 10;
+        let mix = quantize(&format!("--target-size {size}"));
+        assert!((size * 96 / 100..=size).contains(&mix["bytes"].as_u64().unwrap()), "{architecture}: {mix}");
+        assert!(kld(&mix) < 0.8 * kld(&base), "{architecture}: {} and {}", kld(&mix), kld(&base));
+    }
+}
+
+#[test]
+fn no_spare_byte_goes_to_matrices_that_do_not_matter() {
+    let scratch = Scratch::new();
+    scratch.edit_weights(|weights| {
+        weights
+            .get_mut("model.layers.0.mlp.down_proj.weight")
+            .unwrap()
+            .1
+            .iter_mut()
+            .for_each(|weight| *weight *= 0.001);
+    });
+    let plan = scratch.json("quantize tiny -o a.gguf --type nvfp4 --bits 7.2 --dry-run", 0);
+    let smallest = plan["tensors"].as_array().unwrap().iter().filter(|tensor| tensor["type"] == "NVFP4");
+    assert!(plan["bits_per_weight"].as_f64().unwrap() <= 7.2);
+    let names: Vec<_> = smallest.map(|tensor| tensor["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight", "blk.0.ffn_down.weight"]);
+}
+
+#[test]
+fn a_size_that_cannot_be_met_or_read_is_refused() {
+    let scratch = Scratch::new();
+    scratch.run("quantize tiny -o a.gguf --target-size 0.1MiB", 2).says(&["smallest mix takes", "bits"]);
+    scratch.run("quantize tiny -o a.gguf --target-size 4,2GB", 2).says(&["such as 4.2GB"]);
+    scratch.run("quantize tiny -o a.gguf --target-size 1GB --bits 5", 2);
+    assert_eq!(scratch.files(), ["tiny"]);
+}
+
+#[test]
+fn a_saved_plan_gives_the_same_bytes_and_can_be_edited() {
+    let scratch = Scratch::new();
+    let flags = "--calib-tokens 512 --no-verify";
+    scratch.run(&format!("quantize tiny -o a.gguf --bits 6 --save-plan plan.json --threads 1 {flags}"), 0);
+    scratch.run(&format!("quantize tiny -o b.gguf --plan plan.json --threads 3 {flags}"), 0);
+    assert!(scratch.read("a.gguf") == scratch.read("b.gguf"));
+
+    scratch.edit_json("plan.json", |plan| plan["types"]["blk.0.attn_v.weight"] = json!("F16"));
+    scratch.run("quantize tiny -o c.gguf --plan plan.json --dry-run", 0).says(&["1 F16"]);
+    scratch.run("quantize tiny -o c.gguf --bits 6 --save-plan plan.json", 2).says(&["plan.json", "--force"]);
+    for (name, kind, message) in
+        [("blk.0.attn_v.weight", "q9", "not a type"), ("blk.9.attn_v.weight", "f16", "no matrix")]
+    {
+        scratch.write("bad.json", json!({ "version": 1, "types": { name: kind } }).to_string());
+        scratch.run("quantize tiny -o c.gguf --plan bad.json", 2).says(&["bad.json", name, message]);
+    }
+}
+
+#[test]
+fn an_export_is_gated_and_never_replaces_a_folder() {
+    let (scratch, export) = (Scratch::new(), format!("--format compressed-tensors --method fast {QUICK}"));
+    let written = scratch.json(&format!("quantize tiny -o out {export}"), 0);
+    assert_eq!(written["kld"], scratch.json(&format!("verify out --reference tiny {QUICK}"), 0)["kld"]);
+    scratch.run(&format!("quantize tiny -o out --force {export}"), 2).says(&["already exists"]);
+    scratch.run(&format!("quantize tiny -o tiny --force {export}"), 2).says(&["already exists"]);
+    scratch.run(&format!("quantize out -o again {export}"), 2).says(&["already NVFP4"]);
+    scratch.run(&format!("quantize tiny -o b --tensor-type attn_v=q8_0 {export}"), 2).says(&["cannot hold"]);
+    scratch.run(&format!("quantize tiny -o c/ --max-kld 0 {export}"), 1);
+    assert_eq!(scratch.files(), ["c.rejected", "out", "tiny"]);
+}
