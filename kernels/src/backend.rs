@@ -10,17 +10,42 @@ use crate::{
     SharedAttention, SharedCache,
 };
 
-/// What quantized weights are multiplied with. Floating-point weights always see F32.
+/// What weights are multiplied with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activations {
     F32,
-    /// Rounded to Q8_0 blocks, as llama.cpp does on a CPU.
+    /// For quantized weights, rounded to Q8_0 blocks, as llama.cpp does on a CPU.
     Int8,
+    /// Rounded to 16 bits where that lets a GPU use its tensor cores. The CPU computes in F32.
+    Half,
+    /// For NVFP4 weights, rounded to NVFP4, as llama.cpp does on Blackwell. Other weights get `Half`.
+    Fp4,
+    /// `Fp4` for routed experts, and `Half` for the rest.
+    Fp4Experts,
+}
+
+impl Activations {
+    pub const ALL: [Self; 5] = [Self::F32, Self::Int8, Self::Half, Self::Fp4, Self::Fp4Experts];
+
+    /// What routed experts, or the other weights, get. Never `Fp4Experts`.
+    pub fn for_role(self, routed: bool) -> Self {
+        match self {
+            Self::Fp4Experts if routed => Self::Fp4,
+            Self::Fp4Experts => Self::Half,
+            _ => self,
+        }
+    }
 }
 
 impl fmt::Display for Activations {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::F32 { "f32" } else { "int8" })
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::Int8 => "int8",
+            Self::Half => "half",
+            Self::Fp4 => "fp4",
+            Self::Fp4Experts => "fp4-experts",
+        })
     }
 }
 
@@ -48,11 +73,28 @@ pub trait Backend: Sync + Sized + 'static {
     type Stack: Send + Sync;
     /// The keys and values of one sequence in one layer.
     type KvCache: Send;
+    /// What [`step`](Self::step) keeps of one sequence's last step.
+    type Recording: Default + Send;
+
+    /// Whether operations return before they are done, which leaves the caller time to load weights.
+    const QUEUES_WORK: bool = false;
 
     fn name(&self) -> String;
     fn activations(&self) -> Activations;
     /// The same device with other activations.
     fn with_activations(&self, activations: Activations) -> Self;
+
+    /// Runs `step`, a whole forward pass of one sequence, or repeats its work for this batch without calling
+    /// it. So `step` must do the same at every position, except that a state may grow once it is full;
+    /// and whoever replaces the sequence's states must reset the recording.
+    fn step(
+        &self,
+        _recording: &mut Self::Recording,
+        _batch: &Batch,
+        step: impl FnOnce() -> Result<Self::Buf>,
+    ) -> Result<Self::Buf> {
+        step()
+    }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Buf>;
     fn upload(&self, values: &[f32], columns: usize) -> Result<Self::Buf>;

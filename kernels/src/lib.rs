@@ -1,11 +1,13 @@
-//! The seam between models and devices, and the CPU's side of it.
+//! The seam between models and devices, and the CPU's and CUDA's sides of it.
 
 mod backend;
 mod batch;
 pub mod cpu;
+pub mod cuda;
 mod layers;
 
 pub use backend::{Activations, Backend, Divergence};
 pub use batch::{Batch, Run};
 pub use cpu::{Cpu, Isa};
+pub use cuda::Cuda;
 pub use layers::*;

@@ -51,6 +51,7 @@ impl Backend for Cpu {
     type Matrix = Tensor;
     type Stack = Vec<Tensor>;
     type KvCache = KvCache;
+    type Recording = ();
 
     fn name(&self) -> String {
         "cpu".to_owned()
@@ -206,7 +207,7 @@ impl Backend for Cpu {
         let (input, expert) =
             (|slot| x.row(slot / (slots / x.rows())), |slot: usize| routes.experts[slot] as usize);
         Ok(matmul::experts::multiply(
-            (self.isa, self.activations),
+            (self.isa, self.activations.for_role(true)),
             slots,
             input,
             expert,

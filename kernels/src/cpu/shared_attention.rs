@@ -70,7 +70,6 @@ struct Task<'a, Keys> {
 
 impl<'a, Keys: Iterator<Item = &'a [f32]>> Kernel for Task<'a, Keys> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
     fn run<S: Simd>(mut self, simd: S) {
         let (heads, depth) = (self.sinks.len(), self.queries.len() / self.sinks.len());
         let queries = Queries::new(simd, self.queries, depth);

@@ -3,6 +3,7 @@
 pub mod dense;
 pub mod experts;
 mod float;
+mod fp4_rounding;
 mod int8_batch;
 mod int8_single;
 mod rounding;
@@ -42,6 +43,8 @@ enum Route {
     Float,
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
+    /// FP4 activations, likewise.
+    SimulatedFp4,
     Fp4Single(Layout),
     MxSingle,
     Q8Single,
@@ -54,7 +57,8 @@ impl Route {
         match weight.encoding() {
             // FP8 is a source's type, which no runtime multiplies with int8.
             Encoding::Fp8 { .. } => Self::Float,
-            encoding if encoding.is_float() || activations == Activations::F32 => Self::Float,
+            Encoding::Nvfp4(_) if activations == Activations::Fp4 => Self::SimulatedFp4,
+            encoding if encoding.is_float() || activations != Activations::Int8 => Self::Float,
             _ if !isa.has_int_kernels() || !columns.is_multiple_of(fp4::BLOCK) => Self::RoundedFloat,
             Encoding::Nvfp4(layout) if few => Self::Fp4Single(layout),
             Encoding::Mxfp4 if few && columns.is_multiple_of(128) => Self::MxSingle,
@@ -106,6 +110,8 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let routes = first.map(|weight| Route::choose(isa, activations, *few, weight));
         let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
         let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
+        let simulated =
+            needs(|route| *route == Route::SimulatedFp4).then(|| fp4_rounding::round_trip(isa, x));
         let fp4 =
             needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
@@ -132,6 +138,7 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             match routes[index] {
                 Route::Float => float::multiply(isa, x, share),
                 Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), share),
+                Route::SimulatedFp4 => float::multiply(isa, simulated.as_ref().expect(PREPARED), share),
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),

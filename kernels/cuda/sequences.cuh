@@ -1,0 +1,51 @@
+// What the kernels with a memory are told of each sequence. `blockIdx.z` picks one.
+//
+// Positions are read from device memory and never passed, so that a captured step can be replayed.
+#pragma once
+#include "device.cuh"
+
+constexpr int MAX_SEQUENCES = 32;
+constexpr int MAX_PAIRS = 256;
+
+struct Sequence {
+    // A ring, or a recurrent state.
+    float* state;
+    float* entries;
+    int first_row, rows, state_rows, entry_rows;
+};
+
+struct Sequences {
+    // One for each row of the batch.
+    const int* positions;
+    Sequence all[MAX_SEQUENCES];
+};
+
+// This block's sequence.
+struct Run : Sequence {
+    int first_position;
+
+    DEVICE explicit Run(const Sequences& sequences)
+        : Sequence(sequences.all[blockIdx.z]), first_position(sequences.positions[first_row]) {}
+
+    // A position's values: a row of the batch, or for an earlier position a row of the ring.
+    DEVICE const float* find(int position, const float* batch, int stride, int ring_column,
+                             int ring_stride) const {
+        if (position >= first_position) return batch + i64(first_row + position - first_position) * stride;
+        return state + i64(position % state_rows) * ring_stride + ring_column;
+    }
+};
+
+// Rotates the last `pairs` adjacent pairs of a head.
+struct alignas(8) Rope {
+    int head_dim, pairs;
+    float magnitude, frequencies[MAX_PAIRS];
+
+    DEVICE void rotate(float* head, int pair, int position) const {
+        // The angle is an F32 product, as in transformers.
+        float sine, cosine, *both = head + head_dim - 2 * (pairs - pair), first = both[0], second = both[1];
+        sincosf(position * frequencies[pair], &sine, &cosine);
+        sine *= magnitude, cosine *= magnitude;
+        both[0] = first * cosine - second * sine;
+        both[1] = first * sine + second * cosine;
+    }
+};

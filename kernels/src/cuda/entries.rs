@@ -1,0 +1,70 @@
+//! Launches for DeepSeek V4's compressor and lightning indexer.
+
+use denforge_formats::Result;
+
+use super::launch::Fields;
+use super::{Buffer, Cuda};
+use crate::{Batch, Compressor, Indexer, padded};
+
+impl Cuda {
+    pub(super) fn pool_groups(
+        &self,
+        [values, gates]: [&Buffer; 2],
+        compressor: &Compressor<Buffer>,
+        batch: &Batch,
+        states: &[[&mut Buffer; 2]],
+    ) -> Result<()> {
+        let Compressor { ratio, overlaps, position_bias, norm, epsilon, rope } = compressor;
+        let stride = padded(rope.head_dim);
+        for [ring, entries] in states {
+            assert!((ring.rows, ring.columns) == compressor.ring_shape() && entries.columns == stride);
+            assert!(ring.columns == 2 * values.columns && values.len() == gates.len());
+            self.replayable_before(entries.rows * ratio);
+        }
+        let groups =
+            self.sequences(batch, states.iter().map(|[ring, entries]| [Some(&**ring), Some(&**entries)]))?;
+        let (kernel, rotation) = (self.kernel("compress")?, self.rotation(rope)?);
+        let fields = Fields(&[values, gates, position_bias, norm, ratio, overlaps, &stride, epsilon]);
+        for group in &groups {
+            self.launch(
+                &kernel,
+                [group.rows.div_ceil(*ratio), 1, group.count],
+                &[&fields, &rotation, group],
+            )?;
+        }
+        self.remember(
+            [values.address, gates.address],
+            [values.columns, values.columns, 2 * values.columns],
+            &groups,
+        )
+    }
+
+    pub(super) fn best_entries(
+        &self,
+        [queries, weights]: [&Buffer; 2],
+        Indexer { ratio, top_k }: Indexer,
+        batch: &Batch,
+        entries: &[&Buffer],
+    ) -> Result<Buffer> {
+        let (heads, head_dim) = (weights.columns, queries.columns / weights.columns);
+        assert!(entries.iter().all(|entries| entries.columns == padded(head_dim)));
+        // A single token's launch may be replayed at any later position.
+        let last = batch.positions.iter().max().filter(|_| queries.rows > 1);
+        let room = entries.iter().map(|entries| entries.rows).max().unwrap_or(0);
+        let visible = last.map_or(room, |&last| room.min((last as usize + 1) / ratio));
+        let scored = if visible > top_k { visible } else { 0 };
+
+        let (scores, out) = (self.buffer(queries.rows, scored)?, self.buffer(queries.rows, top_k)?);
+        let sizes = [heads, head_dim, padded(head_dim), scored, ratio, top_k];
+        let indexer = Fields(&[queries, weights, &scores, &out, &sizes]);
+        let (scoring, keeping) = (self.kernel("score_entries")?, self.kernel("keep_entries")?);
+        let shares = scored
+            .div_ceil(scoring.rows)
+            .min((8 * self.device.card.multiprocessors).div_ceil(queries.rows.max(1)));
+        for group in self.sequences(batch, entries.iter().map(|&entries| [None, Some(entries)]))? {
+            self.launch(&scoring, [group.rows, shares, group.count], &[&indexer, &group])?;
+            self.launch(&keeping, [group.rows, 1, group.count], &[&indexer, &group])?;
+        }
+        Ok(out)
+    }
+}

@@ -1,0 +1,215 @@
+//! Matrix products: picks a kernel by the weights' type, the activations and the number of tokens.
+
+use denforge_formats::{Encoding, Result, fp4};
+
+use super::launch::{Argument, Arguments};
+use super::modules::{Kernel, Target};
+use super::weights::{Format, View};
+use super::{Buffer, Cuda, Weights};
+use crate::Activations;
+
+/// Up to this many slots, or one for each matrix, the weights are streamed once for each slot.
+const FEW_SLOTS: usize = 4;
+/// Up to this many slots for each matrix, narrow tiles waste less than wide ones.
+const NARROW_SLOTS: usize = 64;
+/// The columns that one warp of a matrix-vector kernel takes at a time.
+const SLAB: usize = 512;
+/// A warp with fewer rows would spend more on its inputs than on its weights.
+const MIN_BAND_ROWS: usize = 4;
+/// A share of a product's columns is at least this many blocks, to pay for its own sums.
+const MIN_SHARE_BLOCKS: usize = 8;
+
+/// `Summing` in gemm_f32.cu.
+#[derive(Clone, Copy)]
+enum Summing {
+    Replace,
+    Add,
+    AddUpper,
+}
+
+/// `Product` in product.cuh.
+#[derive(Clone, Copy)]
+struct Product<'a> {
+    weights: View,
+    x: &'a Buffer,
+    out: &'a Buffer,
+    experts: Option<&'a Buffer>,
+    tile_slots: Option<&'a Buffer>,
+    tile_matrices: Option<&'a Buffer>,
+    slots: usize,
+}
+
+impl Argument for Product<'_> {
+    fn push(&self, arguments: &mut Arguments) {
+        let Self { weights, x, out, experts, tile_slots, tile_matrices, slots } = self;
+        let slots_per_input = slots / (x.len() / weights.columns).max(1);
+        arguments.structure(&[
+            weights,
+            *x,
+            *out,
+            experts,
+            tile_slots,
+            tile_matrices,
+            slots,
+            &slots_per_input,
+        ]);
+    }
+}
+
+impl<'a> Product<'a> {
+    fn new(weights: View, x: &'a Buffer, out: &'a Buffer, experts: Option<&'a Buffer>) -> Self {
+        let slots = out.len() / weights.rows;
+        Self { weights, x, out, experts, tile_slots: None, tile_matrices: None, slots }
+    }
+
+    fn width(&self) -> &'static str {
+        if self.slots <= NARROW_SLOTS * self.weights.matrices { "narrow" } else { "wide" }
+    }
+}
+
+impl Cuda {
+    /// A row for each slot. Without `experts`, `x` is cut into inputs that take the matrices in turn.
+    pub(super) fn multiply(&self, x: &Buffer, weights: &Weights, experts: Option<&Buffer>) -> Result<Buffer> {
+        let view = weights.view;
+        assert_eq!(x.columns, view.columns * if experts.is_some() { 1 } else { view.matrices });
+        let slots = experts.map_or(x.rows * view.matrices, Buffer::len);
+        let out = self.buffer(slots, view.rows)?;
+        let (product, few) = (Product::new(view, x, &out, experts), slots <= FEW_SLOTS.max(view.matrices));
+        let rounding = match (self.activations.for_role(experts.is_some()), weights.encoding) {
+            (Activations::Fp4, Encoding::Nvfp4(_)) if !few && self.device.multiplies_fp4 => {
+                return self.on_tensor_cores(product, true).map(|()| out);
+            }
+            (Activations::Fp4, Encoding::Nvfp4(_)) => Some("round_to_fp4"),
+            (Activations::Fp4 | Activations::Half, _) if !few && view.format != Format::F32 => {
+                return self.on_tensor_cores(product, false).map(|()| out);
+            }
+            (Activations::Int8, encoding) if !encoding.is_float() && view.format != Format::Fp8 => {
+                Some("round_to_int8")
+            }
+            _ => None,
+        };
+        let rounded = rounding.map(|kernel| self.round(kernel, x, view.columns)).transpose()?;
+        let product = Product { x: rounded.as_ref().unwrap_or(x), ..product };
+        if few { self.by_vector(product) } else { self.in_f32(product, Summing::Replace) }.map(|()| out)
+    }
+
+    pub(super) fn accumulate(
+        &self,
+        sum: &Buffer,
+        left: &Buffer,
+        right: &Buffer,
+        upper_only: bool,
+    ) -> Result<()> {
+        assert!(left.columns == right.rows && (sum.rows, sum.columns) == (left.rows, right.columns));
+        if right.len() == 0 {
+            return Ok(());
+        }
+        let turned = self.transposed(right, right.rows.next_multiple_of(fp4::GROUP))?;
+        let weights = View {
+            data: turned.address,
+            scales: 0,
+            format: Format::F32,
+            matrices: 1,
+            rows: right.columns,
+            columns: right.rows,
+            pitch: turned.columns * size_of::<f32>(),
+        };
+        self.in_f32(
+            Product::new(weights, left, sum, None),
+            if upper_only { Summing::AddUpper } else { Summing::Add },
+        )
+    }
+
+    /// Whether the FP4 instruction computes what its software twin does.
+    pub(super) fn fp4_instruction_agrees(&self) -> Result<bool> {
+        let disagreements = self.buffer(1, 32)?;
+        self.for_each("probe_fp4", 1, &[&disagreements])?;
+        Ok(self.receive::<f32>(&disagreements)?.iter().all(|&count| count == 0.0))
+    }
+
+    fn round(&self, kernel: &str, x: &Buffer, width: usize) -> Result<Buffer> {
+        let (out, kernel) = (self.buffer(x.rows, x.columns)?, self.kernel(kernel)?);
+        let spans = if kernel.rows == 0 { 1 } else { width.div_ceil(kernel.rows) };
+        self.launch(&kernel, [x.len() / width, spans, 1], &[x, &out, &width]).map(|()| out)
+    }
+
+    fn by_vector(&self, product: Product) -> Result<()> {
+        let kernel = self.kernel(&["matvec_", product.weights.format.suffix()].concat())?;
+        let (View { rows, columns, .. }, slots) = (product.weights, product.slots.max(1));
+        let (slabs, warps) = (columns.div_ceil(SLAB), kernel.threads / 32);
+        let across = slabs.div_ceil(slabs.div_ceil(warps));
+        let down = (warps / across).min(rows.div_ceil(MIN_BAND_ROWS));
+        // Whole waves of one block for each multiprocessor, unless the matrix is small.
+        let wave = (self.device.card.multiprocessors / slots).clamp(1, rows.div_ceil(down * MIN_BAND_ROWS));
+        let blocks = rows.div_ceil(down * kernel.rows).next_multiple_of(wave);
+        self.launch_warps(
+            &kernel,
+            [blocks * product.slots, 1, 1],
+            across * down,
+            &[&product, &across, &(blocks * down)],
+        )
+    }
+
+    /// Hands `multiply` the product with its slots sorted into tiles, and the number of tiles.
+    fn tiled(
+        &self,
+        product: Product,
+        kernel: &Kernel,
+        multiply: impl FnOnce(Product, usize) -> Result<()>,
+    ) -> Result<()> {
+        let (matrices, tokens) = (product.weights.matrices, kernel.tokens);
+        if matrices == 1 {
+            return multiply(product, product.slots.div_ceil(tokens));
+        }
+        // Each matrix may leave one tile nearly empty.
+        let tiles = (product.slots + matrices * (tokens - 1)) / tokens;
+        let (slots, owners, cursors) =
+            (self.buffer(tiles, tokens)?, self.buffer(tiles, 1)?, self.buffer(matrices, 1)?);
+        self.for_each("sort_slots", 1, &[&product, &slots, &owners, &cursors, &tiles, &tokens])?;
+        multiply(Product { tile_slots: Some(&slots), tile_matrices: Some(&owners), ..product }, tiles)
+    }
+
+    fn in_f32(&self, product: Product, summing: Summing) -> Result<()> {
+        let mut kernel = self.kernel(&["gemm_f32_", product.width()].concat())?;
+        let row_blocks = product.weights.rows.div_ceil(kernel.rows);
+        if 2 * row_blocks * product.slots.div_ceil(kernel.tokens) < self.device.card.multiprocessors {
+            kernel = self.kernel("gemm_f32_narrow")?;
+        }
+        self.tiled(product, &kernel, |product, tiles| {
+            self.launch(&kernel, [tiles, row_blocks, 1], &[&product, &(summing as usize)])
+        })
+    }
+
+    fn on_tensor_cores(&self, product: Product, in_fp4: bool) -> Result<()> {
+        let View { format, rows, columns, .. } = product.weights;
+        let stem = if in_fp4 { "gemm_fp4" } else { "gemm" };
+        let kernel = self.kernel(&[stem, product.width(), format.suffix()].join("_"))?;
+        self.tiled(product, &kernel, |product, tiles| {
+            let (places, blocks) = (tiles * kernel.tokens, columns.div_ceil(fp4::BLOCK));
+            let block_bytes = if in_fp4 { fp4::BLOCK_BYTES } else { 2 * fp4::BLOCK };
+            let (packed, scales) = (self.buffer(places, blocks * block_bytes / 4)?, self.buffer(places, 1)?);
+            if in_fp4 {
+                self.for_each("pack_fp4", places, &[&product, &kernel.tokens, &packed, &scales])?;
+            } else {
+                let brain = format.decodes_to_bf16();
+                self.for_each("pack_halves", places, &[&product, &kernel.tokens, &brain, &packed, &scales])?;
+            }
+
+            // Where the tiles alone would leave multiprocessors idle, the columns are shared out too.
+            let row_blocks = rows.div_ceil(kernel.rows);
+            let room = self.device.card.multiprocessors * kernel.resident / (tiles * row_blocks);
+            let shares = room.min(blocks / MIN_SHARE_BLOCKS).max(1);
+            let sums = (shares > 1).then(|| self.buffer(shares * product.slots, rows)).transpose()?;
+            let shared = Product { out: sums.as_ref().unwrap_or(product.out), ..product };
+            self.launch(&kernel, [tiles, row_blocks, shares], &[&shared, &packed, &scales])?;
+            sums.map_or(Ok(()), |sums| {
+                self.elementwise("sum_shares", (product.slots, rows), &[&sums, product.out, &rows, &shares])
+            })
+        })
+    }
+
+    /// Whether the card has the FP4 instruction.
+    pub fn has_fp4(&self) -> bool {
+        self.device.kernels.uses(Target::Blackwell)
+    }
+}

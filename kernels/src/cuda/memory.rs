@@ -1,0 +1,152 @@
+//! Device memory. Buffers are recycled in the order of the one stream that computes, with no waiting.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::{self, CUresult};
+use denforge_formats::{Error, Result};
+
+use super::driver::Card;
+use super::lock;
+
+/// Memory from the driver. Freeing it waits for the card's queued work.
+pub struct Allocation {
+    card: Arc<Card>,
+    pub address: u64,
+    bytes: usize,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner, and no queued work outlives the wait.
+        let _ = self.card.call("freeing memory", || unsafe {
+            sys::cuCtxSynchronize();
+            sys::cuMemFree_v2(self.address)
+        });
+    }
+}
+
+/// By size.
+pub type Idle = BTreeMap<usize, Vec<Allocation>>;
+
+#[derive(Default)]
+struct Lists {
+    idle: Idle,
+    /// While a graph is captured, the buffers that it has used and dropped. Every replay writes to them,
+    /// so they go to the graph and not back to `idle`.
+    captured: Option<Idle>,
+}
+
+pub struct Pool {
+    card: Arc<Card>,
+    lists: Mutex<Lists>,
+    exhausted: AtomicBool,
+}
+
+impl Pool {
+    pub fn new(card: &Arc<Card>) -> Self {
+        Self { card: card.clone(), lists: Mutex::default(), exhausted: AtomicBool::new(false) }
+    }
+
+    /// Whether the last allocation failed for lack of memory.
+    pub fn is_exhausted(&self) -> bool {
+        self.exhausted.load(Ordering::Relaxed)
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        let (mut address, mut result) = (0, CUresult::CUDA_SUCCESS);
+        let mut attempt = || {
+            self.card.call("allocating memory", || {
+                // SAFETY: the pointer is to a local.
+                result = unsafe { sys::cuMemAlloc_v2(&mut address, bytes) };
+                result
+            })
+        };
+        let outcome = attempt().or_else(|error| if self.release_idle() { attempt() } else { Err(error) });
+        self.exhausted.store(result == CUresult::CUDA_ERROR_OUT_OF_MEMORY, Ordering::Relaxed);
+        if self.is_exhausted() {
+            let (mut free, mut total) = (0, 0);
+            // SAFETY: the pointers are to locals.
+            self.card.call("allocating memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+            let [wanted, free, total] = [bytes, free, total].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            return Err(Error::environment(format!(
+                "{} has too little memory: {wanted:.1} MiB more is needed, and {free:.1} of {total:.1} MiB is free; \
+                 close other programs that use it, choose a smaller model or context, or use --device cpu",
+                self.card.name
+            )));
+        }
+        outcome.map(|()| Allocation { card: self.card.clone(), address, bytes })
+    }
+
+    /// Returns whether there was any to release. Nothing may wait for the card during a capture.
+    fn release_idle(&self) -> bool {
+        let mut lists = lock(&self.lists);
+        lists.captured.is_none() && !std::mem::take(&mut lists.idle).is_empty()
+    }
+
+    pub fn begin_capture(&self) {
+        lock(&self.lists).captured = Some(Idle::new());
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        lock(&self.lists).captured.is_some()
+    }
+
+    pub fn end_capture(&self) -> Idle {
+        lock(&self.lists).captured.take().unwrap_or_default()
+    }
+
+    pub fn recycle(&self, allocations: impl IntoIterator<Item = Allocation>) {
+        let lists = &mut *lock(&self.lists);
+        let list = lists.captured.as_mut().unwrap_or(&mut lists.idle);
+        allocations
+            .into_iter()
+            .for_each(|allocation| list.entry(allocation.bytes).or_default().push(allocation));
+    }
+
+    /// The contents are whatever an earlier user left.
+    pub fn buffer(self: &Arc<Self>, rows: usize, columns: usize) -> Result<Buffer> {
+        let mut buffer = Buffer { pool: self.clone(), allocation: None, address: 0, rows, columns };
+        let bytes = rows.saturating_mul(columns).min(1 << 56).next_multiple_of(4) * size_of::<f32>();
+        if bytes > 0 {
+            // Eight sizes to a doubling keep both the waste and the number of sizes small.
+            let size = bytes.next_multiple_of(1 << bytes.ilog2().saturating_sub(3).max(9));
+            let recycled = {
+                let Lists { idle, captured } = &mut *lock(&self.lists);
+                captured.iter_mut().chain([idle]).find_map(|list| list.get_mut(&size)?.pop())
+            };
+            let allocation = recycled.map_or_else(|| self.allocate(size), Ok)?;
+            // It ends where the allocation does, so that a memory checker sees any overrun.
+            buffer.address = allocation.address + (size - bytes) as u64;
+            buffer.allocation = Some(allocation);
+        }
+        Ok(buffer)
+    }
+}
+
+/// Rows of four-byte values, which are F32 wherever a caller sees them. Aligned to 16 bytes.
+pub struct Buffer {
+    pool: Arc<Pool>,
+    allocation: Option<Allocation>,
+    pub(super) address: u64,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+}
+
+impl Buffer {
+    pub(super) fn len(&self) -> usize {
+        self.rows * self.columns
+    }
+
+    /// The address of a value.
+    pub(super) fn at(&self, index: usize) -> u64 {
+        self.address + (index * size_of::<f32>()) as u64
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.recycle(self.allocation.take());
+    }
+}

@@ -1,0 +1,373 @@
+//! The CUDA back end. It needs only the driver: the kernels in `kernels/cuda` are embedded as PTX.
+//!
+//! Every operation is queued on one stream, and only downloads wait for it.
+
+mod attention;
+mod driver;
+mod entries;
+mod graph;
+mod launch;
+mod matmul;
+mod memory;
+mod modules;
+mod recurrent;
+mod rows;
+pub mod selftest;
+mod sequences;
+mod stream;
+mod transfer;
+mod weights;
+
+use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use denforge_formats::{Error, Result, Tensor};
+
+use crate::{
+    Activations, Backend, Batch, Compressor, Convolution, Divergence, HeadShape, HyperConnection, Indexer,
+    Norm, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache,
+};
+use attention::KvCache;
+use driver::Card;
+pub use driver::Unavailable;
+use graph::Recording;
+use memory::{Buffer, Pool};
+use modules::{Kernel, Kernels, Target};
+use stream::Stream;
+use transfer::SentBatch;
+use weights::{Staging, Weights};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Device {
+    card: Arc<Card>,
+    stream: Stream,
+    pool: Arc<Pool>,
+    kernels: Kernels,
+    /// Whether FP4 products go through `mma_fp4`, and are not simulated in F32.
+    multiplies_fp4: bool,
+    /// One is filled while the other is copied.
+    staging: Mutex<[Staging; 2]>,
+    batch: Mutex<SentBatch>,
+    replay_limit: AtomicUsize,
+    met_limit: AtomicBool,
+}
+
+#[derive(Clone)]
+pub struct Cuda {
+    device: Arc<Device>,
+    activations: Activations,
+}
+
+impl Cuda {
+    /// Opens a card, with F32 activations.
+    pub fn open(index: usize) -> Result<Self, Unavailable> {
+        Ok(Self::on(&Arc::new(Card::open(index)?), false)?)
+    }
+
+    /// With `portable`, the card gets the kernels for any card, and FP4 goes through the instruction's twin.
+    fn on(card: &Arc<Card>, portable: bool) -> Result<Self> {
+        let (pool, kernels) = (Arc::new(Pool::new(card)), Kernels::new(card, portable));
+        let device = Device {
+            card: card.clone(),
+            stream: Stream::new(card)?,
+            multiplies_fp4: portable || kernels.uses(Target::Blackwell),
+            kernels,
+            staging: Mutex::new([Staging::new(card)?, Staging::new(card)?]),
+            batch: Mutex::new(SentBatch::new(pool.buffer(2, 1)?)),
+            pool,
+            replay_limit: AtomicUsize::new(0),
+            met_limit: AtomicBool::new(false),
+        };
+        let cuda = Self { device: Arc::new(device), activations: Activations::F32 };
+        // A driver that cannot compile the kernels should fail here, before any work.
+        cuda.kernel("copy_rows")?;
+        if cuda.has_fp4() && !cuda.fp4_instruction_agrees()? {
+            return Err(Error::environment(format!(
+                "the FP4 instruction of {} does not compute what denforge expects; report this, and use --device cpu",
+                card.name
+            )));
+        }
+        Ok(cuda)
+    }
+
+    /// Whether the last failure was for lack of the card's memory, or at a limit of the kernels.
+    pub fn cannot_take_the_model(&self) -> bool {
+        self.device.pool.is_exhausted() || self.device.met_limit.load(Ordering::Relaxed)
+    }
+
+    /// Refuses a size that the kernels cannot take.
+    fn check_limit(&self, what: &str, size: usize, limit: usize) -> Result<()> {
+        if size <= limit {
+            return Ok(());
+        }
+        self.device.met_limit.store(true, Ordering::Relaxed);
+        Err(Error::environment(format!(
+            "the CUDA kernels take {what} of up to {limit}, not {size}; use --device cpu"
+        )))
+    }
+
+    fn kernel(&self, name: &str) -> Result<Arc<Kernel>> {
+        self.device.kernels.get(name)
+    }
+
+    fn buffer(&self, rows: usize, columns: usize) -> Result<Buffer> {
+        self.device.pool.buffer(rows, columns)
+    }
+}
+
+impl Backend for Cuda {
+    type Buf = Buffer;
+    type Matrix = Weights;
+    type Stack = Weights;
+    type KvCache = KvCache;
+    type Recording = Recording;
+
+    const QUEUES_WORK: bool = true;
+
+    fn name(&self) -> String {
+        format!("cuda:{} ({})", self.device.card.index, self.device.card.name)
+    }
+
+    fn activations(&self) -> Activations {
+        self.activations
+    }
+
+    fn with_activations(&self, activations: Activations) -> Self {
+        Self { activations, ..self.clone() }
+    }
+
+    fn step(
+        &self,
+        recording: &mut Recording,
+        batch: &Batch,
+        step: impl FnOnce() -> Result<Buffer>,
+    ) -> Result<Buffer> {
+        self.step_or_replay(recording, batch, step)
+    }
+
+    fn zeros(&self, rows: usize, columns: usize) -> Result<Buffer> {
+        self.zeroed(rows, columns)
+    }
+
+    fn upload(&self, values: &[f32], columns: usize) -> Result<Buffer> {
+        self.send(values, columns)
+    }
+
+    fn download<'a>(&self, x: &'a Buffer) -> Result<Cow<'a, [f32]>> {
+        self.receive(x).map(Cow::Owned)
+    }
+
+    fn copy(&self, x: &Buffer) -> Result<Buffer> {
+        let out = self.buffer(x.rows, x.columns)?;
+        self.copy_rows(x, 0, x.rows, &out).map(|()| out)
+    }
+
+    fn shape(&self, x: &Buffer) -> (usize, usize) {
+        (x.rows, x.columns)
+    }
+
+    fn grow(&self, x: &mut Buffer, rows: usize) -> Result<()> {
+        let longer = self.zeroed(rows, x.columns)?;
+        self.copy_rows(x, 0, x.rows, &longer).map(|()| *x = longer)
+    }
+
+    fn select_rows(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
+        self.gather(x, rows)
+    }
+
+    fn matrix(&self, tensor: Tensor) -> Result<Weights> {
+        self.upload_weights(&[tensor])
+    }
+
+    fn stack(&self, matrices: Vec<Tensor>) -> Result<Weights> {
+        self.upload_weights(&matrices)
+    }
+
+    fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<KvCache> {
+        self.new_cache(shape, window, planned)
+    }
+
+    fn copy_kv_cache(&self, cache: &KvCache) -> Result<KvCache> {
+        self.copy_cache(cache)
+    }
+
+    fn embed(&self, table: &Weights, batch: &Batch, copies: usize) -> Result<Buffer> {
+        let out = self.buffer(batch.tokens.len(), copies * table.view.columns)?;
+        let tokens = self.send_batch(batch)?.tokens;
+        self.launch(&*self.kernel("embed")?, [out.rows, copies, 1], &[&table.view, &tokens, &out, &copies])
+            .map(|()| out)
+    }
+
+    fn matmul<const N: usize>(&self, x: &Buffer, weights: [&Weights; N]) -> Result<[Buffer; N]> {
+        all(weights.map(|weights| self.multiply(x, weights, None)))
+    }
+
+    fn grouped_matmul(&self, x: &Buffer, weights: &Weights) -> Result<Buffer> {
+        let mut out = self.multiply(x, weights, None)?;
+        (out.rows, out.columns) = (x.rows, weights.view.matrices * weights.view.rows);
+        Ok(out)
+    }
+
+    fn norm(&self, x: &Buffer, weight: Option<&Buffer>, norm: Norm) -> Result<Buffer> {
+        self.normalised(x, weight, norm)
+    }
+
+    fn add(&self, x: &mut Buffer, y: &Buffer, factor: f32) -> Result<()> {
+        assert!(y.columns == x.columns && (y.rows == 1 || y.rows == x.rows));
+        let stride = if y.rows == 1 { 0 } else { y.columns };
+        self.elementwise("add", self.shape(x), &[x, y, &x.columns, &stride, &factor])
+    }
+
+    fn scale(&self, x: &mut Buffer, factor: f32) -> Result<()> {
+        self.elementwise("scale", self.shape(x), &[x, &x.columns, &factor])
+    }
+
+    fn transpose(&self, x: &Buffer) -> Result<Buffer> {
+        self.transposed(x, x.rows)
+    }
+
+    fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
+        self.accumulate(sum, left, right, upper_only)
+    }
+
+    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
+        assert_eq!(gate.len(), up.len());
+        self.elementwise("swiglu", self.shape(gate), &[gate, up, &gate.columns, &limit])
+    }
+
+    fn rope(&self, x: &mut Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
+        self.rotate(x, rope, batch)
+    }
+
+    fn attention(
+        &self,
+        qkv: [&Buffer; 3],
+        scale: f32,
+        batch: &Batch,
+        caches: &mut [&mut KvCache],
+    ) -> Result<Buffer> {
+        self.attend_own(qkv, scale, batch, caches)
+    }
+
+    fn route(
+        &self,
+        logits: &Buffer,
+        router: &Router<Buffer>,
+        fixed: Option<Buffer>,
+    ) -> Result<Routes<Buffer>> {
+        self.choose_experts(logits, router, fixed)
+    }
+
+    fn expert_matmul<const N: usize>(
+        &self,
+        x: &Buffer,
+        routes: &Routes<Buffer>,
+        experts: [&Weights; N],
+    ) -> Result<[Buffer; N]> {
+        all(experts.map(|experts| self.multiply(x, experts, Some(&routes.experts))))
+    }
+
+    fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {
+        let (weights, out) = (&routes.weights, self.buffer(routes.weights.rows, slots.columns)?);
+        assert_eq!(slots.rows, weights.len());
+        self.elementwise(
+            "join_slots",
+            self.shape(&out),
+            &[slots, weights, &out, &out.columns, &weights.columns],
+        )?;
+        Ok(out)
+    }
+
+    fn convolve(
+        &self,
+        x: &Buffer,
+        convolution: &Convolution<Buffer>,
+        batch: &Batch,
+        rings: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        self.convolved(x, convolution, batch, rings)
+    }
+
+    fn scan(
+        &self,
+        inputs: [&Buffer; 2],
+        scan: &Scan<Buffer>,
+        batch: &Batch,
+        states: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        self.scanned(inputs, scan, batch, states)
+    }
+
+    fn stream_weights(&self, logits: &mut Buffer, connection: &HyperConnection<Buffer>) -> Result<()> {
+        let HyperConnection { scales, base, iterations, epsilon } = connection;
+        assert!([STREAMS, STREAM_WEIGHTS].contains(&logits.columns) && base.len() == logits.columns);
+        self.for_each(
+            "stream_weights",
+            logits.rows,
+            &[logits, base, &logits.columns, scales, iterations, epsilon],
+        )
+    }
+
+    fn read_streams(&self, streams: &Buffer, weights: &Buffer) -> Result<Buffer> {
+        assert_eq!(streams.rows, weights.rows);
+        let out = self.buffer(streams.rows, streams.columns / STREAMS)?;
+        self.elementwise(
+            "read_streams",
+            self.shape(&out),
+            &[streams, weights, &out, &out.columns, &weights.columns],
+        )?;
+        Ok(out)
+    }
+
+    fn write_streams(&self, streams: &Buffer, y: &Buffer, weights: &Buffer) -> Result<Buffer> {
+        assert!(streams.len() == STREAMS * y.len() && self.shape(weights) == (y.rows, STREAM_WEIGHTS));
+        let out = self.buffer(streams.rows, streams.columns)?;
+        self.elementwise("write_streams", self.shape(y), &[streams, y, weights, &out, &y.columns])
+            .map(|()| out)
+    }
+
+    fn compress(
+        &self,
+        inputs: [&Buffer; 2],
+        compressor: &Compressor<Buffer>,
+        batch: &Batch,
+        states: &mut [[&mut Buffer; 2]],
+    ) -> Result<()> {
+        self.pool_groups(inputs, compressor, batch, states)
+    }
+
+    fn select_entries(
+        &self,
+        inputs: [&Buffer; 2],
+        indexer: Indexer,
+        batch: &Batch,
+        entries: &[&Buffer],
+    ) -> Result<Buffer> {
+        self.best_entries(inputs, indexer, batch, entries)
+    }
+
+    fn shared_attention(
+        &self,
+        inputs: [&Buffer; 2],
+        attention: &SharedAttention<Buffer>,
+        selected: Option<&Buffer>,
+        batch: &Batch,
+        caches: &mut [SharedCache<Buffer>],
+    ) -> Result<Buffer> {
+        self.attend_shared(inputs, attention, selected, batch, caches)
+    }
+
+    fn divergence(&self, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Result<Vec<Divergence>> {
+        self.compare(reference, candidate, next)
+    }
+}
+
+/// Every result, or the first error.
+fn all<const N: usize>(results: [Result<Buffer>; N]) -> Result<[Buffer; N]> {
+    let mut buffers = results.into_iter().collect::<Result<Vec<_>>>()?.into_iter();
+    Ok(std::array::from_fn(|_| buffers.next().expect("there are as many buffers as results")))
+}

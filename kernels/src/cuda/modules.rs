@@ -1,0 +1,181 @@
+//! The embedded PTX, and the kernels in it. The driver compiles a module when it is first needed.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys;
+use denforge_formats::{Error, Result};
+
+use super::driver::{Card, Handle};
+use super::lock;
+
+/// The cards that a special build of a module is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    /// Capability 9.0 and later, where a kernel can start before the last one ends.
+    Overlapping,
+    /// 9.0 alone, for its warpgroup instructions and its large shared memory.
+    Hopper,
+    /// 12.0 alone, for its FP4 instruction.
+    Blackwell,
+}
+
+impl Target {
+    pub fn runs_on(self, capability: (i32, i32)) -> bool {
+        match self {
+            Self::Overlapping => capability >= (9, 0),
+            Self::Hopper => capability == (9, 0),
+            Self::Blackwell => capability == (12, 0),
+        }
+    }
+}
+
+/// One source file's two builds.
+struct Module {
+    portable: &'static str,
+    special: (Target, &'static str),
+}
+
+macro_rules! modules {
+    ($($name:literal: $target:ident $folder:literal,)*) => {
+        [$(Module {
+            portable: include_str!(concat!("../../cuda/ptx/compute_80/", $name, ".ptx")),
+            special: (Target::$target, include_str!(concat!("../../cuda/ptx/", $folder, "/", $name, ".ptx"))),
+        }),*]
+    };
+}
+
+static MODULES: [Module; 12] = modules! {
+    "activations": Overlapping "compute_90",
+    "attention": Overlapping "compute_90",
+    "divergence": Overlapping "compute_90",
+    "entries": Overlapping "compute_90",
+    "gemm_f32": Overlapping "compute_90",
+    "gemm_fp4": Blackwell "compute_120a",
+    "gemm_half": Hopper "compute_90a",
+    "matvec": Hopper "compute_90a",
+    "recurrent": Overlapping "compute_90",
+    "routing": Overlapping "compute_90",
+    "rows": Overlapping "compute_90",
+    "streams": Overlapping "compute_90",
+};
+
+/// Every kernel's name, with the index of its module.
+pub fn kernel_names() -> impl Iterator<Item = (&'static str, usize)> {
+    MODULES.iter().enumerate().flat_map(|(index, module)| {
+        let rests = module.portable.split(".entry ").skip(1);
+        rests.filter_map(move |rest| Some((rest.split_once('(')?.0, index)))
+    })
+}
+
+/// `Shape` in device.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Shape {
+    threads: u32,
+    shared_bytes: u32,
+    rows: u32,
+    tokens: u32,
+    resident: u32,
+}
+
+pub struct Kernel {
+    pub name: &'static str,
+    pub function: Handle<sys::CUfunc_st>,
+    /// Whether it waits for its inputs itself, and so may be started early.
+    pub overlaps: bool,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    /// What one block covers.
+    pub rows: usize,
+    pub tokens: usize,
+    /// How many blocks share a multiprocessor.
+    pub resident: usize,
+    pub launches: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<usize, Handle<sys::CUmod_st>>,
+    kernels: HashMap<&'static str, Arc<Kernel>>,
+}
+
+/// Modules stay loaded as long as the context.
+pub struct Kernels {
+    card: Arc<Card>,
+    /// Whether to pass over the builds for this card, to test those that older cards get.
+    portable: bool,
+    homes: HashMap<&'static str, usize>,
+    loaded: Mutex<Loaded>,
+}
+
+impl Kernels {
+    pub fn new(card: &Arc<Card>, portable: bool) -> Self {
+        Self { card: card.clone(), portable, homes: kernel_names().collect(), loaded: Mutex::default() }
+    }
+
+    pub fn uses(&self, target: Target) -> bool {
+        !self.portable && target.runs_on(self.card.capability)
+    }
+
+    pub fn loaded(&self) -> Vec<Arc<Kernel>> {
+        lock(&self.loaded).kernels.values().cloned().collect()
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<Kernel>> {
+        let mut loaded = lock(&self.loaded);
+        if let Some(kernel) = loaded.kernels.get(name) {
+            return Ok(kernel.clone());
+        }
+        let missing = || Error::environment(format!("this build lacks the kernel {name}; use --device cpu"));
+        let (&name, &home) = self.homes.get_key_value(name).ok_or_else(missing)?;
+        let Module { portable, special: (target, special) } = MODULES[home];
+        let module = match loaded.modules.get(&home) {
+            Some(module) => module.0,
+            None => self.load_module(if self.uses(target) { special } else { portable })?,
+        };
+        loaded.modules.insert(home, Handle(module));
+        let kernel = Arc::new(self.load_kernel(module, name, self.uses(target))?);
+        loaded.kernels.insert(name, kernel.clone());
+        Ok(kernel)
+    }
+
+    fn load_module(&self, ptx: &str) -> Result<sys::CUmodule> {
+        let (mut module, ptx) = (ptr::null_mut(), CString::new(ptx).unwrap_or_default());
+        // SAFETY: the text ends in a zero and outlives the call.
+        let load = || unsafe { sys::cuModuleLoadData(&mut module, ptx.as_ptr().cast()) };
+        self.card.call("compiling the kernels", load).map(|()| module)
+    }
+
+    fn load_kernel(&self, module: sys::CUmodule, name: &'static str, overlaps: bool) -> Result<Kernel> {
+        let [entry, global] =
+            ["", "_shape"].map(|suffix| CString::new([name, suffix].concat()).unwrap_or_default());
+        let (mut function, mut address, mut bytes, mut shape) = (ptr::null_mut(), 0, 0, Shape::zeroed());
+        let (card, doing) = (&self.card, "loading a kernel");
+        // SAFETY: the module stays loaded, the names end in a zero, and the copy is no larger than `shape`.
+        unsafe {
+            card.call(doing, || sys::cuModuleGetFunction(&mut function, module, entry.as_ptr()))?;
+            card.call(doing, || {
+                sys::cuModuleGetGlobal_v2(&mut address, &mut bytes, module, global.as_ptr())
+            })?;
+            card.call(doing, || sys::cuMemcpyDtoH_v2((&raw mut shape).cast(), address, size_of::<Shape>()))?;
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            card.call(doing, || sys::cuFuncSetAttribute(function, limit, shape.shared_bytes as i32))?;
+        }
+        Ok(Kernel {
+            name,
+            function: Handle(function),
+            overlaps,
+            threads: shape.threads as usize,
+            shared_bytes: shape.shared_bytes as usize,
+            rows: shape.rows as usize,
+            tokens: shape.tokens as usize,
+            resident: shape.resident as usize,
+            launches: AtomicUsize::new(0),
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Launches for Mamba-2's convolution and scan.
+
+use denforge_formats::Result;
+
+use super::launch::Fields;
+use super::{Buffer, Cuda};
+use crate::{Batch, Convolution, Scan};
+
+impl Cuda {
+    pub(super) fn convolved(
+        &self,
+        x: &Buffer,
+        convolution: &Convolution<Buffer>,
+        batch: &Batch,
+        rings: &[&mut Buffer],
+    ) -> Result<Buffer> {
+        let Convolution { first_column, taps, bias } = convolution;
+        let (channels, first) = (taps.columns, x.at(*first_column));
+        assert!(first_column + channels <= x.columns && rings.iter().all(|ring| ring.len() == taps.len()));
+        let groups = self.sequences(batch, rings.iter().map(|ring| [Some(&**ring), None]))?;
+        let (out, kernel) = (self.buffer(x.rows, channels)?, self.kernel("convolve")?);
+        for group in &groups {
+            let grid = [group.rows, channels.div_ceil(kernel.rows), group.count];
+            self.launch(
+                &kernel,
+                grid,
+                &[&first, taps, bias, &out, &x.columns, &channels, &taps.rows, group],
+            )?;
+        }
+        self.remember([first, 0], [channels, x.columns, channels], &groups).map(|()| out)
+    }
+
+    pub(super) fn scanned(
+        &self,
+        [projected, convolved]: [&Buffer; 2],
+        scan: &Scan<Buffer>,
+        batch: &Batch,
+        states: &[&mut Buffer],
+    ) -> Result<Buffer> {
+        let &Scan { heads, head_dim, groups, state_size, .. } = scan;
+        self.check_limit("a state size", state_size, 256)?;
+        let kernel = self.kernel(if state_size <= 128 { "scan_128" } else { "scan_256" })?;
+        assert_eq!(convolved.columns, heads * head_dim + 2 * groups * state_size);
+        assert!(states.iter().all(|state| state.len() == heads * head_dim * state_size));
+        let (out, sizes) = (
+            self.buffer(projected.rows, heads * head_dim)?,
+            [projected.columns, heads, head_dim, groups, state_size],
+        );
+        let scan = Fields(&[
+            projected,
+            convolved,
+            &scan.step_bias,
+            &scan.decay,
+            &scan.skip,
+            &out,
+            &sizes,
+            &scan.step_limits,
+        ]);
+        for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
+            self.launch(&kernel, [heads, head_dim.div_ceil(kernel.rows), group.count], &[&scan, &group])?;
+        }
+        Ok(out)
+    }
+}

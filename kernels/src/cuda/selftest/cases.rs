@@ -1,0 +1,229 @@
+//! The shapes that the self-test runs: ragged ones that reach every edge, and those of real models.
+
+use denforge_formats::{Encoding, Layout};
+
+use super::operations::{Matrices, Operation, Steps, TOP_K};
+use crate::{Activations, Gating, HeadShape, STREAM_WEIGHTS, STREAMS};
+
+const ENCODINGS: [(Encoding, &str); 9] = [
+    (Encoding::F32, "f32"),
+    (Encoding::F16, "f16"),
+    (Encoding::Bf16, "bf16"),
+    (Encoding::Q8_0, "q8_0"),
+    (Encoding::Fp8 { fits_bf16: false }, "fp8"),
+    (Encoding::Mxfp4, "mxfp4"),
+    (Encoding::NVFP4, "nvfp4"),
+    (Encoding::Nvfp4(Layout::TilesS), "nvfp4-s"),
+    (Encoding::Nvfp4(Layout::TilesN), "nvfp4-n"),
+];
+
+/// The least that an operation must move or compute.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    Bytes(usize),
+    Flops(usize),
+}
+
+pub struct Case {
+    pub name: String,
+    pub operation: Operation,
+    /// Only cases that are timed have it.
+    pub work: Option<Work>,
+}
+
+fn product(
+    (encoding, label): (Encoding, &str),
+    activations: Activations,
+    matrices: Matrices,
+    tokens: usize,
+    size @ [rows, columns]: [usize; 2],
+) -> (String, Operation) {
+    let kind = match matrices {
+        Matrices::One if tokens <= 4 => "matvec",
+        Matrices::One => "gemm",
+        Matrices::Groups(_) => "grouped",
+        Matrices::Experts(..) => "experts",
+    };
+    let name = format!("{kind} {label} {rows}x{columns}, {tokens} {activations}");
+    (name, Operation::Product { encoding, activations, matrices, tokens, size })
+}
+
+fn ragged_products() -> Vec<(String, Operation)> {
+    use {Activations::*, Matrices::*};
+    let mut all = Vec::new();
+    for stored @ (encoding, label) in ENCODINGS {
+        // The most awkward row length from here on that the type can hold.
+        let fit =
+            |from: usize| (from..).find(|&columns| encoding.row_bytes(columns).is_some()).unwrap_or(from);
+        all.push(product(stored, F32, One, 2, [37, fit(17413)]));
+        all.push(product(stored, F32, One, 9, [131, fit(131)]));
+        if encoding != Encoding::F32 {
+            all.push(product(stored, Half, One, 7, [36, fit(1091)]));
+            all.push(product(stored, Half, One, 67, [45, fit(261)]));
+        }
+        if let Encoding::Nvfp4(_) = encoding {
+            all.push(product(stored, Fp4, One, 7, [36, fit(1091)]));
+            all.push(product(stored, Fp4, One, 67, [45, fit(261)]));
+        }
+        all.push((format!("embed {label}"), Operation::Embed { encoding, tokens: 5, size: [11, fit(131)] }));
+    }
+    let (nvfp4, mxfp4, q8) = (ENCODINGS[6], ENCODINGS[5], ENCODINGS[3]);
+    all.extend([
+        product(nvfp4, F32, One, 1, [9001, 64]),
+        product(nvfp4, F32, One, 1100, [1030, 64]),
+        product(nvfp4, Half, One, 260, [132, 64]),
+        product(nvfp4, Fp4, One, 1, [37, 4160]),
+        product(nvfp4, Int8, One, 3, [37, 1088]),
+        product(q8, Int8, One, 9, [37, 96]),
+        product((Encoding::I32, "i32"), F32, One, 3, [37, 70]),
+        product(q8, F32, Groups(3), 1, [20, 96]),
+        product(q8, F32, Groups(3), 35, [20, 96]),
+        product(q8, Half, Groups(3), 35, [20, 96]),
+        product(nvfp4, F32, Experts(7, 3), 1, [37, 128]),
+        product(nvfp4, F32, Experts(40, 3), 50, [37, 128]),
+        product(mxfp4, Half, Experts(3, 2), 100, [20, 96]),
+        product(nvfp4, Fp4Experts, Experts(4, 2), 30, [20, 128]),
+    ]);
+    all
+}
+
+pub fn ragged() -> Vec<Case> {
+    use Operation::*;
+    const MIXED: Steps = (0, &[&[70, 1, 37], &[1, 1, 1], &[3, 66, 2], &[1, 1, 1]]);
+    const MANY: Steps = (0, &[&[2; 35], &[1; 35]]);
+    const LATE: Steps = (301, &[&[1], &[5], &[1]]);
+    let attention = |heads, kv_heads, head_dim, window, steps| Attention {
+        shape: HeadShape { heads, kv_heads, head_dim },
+        window,
+        steps,
+    };
+    let shared = |heads, head_dim, ratio, top_k, steps| SharedAttention {
+        heads,
+        head_dim,
+        window: 20,
+        ratio,
+        top_k,
+        steps,
+    };
+    let route = |gating, biased, fixed| Route { size: [9, 45], gating, biased, fixed };
+    let others = [
+        ("hessian", Hessian { size: [37, 131], upper_only: true }),
+        ("sum of products", Hessian { size: [37, 132], upper_only: false }),
+        ("copy", Copy([5, 1031])),
+        ("transpose", Transpose([37, 70])),
+        ("rms norm", Norm { size: [3, 4999], width: 4999, centred: false }),
+        ("layer norm", Norm { size: [3, 111], width: 37, centred: true }),
+        ("add", Add([3, 1031])),
+        ("scale", Scale([3, 1031])),
+        ("swiglu", Swiglu([3, 1031])),
+        ("rope", Rope { size: [5, 30 * 22], head_dim: 22, pairs: 9 }),
+        ("route by softmax", route(Gating::Softmax, false, false)),
+        ("route by sigmoid", route(Gating::Sigmoid, false, false)),
+        ("route with a bias", route(Gating::SqrtSoftplus, true, false)),
+        ("route by table", route(Gating::SqrtSoftplus, false, true)),
+        ("join slots", JoinSlots([3, 1031])),
+        ("sinkhorn", Sinkhorn([5, STREAM_WEIGHTS])),
+        ("stream weights", Sinkhorn([5, STREAMS])),
+        ("streams", Streams([3, 1031])),
+        ("kld", Divergence([9, 1031])),
+        ("attention", attention(6, 2, 70, None, MIXED)),
+        ("attention, window", attention(3, 3, 10, Some(19), MIXED)),
+        ("attention, many sequences", attention(2, 1, 8, None, MANY)),
+        ("attention, wide heads", attention(5, 1, 130, None, LATE)),
+        ("shared attention", shared(3, 22, 0, None, MIXED)),
+        ("shared attention, entries", shared(5, 140, 4, None, LATE)),
+        ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
+        ("shared attention, many heads", shared(35, 512, 4, Some(60), LATE)),
+        ("convolution", Convolve { channels: 45, steps: MIXED }),
+        ("scan", Scan { heads: 4, head_dim: 35, groups: 2, state_size: 19, steps: MIXED }),
+        ("scan, large state", Scan { heads: 1, head_dim: 5, groups: 1, state_size: 131, steps: MANY }),
+        ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, steps: MIXED }),
+        ("compressor, overlapping", Compress { head_dim: 300, ratio: 4, overlaps: true, steps: MIXED }),
+        ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, steps: MIXED }),
+        (
+            "indexer, many entries",
+            Index { heads: 67, head_dim: 70, top_k: 270, steps: (2801, &[&[2], &[1]]) },
+        ),
+    ];
+    let others = others.map(|(name, operation)| (name.to_owned(), operation));
+    ragged_products()
+        .into_iter()
+        .chain(others)
+        .map(|(name, operation)| Case { name, operation, work: None })
+        .collect()
+}
+
+/// The sizes are those of an 8B Llama, a 2.7B Mamba-2 and DeepSeek V4 Flash, for one token or one piece of a prompt.
+pub fn timed(with_fp4: bool) -> Vec<Case> {
+    use {Activations::*, Matrices::*, Operation::*, Work::*};
+    const TOKENS: usize = 512;
+    const PROMPT: Steps = (0, &[&[TOKENS]]);
+    let bytes =
+        |encoding: Encoding, [rows, columns]: [usize; 2]| rows * encoding.row_bytes(columns).unwrap_or(0);
+    let mut all = Vec::new();
+    let mut push = |(name, operation), work| all.push(Case { name, operation, work: Some(work) });
+    for size @ [rows, columns] in [[4096, 14336], [14336, 4096]] {
+        let (flops, stored) = (Flops(2 * TOKENS * rows * columns), &ENCODINGS[..8]);
+        stored
+            .iter()
+            .for_each(|&stored| push(product(stored, F32, One, 1, size), Bytes(bytes(stored.0, size))));
+        stored[1..].iter().for_each(|&stored| push(product(stored, Half, One, TOKENS, size), flops));
+        push(product(ENCODINGS[2], F32, One, TOKENS, size), flops);
+        stored[6..]
+            .iter()
+            .filter(|_| with_fp4)
+            .for_each(|&stored| push(product(stored, Fp4, One, TOKENS, size), flops));
+    }
+    let (mxfp4, expert) = (ENCODINGS[5], [2048, 4096]);
+    push(product(mxfp4, F32, Experts(8, TOP_K), 1, expert), Bytes(2 * TOP_K * bytes(mxfp4.0, expert)));
+    push(product(mxfp4, Half, Experts(16, 2), 128, expert), Flops(2 * 2 * 2 * 128 * 2048 * 4096));
+
+    // Larger than any card's cache.
+    let size @ [rows, width] = [8192, 4096];
+    let passes = |count: usize| Bytes(4 * count * rows * width);
+    let (shape, causal) = (HeadShape { heads: 32, kv_heads: 8, head_dim: 128 }, TOKENS * (TOKENS + 1) / 2);
+    let shared =
+        |steps| SharedAttention { heads: 64, head_dim: 512, window: 128, ratio: 4, top_k: Some(512), steps };
+    let scan = |steps| Scan { heads: 80, head_dim: 64, groups: 1, state_size: 128, steps };
+    let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, steps };
+    let others = [
+        ("embed", Embed { encoding: Encoding::Bf16, tokens: rows, size: [1024, width] }, passes(2)),
+        ("hessian", Hessian { size: [1024, width], upper_only: false }, Flops(2 * 1024 * width * width)),
+        ("copy", Copy(size), passes(2)),
+        ("transpose", Transpose(size), passes(2)),
+        ("rms norm", Norm { size, width, centred: false }, passes(2)),
+        ("add", Add(size), passes(5)),
+        ("scale", Scale(size), passes(2)),
+        ("swiglu", Swiglu(size), passes(3)),
+        ("rope", Rope { size, head_dim: 128, pairs: 64 }, passes(2)),
+        (
+            "route",
+            Route { size: [rows, 256], gating: Gating::SqrtSoftplus, biased: true, fixed: false },
+            Bytes(4 * rows * 256),
+        ),
+        ("join slots", JoinSlots([rows / 4, width]), Bytes((TOP_K + 1) * rows * width)),
+        ("sinkhorn", Sinkhorn([rows, STREAM_WEIGHTS]), Bytes(8 * rows * STREAM_WEIGHTS)),
+        ("streams", Streams([rows / 4, width]), Bytes((3 * STREAMS + 2) * rows * width)),
+        ("kld", Divergence([256, 131_072]), passes(2)),
+        ("attention, prefill", Attention { shape, window: None, steps: PROMPT }, Flops(4 * causal * width)),
+        (
+            "attention, decode",
+            Attention { shape, window: None, steps: (2047, &[&[1]]) },
+            Bytes(2048 * 8 * 1024),
+        ),
+        ("shared attention, prefill", shared((4096, &[&[128]])), Flops(4 * 128 * 640 * 64 * 512)),
+        ("shared attention, decode", shared((4096, &[&[1]])), Flops(4 * 640 * 64 * 512)),
+        ("convolution", Convolve { channels: 5376, steps: PROMPT }, Bytes(8 * TOKENS * 5376)),
+        ("scan, prefill", scan(PROMPT), Flops(5 * TOKENS * 80 * 64 * 128)),
+        ("scan, decode", scan((0, &[&[1]])), Bytes(8 * 80 * 64 * 128)),
+        (
+            "compressor",
+            Compress { head_dim: 512, ratio: 4, overlaps: true, steps: PROMPT },
+            Bytes(8 * TOKENS * 1024),
+        ),
+        ("indexer, prefill", index((32768, &[&[128]])), Flops(2 * 128 * 8192 * 64 * 128)),
+        ("indexer, decode", index((32768, &[&[1]])), Flops(2 * 8192 * 64 * 128)),
+    ];
+    others.into_iter().for_each(|(name, operation, work)| push((name.to_owned(), operation), work));
+    all
+}

@@ -1,0 +1,244 @@
+//! Each operation as a job on random inputs, written once for both devices.
+
+use denforge_formats::{Encoding, Result};
+
+use super::inputs::{Inputs, batches, rope};
+use super::{with_memory, with_weights};
+use crate::{
+    Activations, Backend, Batch, Gating, HeadShape, HyperConnection, Norm, Router, Routes, STREAM_WEIGHTS,
+    STREAMS,
+};
+
+/// Sequences that start at a position, and their lengths in each batch.
+pub type Steps = (usize, &'static [&'static [usize]]);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Matrices {
+    One,
+    Groups(usize),
+    /// How many there are, and how many a token takes.
+    Experts(usize, usize),
+}
+
+/// Pairs of sizes are rows and columns.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Product {
+        encoding: Encoding,
+        activations: Activations,
+        matrices: Matrices,
+        tokens: usize,
+        size: [usize; 2],
+    },
+    Embed {
+        encoding: Encoding,
+        tokens: usize,
+        size: [usize; 2],
+    },
+    Hessian {
+        size: [usize; 2],
+        upper_only: bool,
+    },
+    Copy([usize; 2]),
+    Transpose([usize; 2]),
+    Norm {
+        size: [usize; 2],
+        width: usize,
+        centred: bool,
+    },
+    Add([usize; 2]),
+    Scale([usize; 2]),
+    Swiglu([usize; 2]),
+    Rope {
+        size: [usize; 2],
+        head_dim: usize,
+        pairs: usize,
+    },
+    Route {
+        size: [usize; 2],
+        gating: Gating,
+        biased: bool,
+        fixed: bool,
+    },
+    JoinSlots([usize; 2]),
+    Sinkhorn([usize; 2]),
+    Streams([usize; 2]),
+    Divergence([usize; 2]),
+    Attention {
+        shape: HeadShape,
+        window: Option<usize>,
+        steps: Steps,
+    },
+    SharedAttention {
+        heads: usize,
+        head_dim: usize,
+        window: usize,
+        ratio: usize,
+        top_k: Option<usize>,
+        steps: Steps,
+    },
+    Convolve {
+        channels: usize,
+        steps: Steps,
+    },
+    Scan {
+        heads: usize,
+        head_dim: usize,
+        groups: usize,
+        state_size: usize,
+        steps: Steps,
+    },
+    Compress {
+        head_dim: usize,
+        ratio: usize,
+        overlaps: bool,
+        steps: Steps,
+    },
+    Index {
+        heads: usize,
+        head_dim: usize,
+        top_k: usize,
+        steps: Steps,
+    },
+}
+
+/// What a job leaves, in the order in which it is compared.
+pub struct Results<'a, B: Backend> {
+    backend: &'a B,
+    /// `None` while the job is timed, when nothing is downloaded.
+    pub values: Option<Vec<Vec<f32>>>,
+}
+
+impl<'a, B: Backend> Results<'a, B> {
+    pub fn new(backend: &'a B, kept: bool) -> Self {
+        Self { backend, values: kept.then(Vec::new) }
+    }
+
+    pub fn keep(&mut self, x: &B::Buf) -> Result<()> {
+        if let Some(values) = &mut self.values {
+            values.push(self.backend.download(x)?.into_owned());
+        }
+        Ok(())
+    }
+}
+
+pub type Job<'a, B> = Box<dyn FnMut(&mut Results<B>) -> Result<()> + 'a>;
+
+pub const TOP_K: usize = 6;
+
+/// A job that uploads nothing, if it has one batch, and takes its `copies` of the weights in turn.
+pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> Result<Job<'_, B>> {
+    let mut inputs = Inputs::new(backend);
+    match operation {
+        Operation::Product { .. } | Operation::Embed { .. } | Operation::Hessian { .. } => {
+            with_weights::prepare(operation, inputs, copies)
+        }
+        Operation::Attention { steps, .. }
+        | Operation::SharedAttention { steps, .. }
+        | Operation::Convolve { steps, .. }
+        | Operation::Scan { steps, .. }
+        | Operation::Compress { steps, .. }
+        | Operation::Index { steps, .. } => {
+            with_memory::prepare(operation, inputs, batches(steps.0, steps.1))
+        }
+        Operation::Copy([rows, columns]) => {
+            let x = inputs.values(rows, columns)?;
+            Ok(Box::new(move |results| {
+                let mut copy = backend.copy(&x)?;
+                if results.values.is_some() {
+                    results.keep(&backend.select_rows(&x, &[rows - 1, 0, 1])?)?;
+                    results.keep(&backend.select_rows(&x, &[1, 2])?)?;
+                    backend.grow(&mut copy, rows + 3)?;
+                }
+                results.keep(&copy)
+            }))
+        }
+        Operation::Transpose([rows, columns]) => {
+            let x = inputs.values(rows, columns)?;
+            Ok(Box::new(move |results| results.keep(&backend.transpose(&x)?)))
+        }
+        Operation::Norm { size: [rows, columns], width, centred } => {
+            let x = inputs.shaped(rows, columns, |value| value + 0.5)?;
+            let (weight, norm) = (
+                centred.then(|| inputs.values(1, columns)).transpose()?,
+                Norm { width, epsilon: 1e-3, centred },
+            );
+            Ok(Box::new(move |results| results.keep(&backend.norm(&x, weight.as_ref(), norm)?)))
+        }
+        Operation::Add([rows, columns]) => {
+            let (mut x, y, row) =
+                (inputs.values(rows, columns)?, inputs.values(rows, columns)?, inputs.values(1, columns)?);
+            Ok(Box::new(move |results| {
+                backend.add(&mut x, &y, -0.5)?;
+                backend.add(&mut x, &row, 1.0)?;
+                results.keep(&x)
+            }))
+        }
+        Operation::Scale([rows, columns]) => {
+            let mut x = inputs.values(rows, columns)?;
+            Ok(Box::new(move |results| backend.scale(&mut x, -1.01).and_then(|()| results.keep(&x))))
+        }
+        Operation::Swiglu([rows, columns]) => {
+            let (mut gate, up) = (inputs.values(rows, columns)?, inputs.values(rows, columns)?);
+            Ok(Box::new(move |results| {
+                backend.swiglu(&mut gate, &up, 2.0).and_then(|()| results.keep(&gate))
+            }))
+        }
+        Operation::Rope { size: [rows, columns], head_dim, pairs } => {
+            let (mut x, rope, mut batch) =
+                (inputs.values(rows, columns)?, rope(head_dim, pairs), Batch::default());
+            batch.push(&vec![0; rows], 200_000);
+            Ok(Box::new(move |results| backend.rope(&mut x, &rope, &batch).and_then(|()| results.keep(&x))))
+        }
+        Operation::Route { size: [tokens, experts], gating, biased, fixed } => {
+            // Few distinct logits make ties.
+            let logits = inputs.shaped(tokens, experts, |value| (8.0 * value).round() / 4.0)?;
+            let bias = biased.then(|| inputs.integers(1, experts)).transpose()?;
+            let table = inputs.shaped(tokens, TOP_K, |value| (value.abs() * (experts - 1) as f32).round())?;
+            let router =
+                Router { gating, top_k: TOP_K, normalised: gating != Gating::Softmax, scale: 1.5, bias };
+            Ok(Box::new(move |results| {
+                let routes =
+                    backend.route(&logits, &router, fixed.then(|| backend.copy(&table)).transpose()?)?;
+                results.keep(&routes.experts).and_then(|()| results.keep(&routes.weights))
+            }))
+        }
+        Operation::JoinSlots([tokens, columns]) => {
+            let routes =
+                Routes { experts: backend.zeros(tokens, TOP_K)?, weights: inputs.values(tokens, TOP_K)? };
+            let slots = inputs.values(tokens * TOP_K, columns)?;
+            Ok(Box::new(move |results| results.keep(&backend.join_slots(&slots, &routes)?)))
+        }
+        Operation::Sinkhorn([tokens, columns]) => {
+            let (mut logits, base) = (inputs.values(tokens, columns)?, inputs.values(1, columns)?);
+            let connection = HyperConnection { scales: [0.7, 1.1, 1.6], base, iterations: 20, epsilon: 1e-3 };
+            Ok(Box::new(move |results| {
+                backend.stream_weights(&mut logits, &connection).and_then(|()| results.keep(&logits))
+            }))
+        }
+        Operation::Streams([tokens, width]) => {
+            let (streams, weights) =
+                (inputs.values(tokens, STREAMS * width)?, inputs.values(tokens, STREAM_WEIGHTS)?);
+            Ok(Box::new(move |results| {
+                let y = backend.read_streams(&streams, &weights)?;
+                results.keep(&y).and_then(|()| results.keep(&backend.write_streams(&streams, &y, &weights)?))
+            }))
+        }
+        Operation::Divergence([tokens, vocabulary]) => {
+            let (reference, mut candidate) =
+                (inputs.values(tokens, vocabulary)?, inputs.values(tokens, vocabulary)?);
+            backend.scale(&mut candidate, 0.02)?;
+            backend.add(&mut candidate, &reference, 1.1)?;
+            let next: Vec<u32> = (0..tokens).map(|_| inputs.below(vocabulary) as u32).collect();
+            Ok(Box::new(move |results| {
+                let rows = backend.divergence(&reference, &candidate, &next)?;
+                let fields = |row: &crate::Divergence| {
+                    [row.kld, row.same_top_token.into(), row.reference_loss, row.candidate_loss]
+                };
+                let columns = (0..4).map(|field| rows.iter().map(|row| fields(row)[field] as f32).collect());
+                results.values.iter_mut().for_each(|values| values.extend(columns.clone()));
+                Ok(())
+            }))
+        }
+    }
+}

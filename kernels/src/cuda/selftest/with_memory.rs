@@ -1,0 +1,158 @@
+//! Jobs for the operations that remember a sequence from one batch to the next.
+
+use denforge_formats::Result;
+
+use super::inputs::{Inputs, rope};
+use super::operations::{Job, Operation};
+use crate::{Backend, Batch, Compressor, Convolution, Indexer, Scan, SharedAttention, SharedCache, padded};
+
+const TAPS: usize = 4;
+const INDEXER_RATIO: usize = 4;
+
+pub fn prepare<'a, B: Backend>(
+    operation: Operation,
+    mut inputs: Inputs<'a, B>,
+    batches: Vec<Batch>,
+) -> Result<Job<'a, B>> {
+    let (backend, sequences) = (inputs.backend, batches[0].lengths.len());
+    let length = batches.iter().flat_map(|batch| &batch.positions).max().map_or(0, |&last| last as usize + 1);
+    let each = |inputs: &mut Inputs<B>, make: &dyn Fn(&mut Inputs<B>) -> Result<B::Buf>| {
+        (0..sequences).map(|_| make(inputs)).collect::<Result<Vec<_>>>()
+    };
+    // For each batch, a buffer of each width.
+    let rows = |inputs: &mut Inputs<B>, widths: &[usize]| {
+        let draw = |batch: &Batch| {
+            let draw = |&width: &usize| match operation {
+                Operation::Index { .. } => inputs.integers(batch.tokens.len(), width),
+                _ => inputs.values(batch.tokens.len(), width),
+            };
+            Ok((batch.clone(), widths.iter().map(draw).collect::<Result<Vec<_>>>()?))
+        };
+        batches.iter().map(draw).collect::<Result<Vec<_>>>()
+    };
+    Ok(match operation {
+        Operation::Attention { shape, window, steps: (start, _) } => {
+            let (widths, scale) =
+                ([shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim), 0.1);
+            // Too short a plan makes the caches grow.
+            let planned = if start == 0 { 3 } else { length };
+            let mut caches = (0..sequences)
+                .map(|_| backend.kv_cache(shape, window, planned))
+                .collect::<Result<Vec<_>>>()?;
+            for cache in caches.iter_mut().filter(|_| start > 0) {
+                let (mut prompt, [q, k, v]) =
+                    (Batch::default(), widths.map(|width| inputs.values(start, width)));
+                prompt.push(&vec![0; start], 0);
+                backend.attention([&q?, &k?, &v?], scale, &prompt, &mut [cache])?;
+                *cache = backend.copy_kv_cache(cache)?;
+            }
+            let steps = rows(&mut inputs, &widths)?;
+            Box::new(move |results| {
+                let caches = &mut Vec::from_iter(&mut caches);
+                steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.attention([&x[0], &x[1], &x[2]], scale, batch, caches)?)
+                })
+            })
+        }
+        Operation::SharedAttention { heads, head_dim, window, ratio, top_k, .. } => {
+            let attention = SharedAttention { window, ratio, scale: 0.1, sinks: inputs.values(1, heads)? };
+            let mut rings = each(&mut inputs, &|inputs| inputs.entries(window, head_dim))?;
+            let entries = each(&mut inputs, &|inputs| inputs.entries(length / ratio.max(1) + 1, head_dim))?;
+            // Entries spread evenly over those that a position sees.
+            let selection = |batch: &Batch, top_k: usize| {
+                let row = |&position: &u32| {
+                    let visible = (position as usize + 1) / ratio;
+                    (0..top_k).map(move |place| {
+                        if place < visible { (place * visible.max(top_k) / top_k) as f32 } else { -1.0 }
+                    })
+                };
+                backend.upload(&batch.positions.iter().flat_map(row).collect::<Vec<_>>(), top_k)
+            };
+            let selections =
+                batches.iter().map(|batch| top_k.map(|top_k| selection(batch, top_k)).transpose());
+            let (selections, steps) =
+                (selections.collect::<Result<Vec<_>>>()?, rows(&mut inputs, &[heads * head_dim, head_dim])?);
+            Box::new(move |results| {
+                let cache =
+                    |(recent, entries)| SharedCache { recent, entries: (ratio > 0).then_some(entries) };
+                let caches = &mut rings.iter_mut().zip(&entries).map(cache).collect::<Vec<_>>();
+                steps.iter().zip(&selections).try_for_each(|((batch, x), selected)| {
+                    results.keep(&backend.shared_attention(
+                        [&x[0], &x[1]],
+                        &attention,
+                        selected.as_ref(),
+                        batch,
+                        caches,
+                    )?)
+                })
+            })
+        }
+        Operation::Convolve { channels, .. } => {
+            let convolution = Convolution {
+                first_column: 5,
+                taps: inputs.values(TAPS, channels)?,
+                bias: inputs.values(1, channels)?,
+            };
+            let (mut rings, steps) =
+                (each(&mut inputs, &|_| backend.zeros(TAPS, channels))?, rows(&mut inputs, &[channels + 8])?);
+            Box::new(move |results| {
+                let rings = &mut Vec::from_iter(&mut rings);
+                steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.convolve(&x[0], &convolution, batch, rings)?)
+                })
+            })
+        }
+        Operation::Scan { heads, head_dim, groups, state_size, .. } => {
+            let (step_bias, skip) = (inputs.values(1, heads)?, inputs.values(1, heads)?);
+            let decay = inputs.shaped(1, heads, |value| -0.02 - value.abs())?;
+            let scan = Scan {
+                heads,
+                head_dim,
+                groups,
+                state_size,
+                step_limits: [0.05, 3.0],
+                step_bias,
+                decay,
+                skip,
+            };
+            let mut states = each(&mut inputs, &|_| backend.zeros(heads, state_size * head_dim))?;
+            let convolved = heads * head_dim + 2 * groups * state_size;
+            let steps = rows(&mut inputs, &[heads * head_dim + convolved + heads, convolved])?;
+            Box::new(move |results| {
+                let states = &mut Vec::from_iter(&mut states);
+                steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.scan([&x[0], &x[1]], &scan, batch, states)?)
+                })
+            })
+        }
+        Operation::Compress { head_dim, ratio, overlaps, .. } => {
+            let width = head_dim * (1 + usize::from(overlaps));
+            let (position_bias, norm) = (inputs.values(ratio, width)?, inputs.values(1, head_dim)?);
+            let compressor =
+                Compressor { ratio, overlaps, position_bias, norm, epsilon: 1e-3, rope: rope(head_dim, 8) };
+            let mut rings =
+                each(&mut inputs, &|_| backend.zeros(compressor.ring_shape().0, compressor.ring_shape().1))?;
+            let mut entries = each(&mut inputs, &|_| backend.zeros(length / ratio, padded(head_dim)))?;
+            let steps = rows(&mut inputs, &[width, width])?;
+            Box::new(move |results| {
+                let states = &mut rings.iter_mut().zip(&mut entries).map(<[_; 2]>::from).collect::<Vec<_>>();
+                steps.iter().try_for_each(|(batch, x)| {
+                    backend.compress([&x[0], &x[1]], &compressor, batch, states)
+                })?;
+                entries.iter().try_for_each(|entries| results.keep(entries))
+            })
+        }
+        Operation::Index { heads, head_dim, top_k, .. } => {
+            let entries = each(&mut inputs, &|inputs| inputs.entries(length / INDEXER_RATIO, head_dim))?;
+            let (steps, indexer) =
+                (rows(&mut inputs, &[heads * head_dim, heads])?, Indexer { ratio: INDEXER_RATIO, top_k });
+            Box::new(move |results| {
+                let entries = &Vec::from_iter(&entries);
+                steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.select_entries([&x[0], &x[1]], indexer, batch, entries)?)
+                })
+            })
+        }
+        _ => unreachable!("{operation:?} has no memory"),
+    })
+}
