@@ -32,7 +32,7 @@ pub struct Arguments {
     /// [default: one for each core]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Common options")]
     pub threads: Option<u16>,
-    /// What quantized weights are multiplied with: f32 or int8 [default: int8 for run and bench, else f32]
+    /// What weights are multiplied with: f32, int8, half, fp4 or fp4-experts [default: the device's fastest for run and bench, else f32]
     #[arg(long, global = true, value_name = "KIND", value_parser = parse_activations, help_heading = "Common options")]
     pub activations: Option<Activations>,
     /// The CPU kernels to use: portable, avx2, avx512 or avx512-vnni [default: the fastest]
@@ -50,7 +50,7 @@ impl Arguments {
 pub enum Device {
     Auto,
     Cpu,
-    Cuda,
+    Cuda(usize),
 }
 
 #[derive(Subcommand)]
@@ -75,6 +75,8 @@ pub enum Command {
     Bench(Bench),
     /// Write raw logits for given token ids
     Logits(Logits),
+    /// Compare every CUDA kernel with the CPU, and measure its speed
+    Selftest(Selftest),
 }
 
 #[derive(Args)]
@@ -208,6 +210,16 @@ pub struct Logits {
     pub token_by_token: bool,
 }
 
+#[derive(Args)]
+pub struct Selftest {
+    /// Run only the checks whose names contain this
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub only: String,
+    /// Leave out the large shapes, which are the timed ones
+    #[arg(long)]
+    pub quick: bool,
+}
+
 fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
 }
@@ -219,7 +231,7 @@ fn one_of<T: ToString>(text: &str, options: Vec<T>) -> Result<T, String> {
 }
 
 fn parse_activations(text: &str) -> Result<Activations, String> {
-    one_of(text, vec![Activations::F32, Activations::Int8])
+    one_of(text, Activations::ALL.to_vec())
 }
 
 fn parse_method(text: &str) -> Result<Method, String> {
@@ -234,12 +246,12 @@ fn parse_device(text: &str) -> Result<Device, &'static str> {
     match text {
         "auto" => Ok(Device::Auto),
         "cpu" => Ok(Device::Cpu),
-        _ if text == "cuda"
-            || text.strip_prefix("cuda:").is_some_and(|index| index.parse::<u32>().is_ok()) =>
-        {
-            Ok(Device::Cuda)
-        }
-        _ => Err("use auto, cpu or cuda[:N]"),
+        "cuda" => Ok(Device::Cuda(0)),
+        _ => text
+            .strip_prefix("cuda:")
+            .and_then(|index| index.parse().ok())
+            .map(Device::Cuda)
+            .ok_or("use auto, cpu or cuda[:N]"),
     }
 }
 

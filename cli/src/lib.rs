@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod device;
 mod report;
 mod terminal;
 
@@ -9,9 +10,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use denforge_formats::{Error, ErrorKind, Result};
-use denforge_kernels::{Activations, Cpu};
 
-use arguments::{Arguments, Command, Device};
+use arguments::Arguments;
 use report::Report;
 use terminal::Terminal;
 
@@ -50,27 +50,9 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(arguments: &Arguments, terminal: &Terminal) -> Result<Report> {
-    if arguments.device == Device::Cuda {
-        return Err(Error::environment("this version of denforge has no CUDA back end; use --device cpu"));
-    }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(arguments.threads.map_or(0, usize::from)).build();
     let pool =
         pool.map_err(|error| Error::environment(format!("cannot start threads ({error}); lower --threads")))?;
-    let cpu = |default| Cpu::new(arguments.isa(), arguments.activations.unwrap_or(default));
     // Running on a worker makes each parallel step a cheap fork, not a hand-over to the pool.
-    pool.install(|| match &arguments.command {
-        Command::Quantize(options) => commands::write::quantize(&cpu(Activations::F32), options, terminal),
-        Command::Convert(options) => commands::write::convert(&cpu(Activations::F32), options, terminal),
-        Command::Verify(options) => commands::verify::verify(&cpu(Activations::F32), options, terminal),
-        Command::Inspect { file, tokenizer } => {
-            commands::inspect::inspect(file, tokenizer.as_deref(), terminal)
-        }
-        Command::Run(options) => {
-            commands::run::run(&cpu(Activations::Int8), options, !arguments.json, terminal)
-        }
-        Command::Bench(options) => {
-            commands::bench::bench(&cpu(Activations::Int8), arguments.isa(), options, terminal)
-        }
-        Command::Logits(options) => commands::logits::logits(&cpu(Activations::F32), options, terminal),
-    })
+    pool.install(|| device::dispatch(arguments, terminal))
 }

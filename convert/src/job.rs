@@ -73,8 +73,9 @@ impl Job {
         });
         let described = calibration.as_ref().map(|(text, tokens)| describe(text, *tokens));
         let metadata = self.metadata(&model, progress)?;
+        let activations = (self.gate != Gate::Never).then(|| backend.activations());
         let (mut plan, writer) =
-            Plan::new(&source, &model, container, &self.rules, described.as_deref(), metadata)?;
+            Plan::new(&source, &model, container, &self.rules, described.as_deref(), activations, metadata)?;
         let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
         let calibration = calibration.filter(|_| plan.method == Some(Method::Best));
         let (gate_tokens, calibration_tokens) =

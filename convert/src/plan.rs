@@ -3,6 +3,7 @@
 use std::fmt;
 
 use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail};
+use denforge_kernels::Activations;
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
 
@@ -38,13 +39,14 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `calibration` describes the text, for a calibrated job.
+    /// `calibration` describes the text, for a calibrated job. `activations` are the gate's, unless it is off.
     pub(crate) fn new(
         source: &Located,
         model: &Model,
         container: ContainerKind,
         rules: &TypeRules,
         calibration: Option<&str>,
+        activations: Option<Activations>,
         mut metadata: Metadata,
     ) -> Result<(Self, Writer)> {
         if let Some(obstacle) = model.arch.gguf_obstacle().filter(|_| container == ContainerKind::Gguf) {
@@ -74,6 +76,7 @@ impl Plan {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !plan.choices.iter().all(Choice::is_copy) {
             provenance::record(&mut metadata, source, &plan, calibration);
+            provenance::mark_activations(&mut metadata, model, &plan, activations.filter(|_| plan.rounds()));
         }
         let writer = plan.writer(model, metadata).within(model.path.display())?;
         plan.bytes = writer.bytes();

@@ -1,6 +1,9 @@
 //! The keys that say what a file is and how it was made.
 
-use denforge_formats::{Encoding, Metadata};
+use denforge_archs::{Role, TensorSpec};
+use denforge_formats::{Encoding, Metadata, Value, ValueType};
+use denforge_kernels::Activations;
+use denforge_runtime::Model;
 use denforge_runtime::gate::METHOD_KEY;
 
 use crate::{Located, Method, Plan};
@@ -25,6 +28,28 @@ pub fn record(metadata: &mut Metadata, source: &Located, plan: &Plan, calibratio
     metadata.set(METHOD_KEY, if was_quantized { format!("{method}, from a quantized file") } else { method });
     if let Some(calibration) = calibration.filter(|_| plan.method == Some(Method::Best)) {
         metadata.set("denforge.calibration", calibration);
+    }
+}
+
+/// On Blackwell, llama.cpp rounds a 4-bit tensor's activations to 4 bits too, unless the file marks it. So
+/// each one that the gate did not measure that way is marked.
+pub fn mark_activations(metadata: &mut Metadata, model: &Model, plan: &Plan, gated: Option<Activations>) {
+    let is_wider = |(spec, encoding): &(&TensorSpec, Encoding)| {
+        let routed = matches!(spec.role, Role::Experts { .. });
+        let measured = spec.stage != TensorSpec::DRAFT
+            && gated.is_some_and(|gated| gated.for_role(routed) == Activations::Fp4);
+        *encoding == Encoding::Mxfp4 || (*encoding == Encoding::NVFP4 && !measured)
+    };
+    let tensors = model
+        .specs
+        .iter()
+        .zip(&plan.choices)
+        .map(|(spec, choice)| (spec, choice.target.encoding.canonical()));
+    let names: Vec<&str> = tensors.filter(is_wider).map(|(spec, _)| spec.name.as_str()).collect();
+    metadata.remove_prefixed("general.tensor_extra.");
+    if !names.is_empty() {
+        metadata.set("general.tensor_extra.prec_a4", Value::array(ValueType::Bool, vec![false; names.len()]));
+        metadata.set("general.tensor_extra.name", Value::array(ValueType::String, names));
     }
 }
 

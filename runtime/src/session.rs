@@ -3,7 +3,7 @@
 //! Within the length that a sequence was planned for, a step allocates nothing once buffers have been
 //! through one.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 
 use denforge_archs::{Batch, Few, Halt, Pass, Snapshot, Stage, State};
 use denforge_formats::{Result, bail, ensure};
@@ -25,6 +25,8 @@ pub struct Session<'a, B: Backend> {
 pub struct Sequence<B: Backend> {
     states: Vec<State<B>>,
     length: usize,
+    /// It refers to these very states.
+    recording: B::Recording,
 }
 
 /// A point that a sequence can go back to. Its size does not grow with the sequence's.
@@ -54,7 +56,7 @@ impl<'a, B: Backend> Session<'a, B> {
     /// Has room for `planned` tokens, and grows past them.
     pub fn sequence(&self, planned: usize) -> Result<Sequence<B>> {
         let states = self.stages.iter().map(|stage| stage.state(self.backend, planned));
-        Ok(Sequence { states: states.collect::<Result<_>>()?, length: 0 })
+        Ok(Sequence { states: states.collect::<Result<_>>()?, length: 0, recording: Default::default() })
     }
 
     pub fn mark(&self, sequence: &Sequence<B>) -> Result<Mark<B>> {
@@ -70,7 +72,7 @@ impl<'a, B: Backend> Session<'a, B> {
             sequence.length,
             mark.length
         );
-        sequence.length = mark.length;
+        (sequence.length, sequence.recording) = (mark.length, Default::default());
         sequence
             .states
             .iter_mut()
@@ -78,23 +80,29 @@ impl<'a, B: Backend> Session<'a, B> {
             .try_for_each(|(state, snapshot)| state.restore(self.backend, snapshot))
     }
 
-    /// The head's input for each of the tokens that each sequence is given.
-    fn advance<'t>(
+    /// Gives each sequence its tokens.
+    fn extend<'t>(
         &self,
         sequences: &mut [Sequence<B>],
         tokens: impl Iterator<Item = &'t [u32]>,
-    ) -> Result<B::Buf> {
+    ) -> RefMut<'_, Batch> {
         let mut batch = self.batch.borrow_mut();
         batch.clear();
         for (sequence, tokens) in sequences.iter_mut().zip(tokens) {
             batch.push(tokens, sequence.length);
             sequence.length += tokens.len();
         }
+        batch
+    }
+
+    /// The head's input for each row of the batch. The sequences' states may move.
+    fn advance(&self, sequences: &mut [Sequence<B>], batch: &Batch) -> Result<B::Buf> {
+        sequences.iter_mut().for_each(|sequence| sequence.recording = Default::default());
         let mut x = sweep::no_input(self.backend)?;
         for (index, stage) in self.stages.iter().enumerate() {
             let mut states: Few<_> =
                 sequences.iter_mut().map(|sequence| &mut sequence.states[index]).collect();
-            x = match stage.forward(&mut Pass::new(self.backend, &batch), x, &mut states) {
+            x = match stage.forward(&mut Pass::new(self.backend, batch), x, &mut states) {
                 Ok(x) => x,
                 Err(Halt::Failed(error)) => return Err(error),
                 Err(Halt::Tapped) => bail!("a stage halted with no tap set"),
@@ -105,18 +113,25 @@ impl<'a, B: Backend> Session<'a, B> {
 
     /// Feeds one token to each sequence and returns a row of logits for each.
     pub fn step(&self, sequences: &mut [Sequence<B>], tokens: &[u32]) -> Result<B::Buf> {
-        let hidden = self.advance(sequences, tokens.chunks(1))?;
-        self.head.logits(&hidden, &(0..tokens.len()).collect::<Few<_>>())
+        let batch = self.extend(sequences, tokens.chunks(1));
+        self.head.logits(&self.advance(sequences, &batch)?, &(0..tokens.len()).collect::<Few<_>>())
     }
 
     /// Feeds tokens to one sequence and returns the logits after the last.
     pub fn feed(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
-        let mut last = None;
-        for piece in tokens.chunks(PREFILL_TOKENS) {
-            last =
-                Some((self.advance(std::slice::from_mut(sequence), [piece].into_iter())?, piece.len() - 1));
+        let (sequences, mut pieces) = (std::slice::from_mut(sequence), tokens.chunks(PREFILL_TOKENS));
+        let Some(last) = pieces.next_back() else {
+            bail!("there are no tokens to continue from; give a prompt")
+        };
+        for piece in pieces {
+            let batch = self.extend(sequences, [piece].into_iter());
+            self.advance(sequences, &batch)?;
         }
-        let Some((hidden, row)) = last else { bail!("there are no tokens to continue from; give a prompt") };
-        self.head.logits(&hidden, &[row])
+        let batch = self.extend(sequences, [last].into_iter());
+        let mut recording = std::mem::take(&mut sequences[0].recording);
+        let step = || self.head.logits(&self.advance(sequences, &batch)?, &[last.len() - 1]);
+        let logits = self.backend.step(&mut recording, &batch, step)?;
+        sequences[0].recording = recording;
+        Ok(logits)
     }
 }

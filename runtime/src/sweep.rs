@@ -59,8 +59,9 @@ pub fn hidden_states<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<Vec<B::Buf>> {
     let mut streams = batches.iter().map(|_| no_input(backend)).collect::<Result<Vec<_>>>()?;
-    for index in 0..steps_per_token(model) as usize {
-        let stage = model.stage(index, backend)?;
+    let (stages, mut next) = (steps_per_token(model) as usize, None);
+    for index in 0..stages {
+        let stage = next.map_or_else(|| model.stage(index, backend), Ok)?;
         let step = |(x, batch): (B::Buf, &Batch)| {
             let x = forward(backend, &*stage, batch, x);
             progress.advance(batch.tokens.len() as u64);
@@ -68,6 +69,8 @@ pub fn hidden_states<B: Backend>(
         };
         streams = streams.into_iter().zip(batches).map(step).collect::<Result<_>>()?;
         model.release_stage(index);
+        // A GPU is still at work on this stage. If it has no room for both, the next one loads afterwards.
+        next = (B::QUEUES_WORK && index + 1 < stages).then(|| model.stage(index + 1, backend).ok()).flatten();
     }
     Ok(streams)
 }

@@ -15,7 +15,13 @@ use crate::terminal::Terminal;
 const PREFILL_TOKENS: usize = 512;
 const DECODE_TOKENS: usize = 64;
 
-pub fn bench(backend: &impl Backend, isa: Isa, options: &Bench, terminal: &Terminal) -> Result<Report> {
+/// `isa` is the CPU's, if that is the device.
+pub fn bench(
+    backend: &impl Backend,
+    isa: Option<Isa>,
+    options: &Bench,
+    terminal: &Terminal,
+) -> Result<Report> {
     let model = Located::find(&options.file, terminal)?.open()?;
     let session = Session::load(backend, &model)?;
     let vocabulary = model.arch.dimensions().vocabulary;
@@ -43,16 +49,15 @@ pub fn bench(backend: &impl Backend, isa: Isa, options: &Bench, terminal: &Termi
     text += &line("prefill", format!("{prefill:.1} tokens/s over {PREFILL_TOKENS}"));
     text += &line("decode", format!("{decode:.1} tokens/s over {DECODE_TOKENS}"));
     text.extend(memory.map(|bytes| line("peak memory", size(bytes))));
-    text += &line(
-        "measured on",
-        format!("{} ({isa}), {threads} threads, {} activations", backend.name(), backend.activations()),
-    );
+    let kernels = isa.map(|isa| format!(" ({isa}), {threads} threads")).unwrap_or_default();
+    text +=
+        &line("measured on", format!("{}{kernels}, {} activations", backend.name(), backend.activations()));
     let json = json!({
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
         "peak_memory_bytes": memory,
         "device": backend.name(),
-        "isa": isa.to_string(),
+        "isa": isa.map(|isa| isa.to_string()),
         "threads": threads,
         "activations": backend.activations().to_string(),
     });

@@ -58,5 +58,8 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
     }
     pending.keep_as(&options.output)?;
     let text = format!("{}: {} rows of {vocabulary} logits\n", options.output.display(), tokens.len());
-    Ok(Report::passing(text, json!({ "tokens": tokens.len(), "vocabulary": vocabulary })))
+    Ok(Report::passing(
+        text,
+        json!({ "tokens": tokens.len(), "vocabulary": vocabulary, "device": backend.name(), "activations": backend.activations().to_string() }),
+    ))
 }

@@ -2,5 +2,6 @@ pub mod bench;
 pub mod inspect;
 pub mod logits;
 pub mod run;
+pub mod selftest;
 pub mod verify;
 pub mod write;

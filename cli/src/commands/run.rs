@@ -62,6 +62,6 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
             printed = bytes.len() - waiting;
         }
     };
-    let json = json!({ "text": String::from_utf8_lossy(&bytes), "prompt_ids": prompt, "generated_ids": generated, "stop": stop });
+    let json = json!({ "text": String::from_utf8_lossy(&bytes), "prompt_ids": prompt, "generated_ids": generated, "stop": stop, "device": backend.name(), "activations": backend.activations().to_string() });
     Ok(Report::passing(format!("{}\n", String::from_utf8_lossy(&bytes[printed..])), json))
 }
