@@ -12,6 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 ORACLES = Path(os.environ.get("DENFORGE_ORACLES", Path.home() / ".cache/denforge/oracles"))
 LLAMA_SOURCE = ORACLES / "llama.cpp"
 DENFORGE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/denforge"
+# The judges run on the CPU, so denforge must too, whatever cards the machine has.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:

@@ -155,11 +155,12 @@ impl Scratch {
         names
     }
 
-    /// Words are split at spaces. The hub is off unless a test points it at its own server.
+    /// Words are split at spaces. Cards are hidden and the hub is off, unless a test says otherwise.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_denforge-under-test"));
         command.args(line.split(' ')).current_dir(self.0.path());
         command
+            .env("CUDA_VISIBLE_DEVICES", "")
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hf"))
             .env_remove("HF_HUB_CACHE")

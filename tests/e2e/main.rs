@@ -1,5 +1,6 @@
 //! The binary, run as a user runs it, on a small generated checkpoint. Nothing here needs a network.
 
+mod activations;
 mod architectures;
 mod bad_input;
 mod commands;

@@ -1,0 +1,12 @@
+//! The CUDA back end. The tests in `on_card` are ignored, because they need one; `emulated` runs each of
+//! them under the emulator, in both warp orders.
+
+mod emulated;
+mod emulator;
+mod failures;
+#[path = "../e2e/fixture.rs"]
+#[expect(dead_code, reason = "the end-to-end tests use the rest")]
+mod fixture;
+#[path = "../e2e/models.rs"]
+mod models;
+mod on_card;

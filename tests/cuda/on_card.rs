@@ -1,0 +1,142 @@
+//! What must hold on any card. The CPU is the judge.
+
+use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
+use denforge_runtime::{Model, Session};
+use serde_json::Value;
+
+use crate::fixture::{Output, Scratch};
+use crate::models::{ARCHITECTURES, assert_same_logits, tokens};
+
+const GATE: &str = "--text text --ctx 48 --windows 3";
+
+/// On the embedded text, two of the tiny DeepSeek's experts tie so nearly that the order of a sum decides.
+fn with_texts(architecture: &str) -> Scratch {
+    let scratch = Scratch::of(architecture);
+    scratch.write("text", include_str!("../../LICENSE-MIT"));
+    scratch.write("calibration", include_str!("../../quantize/texts/calibration.txt"));
+    scratch
+}
+
+#[track_caller]
+fn on_card(scratch: &Scratch, line: &str) -> Value {
+    let mut command = scratch.command(&format!("{line} --device cuda --json"));
+    match std::env::var_os("CUDA_VISIBLE_DEVICES") {
+        Some(cards) => command.env("CUDA_VISIBLE_DEVICES", cards),
+        None => command.env_remove("CUDA_VISIBLE_DEVICES"),
+    };
+    serde_json::from_str(&Output::of(&mut command, 0).stdout).unwrap()
+}
+
+#[track_caller]
+fn on_cpu(scratch: &Scratch, line: &str) -> Value {
+    scratch.json(&format!("{line} --device cpu"), 0)
+}
+
+#[track_caller]
+fn assert_close_kld(found: &Value, expected: &Value, tolerance: f64, what: &str) {
+    let [found, expected] = [found, expected].map(|report| report["kld"]["mean"].as_f64().unwrap());
+    assert!((found / expected - 1.0).abs() < tolerance, "{what}: KLD {found} against {expected}");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn every_kernel_matches_the_cpu() {
+    let report = on_card(&Scratch::new(), "selftest");
+    assert!(report["passed"] == true && report["untested"].as_array().unwrap().is_empty());
+    let is_timed = |check: &Value| check["bytes_per_second"].is_f64() || check["flops_per_second"].is_f64();
+    let is_emulated = report["device"].as_str().unwrap().contains("emulator");
+    assert_ne!(report["checks"].as_array().unwrap().iter().any(is_timed), is_emulated);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn each_architecture_gives_the_logits_of_the_cpu() {
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        scratch.write("ids", tokens(1, 150).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+        let read = |name| {
+            scratch.read(name).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect::<Vec<_>>()
+        };
+        on_cpu(&scratch, "logits tiny --tokens ids --ctx 140 -o cpu.f32");
+        on_card(&scratch, "logits tiny --tokens ids --ctx 140 -o card.f32");
+        assert_same_logits(&read("card.f32"), &read("cpu.f32"), architecture);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn each_architecture_quantizes_verifies_and_runs() {
+    for (architecture, file) in ARCHITECTURES.into_iter().zip(["a.den", "a.gguf", "a.gguf", "a.den"]) {
+        let scratch = with_texts(architecture);
+        let quantize =
+            |file| format!("quantize tiny -o {file} --calib calibration --calib-tokens 256 {GATE}");
+        let (written, verify) =
+            (on_card(&scratch, &quantize(file)), format!("verify {file} --reference tiny {GATE}"));
+        assert!(written["device"].as_str().unwrap().starts_with("cuda:0") && written["method"] == "best");
+        assert_eq!(on_card(&scratch, &verify)["kld"], written["kld"]);
+        assert_close_kld(&written, &on_cpu(&scratch, &verify), 1e-3, architecture);
+        // Calibration is chaotic, so only its quality can agree.
+        assert_close_kld(
+            &written,
+            &on_cpu(&scratch, &quantize(&file.replace("a.", "b."))),
+            0.5,
+            architecture,
+        );
+
+        let run = format!("run {file} -p Hello,_world -n 8 --temp 0");
+        let exact = format!("{run} --activations f32");
+        assert_eq!(on_card(&scratch, &exact)["generated_ids"], on_cpu(&scratch, &exact)["generated_ids"]);
+        assert_ne!(on_card(&scratch, &run)["activations"], "f32");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn rounded_activations_measure_what_the_cpu_simulates() {
+    let scratch = with_texts("cohere2moe");
+    on_cpu(&scratch, "quantize tiny -o a.gguf --method fast --no-verify");
+    let verify = |activations| format!("verify a.gguf --reference tiny --activations {activations} {GATE}");
+    for (activations, simulated) in
+        [("fp4", "fp4"), ("fp4-experts", "fp4-experts"), ("int8", "int8"), ("half", "f32")]
+    {
+        let (found, expected) =
+            (on_card(&scratch, &verify(activations)), on_cpu(&scratch, &verify(simulated)));
+        assert_eq!(found["activations"], activations);
+        // A last bit of difference can flip a rounding, and through it a choice of experts.
+        assert_close_kld(&found, &expected, 0.1, activations);
+    }
+}
+
+/// The logits of single steps that outgrow their plan, go back to a mark, and follow a prompt.
+fn steps<B: Backend>(backend: &B, model: &Model) -> Vec<f32> {
+    let session = Session::load(backend, model).unwrap();
+    let (mut sequence, mut other, mut logits) =
+        (session.sequence(6).unwrap(), session.sequence(0).unwrap(), Vec::new());
+    let mut feed = |sequence: &mut _, seed, count, together| {
+        for tokens in tokens(seed, count).chunks(together) {
+            logits.extend_from_slice(&backend.download(&session.feed(sequence, tokens).unwrap()).unwrap());
+        }
+    };
+    feed(&mut sequence, 1, 14, 1);
+    let mark = session.mark(&sequence).unwrap();
+    // Another sequence's buffers must not be those that the first one's graph writes.
+    feed(&mut other, 2, 9, 9);
+    feed(&mut sequence, 3, 9, 1);
+    feed(&mut other, 4, 3, 1);
+    session.rewind(&mut sequence, &mark).unwrap();
+    feed(&mut sequence, 5, 3, 1);
+    feed(&mut sequence, 6, 107, 107);
+    feed(&mut sequence, 7, 7, 1);
+    logits
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn replayed_steps_follow_growth_and_rewinding() {
+    let (cuda, cpu) = (Cuda::open(0).unwrap(), Cpu::new(Isa::best(), Activations::F32));
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        let model = Model::open(&scratch.path("tiny")).unwrap();
+        assert_same_logits(&steps(&cuda, &model), &steps(&cpu, &model), architecture);
+    }
+}
