@@ -68,6 +68,7 @@ impl Job {
             model: &model,
             format: self.format,
             guidance: &guidance,
+            activations: (self.gate != Gate::Never).then(|| backend.activations()),
             metadata: self.metadata(&model, progress)?,
         };
         let (mut plan, layout) = planner.plan(backend, &self.types, progress)?;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail};
+
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
 
@@ -41,7 +42,7 @@ pub struct Plan {
 
 impl Plan {
     pub(crate) fn new(planner: &Planner, rules: &TypeRules) -> Result<(Self, Layout)> {
-        let (&Planner { source, model, format, guidance, .. }, mut metadata) =
+        let (&Planner { source, model, format, guidance, activations, .. }, mut metadata) =
             (planner, planner.metadata.clone());
         if let Some(obstacle) =
             model.arch.gguf_obstacle().filter(|_| format == Format::Container(ContainerKind::Gguf))
@@ -64,6 +65,7 @@ impl Plan {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !plan.choices.iter().all(Choice::is_copy) {
             provenance::record(&mut metadata, source, &plan, guidance.describe(model).as_deref());
+            provenance::mark_activations(&mut metadata, model, &plan, activations.filter(|_| plan.rounds()));
         }
         let layout = match format {
             Format::Container(kind) => {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use denforge_formats::{ContainerKind, Encoding, Metadata, Result, ensure};
-use denforge_kernels::Backend;
+use denforge_kernels::{Activations, Backend};
 use denforge_quantize::{Mix, TypeRules};
 use denforge_runtime::{Model, Progress};
 
@@ -30,6 +30,8 @@ pub(crate) struct Planner<'a> {
     pub model: &'a Model,
     pub format: Format,
     pub guidance: &'a Guidance,
+    /// The gate's, unless it is off.
+    pub activations: Option<Activations>,
     pub metadata: Metadata,
 }
 
