@@ -10,6 +10,7 @@ use crate::{Container, Encoding, Layout, Q8_BLOCK_BYTES, Tensor, fp4};
 
 /// Work is cut into pieces that stay in a core's cache between being checked, summed and written.
 const PIECE_BYTES: usize = 256 << 10;
+const LARGE_TENSOR_BYTES: usize = 256 << 20;
 
 /// One failed check.
 #[derive(Clone, Debug, PartialEq)]
@@ -143,11 +144,16 @@ fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Opti
     }
     let checked: Vec<_> = pieces(tensor)
         .map(|(row, piece)| {
-            (
+            let found = (
                 is_finite(tensor.encoding(), piece),
                 stray_tile_norm(tensor, row, piece),
                 recorded.map(|_| crc_of(piece)),
-            )
+            );
+            // Every thread may be in a tensor of its own, and large ones must not add up.
+            if tensor.data().len() > LARGE_TENSOR_BYTES {
+                crate::mapping::release(piece);
+            }
+            found
         })
         .collect();
     tensor.release();
