@@ -1,7 +1,7 @@
 //! Layers and stages that architectures share.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, HeadShape, Norm, Rope, Router};
+use denforge_kernels::{Backend, Gate, HeadShape, Norm, Rope, Router};
 
 use crate::{Few, Flow, Pass, Stage, State};
 
@@ -36,12 +36,36 @@ pub struct Attention<B: Backend> {
     pub heads: HeadShape,
     pub rope: Option<Rope>,
     pub window: Option<usize>,
+    /// For each head's query and key, before they are rotated.
+    pub norms: Option<[Normalization<B>; 2]>,
+    /// Whether each head's query is followed by gates for its output.
+    pub gated: bool,
+}
+
+/// The state of a layer that attends.
+pub fn cache<B: Backend>(
+    backend: &B,
+    heads: HeadShape,
+    window: Option<usize>,
+    planned: usize,
+) -> Result<State<B>> {
+    let kv = Some(backend.kv_cache(heads, window, planned)?);
+    Ok(State { kv, windowed: window.is_some(), ..State::default() })
+}
+
+pub fn attend<B: Backend>(
+    pass: &Pass<B>,
+    qkv: [&B::Buf; 3],
+    scale: f32,
+    states: &mut [&mut State<B>],
+) -> Result<B::Buf> {
+    let mut caches: Few<_> = states.iter_mut().filter_map(|state| state.kv.as_mut()).collect();
+    pass.backend.attention(qkv, scale, pass.batch, &mut caches)
 }
 
 impl<B: Backend> Attention<B> {
     pub fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
-        let kv = Some(backend.kv_cache(self.heads, self.window, planned)?);
-        Ok(State { kv, windowed: self.window.is_some(), ..State::default() })
+        cache(backend, self.heads, self.window, planned)
     }
 
     pub fn add_to(
@@ -51,16 +75,42 @@ impl<B: Backend> Attention<B> {
         x: &B::Buf,
         states: &mut [&mut State<B>],
     ) -> Flow<B::Buf> {
-        let (backend, batch) = (pass.backend, pass.batch);
+        let (backend, batch, size) = (pass.backend, pass.batch, self.heads.head_dim);
         let [mut q, mut k, v] = pass.project(x, [&self.q, &self.k, &self.v])?;
+        let gates = self.gated.then(|| backend.select_columns(&q, size..2 * size, 2 * size)).transpose()?;
+        if self.gated {
+            q = backend.select_columns(&q, 0..size, 2 * size)?;
+        }
+        if let Some([q_norm, k_norm]) = &self.norms {
+            (q, k) = (q_norm.apply(backend, &q)?, k_norm.apply(backend, &k)?);
+        }
         if let Some(rope) = &self.rope {
             backend.rope(&mut q, rope, batch)?;
             backend.rope(&mut k, rope, batch)?;
         }
-        let mut caches: Few<_> = states.iter_mut().filter_map(|state| state.kv.as_mut()).collect();
-        let mixed =
-            backend.attention([&q, &k, &v], 1.0 / (self.heads.head_dim as f32).sqrt(), batch, &mut caches)?;
+        let mut mixed = attend(pass, [&q, &k, &v], 1.0 / (size as f32).sqrt(), states)?;
+        if let Some(gates) = gates {
+            backend.gate(&mut mixed, &gates, Gate::Sigmoid)?;
+        }
         pass.project_into(stream, &mixed, &self.output)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Activation {
+    /// The limit clamps both inputs; it may be infinite.
+    Swiglu {
+        limit: f32,
+    },
+    Geglu,
+}
+
+impl Activation {
+    fn apply<B: Backend>(self, backend: &B, [mut gate, mut up]: [B::Buf; 2]) -> Result<B::Buf> {
+        match self {
+            Self::Swiglu { limit } => backend.swiglu(&mut gate, &up, limit).map(|()| gate),
+            Self::Geglu => backend.gate(&mut up, &gate, Gate::Gelu).map(|()| up),
+        }
     }
 }
 
@@ -68,15 +118,12 @@ pub struct FeedForward<B: Backend> {
     pub gate: Linear<B>,
     pub up: Linear<B>,
     pub down: Linear<B>,
-    /// Clamps both inputs of the activation; may be infinite.
-    pub limit: f32,
+    pub activation: Activation,
 }
 
 impl<B: Backend> FeedForward<B> {
-    fn hidden(&self, pass: &mut Pass<B>, x: &B::Buf) -> Flow<B::Buf> {
-        let [mut gate, up] = pass.project(x, [&self.gate, &self.up])?;
-        pass.backend.swiglu(&mut gate, &up, self.limit)?;
-        Ok(gate)
+    pub fn hidden(&self, pass: &mut Pass<B>, x: &B::Buf) -> Flow<B::Buf> {
+        Ok(self.activation.apply(pass.backend, pass.project(x, [&self.gate, &self.up])?)?)
     }
 
     pub fn apply(&self, pass: &mut Pass<B>, x: &B::Buf) -> Flow<B::Buf> {
@@ -99,19 +146,48 @@ pub struct Mixture<B: Backend> {
     pub gate: Stack<B>,
     pub up: Stack<B>,
     pub down: Stack<B>,
-    pub limit: f32,
+    pub activation: Activation,
 }
 
 impl<B: Backend> Mixture<B> {
     pub fn apply(&self, pass: &mut Pass<B>, x: &B::Buf) -> Flow<B::Buf> {
+        self.apply_routed_by(pass, x, x)
+    }
+
+    /// The router reads `scored`, and the experts `x`.
+    pub fn apply_routed_by(&self, pass: &mut Pass<B>, scored: &B::Buf, x: &B::Buf) -> Flow<B::Buf> {
         let backend = pass.backend;
-        let [logits] = pass.project(x, [&self.scorer])?;
+        let [logits] = pass.project(scored, [&self.scorer])?;
         let fixed = self.lookup.as_ref().map(|table| backend.embed(table, pass.batch, 1)).transpose()?;
         let routes = backend.route(&logits, &self.router, fixed)?;
-        let [mut gate, up] = pass.project_routed(x, &routes, [&self.gate, &self.up])?;
-        backend.swiglu(&mut gate, &up, self.limit)?;
-        let [slots] = pass.project_routed(&gate, &routes, [&self.down])?;
+        let hidden =
+            self.activation.apply(backend, pass.project_routed(x, &routes, [&self.gate, &self.up])?)?;
+        let [slots] = pass.project_routed(&hidden, &routes, [&self.down])?;
         Ok(backend.join_slots(&slots, &routes)?)
+    }
+}
+
+/// `x + layer(norm(x))`.
+pub struct Normed<B: Backend, L> {
+    pub norm: Normalization<B>,
+    pub layer: L,
+}
+
+impl<B: Backend> Stage<B> for Normed<B, Attention<B>> {
+    fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
+        self.layer.state(backend, planned)
+    }
+
+    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
+        let normed = self.norm.apply(pass.backend, &x)?;
+        self.layer.add_to(x, pass, &normed, states)
+    }
+}
+
+impl<B: Backend> Stage<B> for Normed<B, FeedForward<B>> {
+    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
+        let normed = self.norm.apply(pass.backend, &x)?;
+        self.layer.add_to(x, pass, &normed)
     }
 }
 

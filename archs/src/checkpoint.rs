@@ -163,7 +163,7 @@ type Part = (String, Option<(usize, std::ops::Range<usize>)>);
 
 /// transformers can save a layer's experts as two stacks, with gate and up in one.
 fn unfuse(name: &str, shards: &Shards) -> Result<Vec<Part>> {
-    let (stem, projections): (_, &[&str]) = match name.rsplit_once(".experts.") {
+    let (stem, projections): (_, &[&str]) = match name.trim_end_matches(".weight").rsplit_once(".experts.") {
         Some((stem, "gate_up_proj")) => (stem, &["gate", "up"]),
         Some((stem, "down_proj")) => (stem, &["down"]),
         _ => return Ok(vec![(name.to_owned(), None)]),

@@ -45,6 +45,13 @@ impl<'a> Keys<'a> {
         self.positive(key)?.ok_or_else(|| self.missing(key))
     }
 
+    /// Refuses a number that is set to anything but the one that the code implements.
+    pub fn only(self, key: &str, implemented: f32) -> Result<()> {
+        let number = self.positive(key)?.unwrap_or(implemented);
+        ensure!(number == implemented, "{} = {number} is not implemented", self.full(key));
+        Ok(())
+    }
+
     /// A list with at least one item for each layer, or one value for all.
     pub fn per_layer<T: FromValue<'a> + Clone>(self, key: &str, layers: usize) -> Result<Option<Vec<T>>> {
         let Some(Value::Array(_, items)) = self.metadata.value(&self.full(key)) else {

@@ -4,13 +4,17 @@
 mod blocks;
 mod checkpoint;
 mod config;
+mod experts;
+mod fused;
 mod keys;
 mod loader;
+mod multimodal;
 mod pass;
 mod registry;
 mod rope;
 mod state;
 mod table;
+mod transposition;
 
 pub use checkpoint::Checkpoint;
 pub use denforge_kernels::Batch;
@@ -24,9 +28,11 @@ registry::architectures! {
     cohere2moe::Cohere2Moe,
     deepseek4::DeepSeek4,
     mamba2::Mamba2,
+    qwen35::Qwen35,
 }
 
 mod cohere2moe;
 mod deepseek4;
 mod llama;
 mod mamba2;
+mod qwen35;

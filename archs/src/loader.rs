@@ -1,9 +1,9 @@
 //! Loads a stage's layers by the stems of their GGUF names.
 
 use denforge_formats::{Context, Result, Source};
-use denforge_kernels::{Backend, Norm};
+use denforge_kernels::{Backend, HeadShape, Norm};
 
-use crate::blocks::{FeedForward, Linear, Mixture, Normalization, Stack};
+use crate::blocks::{Activation, Attention, FeedForward, Linear, Mixture, Normalization, Stack};
 
 pub struct Loader<'a, B> {
     pub backend: &'a B,
@@ -36,8 +36,9 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     pub fn biased_linear(&self, stem: &str, biased: bool) -> Result<Linear<B>> {
-        let name = self.name(stem);
-        let weight = self.backend.matrix(self.source.tensor(&name)?).within(&name)?;
+        let (name, tensor) = (self.name(stem), self.source.tensor(&self.name(stem))?);
+        // ggml does not record leading dimensions of one, so a single row may come as a vector.
+        let weight = self.backend.matrix(tensor.slice(0..tensor.rows())).within(&name)?;
         Ok(Linear { name, weight, bias: biased.then(|| self.vector(&format!("{stem}.bias"))).transpose()? })
     }
 
@@ -57,10 +58,43 @@ impl<'a, B: Backend> Loader<'a, B> {
         })
     }
 
+    /// Normalises `runs` runs of a row one by one, all with the same weight.
+    pub fn repeated_norm(&self, stem: &str, runs: usize, epsilon: f32) -> Result<Normalization<B>> {
+        let values = self.values(&format!("{stem}.weight"))?;
+        Ok(Normalization {
+            norm: Norm { width: values.len(), epsilon, centred: false },
+            weight: self.backend.upload(&values.repeat(runs), runs * values.len())?,
+        })
+    }
+
+    /// With none of the options. `biased` has the stems of the layers with a bias.
+    pub fn attention(&self, heads: HeadShape, biased: &[&str]) -> Result<Attention<B>> {
+        let stems = ["attn_q", "attn_k", "attn_v", "attn_output"];
+        let [q, k, v, output] = stems.map(|stem| self.biased_linear(stem, biased.contains(&stem)));
+        Ok(Attention {
+            q: q?,
+            k: k?,
+            v: v?,
+            output: output?,
+            heads,
+            rope: None,
+            window: None,
+            norms: None,
+            gated: false,
+        })
+    }
+
+    pub fn head_norms(&self, heads: HeadShape, epsilon: f32) -> Result<[Normalization<B>; 2]> {
+        Ok([
+            self.repeated_norm("attn_q_norm", heads.heads, epsilon)?,
+            self.repeated_norm("attn_k_norm", heads.kv_heads, epsilon)?,
+        ])
+    }
+
     /// `ffn_{gate,up,down}{suffix}`.
     pub fn feed_forward(&self, suffix: &str, limit: f32) -> Result<FeedForward<B>> {
         let [gate, up, down] = ["gate", "up", "down"].map(|part| self.linear(&format!("ffn_{part}{suffix}")));
-        Ok(FeedForward { gate: gate?, up: up?, down: down?, limit })
+        Ok(FeedForward { gate: gate?, up: up?, down: down?, activation: Activation::Swiglu { limit } })
     }
 
     pub fn mixture(&self, router: denforge_kernels::Router<B::Buf>, limit: f32) -> Result<Mixture<B>> {
@@ -76,7 +110,7 @@ impl<'a, B: Backend> Loader<'a, B> {
             gate: stack("gate")?,
             up: stack("up")?,
             down: stack("down")?,
-            limit,
+            activation: Activation::Swiglu { limit },
         })
     }
 }

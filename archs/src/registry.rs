@@ -47,15 +47,27 @@ pub(crate) fn stage_names(layers: usize, parts: &[&str]) -> Vec<String> {
     ["token_embd".to_owned()].into_iter().chain(blocks).chain(["output".to_owned()]).collect()
 }
 
+/// The block that a stage belongs to, where each has two, and whether it is the block's first.
+pub(crate) fn half_block(stage: usize, layers: usize) -> Option<(usize, bool)> {
+    let half = stage.checked_sub(1).filter(|&half| half < 2 * layers)?;
+    Some((half / 2, half.is_multiple_of(2)))
+}
+
 /// The half of an architecture that cannot be behind `dyn`.
 pub(crate) trait Build: Arch + Sized {
     const GGUF_NAME: &str;
+    /// What llama.cpp calls its models with experts, where that differs.
+    const SPARSE_GGUF_NAME: &str = Self::GGUF_NAME;
     /// Its `architectures` and `model_type` values in config.json.
     const CONFIG_NAMES: &[&str];
 
     /// Whether a config that has none of those names is this architecture's all the same.
     fn claims_unnamed(_config: Config) -> bool {
         false
+    }
+    fn claims(config: Config) -> bool {
+        matches!(config.architecture_name(), Ok(Some(name)) if Self::CONFIG_NAMES.contains(&name))
+            || Self::claims_unnamed(config)
     }
     /// The table's spelling of a checkpoint's tensor name.
     fn respell(name: &str) -> String {
@@ -81,13 +93,15 @@ macro_rules! architectures {
 
         impl Architecture {
             /// The values of `general.architecture` that can be run.
-            pub const GGUF_NAMES: &[&str] = &[$($module::$name::GGUF_NAME),*];
+            pub fn gguf_names() -> std::collections::BTreeSet<&'static str> {
+                [$($module::$name::GGUF_NAME, $module::$name::SPARSE_GGUF_NAME),*].into()
+            }
 
             /// Refuses an unknown architecture from the config alone, before any weights are fetched.
             pub fn recognise(config: &serde_json::Value) -> Result<&'static str> {
                 let config = config::Config::new(config);
                 let name = config.architecture_name()?;
-                $(if name.is_some_and(|name| $module::$name::CONFIG_NAMES.contains(&name)) || $module::$name::claims_unnamed(config) {
+                $(if $module::$name::claims(config) {
                     return Ok($module::$name::GGUF_NAME);
                 })*
                 let known = [$($module::$name::CONFIG_NAMES[0]),*].join(", ");
@@ -98,21 +112,22 @@ macro_rules! architectures {
             }
 
             pub fn from_checkpoint(config: &serde_json::Value, shards: Shards) -> Result<(Self, Checkpoint)> {
-                let (name, config) = (Self::recognise(config)?, config::Config::new(config));
+                Self::recognise(config)?;
+                let config = config::Config::new(config);
                 checkpoint::check_storage(config)?;
-                $(if name == $module::$name::GGUF_NAME {
+                $(if $module::$name::claims(config) {
                     let checkpoint = Checkpoint::new(shards, $module::$name::respell)?;
                     return Ok((Self(Variant::$name($module::$name::from_checkpoint(config, &checkpoint)?)), checkpoint));
                 })*
-                unreachable!("recognise returns a registered name")
+                unreachable!("recognise refuses a config that nothing claims")
             }
 
             pub fn from_container(container: &Container) -> Result<Self> {
                 let name: &str = container.metadata.require("general.architecture")?;
-                $(if name == $module::$name::GGUF_NAME {
+                $(if [$module::$name::GGUF_NAME, $module::$name::SPARSE_GGUF_NAME].contains(&name) {
                     return $module::$name::from_container(container).map(Variant::$name).map(Self);
                 })*
-                bail!("the architecture {name} is not supported; use one of {}", Self::GGUF_NAMES.join(", "))
+                bail!("the architecture {name} is not supported; use one of {}", Vec::from_iter(Self::gguf_names()).join(", "))
             }
 
             /// Loads one stage's weights from `source`.

@@ -3,13 +3,14 @@
 use std::f64::consts::TAU;
 
 use denforge_formats::{Context, Metadata, Result, Source, bail, ensure};
-use denforge_kernels::Rope;
+use denforge_kernels::{Pairing, Rope};
 
 use crate::config::Config;
 use crate::keys::Keys;
 
 /// A divisor for each frequency.
 pub const DIVISORS_TENSOR: &str = "rope_freqs.weight";
+const SHARE: &str = "partial_rotary_factor";
 const DEFAULT_BASE: f32 = 10_000.0;
 /// The YaRN ramp that llama.cpp uses, whatever the file says.
 pub const STANDARD_RAMP: Ramp = Ramp { beta_fast: 32.0, beta_slow: 1.0, truncate: true };
@@ -29,7 +30,10 @@ pub struct Ramp {
 }
 
 pub struct RopeConfig {
-    dimensions: usize,
+    head_dim: usize,
+    /// How many of a head's values are rotated.
+    pub dimensions: usize,
+    pairing: Pairing,
     base: f32,
     scaling: Scaling,
     /// Multiplies cosines and sines, on top of YaRN's own correction.
@@ -43,28 +47,71 @@ fn yarn_magnitude(factor: f32, weight: f32) -> f32 {
 }
 
 impl RopeConfig {
-    /// Reads `rope_theta` and `rope_scaling`, or their newer home, `rope_parameters`.
-    pub fn from_config(config: Config, dimensions: usize, context: usize) -> Result<Self> {
-        config.only("partial_rotary_factor", &[1.into()])?;
-        let base = config.positive("rope_theta")?.unwrap_or(DEFAULT_BASE);
-        let mut rope =
-            Self { dimensions, base, scaling: Scaling::None, attention_factor: 1.0, divisors: None };
-        for key in ["rope_scaling", "rope_parameters"] {
-            if let Some(section) = config.section(key)? {
-                rope.read_section(section, context).within(key)?;
-                break;
-            }
+    /// Rotates whole heads in adjacent pairs, with no scaling.
+    pub fn plain(dimensions: usize, base: f32) -> Self {
+        let (pairing, scaling) = (Pairing::Adjacent, Scaling::None);
+        Self {
+            head_dim: dimensions,
+            dimensions,
+            pairing,
+            base,
+            scaling,
+            attention_factor: 1.0,
+            divisors: None,
         }
-        Ok(rope)
     }
 
-    fn read_section(&mut self, section: Config, context: usize) -> Result<()> {
+    /// Pairs the two halves of the rotated values, which start a head of this size.
+    pub fn in_halves(self, head_dim: usize) -> Result<Self> {
+        let rotated = self.dimensions;
+        ensure!(
+            (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
+            "{rotated} of a head's {head_dim} values cannot be rotated in pairs; correct {SHARE} or the head size"
+        );
+        Ok(Self { head_dim, pairing: Pairing::Halves, ..self })
+    }
+
+    /// Reads `rope_theta` and `rope_scaling`, or their newer home, `rope_parameters`.
+    pub fn from_config(config: Config, dimensions: usize, context: usize) -> Result<Self> {
+        config.only(SHARE, &[1.into()])?;
+        let (key, section) = Self::section(config)?;
+        section.only(SHARE, &[1.into()]).within(key)?;
+        Self::read(config, dimensions, context, &[])
+    }
+
+    /// As [`Self::from_config`], for the first `share` of a head [in halves](Self::in_halves), unless the
+    /// config gives another share. The caller answers for `own_keys` of the section.
+    pub fn from_partial_config(
+        config: Config,
+        (head_dim, share): (usize, f64),
+        context: usize,
+        own_keys: &[&str],
+    ) -> Result<Self> {
+        let share = Self::section(config)?.1.number(SHARE)?.or(config.number(SHARE)?).unwrap_or(share);
+        ensure!(share <= 1.0, "{SHARE} is {share}, but must be at most 1; correct it");
+        Self::read(config, (head_dim as f64 * share) as usize, context, own_keys)?.in_halves(head_dim)
+    }
+
+    /// Where the config keeps the scaling, and under which key. It may be empty.
+    pub fn section(config: Config<'_>) -> Result<(&'static str, Config<'_>)> {
+        Ok(match config.section("rope_scaling")? {
+            Some(section) => ("rope_scaling", section),
+            None => ("rope_parameters", config.section("rope_parameters")?.unwrap_or(Config::EMPTY)),
+        })
+    }
+
+    fn read(config: Config, dimensions: usize, context: usize, own_keys: &[&str]) -> Result<Self> {
+        let mut rope = Self::plain(dimensions, config.positive("rope_theta")?.unwrap_or(DEFAULT_BASE));
+        let (key, section) = Self::section(config)?;
+        rope.read_section(section, context, own_keys).within(key).map(|()| rope)
+    }
+
+    fn read_section(&mut self, section: Config, context: usize, own_keys: &[&str]) -> Result<()> {
         const ORIGINAL: &str = "original_max_position_embeddings";
-        let only_keys = |own: &[&str]| {
-            let common = ["rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL];
-            section.only_keys(&[&common, own].concat())
+        let only_keys = |of_type: &[&str]| {
+            let common = ["rope_type", "type", "rope_theta", SHARE, "factor", ORIGINAL];
+            section.only_keys(&[&common, of_type, own_keys].concat())
         };
-        section.only("partial_rotary_factor", &[1.into()])?;
         self.base = section.positive("rope_theta")?.unwrap_or(self.base);
         let original_context = section.size(ORIGINAL)?.unwrap_or(context);
         match section.text("rope_type")?.or(section.text("type")?).unwrap_or("default") {
@@ -157,7 +204,7 @@ impl RopeConfig {
         };
         let base = keys.positive("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
         let attention_factor = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        Ok(Self { dimensions, base, scaling, attention_factor, divisors })
+        Ok(Self { scaling, attention_factor, divisors, ..Self::plain(dimensions, base) })
     }
 
     pub fn write_keys(&self, architecture: &str, metadata: &mut Metadata) {
@@ -210,12 +257,17 @@ impl RopeConfig {
 
     /// Rotates only the last `dimensions` of a head. YaRN, if given, leaves the magnitude alone.
     pub fn trailing(head_dim: usize, dimensions: usize, base: f32, yarn: Option<(f32, usize, Ramp)>) -> Rope {
-        let plain = Self { dimensions, base, scaling: Scaling::None, attention_factor: 1.0, divisors: None };
+        let plain = Self::plain(dimensions, base);
         let divisors =
             yarn.map(|(factor, original_context, ramp)| plain.yarn_divisors(factor, original_context, ramp));
         let frequency =
             |pair| plain.plain_frequency(pair) / divisors.as_ref().map_or(1.0, |divisors| divisors[pair]);
-        Rope { head_dim, frequencies: (0..dimensions / 2).map(frequency).collect(), magnitude: 1.0 }
+        Rope {
+            head_dim,
+            pairing: Pairing::Adjacent,
+            frequencies: (0..dimensions / 2).map(frequency).collect(),
+            magnitude: 1.0,
+        }
     }
 
     pub fn load(&self, source: &dyn Source) -> Result<Rope> {
@@ -231,6 +283,11 @@ impl RopeConfig {
             if self.divisors.is_some() { source.tensor(DIVISORS_TENSOR)?.to_f32() } else { vec![1.0; pairs] };
         let frequencies =
             (0..pairs).map(|pair| self.plain_frequency(pair) / scaled[pair] / stored[pair]).collect();
-        Ok(Rope { head_dim: self.dimensions, frequencies, magnitude: magnitude * self.attention_factor })
+        Ok(Rope {
+            head_dim: self.head_dim,
+            pairing: self.pairing,
+            frequencies,
+            magnitude: magnitude * self.attention_factor,
+        })
     }
 }

@@ -3,6 +3,8 @@
 use denforge_formats::{Context, Encoding, Result, Tensor, TensorInfo, ensure};
 
 use crate::Checkpoint;
+use crate::fused::Fused;
+use crate::transposition::Transposition;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -46,6 +48,8 @@ pub(crate) enum Origin {
     Reshaped(String, Vec<usize>),
     /// `-exp` of a vector.
     NegatedExp(String),
+    /// A norm's weight, stored as its difference from one.
+    PlusOne(String),
     /// Derived from the config.
     Computed(Vec<f32>),
     Zeros,
@@ -58,6 +62,9 @@ pub struct TensorSpec {
     pub shape: Vec<usize>,
     pub role: Role,
     pub(crate) origin: Origin,
+    /// Applied to what `origin` gives.
+    pub(crate) transposition: Option<Transposition>,
+    pub(crate) fused: Option<Fused>,
     /// The first stage that uses it, or [`Self::DRAFT`].
     pub stage: usize,
     /// Whether llama.cpp applies a tensor scale to it.
@@ -78,6 +85,10 @@ impl Table {
         (self.stage, self.prefix, self.source_prefix) = (stage, prefix.to_owned(), source_prefix.to_owned());
     }
 
+    pub fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
     pub fn source(&self, name: &str) -> String {
         format!("{}{name}", self.source_prefix)
     }
@@ -86,12 +97,14 @@ impl Table {
         // llama.cpp skips draft blocks unless asked for them, and then fails on their scales.
         let takes_scale = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head)
             && self.stage != TensorSpec::DRAFT;
-        let (name, index) = (format!("{}{name}", self.prefix), self.specs.len());
+        let (name, index) = (self.name(name), self.specs.len());
         self.specs.push(TensorSpec {
             name,
             shape: shape.to_vec(),
             role,
             origin,
+            transposition: None,
+            fused: None,
             stage: self.stage,
             takes_scale,
         });
@@ -115,8 +128,35 @@ impl Table {
         down.swap(shape.len() - 2, shape.len() - 1);
         self.weight(&format!("ffn_gate{suffix}"), &gate_source, shape, role(groups[0]));
         self.weight(&format!("ffn_up{suffix}"), &up_source, shape, role(groups[0]));
+        if shape.len() == 3 {
+            self.may_fuse(&format!("ffn_gate_up{suffix}"));
+        }
         self.weight(&format!("ffn_down{suffix}"), &down_source, &down, role(groups[1]));
     }
+}
+
+/// The sources for [`Table::feed_forward`], as transformers names them.
+pub(crate) fn projections(stem: &str) -> [String; 3] {
+    ["gate", "up", "down"].map(|part| format!("{stem}.{part}_proj"))
+}
+
+/// The number that follows `prefix` in a tensor's name, and the rest of the name.
+pub(crate) fn layer_of<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
+    let (layer, rest) = name.strip_prefix(prefix)?.split_once('.')?;
+    Some((layer.parse().ok()?, rest))
+}
+
+/// ggml does not record leading dimensions of one.
+fn same_shape(a: &[usize], b: &[usize]) -> bool {
+    a.iter().skip_while(|&&size| size == 1).eq(b.iter().skip_while(|&&size| size == 1))
+}
+
+pub(crate) fn check_shape(name: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+    ensure!(
+        same_shape(found, expected),
+        "{name} has the shape {found:?} where the hyperparameters give {expected:?}"
+    );
+    Ok(())
 }
 
 impl TensorSpec {
@@ -133,18 +173,12 @@ impl TensorSpec {
         if let Role::Grouped { parts, .. } = self.role { parts } else { self.parts() }
     }
 
-    /// ggml does not record leading dimensions of one.
     pub fn has_shape(&self, shape: &[usize]) -> bool {
-        shape.iter().skip_while(|&&size| size == 1).eq(self.shape.iter().skip_while(|&&size| size == 1))
+        same_shape(shape, &self.shape)
     }
 
     pub fn check_shape(&self, found: &[usize]) -> Result<()> {
-        let (name, expected) = (&self.name, &self.shape);
-        ensure!(
-            self.has_shape(found),
-            "{name} has the shape {found:?} where the hyperparameters give {expected:?}"
-        );
-        Ok(())
+        check_shape(&self.name, found, &self.shape)
     }
 
     /// Refuses a table of expert numbers that would index outside the experts.
@@ -158,7 +192,7 @@ impl TensorSpec {
     /// The name and shape of one part in a checkpoint.
     fn source(&self, part: usize) -> Option<(String, &[usize])> {
         match &self.origin {
-            Origin::Copied(source) | Origin::InterleavedHeads { source, .. } => {
+            Origin::Copied(source) | Origin::PlusOne(source) | Origin::InterleavedHeads { source, .. } => {
                 Some((source.clone(), &self.shape))
             }
             Origin::Stacked(pattern) => Some((pattern.replace('*', &part.to_string()), &self.shape[1..])),
@@ -193,8 +227,10 @@ impl TensorSpec {
         }
         let encoding = match self.origin {
             _ if is_lookup => Encoding::I32,
-            Origin::NegatedExp(_) => Encoding::F32,
-            _ => stored.unwrap_or(Encoding::F32),
+            Origin::NegatedExp(_) | Origin::PlusOne(_) => Encoding::F32,
+            _ => stored
+                .filter(|&stored| self.transposition.is_none_or(|transposition| transposition.keeps(stored)))
+                .unwrap_or(Encoding::F32),
         };
         Ok(TensorInfo {
             name: self.name.clone(),
@@ -225,12 +261,17 @@ impl TensorSpec {
     pub fn stored_in(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
         match &self.origin {
             Origin::InterleavedHeads { source, .. } => checkpoint.load(source),
-            _ => self.load_from(checkpoint, part),
+            _ => self.derive_from(checkpoint, part),
         }
     }
 
     /// One part, in GGUF's conventions.
     pub fn load_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
+        let tensor = self.derive_from(checkpoint, part)?;
+        self.transposition.map_or_else(|| Ok(tensor.clone()), |transposition| transposition.apply(&tensor))
+    }
+
+    fn derive_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
         let shape = || self.shape.clone();
         let Some((source, _)) = self.source(part) else {
             return match &self.origin {
@@ -244,15 +285,17 @@ impl TensorSpec {
             let numbers = stored.to_f32().into_iter().flat_map(|number| (number as i32).to_le_bytes());
             return Tensor::new(Encoding::I32, shape(), numbers.collect::<Vec<u8>>());
         }
+        let mapped = |map: fn(f32) -> f32| {
+            Tensor::from_f32(shape(), &stored.to_f32().into_iter().map(map).collect::<Vec<_>>())
+        };
         match self.origin {
             Origin::InterleavedHeads { head_dim, .. } => Ok(stored.reordered(|row| {
                 let within = row % head_dim;
                 row - within + within / 2 + within % 2 * (head_dim / 2)
             })),
             Origin::Reshaped(..) => stored.reshaped(shape()),
-            Origin::NegatedExp(_) => {
-                Tensor::from_f32(shape(), &stored.to_f32().iter().map(|log| -log.exp()).collect::<Vec<_>>())
-            }
+            Origin::NegatedExp(_) => mapped(|log| -log.exp()),
+            Origin::PlusOne(_) => mapped(|difference| 1.0 + difference),
             _ => Ok(stored),
         }
     }

@@ -9,6 +9,12 @@ KERNEL(copy_rows, ELEMENTWISE, const float* x, const int* rows, float* out, int 
     for_own_columns(columns, [&](int column) { out[column] = x[column]; });
 }
 
+KERNEL(copy_columns, ELEMENTWISE, const float* x, float* out, int columns, int x_stride, int out_stride) {
+    wait_for_inputs();
+    x += i64(blockIdx.x) * x_stride, out += i64(blockIdx.x) * out_stride;
+    for_own_columns(columns, [&](int column) { out[column] = x[column]; });
+}
+
 KERNEL(embed, PLAIN, IN_PLACE Weights table, const int* tokens, float* out, int copies) {
     wait_for_inputs();
     const u8* row = table.row(0, min(u32(tokens[blockIdx.x]), u32(table.rows - 1)));
@@ -93,6 +99,31 @@ KERNEL(swiglu, ELEMENTWISE, float* gate, const float* up, int columns, float lim
                                                                   : value < -limit ? -limit
                                                                                    : value);
     });
+}
+
+// `gate_columns` is `columns`, or else one.
+KERNEL(gate, ELEMENTWISE, float* x, const float* gates, int columns, int gate_columns, int is_gelu) {
+    wait_for_inputs();
+    x += i64(blockIdx.x) * columns, gates += i64(blockIdx.x) * gate_columns;
+    for_own_columns(columns, [&](int column) {
+        float opening = gates[min(column, gate_columns - 1)];
+        float cubic = opening + 0.044715f * opening * opening * opening;
+        x[column] *= is_gelu ? opening * sigmoid(1.595769f * cubic) : sigmoid(opening);
+    });
+}
+
+KERNEL(soft_cap, ELEMENTWISE, float* x, int columns, float cap) {
+    wait_for_inputs();
+    x += i64(blockIdx.x) * columns;
+    for_own_columns(columns, [&](int column) { x[column] = cap * tanhf(x[column] / cap); });
+}
+
+KERNEL(rotate_halves, PLAIN, float* x, const int* positions, int heads, IN_PLACE Rope rope) {
+    wait_for_inputs();
+    int index = blockIdx.y * THREADS + threadIdx.x, pair = index % rope.pairs;
+    if (index >= heads * rope.pairs) return;
+    float* first = x + (i64(blockIdx.x) * heads + index / rope.pairs) * rope.head_dim + pair;
+    rope.turn(first[0], first[rope.pairs], pair, positions[blockIdx.x]);
 }
 
 KERNEL(rotate, PLAIN, float* x, const int* positions, int heads, IN_PLACE Rope rope) {

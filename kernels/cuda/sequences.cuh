@@ -35,17 +35,22 @@ struct Run : Sequence {
     }
 };
 
-// Rotates the last `pairs` adjacent pairs of a head.
 struct alignas(8) Rope {
     int head_dim, pairs;
     float magnitude, frequencies[MAX_PAIRS];
 
-    DEVICE void rotate(float* head, int pair, int position) const {
+    DEVICE void turn(float& x, float& y, int pair, int position) const {
         // The angle is an F32 product, as in transformers.
-        float sine, cosine, *both = head + head_dim - 2 * (pairs - pair), first = both[0], second = both[1];
+        float sine, cosine, first = x, second = y;
         sincosf(position * frequencies[pair], &sine, &cosine);
         sine *= magnitude, cosine *= magnitude;
-        both[0] = first * cosine - second * sine;
-        both[1] = first * sine + second * cosine;
+        x = first * cosine - second * sine;
+        y = first * sine + second * cosine;
+    }
+
+    // Rotates one of the last `pairs` adjacent pairs of a head.
+    DEVICE void rotate(float* head, int pair, int position) const {
+        float* both = head + head_dim - 2 * (pairs - pair);
+        turn(both[0], both[1], pair, position);
     }
 };

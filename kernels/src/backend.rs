@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use denforge_formats::{Result, Tensor};
 
 use crate::{
-    Batch, Compressor, Convolution, HeadShape, HyperConnection, Indexer, Norm, Rope, Router, Routes, Scan,
-    SharedAttention, SharedCache,
+    Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer, Norm, Rope, Router,
+    Routes, Scan, SharedAttention, SharedCache,
 };
 
 /// What weights are multiplied with.
@@ -105,6 +106,10 @@ pub trait Backend: Sync + Sized + 'static {
     /// Lengthens `x` to `rows` with zeros.
     fn grow(&self, x: &mut Self::Buf, rows: usize) -> Result<()>;
     fn select_rows(&self, x: &Self::Buf, rows: &[usize]) -> Result<Self::Buf>;
+    /// Cuts each row into runs of `period` values, and keeps the `columns` of each.
+    fn select_columns(&self, x: &Self::Buf, columns: Range<usize>, period: usize) -> Result<Self::Buf>;
+    /// The parts side by side.
+    fn join_columns(&self, parts: &[&Self::Buf]) -> Result<Self::Buf>;
     fn matrix(&self, tensor: Tensor) -> Result<Self::Matrix>;
     fn stack(&self, matrices: Vec<Tensor>) -> Result<Self::Stack>;
     /// Has room for `planned` positions and grows past them. With a window, a position sees only that
@@ -134,6 +139,10 @@ pub trait Backend: Sync + Sized + 'static {
     ) -> Result<()>;
     /// `gate = silu(min(gate, limit)) ⊙ clamp(up, ±limit)`. The limit may be infinite; NaN stays NaN.
     fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, limit: f32) -> Result<()>;
+    /// `x ⊙= gate(gates)`, where a single column of `gates` serves every column of `x`.
+    fn gate(&self, x: &mut Self::Buf, gates: &Self::Buf, gate: Gate) -> Result<()>;
+    /// `x = cap tanh(x / cap)`.
+    fn soft_cap(&self, x: &mut Self::Buf, cap: f32) -> Result<()>;
     fn rope(&self, x: &mut Self::Buf, rope: &Rope, batch: &Batch) -> Result<()>;
     /// Causal attention. Each sequence's keys and values are stored in its cache.
     fn attention(
@@ -174,6 +183,14 @@ pub trait Backend: Sync + Sized + 'static {
         &self,
         inputs: [&Self::Buf; 2],
         scan: &Scan<Self::Buf>,
+        batch: &Batch,
+        states: &mut [&mut Self::Buf],
+    ) -> Result<Self::Buf>;
+    /// Takes rows of `[q | k | v]`, of `α` and of `β`.
+    fn delta_rule(
+        &self,
+        inputs: [&Self::Buf; 3],
+        rule: &DeltaRule<Self::Buf>,
         batch: &Batch,
         states: &mut [&mut Self::Buf],
     ) -> Result<Self::Buf>;

@@ -12,10 +12,20 @@ pub struct Norm {
     pub centred: bool,
 }
 
-/// Rotates the last adjacent pairs of each head by `position * frequency`.
+/// Which values of a head turn together, where `n` pairs do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Neighbours, among the last `2n`.
+    Adjacent,
+    /// `i` and `i + n`, among the first `2n`.
+    Halves,
+}
+
+/// Rotates pairs of each head's values by `position * frequency`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub head_dim: usize,
+    pub pairing: Pairing,
     /// One for each rotated pair.
     pub frequencies: Vec<f32>,
     /// Multiplies both cosine and sine.
@@ -34,6 +44,14 @@ pub struct HeadShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+}
+
+/// What turns a gate into a factor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    Sigmoid,
+    /// In its approximation by tanh.
+    Gelu,
 }
 
 /// How a router's logits become scores.
@@ -91,6 +109,46 @@ pub struct Scan<Buf> {
     pub skip: Buf,
 }
 
+/// The gated delta rule. Value head `h` takes `q` and `k` from the key head `h % key_heads`:
+///
+/// ```text
+/// k = k / √(|k|² + ε);  q = q / √((|q|² + ε) key_dim);  S = exp(softplus(α + step_bias) decay) S
+/// S += sigmoid(β) k (v − Sᵀ k)ᵀ;  y = Sᵀ q
+/// ```
+///
+/// A sequence's state has a row for each value head, which holds `S` as `[key_dim][value_dim]`.
+pub struct DeltaRule<Buf> {
+    pub shape: DeltaShape,
+    pub epsilon: f32,
+    /// These two have one value for each value head.
+    pub step_bias: Buf,
+    pub decay: Buf,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+impl DeltaShape {
+    /// The width of `q`, and of `k`.
+    pub fn keys(self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    pub fn values(self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// The width of `[q | k | v]`.
+    pub fn channels(self) -> usize {
+        2 * self.keys() + self.values()
+    }
+}
+
 /// The streams of a residual with hyper-connections.
 pub const STREAMS: usize = 4;
 /// Weights for reading the streams, for writing to them, and a row-major matrix for mixing them.
@@ -128,6 +186,7 @@ pub struct Compressor<Buf> {
     pub position_bias: Buf,
     pub norm: Buf,
     pub epsilon: f32,
+    /// Of adjacent pairs.
     pub rope: Rope,
 }
 

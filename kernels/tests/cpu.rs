@@ -1,7 +1,7 @@
 //! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
 
 use denforge_formats::{Encoding, Layout, Tensor};
-use denforge_kernels::{Activations, Backend, Batch, Cpu, HeadShape, Isa, Norm, Rope, Routes};
+use denforge_kernels::{Activations, Backend, Batch, Cpu, HeadShape, Isa, Norm, Pairing, Rope, Routes};
 use fastrand::Rng;
 use half::{bf16, f16};
 
@@ -239,7 +239,12 @@ fn rowwise_operations_match_their_definitions() {
     };
     let wide = |values: &[f32], at: usize| f64::from(values[at]);
     let (rope, positions) = (
-        Rope { head_dim: 6, frequencies: vec![1.0, 0.25, 0.0625], magnitude: 1.1 },
+        Rope {
+            head_dim: 6,
+            pairing: Pairing::Adjacent,
+            frequencies: vec![1.0, 0.25, 0.0625],
+            magnitude: 1.1,
+        },
         (0..700).rev().collect::<Vec<u32>>(),
     );
     for (isa, cpu) in each_cpu(Activations::F32) {

@@ -86,8 +86,8 @@ impl Model {
     pub fn from_container(path: &Path, container: Container) -> Result<Self> {
         let model = Self::new(path, Architecture::from_container(&container)?, Storage::File(container));
         for spec in &model.specs {
-            let (name, tensor) = (&spec.name, model.tensor(&spec.name)?);
-            spec.check_shape(tensor.shape())?;
+            spec.check_shape(&model.info(spec)?.shape)?;
+            let (name, tensor) = (&spec.name, model.part(spec, 0)?);
             spec.check_lookup(&tensor)?;
             let encoding = tensor.encoding();
             ensure!(
@@ -139,8 +139,10 @@ impl Model {
 
     /// A file's tensors that the forward pass does not use.
     pub fn extra_tensors(&self) -> impl Iterator<Item = &str> {
-        let names = self.container().into_iter().flat_map(|container| container.tensors.keys());
-        names.map(String::as_str).filter(|name| self.spec(name).is_none())
+        self.container().into_iter().flat_map(|file| {
+            let used: HashSet<&str> = self.specs.iter().map(|spec| spec.name_in_file(file)).collect();
+            file.tensors.keys().map(String::as_str).filter(move |name| !used.contains(name))
+        })
     }
 
     pub fn spec(&self, name: &str) -> Option<&TensorSpec> {
@@ -159,7 +161,7 @@ impl Model {
     pub fn info(&self, spec: &TensorSpec) -> Result<TensorInfo> {
         match &self.storage {
             Storage::Checkpoint { checkpoint, .. } => spec.info_in(checkpoint),
-            Storage::File(container) => Ok(container.tensor(&spec.name)?.info(&spec.name)),
+            Storage::File(container) => spec.info_in_file(container),
         }
     }
 
@@ -169,7 +171,7 @@ impl Model {
             Storage::Checkpoint { checkpoint, .. } => {
                 spec.load_from(checkpoint, index).within(self.path.display())
             }
-            Storage::File(container) => Ok(container.tensor(&spec.name)?.matrix(index)),
+            Storage::File(container) => spec.part_in_file(container, index),
         }
     }
 
@@ -243,7 +245,9 @@ impl Model {
 
     pub fn release(&self, spec: &TensorSpec) {
         match &self.storage {
-            Storage::File(container) => container.tensor(&spec.name).iter().for_each(Tensor::release),
+            Storage::File(container) => {
+                container.tensor(spec.name_in_file(container)).iter().for_each(Tensor::release)
+            }
             Storage::Checkpoint { checkpoint, .. } => {
                 spec.source_names(checkpoint)
                     .iter()
@@ -261,6 +265,7 @@ impl Model {
 impl Source for Model {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         match (&self.storage, self.spec(name)) {
+            (Storage::File(file), Some(spec)) if spec.parts() == 1 => spec.part_in_file(file, 0),
             (Storage::File(container), _) => container.tensor(name),
             (Storage::Checkpoint { checkpoint, .. }, Some(spec)) if spec.parts() == 1 => {
                 spec.load_from(checkpoint, 0)

@@ -35,9 +35,16 @@ def llama(program: str, *arguments: object) -> str:
     return run(ORACLES / "build/bin" / program, *arguments).stdout
 
 
-def llama_convert(checkpoint: Path, out: Path, kind: str) -> None:
+def llama_convert(checkpoint: Path, out: Path, kind: str, *flags: str, splitter: str | None = None) -> None:
+    """The converter knows splitters by their vocabulary, so one trained here needs its `splitter` named."""
     script = LLAMA_SOURCE / "convert_hf_to_gguf.py"
-    run(sys.executable, script, checkpoint, "--outtype", kind, "--outfile", out)
+    named = (
+        f"import runpy, sys; sys.path[:0] = {[str(LLAMA_SOURCE), str(LLAMA_SOURCE / 'gguf-py')]!r}\n"
+        f"from conversion.base import TextModel; TextModel.get_vocab_base_pre = lambda *_: {splitter!r}\n"
+        f"runpy.run_path({str(script)!r}, run_name='__main__')"
+    )
+    program = ["-c", named] if splitter else [str(script)]
+    run(sys.executable, *program, checkpoint, "--outtype", kind, "--outfile", out, *flags)
 
 
 def llama_nvfp4(source: Path, out: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 Config = dict[str, Any]
 Shape = tuple[int, ...]
@@ -36,7 +36,7 @@ LLAMA: Config = {
 }
 
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 COHERE2MOE: Config = LLAMA | {
     "architectures": ["Cohere2MoeForCausalLM"],
     "model_type": "cohere2_moe",
@@ -66,6 +66,38 @@ MAMBA2: Config = {
     "chunk_size": 32,
     "time_step_limit": [0.0, math.inf],
 }
+QWEN35_ROPE: Config = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_interleaved": True,
+    "mrope_section": [3, 3, 2],
+}
+QWEN35: Config = LLAMA | {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "num_hidden_layers": 4,
+    "layer_types": [LINEAR, LINEAR, LINEAR, FULL],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "mtp_num_hidden_layers": 1,
+    "rope_theta": None,
+    "rope_parameters": QWEN35_ROPE,
+    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+}
+EXPERTS: Config = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+QWEN35MOE: Config = (
+    QWEN35
+    | EXPERTS
+    | {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "model_type": "qwen3_5_moe",
+        "intermediate_size": None,
+        "shared_expert_intermediate_size": 192,
+    }
+)
 
 
 def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
@@ -77,31 +109,51 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
         return noise - 2.5  # memories from a few tokens to about a hundred
     if name.endswith("bias"):
         return 0.3 * noise
-    if len(shape) == 1:
-        return 1 + 0.25 * noise
+    if len(shape) <= 1:
+        is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
+        return 0.25 * noise + (0 if is_added_to_one else 1)
     is_head = "embed" in name or "lm_head" in name
     spread: float = LOGIT_SPREAD / config.get("logit_scale", 1.0) if is_head else 1.0
     return noise * spread / math.sqrt(shape[-1])
 
 
 def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """Ask transformers which tensors the model has, with its fused experts taken apart as in releases."""
-    parsed = AutoConfig.for_model(**copy.deepcopy(config))
+    """Ask transformers which tensors the model has. Releases with towers fuse their experts; others do not."""
+    parsed, has_towers = AutoConfig.for_model(**copy.deepcopy(config)), "text_config" in config
     with torch.device("meta"):
-        state = AutoModelForCausalLM.from_config(parsed).state_dict()
+        state = (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM).from_config(parsed).state_dict()
     if parsed.tie_word_embeddings:
         del state["lm_head.weight"]
     shapes: dict[str, Shape] = {}
     for name, tensor in state.items():
         stem, _, leaf = name.rpartition(".")
-        if stem.endswith(".experts"):
+        if stem.endswith(".experts") and not has_towers:
             parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
             experts, rows, columns = tensor.shape
             for expert in range(experts):
                 shapes |= {f"{stem}.{expert}.{part}.weight": (rows // len(parts), columns) for part in parts}
         else:
             shapes[name] = tuple(tensor.shape)
-    return shapes
+    text = parsed.get_text_config()
+    return shapes | (qwen35_draft(text, shapes) if getattr(text, "mtp_num_hidden_layers", 0) else {})
+
+
+def qwen35_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """The multi-token prediction block, which transformers does not model."""
+    width, block = text.hidden_size, f".layers.{text.layer_types.index(FULL)}."
+    draft = {f"mtp.layers.0.{name.partition(block)[2]}": shape for name, shape in shapes.items() if block in name}
+    draft |= {f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return draft | {"mtp.fc.weight": (width, 2 * width)}
+
+
+def nested(config: Config) -> Config:
+    """Where there is a tower, the text model's keys move under text_config."""
+    if "vision_config" not in config:
+        return config
+    keys = {"architectures", "model_type", "vision_config", "audio_config"}
+    text = {key: value for key, value in config.items() if key not in keys}
+    outer = {key: value for key, value in config.items() if key in keys | {"tie_word_embeddings", "dtype"}}
+    return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}}
 
 
 def given(config: Config) -> Config:
@@ -118,7 +170,7 @@ def save(out: Path, config: Config, tensors: dict[str, torch.Tensor], tokenizer:
 
 def make_tiny(out: Path, config: Config, tokenizer: Path, seed: int = 0) -> Path:
     """Write a checkpoint with the files of `tokenizer`."""
-    config = given(config)
+    config = nested(given(config))
     shapes = tensor_shapes(config)
     dtype = getattr(torch, config.setdefault("dtype", "bfloat16"))
     torch.manual_seed(seed)

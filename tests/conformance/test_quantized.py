@@ -1,4 +1,4 @@
-"""NVFP4 files of DeepSeek V4, Cohere2-MoE and Mamba-2, as llama.cpp judges them."""
+"""NVFP4 files of generated checkpoints, as llama.cpp judges them."""
 
 import gguf
 import numpy as np
@@ -6,20 +6,21 @@ import pytest
 
 from conftest import EVALUATION_TEXT, TRAINING_TEXT
 from judges import denforge, llama_kld, llama_store_logits
-from make_tiny import COHERE2MOE, MAMBA2
+from make_tiny import COHERE2MOE, MAMBA2, QWEN35, QWEN35MOE
 
 GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8"]
+BASES = {"cohere2moe": COHERE2MOE | {"num_shared_experts": 1}, "mamba2": MAMBA2, "qwen35": QWEN35, "qwen35moe": QWEN35MOE}
 
 
 @pytest.fixture
 def checkpoint(request, tiny, tiny_dsv4):
     if request.param.startswith("deepseek4"):
         return tiny_dsv4(request.param.partition("_")[2])[0]
-    return tiny(base={"cohere2moe": COHERE2MOE | {"num_shared_experts": 1}, "mamba2": MAMBA2}[request.param])
+    return tiny(base=BASES[request.param])
 
 
 @pytest.mark.parametrize(
-    "checkpoint", ["deepseek4_native", "deepseek4_base", "cohere2moe", "mamba2"], indirect=True
+    "checkpoint", ["deepseek4_native", "deepseek4_base", *BASES], indirect=True
 )
 def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path):
     f32, best, fast, stored = (tmp_path / name for name in ("f32.gguf", "best.gguf", "fast.gguf", "logits"))

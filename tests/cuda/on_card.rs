@@ -66,7 +66,8 @@ fn each_architecture_gives_the_logits_of_the_cpu() {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn each_architecture_quantizes_verifies_and_runs() {
-    for (architecture, file) in ARCHITECTURES.into_iter().zip(["a.den", "a.gguf", "a.gguf", "a.den"]) {
+    let files = ["a.den", "a.gguf", "a.gguf", "a.den"].into_iter().cycle();
+    for (architecture, file) in ARCHITECTURES.into_iter().zip(files) {
         let scratch = with_texts(architecture);
         let quantize =
             |file| format!("quantize tiny -o {file} --calib calibration --calib-tokens 256 {GATE}");

@@ -5,7 +5,7 @@ use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::fixture::{QUICK, Scratch};
-use crate::models::{ARCHITECTURES, assert_same_logits, tokens};
+use crate::models::{ARCHITECTURES, assert_same_logits, text_config, tokens};
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", tokens(1, 290).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
@@ -60,6 +60,12 @@ fn the_summary_says_which_experts_fell_back_and_that_nvfp4_is_larger_than_mxfp4(
 }
 
 #[test]
+fn the_plan_names_the_rule_that_leaves_a_tower_out() {
+    let plan = Scratch::of("qwen35").run("quantize tiny -o a.gguf --dry-run", 0);
+    plan.says(&["model.visual.patch_embed.proj.weight: the vision tower is not part of the text model"]);
+}
+
+#[test]
 fn options_that_are_not_implemented_or_make_no_sense_are_named() {
     for (architecture, key, value, message) in [
         ("deepseek4", "hc_mult", json!(2), "hc_mult"),
@@ -81,9 +87,21 @@ fn options_that_are_not_implemented_or_make_no_sense_are_named() {
         ("mamba2", "ssm_cfg", json!({ "norm_before_gate": true }), "norm_before_gate"),
         ("mamba2", "time_step_limit", json!([0.0, 0.1]), "llama.cpp would silently ignore"),
         ("mamba2", "time_step_limit", json!([0.0, "NaN"]), "time_step_limit"),
+        ("qwen35", "attn_output_gate", json!(false), "attn_output_gate"),
+        ("qwen35", "linear_num_key_heads", json!(3), "3 key heads"),
+        ("qwen35", "partial_rotary_factor", json!(0.1), "3 of a head's 32"),
+        ("qwen35", "rope_parameters", json!({ "mrope_section": [3, "x"] }), "mrope_section"),
+        (
+            "qwen35",
+            "rope_parameters",
+            json!({ "type": "yarn", "factor": 2, "beta_fast": 8 }),
+            "default betas",
+        ),
+        ("qwen35moe", "mlp_only_layers", json!([0]), "mlp_only_layers"),
+        ("qwen35moe", "norm_topk_prob", json!(false), "norm_topk_prob"),
     ] {
         let scratch = Scratch::of(architecture);
-        scratch.edit_json("tiny/config.json", |config| config[key] = value);
+        scratch.edit_json("tiny/config.json", |config| text_config(config)[key] = value);
         scratch.run("quantize tiny -o a.gguf", 2).says(&["tiny", message]);
         assert_eq!(scratch.files(), ["tiny"]);
     }
@@ -95,7 +113,7 @@ fn no_value_of_any_config_key_causes_a_panic() {
         let scratch = Scratch::of(architecture);
         scratch.write("ids", [7, 0, 0, 0].repeat(9));
         let original: serde_json::Value = serde_json::from_slice(&scratch.read("tiny/config.json")).unwrap();
-        for key in original.as_object().unwrap().keys() {
+        for key in text_config(&mut original.clone()).as_object().unwrap().keys() {
             for value in [
                 json!(null),
                 json!(0),
@@ -107,7 +125,7 @@ fn no_value_of_any_config_key_causes_a_panic() {
                 json!([]),
             ] {
                 let mut config = original.clone();
-                config[key] = value.clone();
+                text_config(&mut config)[key] = value.clone();
                 scratch.write("tiny/config.json", config.to_string());
                 let output = scratch.command("logits tiny --tokens ids -o out.f32").output().unwrap();
                 assert!(

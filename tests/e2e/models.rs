@@ -1,4 +1,4 @@
-//! Small random checkpoints of DeepSeek V4, Cohere2-MoE and Mamba-2, in the released layouts.
+//! Small random checkpoints of the architectures other than Llama, in the released layouts.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 4] = ["llama", "deepseek4", "cohere2moe", "mamba2"];
+pub const ARCHITECTURES: [&str; 6] = ["llama", "deepseek4", "cohere2moe", "mamba2", "qwen35", "qwen35moe"];
 const WIDTH: usize = 128;
 const EXPERTS: usize = 6;
 
@@ -137,22 +137,14 @@ impl Builder {
         for layer in 0..3 {
             self.prefix = format!("model.layers.{layer}.");
             self.weight("input_layernorm", &[WIDTH]);
-            for (part, shape) in
-                [("q", [192, WIDTH]), ("k", [96, WIDTH]), ("v", [96, WIDTH]), ("o", [WIDTH, 192])]
-            {
-                self.weight(&format!("self_attn.{part}_proj"), &shape);
-            }
+            self.attention(&[("q", 192), ("k", 96), ("v", 96)], 192);
             let mut networks = vec!["mlp".to_owned()];
             if layer > 0 {
                 self.weight("mlp.gate", &[EXPERTS, WIDTH]);
                 networks = (0..EXPERTS).map(|expert| format!("mlp.experts.{expert}")).collect();
                 networks.push("mlp.shared_experts".to_owned());
             }
-            for network in networks {
-                for (part, shape) in [("gate", [64, WIDTH]), ("up", [64, WIDTH]), ("down", [WIDTH, 64])] {
-                    self.weight(&format!("{network}.{part}_proj"), &shape);
-                }
-            }
+            networks.iter().for_each(|network| self.network(network, 64));
         }
         json!({
             "architectures": ["Cohere2MoeForCausalLM"], "hidden_size": WIDTH, "num_hidden_layers": 3,
@@ -188,6 +180,82 @@ impl Builder {
             "state_size": 20, "n_groups": 2,
         })
     }
+
+    fn network(&mut self, stem: &str, hidden: usize) {
+        for (part, shape) in [("gate", [hidden, WIDTH]), ("up", [hidden, WIDTH]), ("down", [WIDTH, hidden])] {
+            self.weight(&format!("{stem}.{part}_proj"), &shape);
+        }
+    }
+
+    fn fused_experts(&mut self, stem: &str) {
+        self.around(&format!("{stem}.gate_up_proj"), &[EXPERTS, 2 * 64, WIDTH], 0.0, 0.09);
+        self.around(&format!("{stem}.down_proj"), &[EXPERTS, WIDTH, 64], 0.0, 0.12);
+    }
+
+    /// Each is given by its rows, and the output by its columns.
+    fn attention(&mut self, inputs: &[(&str, usize)], output: usize) {
+        inputs
+            .iter()
+            .for_each(|&(part, rows)| self.weight(&format!("self_attn.{part}_proj"), &[rows, WIDTH]));
+        self.weight("self_attn.o_proj", &[WIDTH, output]);
+    }
+
+    /// Qwen3.5 stores a norm as its difference from one.
+    fn offsets(&mut self, stems: &[&str], width: usize) {
+        stems.iter().for_each(|stem| self.around(&format!("{stem}.weight"), &[width], 0.0, 0.2));
+    }
+
+    fn qwen35(&mut self, is_sparse: bool) -> Value {
+        self.around("model.language_model.embed_tokens.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
+        self.offsets(&["model.language_model.norm"], WIDTH);
+        self.weight("lm_head", &[VOCABULARY, WIDTH]);
+        self.weight("model.visual.patch_embed.proj", &[4, 3, 2, 2, 2]);
+        for layer in 0..2 {
+            self.prefix = format!("model.language_model.layers.{layer}.");
+            self.offsets(&["input_layernorm", "post_attention_layernorm"], WIDTH);
+            if layer == 0 {
+                for (part, rows) in [("qkv", 2 * 40 + 80), ("z", 80), ("a", 4), ("b", 4)] {
+                    self.weight(&format!("linear_attn.in_proj_{part}"), &[rows, WIDTH]);
+                }
+                self.weight("linear_attn.conv1d", &[2 * 40 + 80, 1, 4]);
+                self.around("linear_attn.dt_bias", &[4], -2.0, 0.5);
+                self.around("linear_attn.A_log", &[4], 0.0, 0.5);
+                self.weight("linear_attn.norm", &[20]);
+                self.weight("linear_attn.out_proj", &[WIDTH, 80]);
+            } else {
+                self.attention(&[("q", 2 * 128), ("k", 64), ("v", 64)], 128);
+                self.offsets(&["self_attn.q_norm", "self_attn.k_norm"], 32);
+            }
+            self.network(if is_sparse { "mlp.shared_expert" } else { "mlp" }, 192);
+            if is_sparse {
+                self.weight("mlp.gate", &[EXPERTS, WIDTH]);
+                self.weight("mlp.shared_expert_gate", &[1, WIDTH]);
+                self.fused_experts("mlp.experts");
+            }
+        }
+        let mut text = json!({
+            "hidden_size": WIDTH, "num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+            "linear_key_head_dim": 20, "linear_value_head_dim": 20, "linear_conv_kernel_dim": 4,
+            "partial_rotary_factor": 0.5, "rope_parameters": { "mrope_section": [3, 3, 2] },
+        });
+        text[if is_sparse { "shared_expert_intermediate_size" } else { "intermediate_size" }] = json!(192);
+        if is_sparse {
+            add_experts(&mut text, "num_experts_per_tok");
+        }
+        json!({ "model_type": if is_sparse { "qwen3_5_moe" } else { "qwen3_5" }, "text_config": text })
+    }
+}
+
+fn add_experts(config: &mut Value, used_key: &str) {
+    for (key, size) in [("num_experts", EXPERTS), (used_key, 2), ("moe_intermediate_size", 64)] {
+        config[key] = json!(size);
+    }
+}
+
+/// The part of a config that describes the text model.
+pub fn text_config(config: &mut Value) -> &mut Value {
+    if config.get("text_config").is_some() { &mut config["text_config"] } else { config }
 }
 
 impl Scratch {
@@ -199,9 +267,10 @@ impl Scratch {
             "deepseek4" => builder.deepseek4(),
             "cohere2moe" => builder.cohere2moe(),
             "mamba2" => builder.mamba2(),
+            "qwen35" | "qwen35moe" => builder.qwen35(architecture == "qwen35moe"),
             _ => return scratch,
         };
-        config["vocab_size"] = json!(VOCABULARY);
+        text_config(&mut config)["vocab_size"] = json!(VOCABULARY);
         scratch.write("tiny/config.json", config.to_string());
         let views = builder
             .tensors

@@ -31,13 +31,9 @@ pub fn stage<B: Backend>(
     };
     let (sliding, dense) = (model.sliding[layer], layer < model.dense_layers);
     let attention = Attention {
-        q: load.linear("attn_q")?,
-        k: load.linear("attn_k")?,
-        v: load.linear("attn_v")?,
-        output: load.linear("attn_output")?,
-        heads: model.heads,
         rope: (sliding || (dense && model.dense_rope)).then(|| model.rope.load(source)).transpose()?,
         window: sliding.then_some(model.window),
+        ..load.attention(model.heads, &[])?
     };
     let branch = if dense {
         Branch::Dense(load.feed_forward("", f32::INFINITY)?)

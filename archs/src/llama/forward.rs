@@ -4,9 +4,9 @@ use denforge_formats::{Result, Source};
 use denforge_kernels::Backend;
 
 use super::Llama;
-use crate::blocks::{Attention, Embedding, FeedForward, Head, Normalization};
+use crate::Stage;
+use crate::blocks::{Activation, Attention, Embedding, FeedForward, Head, Normed};
 use crate::loader::Loader;
-use crate::{Flow, Pass, Stage, State};
 
 pub fn stage<B: Backend>(
     llama: &Llama,
@@ -29,6 +29,8 @@ pub fn stage<B: Backend>(
                 heads: llama.heads,
                 rope: Some(llama.rope.load(source)?),
                 window: None,
+                norms: None,
+                gated: false,
             },
         }),
         Some(_) => Box::new(Normed {
@@ -37,7 +39,7 @@ pub fn stage<B: Backend>(
                 gate: linear("ffn_gate")?,
                 up: linear("ffn_up")?,
                 down: linear("ffn_down")?,
-                limit: f32::INFINITY,
+                activation: Activation::Swiglu { limit: f32::INFINITY },
             },
         }),
         None => Box::new(Head {
@@ -46,28 +48,4 @@ pub fn stage<B: Backend>(
             scale: 1.0,
         }),
     })
-}
-
-/// `x + layer(norm(x))`.
-struct Normed<B: Backend, L> {
-    norm: Normalization<B>,
-    layer: L,
-}
-
-impl<B: Backend> Stage<B> for Normed<B, Attention<B>> {
-    fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
-        self.layer.state(backend, planned)
-    }
-
-    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let normed = self.norm.apply(pass.backend, &x)?;
-        self.layer.add_to(x, pass, &normed, states)
-    }
-}
-
-impl<B: Backend> Stage<B> for Normed<B, FeedForward<B>> {
-    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let normed = self.norm.apply(pass.backend, &x)?;
-        self.layer.add_to(x, pass, &normed)
-    }
 }

@@ -25,6 +25,13 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// The approximation by tanh, as `(1 + tanh u) / 2` is `sigmoid(2u)`.
+#[inline(always)]
+pub(crate) fn gelu(x: f32) -> f32 {
+    const TWICE_ROOT_OF_TWO_OVER_PI: f32 = 1.595_769;
+    x * sigmoid(TWICE_ROOT_OF_TWO_OVER_PI * (x + 0.044_715 * x * x * x))
+}
+
 /// Not vectorised: it runs once for each head or expert.
 pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }

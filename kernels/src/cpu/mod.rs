@@ -5,6 +5,7 @@
 mod attention;
 mod buffer;
 mod compressor;
+mod delta;
 mod divergence;
 mod heads;
 pub mod indexer;
@@ -21,13 +22,14 @@ mod streams;
 mod tile;
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use denforge_formats::{Result, Tensor, ensure};
 
 use crate::{
-    Activations, Backend, Batch, Compressor, Convolution, Divergence, HeadShape, HyperConnection, Indexer,
-    Norm, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
+    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
+    HyperConnection, Indexer, Norm, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
 };
 pub use attention::KvCache;
 pub use buffer::Buffer;
@@ -97,6 +99,14 @@ impl Backend for Cpu {
         let mut out = Buffer::new(rows.len(), x.columns());
         out.for_each_row(self.isa, |index, row| row.copy_from_slice(x.row(rows[index])));
         Ok(out)
+    }
+
+    fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
+        Ok(rowwise::select_columns(self.isa, x, columns, period))
+    }
+
+    fn join_columns(&self, parts: &[&Buffer]) -> Result<Buffer> {
+        Ok(rowwise::join_columns(self.isa, parts))
     }
 
     fn matrix(&self, tensor: Tensor) -> Result<Tensor> {
@@ -173,6 +183,16 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn gate(&self, x: &mut Buffer, gates: &Buffer, gate: Gate) -> Result<()> {
+        rowwise::gate(self.isa, x, gates, gate);
+        Ok(())
+    }
+
+    fn soft_cap(&self, x: &mut Buffer, cap: f32) -> Result<()> {
+        rowwise::soft_cap(self.isa, x, cap);
+        Ok(())
+    }
+
     fn rope(&self, x: &mut Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
         self.rotations.rotate(self.isa, x, rope, &batch.positions);
         Ok(())
@@ -237,6 +257,16 @@ impl Backend for Cpu {
         states: &mut [&mut Buffer],
     ) -> Result<Buffer> {
         Ok(ssm::scan(self.isa, inputs, scan, batch, states))
+    }
+
+    fn delta_rule(
+        &self,
+        inputs: [&Buffer; 3],
+        rule: &DeltaRule<Buffer>,
+        batch: &Batch,
+        states: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        Ok(delta::advance(self.isa, inputs, rule, batch, states))
     }
 
     fn stream_weights(&self, logits: &mut Buffer, connection: &HyperConnection<Buffer>) -> Result<()> {

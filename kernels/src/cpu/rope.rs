@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Buffer, Isa};
-use crate::Rope;
+use crate::{Pairing, Rope};
 
 impl Rope {
     /// Cosine and sine of each pair. The angle is an F32 product, as in transformers.
@@ -20,6 +20,14 @@ pub fn rotate_head(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 
     let first = head.len() - 2 * turns.len();
     for (pair, [cos, sin]) in head[first..].as_chunks_mut::<2>().0.iter_mut().zip(turns) {
         *pair = [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
+    }
+}
+
+#[inline(always)]
+fn rotate_halves(head: &mut [f32], turns: &[[f32; 2]]) {
+    let (firsts, seconds) = head.split_at_mut(turns.len());
+    for ((first, second), [cos, sin]) in firsts.iter_mut().zip(seconds).zip(turns) {
+        (*first, *second) = (*first * cos - *second * sin, *first * sin + *second * cos);
     }
 }
 
@@ -59,8 +67,12 @@ impl Tables {
             isa,
             #[inline(always)]
             |index, row| {
+                let turns: &[[f32; 2]] = cast_slice(table.turns.row(index));
                 for head in row.chunks_exact_mut(rope.head_dim) {
-                    rotate_head(head, cast_slice(table.turns.row(index)).iter().copied());
+                    match rope.pairing {
+                        Pairing::Adjacent => rotate_head(head, turns.iter().copied()),
+                        Pairing::Halves => rotate_halves(head, turns),
+                    }
                 }
             },
         );

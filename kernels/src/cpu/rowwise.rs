@@ -1,7 +1,9 @@
 //! Operations that treat each row on its own.
 
+use std::ops::Range;
+
 use super::{Buffer, Isa, lanes};
-use crate::Norm;
+use crate::{Gate, Norm};
 
 #[inline(always)]
 pub fn normalise(values: &[f32], weight: Option<&[f32]>, norm: Norm, out: &mut [f32]) {
@@ -76,4 +78,67 @@ pub fn swiglu(isa: Isa, gate: &mut Buffer, up: &Buffer, limit: f32) {
             }
         },
     );
+}
+
+pub fn gate(isa: Isa, x: &mut Buffer, gates: &Buffer, gate: Gate) {
+    assert!(gates.rows() == x.rows() && (gates.columns() == 1 || gates.columns() == x.columns()));
+    x.for_each_row(
+        isa,
+        #[inline(always)]
+        |index, row| match gate {
+            Gate::Sigmoid => multiply(row, gates.row(index), lanes::sigmoid),
+            Gate::Gelu => multiply(row, gates.row(index), lanes::gelu),
+        },
+    );
+}
+
+#[inline(always)]
+fn multiply(row: &mut [f32], gates: &[f32], factor_of: impl Fn(f32) -> f32) {
+    if let &[gate] = gates {
+        let factor = factor_of(gate);
+        for value in row {
+            *value *= factor;
+        }
+    } else {
+        for (value, &gate) in row.iter_mut().zip(gates) {
+            *value *= factor_of(gate);
+        }
+    }
+}
+
+pub fn soft_cap(isa: Isa, x: &mut Buffer, cap: f32) {
+    x.for_each_row(
+        isa,
+        #[inline(always)]
+        |_, row| {
+            for value in row {
+                let growth = lanes::exp(*value * (2.0 / cap));
+                *value = cap * ((growth - 1.0) / (growth + 1.0));
+            }
+        },
+    );
+}
+
+pub fn select_columns(isa: Isa, x: &Buffer, columns: Range<usize>, period: usize) -> Buffer {
+    assert!(x.columns().is_multiple_of(period));
+    let mut out = Buffer::new(x.rows(), x.columns() / period * columns.len());
+    out.for_each_row(isa, |index, row| {
+        for (kept, run) in row.chunks_exact_mut(columns.len()).zip(x.row(index).chunks_exact(period)) {
+            kept.copy_from_slice(&run[columns.clone()]);
+        }
+    });
+    out
+}
+
+pub fn join_columns(isa: Isa, parts: &[&Buffer]) -> Buffer {
+    assert!(parts.iter().all(|part| part.rows() == parts[0].rows()));
+    let mut out = Buffer::new(parts[0].rows(), parts.iter().map(|part| part.columns()).sum());
+    out.for_each_row(isa, |index, row| {
+        let mut first = 0;
+        for part in parts {
+            row[first..][..part.columns()].copy_from_slice(part.row(index));
+            first += part.columns();
+        }
+    });
+    out
 }

@@ -19,14 +19,16 @@ mod transfer;
 mod weights;
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use denforge_formats::{Error, Result, Tensor};
 
 use crate::{
-    Activations, Backend, Batch, Compressor, Convolution, Divergence, HeadShape, HyperConnection, Indexer,
-    Norm, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache,
+    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
+    HyperConnection, Indexer, Norm, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention,
+    SharedCache,
 };
 use attention::KvCache;
 use driver::Card;
@@ -179,6 +181,25 @@ impl Backend for Cuda {
         self.gather(x, rows)
     }
 
+    fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
+        assert!(x.columns.is_multiple_of(period) && columns.end <= period);
+        let (runs, width) = (x.columns / period, columns.len());
+        let out = self.buffer(x.rows, runs * width)?;
+        self.copy_columns((x.rows * runs, width), (x.at(columns.start), period), (out.address, width))?;
+        Ok(out)
+    }
+
+    fn join_columns(&self, parts: &[&Buffer]) -> Result<Buffer> {
+        let out = self.buffer(parts[0].rows, parts.iter().map(|part| part.columns).sum())?;
+        let mut first = 0;
+        for part in parts {
+            assert_eq!(part.rows, out.rows);
+            self.copy_columns(self.shape(part), (part.address, part.columns), (out.at(first), out.columns))?;
+            first += part.columns;
+        }
+        Ok(out)
+    }
+
     fn matrix(&self, tensor: Tensor) -> Result<Weights> {
         self.upload_weights(&[tensor])
     }
@@ -237,6 +258,19 @@ impl Backend for Cuda {
     fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
         assert_eq!(gate.len(), up.len());
         self.elementwise("swiglu", self.shape(gate), &[gate, up, &gate.columns, &limit])
+    }
+
+    fn gate(&self, x: &mut Buffer, gates: &Buffer, gate: Gate) -> Result<()> {
+        assert!(gates.rows == x.rows && (gates.columns == 1 || gates.columns == x.columns));
+        self.elementwise(
+            "gate",
+            self.shape(x),
+            &[x, gates, &x.columns, &gates.columns, &(gate == Gate::Gelu)],
+        )
+    }
+
+    fn soft_cap(&self, x: &mut Buffer, cap: f32) -> Result<()> {
+        self.elementwise("soft_cap", self.shape(x), &[x, &x.columns, &cap])
     }
 
     fn rope(&self, x: &mut Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
@@ -300,6 +334,16 @@ impl Backend for Cuda {
         states: &mut [&mut Buffer],
     ) -> Result<Buffer> {
         self.scanned(inputs, scan, batch, states)
+    }
+
+    fn delta_rule(
+        &self,
+        inputs: [&Buffer; 3],
+        rule: &DeltaRule<Buffer>,
+        batch: &Batch,
+        states: &mut [&mut Buffer],
+    ) -> Result<Buffer> {
+        self.follow_delta_rule(inputs, rule, batch, states)
     }
 
     fn stream_weights(&self, logits: &mut Buffer, connection: &HyperConnection<Buffer>) -> Result<()> {

@@ -49,9 +49,10 @@ macro_rules! modules {
     };
 }
 
-static MODULES: [Module; 12] = modules! {
+static MODULES: [Module; 13] = modules! {
     "activations": Overlapping "compute_90",
     "attention": Overlapping "compute_90",
+    "delta": Overlapping "compute_90",
     "divergence": Overlapping "compute_90",
     "entries": Overlapping "compute_90",
     "gemm_f32": Overlapping "compute_90",

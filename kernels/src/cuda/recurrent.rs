@@ -1,10 +1,13 @@
-//! Launches for Mamba-2's convolution and scan.
+//! Launches for the convolution, Mamba-2's scan and the gated delta rule.
 
 use denforge_formats::Result;
 
 use super::launch::Fields;
 use super::{Buffer, Cuda};
-use crate::{Batch, Convolution, Scan};
+use crate::{Batch, Convolution, DeltaRule, DeltaShape, Scan};
+
+/// `MAX_KEY_DIM` in delta.cu.
+const MAX_KEY_DIM: usize = 128;
 
 impl Cuda {
     pub(super) fn convolved(
@@ -58,6 +61,33 @@ impl Cuda {
         ]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
             self.launch(&kernel, [heads, head_dim.div_ceil(kernel.rows), group.count], &[&scan, &group])?;
+        }
+        Ok(out)
+    }
+
+    pub(super) fn follow_delta_rule(
+        &self,
+        [mixed, alpha, beta]: [&Buffer; 3],
+        rule: &DeltaRule<Buffer>,
+        batch: &Batch,
+        states: &[&mut Buffer],
+    ) -> Result<Buffer> {
+        let shape @ DeltaShape { key_heads, value_heads, key_dim, value_dim } = rule.shape;
+        self.check_limit("a delta-net key size", key_dim, MAX_KEY_DIM)?;
+        assert_eq!(
+            [mixed.columns, alpha.columns, beta.columns],
+            [shape.channels(), value_heads, value_heads]
+        );
+        assert!(states.iter().all(|state| state.len() == shape.values() * key_dim));
+        let (out, kernel) = (self.buffer(mixed.rows, shape.values())?, self.kernel("delta_rule")?);
+        let sizes = [key_heads, value_heads, key_dim, value_dim];
+        let rule = Fields(&[mixed, alpha, beta, &rule.step_bias, &rule.decay, &out, &sizes, &rule.epsilon]);
+        for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
+            self.launch(
+                &kernel,
+                [value_heads, value_dim.div_ceil(kernel.rows), group.count],
+                &[&rule, &group],
+            )?;
         }
         Ok(out)
     }

@@ -4,7 +4,7 @@ use denforge_formats::Result;
 
 use super::launch::{Argument, Arguments};
 use super::{Buffer, Cuda};
-use crate::{Batch, Divergence, Gating, Norm, Rope, Router, Routes};
+use crate::{Batch, Divergence, Gating, Norm, Pairing, Rope, Router, Routes};
 
 /// `MAX_PAIRS` in sequences.cuh.
 const MAX_PAIRS: usize = 256;
@@ -14,7 +14,7 @@ pub struct Rotation<'a>(&'a Rope);
 
 impl Argument for Rotation<'_> {
     fn push(&self, arguments: &mut Arguments) {
-        let (Rope { head_dim, frequencies, magnitude }, mut padded) = (self.0, [0.0; MAX_PAIRS]);
+        let (Rope { head_dim, frequencies, magnitude, .. }, mut padded) = (self.0, [0.0; MAX_PAIRS]);
         padded[..frequencies.len()].copy_from_slice(frequencies);
         arguments.structure(&[head_dim, &frequencies.len(), magnitude, &padded]);
     }
@@ -29,6 +29,16 @@ impl Cuda {
     pub(super) fn copy_rows(&self, x: &Buffer, first: usize, count: usize, out: &Buffer) -> Result<()> {
         assert!(first + count <= x.rows && count <= out.rows && x.columns == out.columns);
         self.elementwise("copy_rows", (count, x.columns), &[&x.at(first * x.columns), &None, out, &x.columns])
+    }
+
+    /// Copies a rectangle. Each side is the address of its corner, and the distance between its rows.
+    pub(super) fn copy_columns(
+        &self,
+        size: (usize, usize),
+        from: (u64, usize),
+        to: (u64, usize),
+    ) -> Result<()> {
+        self.elementwise("copy_columns", size, &[&from.0, &to.0, &size.1, &from.1, &to.1])
     }
 
     pub(super) fn gather(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
@@ -63,7 +73,8 @@ impl Cuda {
 
     pub(super) fn rotate(&self, x: &Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
         assert!(x.rows == batch.positions.len() && x.columns.is_multiple_of(rope.head_dim));
-        let (kernel, heads) = (self.kernel("rotate")?, x.columns / rope.head_dim);
+        let kernel = self.kernel(if rope.pairing == Pairing::Halves { "rotate_halves" } else { "rotate" })?;
+        let heads = x.columns / rope.head_dim;
         let grid = [x.rows, (heads * rope.frequencies.len()).div_ceil(kernel.threads), 1];
         self.launch(&kernel, grid, &[x, &self.send_batch(batch)?.positions, &heads, &self.rotation(rope)?])
     }

@@ -159,7 +159,7 @@ fn open_file(path: &Path, must_run: bool, progress: &dyn Progress) -> Result<(Ve
 /// Limits of denforge, as opposed to faults of the file.
 fn why_not_runnable(container: &Container) -> Option<String> {
     let architecture = container.metadata.get::<&str>("general.architecture").ok().flatten();
-    if let Some(name) = architecture.filter(|name| !Architecture::GGUF_NAMES.contains(name)) {
+    if let Some(name) = architecture.filter(|name| !Architecture::gguf_names().contains(name)) {
         return Some(format!("denforge cannot run the architecture {name}"));
     }
     let undecodable = container.tensors.values().find(|tensor| !tensor.encoding().is_decodable());

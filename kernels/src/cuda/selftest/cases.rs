@@ -3,7 +3,7 @@
 use denforge_formats::{Encoding, Layout};
 
 use super::operations::{Matrices, Operation, Steps, TOP_K};
-use crate::{Activations, Gating, HeadShape, STREAM_WEIGHTS, STREAMS};
+use crate::{Activations, DeltaShape, Gating, HeadShape, Pairing, STREAM_WEIGHTS, STREAMS};
 
 const ENCODINGS: [(Encoding, &str); 9] = [
     (Encoding::F32, "f32"),
@@ -87,6 +87,10 @@ fn ragged_products() -> Vec<(String, Operation)> {
     all
 }
 
+fn delta_rule([key_heads, value_heads, key_dim, value_dim]: [usize; 4], steps: Steps) -> Operation {
+    Operation::DeltaRule { shape: DeltaShape { key_heads, value_heads, key_dim, value_dim }, steps }
+}
+
 pub fn ragged() -> Vec<Case> {
     use Operation::*;
     const MIXED: Steps = (0, &[&[70, 1, 37], &[1, 1, 1], &[3, 66, 2], &[1, 1, 1]]);
@@ -116,7 +120,12 @@ pub fn ragged() -> Vec<Case> {
         ("add", Add([3, 1031])),
         ("scale", Scale([3, 1031])),
         ("swiglu", Swiglu([3, 1031])),
-        ("rope", Rope { size: [5, 30 * 22], head_dim: 22, pairs: 9 }),
+        ("sigmoid gate", Gate([3, 1031], crate::Gate::Sigmoid)),
+        ("gelu gate", Gate([3, 1031], crate::Gate::Gelu)),
+        ("soft cap", SoftCap([3, 1031])),
+        ("columns", Columns([3, 1031])),
+        ("rope", Rope { size: [5, 30 * 22], head_dim: 22, pairs: 9, pairing: Pairing::Adjacent }),
+        ("rope, halves", Rope { size: [5, 30 * 22], head_dim: 22, pairs: 9, pairing: Pairing::Halves }),
         ("route by softmax", route(Gating::Softmax, false, false)),
         ("route by sigmoid", route(Gating::Sigmoid, false, false)),
         ("route with a bias", route(Gating::SqrtSoftplus, true, false)),
@@ -137,6 +146,8 @@ pub fn ragged() -> Vec<Case> {
         ("convolution", Convolve { channels: 45, steps: MIXED }),
         ("scan", Scan { heads: 4, head_dim: 35, groups: 2, state_size: 19, steps: MIXED }),
         ("scan, large state", Scan { heads: 1, head_dim: 5, groups: 1, state_size: 131, steps: MANY }),
+        ("delta rule", delta_rule([2, 4, 19, 35], MIXED)),
+        ("delta rule, large state", delta_rule([1, 1, 128, 83], MANY)),
         ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, steps: MIXED }),
         ("compressor, overlapping", Compress { head_dim: 300, ratio: 4, overlaps: true, steps: MIXED }),
         ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, steps: MIXED }),
@@ -153,7 +164,7 @@ pub fn ragged() -> Vec<Case> {
         .collect()
 }
 
-/// The sizes are those of an 8B Llama, a 2.7B Mamba-2 and DeepSeek V4 Flash, for one token or one piece of a prompt.
+/// The sizes are those of an 8B Llama, a 2.7B Mamba-2, a 9B Qwen3.5 and DeepSeek V4 Flash, for one token or one piece of a prompt.
 pub fn timed(with_fp4: bool) -> Vec<Case> {
     use {Activations::*, Matrices::*, Operation::*, Work::*};
     const TOKENS: usize = 512;
@@ -195,7 +206,8 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("add", Add(size), passes(5)),
         ("scale", Scale(size), passes(2)),
         ("swiglu", Swiglu(size), passes(3)),
-        ("rope", Rope { size, head_dim: 128, pairs: 64 }, passes(2)),
+        ("gelu gate", Gate(size, crate::Gate::Gelu), passes(5)),
+        ("rope", Rope { size, head_dim: 128, pairs: 64, pairing: Pairing::Adjacent }, passes(2)),
         (
             "route",
             Route { size: [rows, 256], gating: Gating::SqrtSoftplus, biased: true, fixed: false },
@@ -216,6 +228,8 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("convolution", Convolve { channels: 5376, steps: PROMPT }, Bytes(8 * TOKENS * 5376)),
         ("scan, prefill", scan(PROMPT), Flops(5 * TOKENS * 80 * 64 * 128)),
         ("scan, decode", scan((0, &[&[1]])), Bytes(8 * 80 * 64 * 128)),
+        ("delta rule, prefill", delta_rule([16, 32, 128, 128], PROMPT), Flops(7 * TOKENS * 32 * 128 * 128)),
+        ("delta rule, decode", delta_rule([16, 32, 128, 128], (0, &[&[1]])), Bytes(8 * 32 * 128 * 128)),
         (
             "compressor",
             Compress { head_dim: 512, ratio: 4, overlaps: true, steps: PROMPT },

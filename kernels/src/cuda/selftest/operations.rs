@@ -5,8 +5,8 @@ use denforge_formats::{Encoding, Result};
 use super::inputs::{Inputs, batches, rope};
 use super::{with_memory, with_weights};
 use crate::{
-    Activations, Backend, Batch, Gating, HeadShape, HyperConnection, Norm, Router, Routes, STREAM_WEIGHTS,
-    STREAMS,
+    Activations, Backend, Batch, DeltaShape, Gate, Gating, HeadShape, HyperConnection, Norm, Pairing, Rope,
+    Router, Routes, STREAM_WEIGHTS, STREAMS,
 };
 
 /// Sequences that start at a position, and their lengths in each batch.
@@ -49,10 +49,14 @@ pub enum Operation {
     Add([usize; 2]),
     Scale([usize; 2]),
     Swiglu([usize; 2]),
+    Gate([usize; 2], Gate),
+    SoftCap([usize; 2]),
+    Columns([usize; 2]),
     Rope {
         size: [usize; 2],
         head_dim: usize,
         pairs: usize,
+        pairing: Pairing,
     },
     Route {
         size: [usize; 2],
@@ -86,6 +90,10 @@ pub enum Operation {
         head_dim: usize,
         groups: usize,
         state_size: usize,
+        steps: Steps,
+    },
+    DeltaRule {
+        shape: DeltaShape,
         steps: Steps,
     },
     Compress {
@@ -137,6 +145,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
         | Operation::SharedAttention { steps, .. }
         | Operation::Convolve { steps, .. }
         | Operation::Scan { steps, .. }
+        | Operation::DeltaRule { steps, .. }
         | Operation::Compress { steps, .. }
         | Operation::Index { steps, .. } => {
             with_memory::prepare(operation, inputs, batches(steps.0, steps.1))
@@ -184,9 +193,29 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
                 backend.swiglu(&mut gate, &up, 2.0).and_then(|()| results.keep(&gate))
             }))
         }
-        Operation::Rope { size: [rows, columns], head_dim, pairs } => {
+        Operation::Gate([rows, columns], gate) => {
+            let (mut x, gates, column) =
+                (inputs.values(rows, columns)?, inputs.values(rows, columns)?, inputs.values(rows, 1)?);
+            Ok(Box::new(move |results| {
+                backend.gate(&mut x, &gates, gate)?;
+                backend.gate(&mut x, &column, Gate::Sigmoid)?;
+                results.keep(&x)
+            }))
+        }
+        Operation::SoftCap([rows, columns]) => {
+            let mut x = inputs.values(rows, columns)?;
+            Ok(Box::new(move |results| backend.soft_cap(&mut x, 1.5).and_then(|()| results.keep(&x))))
+        }
+        Operation::Columns([rows, period]) => {
+            let x = inputs.values(rows, 3 * period)?;
+            Ok(Box::new(move |results| {
+                let kept = backend.select_columns(&x, 2..period - 1, period)?;
+                results.keep(&backend.join_columns(&[&kept, &x, &kept])?)
+            }))
+        }
+        Operation::Rope { size: [rows, columns], head_dim, pairs, pairing } => {
             let (mut x, rope, mut batch) =
-                (inputs.values(rows, columns)?, rope(head_dim, pairs), Batch::default());
+                (inputs.values(rows, columns)?, Rope { pairing, ..rope(head_dim, pairs) }, Batch::default());
             batch.push(&vec![0; rows], 200_000);
             Ok(Box::new(move |results| backend.rope(&mut x, &rope, &batch).and_then(|()| results.keep(&x))))
         }

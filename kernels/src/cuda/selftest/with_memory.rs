@@ -4,7 +4,9 @@ use denforge_formats::Result;
 
 use super::inputs::{Inputs, rope};
 use super::operations::{Job, Operation};
-use crate::{Backend, Batch, Compressor, Convolution, Indexer, Scan, SharedAttention, SharedCache, padded};
+use crate::{
+    Backend, Batch, Compressor, Convolution, DeltaRule, Indexer, Scan, SharedAttention, SharedCache, padded,
+};
 
 const TAPS: usize = 4;
 const INDEXER_RATIO: usize = 4;
@@ -122,6 +124,19 @@ pub fn prepare<'a, B: Backend>(
                 let states = &mut Vec::from_iter(&mut states);
                 steps.iter().try_for_each(|(batch, x)| {
                     results.keep(&backend.scan([&x[0], &x[1]], &scan, batch, states)?)
+                })
+            })
+        }
+        Operation::DeltaRule { shape, .. } => {
+            let (heads, step_bias) = (shape.value_heads, inputs.values(1, shape.value_heads)?);
+            let decay = inputs.shaped(1, heads, |value| -0.01 - 0.1 * value.abs())?;
+            let rule = DeltaRule { shape, epsilon: 0.1, step_bias, decay };
+            let mut states = each(&mut inputs, &|_| backend.zeros(heads, shape.key_dim * shape.value_dim))?;
+            let steps = rows(&mut inputs, &[shape.channels(), heads, heads])?;
+            Box::new(move |results| {
+                let states = &mut Vec::from_iter(&mut states);
+                steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.delta_rule([&x[0], &x[1], &x[2]], &rule, batch, states)?)
                 })
             })
         }

@@ -15,6 +15,12 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
     let ids_in =
         |name: &str, json: &Value, key: &str| token_ids(json, key, rows).within(folder.join(name).display());
 
+    // A release that also takes images has a config for its text model, with ids of its own.
+    let configured = |key: &str| -> Result<Vec<u32>> {
+        Ok([ids_in("config.json", config, key)?, ids_in("config.json", &config["text_config"], key)?]
+            .concat())
+    };
+
     for (role, key) in
         [("bos", keys::BOS), ("eos", keys::EOS), ("unk", keys::UNKNOWN), ("pad", keys::PADDING)]
     {
@@ -22,7 +28,7 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
             let token = &file[format!("{role}_token")];
             draft.id_of(token.as_str().or(token["content"].as_str())?)
         });
-        let id = named.or(ids_in("config.json", config, &format!("{role}_token_id"))?.first().copied());
+        let id = named.or(configured(&format!("{role}_token_id"))?.first().copied());
         if let (Some(id), None) = (id, draft.metadata.value(key)) {
             draft.metadata.set(key, id);
         }
@@ -42,11 +48,8 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
     draft.metadata.set(keys::CLEAN_SPACES, settings["clean_up_tokenization_spaces"] == true);
 
     let mut stops: Vec<u32> = draft.metadata.get(keys::EOS)?.into_iter().collect();
-    for id in [
-        ids_in("config.json", config, "eos_token_id")?,
-        ids_in("generation_config.json", &generation, "eos_token_id")?,
-    ]
-    .concat()
+    for id in
+        [configured("eos_token_id")?, ids_in("generation_config.json", &generation, "eos_token_id")?].concat()
     {
         if !stops.contains(&id) {
             stops.push(id);
