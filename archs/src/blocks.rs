@@ -191,6 +191,14 @@ impl<B: Backend> Stage<B> for Normed<B, FeedForward<B>> {
     }
 }
 
+impl<B: Backend> Stage<B> for Normed<B, Mixture<B>> {
+    fn forward(&self, pass: &mut Pass<B>, mut x: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
+        let update = self.layer.apply(pass, &self.norm.apply(pass.backend, &x)?)?;
+        pass.backend.add(&mut x, &update, 1.0)?;
+        Ok(x)
+    }
+}
+
 pub struct Embedding<B: Backend> {
     pub table: Linear<B>,
     /// The residual's streams, each of which starts as the embedding.

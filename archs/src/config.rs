@@ -10,6 +10,9 @@ pub const MAX_HEAD_DIM: usize = 4096;
 pub const MAX_EXPERTS: usize = 4096;
 const MAX_LAYERS: usize = 4096;
 
+/// The values of `layer_types`, and whether each has a window.
+pub const SLIDING_KINDS: [(&str, bool); 2] = [("sliding_attention", true), ("full_attention", false)];
+
 /// A JSON object in which `null` means absent.
 #[derive(Clone, Copy)]
 pub struct Config<'a>(&'a Value);
@@ -67,6 +70,15 @@ impl<'a> Config<'a> {
         })
     }
 
+    /// Whether the key is there at all, even as `null`.
+    pub fn mentions(self, key: &str) -> bool {
+        self.0.get(key).is_some()
+    }
+
+    pub fn keys(self) -> impl Iterator<Item = &'a str> {
+        self.0.as_object().into_iter().flat_map(|object| object.keys()).map(String::as_str)
+    }
+
     pub fn list(self, key: &str) -> Result<Option<&'a [Value]>> {
         self.read(key, "a list", |value| value.as_array().map(Vec::as_slice))
     }
@@ -122,8 +134,7 @@ impl<'a> Config<'a> {
 
     /// Refuses every key but these.
     pub fn only_keys(self, known: &[&str]) -> Result<()> {
-        let mut keys = self.0.as_object().into_iter().flat_map(|object| object.keys());
-        keys.try_for_each(|key| if known.contains(&key.as_str()) { Ok(()) } else { self.only(key, &[]) })
+        self.keys().try_for_each(|key| if known.contains(&key) { Ok(()) } else { self.only(key, &[]) })
     }
 
     pub fn architecture_name(self) -> Result<Option<&'a str>> {

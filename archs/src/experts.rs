@@ -34,6 +34,7 @@ impl Experts {
     }
 
     pub fn from_keys(keys: Keys) -> Result<Self> {
+        keys.only("expert_weights_scale", 1.0)?;
         Self::new(
             keys.required_size("expert_count")?,
             keys.required_size("expert_used_count")?,

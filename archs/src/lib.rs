@@ -28,11 +28,21 @@ registry::architectures! {
     cohere2moe::Cohere2Moe,
     deepseek4::DeepSeek4,
     mamba2::Mamba2,
+    mistral::Mistral,
+    qwen2::Qwen2,
+    qwen3::Qwen3,
+    qwen3moe::Qwen3Moe,
     qwen35::Qwen35,
+    gemma4::Gemma4,
 }
 
 mod cohere2moe;
 mod deepseek4;
+mod gemma4;
 mod llama;
 mod mamba2;
+mod mistral;
+mod qwen2;
+mod qwen3;
 mod qwen35;
+mod qwen3moe;

@@ -33,8 +33,8 @@ pub struct RopeConfig {
     head_dim: usize,
     /// How many of a head's values are rotated.
     pub dimensions: usize,
-    pairing: Pairing,
-    base: f32,
+    pub pairing: Pairing,
+    pub base: f32,
     scaling: Scaling,
     /// Multiplies cosines and sines, on top of YaRN's own correction.
     attention_factor: f32,

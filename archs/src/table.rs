@@ -65,6 +65,8 @@ pub struct TensorSpec {
     /// Applied to what `origin` gives.
     pub(crate) transposition: Option<Transposition>,
     pub(crate) fused: Option<Fused>,
+    /// A checkpoint's vector with a factor for each expert, which joins that expert's tensor scale.
+    pub(crate) factors: Option<String>,
     /// The first stage that uses it, or [`Self::DRAFT`].
     pub stage: usize,
     /// Whether llama.cpp applies a tensor scale to it.
@@ -105,6 +107,7 @@ impl Table {
             origin,
             transposition: None,
             fused: None,
+            factors: None,
             stage: self.stage,
             takes_scale,
         });
@@ -205,7 +208,8 @@ impl TensorSpec {
     /// Every tensor of the checkpoint that goes into it.
     pub fn source_names(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let weights = (0..self.parts()).filter_map(|part| self.source(part)).map(|(name, _)| name);
-        weights.flat_map(|name| checkpoint.scale_names(&name).into_iter().chain([name])).collect()
+        let names = weights.flat_map(|name| checkpoint.scale_names(&name).into_iter().chain([name]));
+        names.chain(self.factors.clone()).collect()
     }
 
     /// Checks the checkpoint's headers, and gives the type in which it holds the tensor.
@@ -232,11 +236,17 @@ impl TensorSpec {
                 .filter(|&stored| self.transposition.is_none_or(|transposition| transposition.keeps(stored)))
                 .unwrap_or(Encoding::F32),
         };
+        if let Some(TensorInfo { name, encoding, shape, .. }) =
+            self.factors.as_ref().map(|name| checkpoint.info(name)).transpose()?
+        {
+            ensure!(encoding.is_float(), "{name} cannot be of the type {encoding}");
+            check_shape(&name, &shape, &[self.parts()])?;
+        }
         Ok(TensorInfo {
             name: self.name.clone(),
             encoding,
             shape: self.shape.clone(),
-            scaled: matches!(encoding, Encoding::Nvfp4(_)),
+            scaled: matches!(encoding, Encoding::Nvfp4(_)) || self.factors.is_some(),
         })
     }
 
@@ -267,7 +277,13 @@ impl TensorSpec {
 
     /// One part, in GGUF's conventions.
     pub fn load_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
-        let tensor = self.derive_from(checkpoint, part)?;
+        let mut tensor = self.derive_from(checkpoint, part)?;
+        if let Some(factors) = &self.factors {
+            let scale = tensor.scale_of_row(0) * checkpoint.load(factors)?.to_f32()[part];
+            let name = checkpoint.stored_name(factors);
+            ensure!(scale.is_normal(), "{name} gives expert {part} the scale {scale}; get an intact copy");
+            tensor = tensor.with_scales(vec![scale])?;
+        }
         self.transposition.map_or_else(|| Ok(tensor.clone()), |transposition| transposition.apply(&tensor))
     }
 

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, GemmaTokenizer
 
 from judges import LLAMA_SOURCE, ROOT, denforge, download, llama
 from make_dsv4 import DEEPSEEK4, make_dsv4
@@ -89,6 +89,35 @@ def small_tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gemma4_tokenizer(tmp_path_factory):
+    """Saved by transformers' own class. As in the release, line breaks join only each other."""
+    trained, folder = Tokenizer(models.BPE()), tmp_path_factory.mktemp("gemma4_tokenizer")
+    lines, words = (
+        pre_tokenizers.Split(Regex("\n+"), "isolated"),
+        pre_tokenizers.Metaspace(prepend_scheme="never"),
+    )
+    trained.pre_tokenizer = pre_tokenizers.Sequence([lines, words])
+    marks = ["<|turn>", "<turn|>", "<|channel>"]
+    reserved = [
+        "<pad>",
+        "<eos>",
+        "<bos>",
+        "<unk>",
+        "<mask>",
+        *marks,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+    ]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=reserved, limit_alphabet=150, show_progress=False
+    )
+    trained.train_from_iterator([TRAINING_TEXT.read_text(), EVALUATION_TEXT.read_text()], trainer)
+    model = json.loads(trained.to_str())["model"]
+    merges = [tuple(merge) for merge in model["merges"]]
+    GemmaTokenizer(model["vocab"], merges, extra_special_tokens=marks).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def known_tokenizer(smol, tmp_path_factory):
     """One that llama.cpp's converter recognises. It has 49,152 tokens."""
     folder = tmp_path_factory.mktemp("known_tokenizer")
@@ -124,17 +153,21 @@ def assert_close(expected, found):
     assert all(error < TOLERANCE for error in errors.values()), errors
 
 
-def check_everywhere(checkpoint, logits, folder, expected=None):
+def logits_everywhere(checkpoint, logits, folder):
     gguf, den = folder / "ours.gguf", folder / "ours.den"
     denforge("convert", checkpoint, "-o", gguf, "--type", "f32")
     denforge("convert", checkpoint, "-o", den)
-    found = {
+    return {
         "checkpoint": logits.denforge(checkpoint),
         "gguf": logits.denforge(gguf),
         "den": logits.denforge(den),
         "den, token by token": logits.denforge(den, "--token-by-token"),
         "llama.cpp": logits.llama(gguf),
     }
+
+
+def check_everywhere(checkpoint, logits, folder, expected=None):
+    found = logits_everywhere(checkpoint, logits, folder)
     assert_close(logits.transformers(checkpoint) if expected is None else expected, found)
 
 

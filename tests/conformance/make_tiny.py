@@ -98,11 +98,81 @@ QWEN35MOE: Config = (
         "shared_expert_intermediate_size": 192,
     }
 )
+MISTRAL: Config = LLAMA | {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "sliding_window": 65536,
+}
+QWEN2: Config = LLAMA | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "head_dim": None,
+    "use_sliding_window": False,
+    "sliding_window": 24,
+    "max_window_layers": 1,
+}
+QWEN3: Config = QWEN2 | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 64}
+QWEN3MOE: Config = (
+    QWEN3
+    | EXPERTS
+    | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
+)
+TOWER: Config = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA4: Config = LLAMA | {
+    "architectures": ["Gemma4ForConditionalGeneration"],
+    "model_type": "gemma4",
+    "num_hidden_layers": 4,
+    "layer_types": [SLIDING, FULL] * 2,
+    "sliding_window": 24,
+    "global_head_dim": 128,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": True,
+    "rope_theta": None,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 2e4},
+        FULL: {"rope_type": "proportional", "rope_theta": 5e5, "partial_rotary_factor": 0.25},
+    },
+    "vision_config": TOWER
+    | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+}
+GEMMA4MOE: Config = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
+# As E2B and E4B: an embedding for each layer, shared keys and values, and sound.
+GEMMA4_SMALL: Config = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, SLIDING, FULL] * 2,
+    "num_global_key_value_heads": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 64,
+    "audio_config": TOWER | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]},
+}
+
+
+def draw_gemma4(name: str, noise: torch.Tensor) -> torch.Tensor | None:
+    if name.endswith("model.norm.weight"):
+        return LOGIT_SPREAD * noise  # mixed signs, or the tied head would only echo the input token
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.4 + 0.1 * noise  # its attention scores are not divided by sqrt(head_dim)
+    if name.endswith("router.scale"):
+        return (1 + 0.25 * noise) * math.sqrt(len(noise))
+    return noise / math.sqrt(noise.shape[-1]) if noise.ndim > 1 else None
 
 
 def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
     """Random values that keep activations near unit size and logits LOGIT_SPREAD wide."""
     noise = torch.randn(shape)
+    if config["model_type"].startswith("gemma4") and (drawn := draw_gemma4(name, noise)) is not None:
+        return drawn
     if name.endswith("A_log"):
         return 0.7 * noise
     if name.endswith("dt_bias"):
@@ -118,10 +188,14 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
 
 
 def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """Ask transformers which tensors the model has. Releases with towers fuse their experts; others do not."""
+    """Ask transformers which tensors the model has. Only releases with towers fuse their experts."""
     parsed, has_towers = AutoConfig.for_model(**copy.deepcopy(config)), "text_config" in config
     with torch.device("meta"):
-        state = (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM).from_config(parsed).state_dict()
+        state = (
+            (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM)
+            .from_config(parsed)
+            .state_dict()
+        )
     if parsed.tie_word_embeddings:
         del state["lm_head.weight"]
     shapes: dict[str, Shape] = {}
@@ -141,8 +215,12 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
 def qwen35_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
     """The multi-token prediction block, which transformers does not model."""
     width, block = text.hidden_size, f".layers.{text.layer_types.index(FULL)}."
-    draft = {f"mtp.layers.0.{name.partition(block)[2]}": shape for name, shape in shapes.items() if block in name}
-    draft |= {f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    draft = {
+        f"mtp.layers.0.{name.partition(block)[2]}": shape for name, shape in shapes.items() if block in name
+    }
+    draft |= {
+        f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
     return draft | {"mtp.fc.weight": (width, 2 * width)}
 
 
@@ -170,6 +248,8 @@ def save(out: Path, config: Config, tensors: dict[str, torch.Tensor], tokenizer:
 
 def make_tiny(out: Path, config: Config, tokenizer: Path, seed: int = 0) -> Path:
     """Write a checkpoint with the files of `tokenizer`."""
+    if config.get("hidden_size_per_layer_input"):
+        config = {"vocab_size_per_layer_input": config["vocab_size"]} | config
     config = nested(given(config))
     shapes = tensor_shapes(config)
     dtype = getattr(torch, config.setdefault("dtype", "bfloat16"))

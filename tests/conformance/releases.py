@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from make_dsv4 import FP4_NAMES, FP8_CONFIG, FP8_NAMES, mtp_shapes, released_shapes
-from make_tiny import FULL, SLIDING, Config, Shape, tensor_shapes
+from make_tiny import FULL, QWEN35_ROPE, SLIDING, Config, Shape, nested, tensor_shapes
 
 Headers = dict[str, tuple[str, Shape]]
 
@@ -96,6 +96,60 @@ CODESTRAL_MAMBA: Config = {
     "time_step_rank": 256,
     "time_step_limit": [0.0, math.inf],
 }
+# The towers have transformers' default sizes.
+QWEN35_9B: Config = {
+    "model_type": "qwen3_5",
+    "vision_config": {},
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": QWEN35_ROPE | {"mrope_section": [11, 11, 10]},
+}
+QWEN35_35B: Config = QWEN35_9B | {
+    "model_type": "qwen3_5_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+GEMMA4_E2B: Config = {
+    "model_type": "gemma4",
+    "vision_config": {},
+    "audio_config": {},
+    "vocab_size": 262144,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "layer_types": ([SLIDING] * 4 + [FULL]) * 7,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_26B: Config = {
+    "model_type": "gemma4",
+    "vision_config": {},
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 
 
 def headers(config: Config) -> Headers:
@@ -135,6 +189,7 @@ def noise(name: str, dtype: str, shape: Shape, random: np.random.Generator) -> b
 def write_release(out: Path, config: Config, filled: bool = False) -> Headers:
     """Shards with no data on the disk, or else `filled` with noise. There is no tokenizer."""
     out.mkdir()
+    config = nested(config)
     (out / "config.json").write_text(json.dumps(config))
     tensors, index, random = headers(config), {}, np.random.default_rng(0)
     names = list(tensors)

@@ -6,10 +6,37 @@ import pytest
 
 from conftest import EVALUATION_TEXT, TRAINING_TEXT
 from judges import denforge, llama_kld, llama_store_logits
-from make_tiny import COHERE2MOE, MAMBA2, QWEN35, QWEN35MOE
+from make_tiny import (
+    COHERE2MOE,
+    FULL,
+    GEMMA4_SMALL,
+    GEMMA4MOE,
+    LINEAR,
+    MAMBA2,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    QWEN3MOE,
+    QWEN35,
+    QWEN35MOE,
+    SLIDING,
+)
 
-GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8"]
-BASES = {"cohere2moe": COHERE2MOE | {"num_shared_experts": 1}, "mamba2": MAMBA2, "qwen35": QWEN35, "qwen35moe": QWEN35MOE}
+# Random weights pass an error on more strongly than trained ones, so some exceed the default limit.
+GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8", "--max-kld", 2]
+HYBRID = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+BASES = {
+    "cohere2moe": COHERE2MOE | {"num_shared_experts": 1},
+    "mamba2": MAMBA2,
+    "qwen35": QWEN35 | HYBRID,
+    "qwen35moe": QWEN35MOE | HYBRID,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3moe": QWEN3MOE | {"num_hidden_layers": 2},
+    "gemma4": GEMMA4_SMALL,
+    "gemma4moe": GEMMA4MOE | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]},
+}
 
 
 @pytest.fixture
@@ -19,9 +46,7 @@ def checkpoint(request, tiny, tiny_dsv4):
     return tiny(base=BASES[request.param])
 
 
-@pytest.mark.parametrize(
-    "checkpoint", ["deepseek4_native", "deepseek4_base", *BASES], indirect=True
-)
+@pytest.mark.parametrize("checkpoint", ["deepseek4_native", "deepseek4_base", *BASES], indirect=True)
 def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path):
     f32, best, fast, stored = (tmp_path / name for name in ("f32.gguf", "best.gguf", "fast.gguf", "logits"))
     denforge("convert", checkpoint, "-o", f32, "--type", "f32")

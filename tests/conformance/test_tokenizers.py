@@ -232,3 +232,58 @@ def test_sentencepiece_from_tokenizer_json(tiny, folder, llama2, style):
         texts, ours_only = TEXTS, edges
     source.save(str(folder / "tokenizer.json"))
     check_ids(tiny(folder, vocab_size=32064), lambda text: source.encode(text).ids, texts, ours_only)
+
+
+def test_gemma4(tiny, gemma4_tokenizer):
+    """Its files add no BOS, but the model needs one, and llama.cpp always adds it."""
+    source = Tokenizer.from_file(str(gemma4_tokenizer / "tokenizer.json"))
+    texts, bos = (
+        [*TEXTS, "  spaced", "<|turn>a <|channel> b<turn|>\n\n\nc", jumble()],
+        source.token_to_id("<bos>"),
+    )
+    file = check_ids(
+        tiny(gemma4_tokenizer), lambda text: [bos, *source.encode(text, add_special_tokens=False).ids], texts
+    )
+    assert denforge("inspect", file)["metadata"]["tokenizer.ggml.model"] == "gemma4"
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "separator", "separator_id", "start"),
+    [
+        ("qwen2", 151936, "<|endoftext|>", 151643, []),
+        ("qwen35", 151936, "<|endoftext|>", 151643, []),
+        ("gemma-4", 262144, "<pad>", 0, [2]),
+    ],
+)
+def test_a_released_vocabulary(tiny, tmp_path, name, rows, separator, separator_id, start):
+    """llama.cpp ships these with some texts, and the ids that the source tokenizers gave for them."""
+    vocabulary, file = LLAMA_SOURCE / f"models/ggml-vocab-{name}.gguf", tmp_path / "ours.gguf"
+    texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = vocabulary.with_suffix(".gguf.out").read_text().split("\n")[: len(texts)]
+    expected = [id for line in lines for id in [*map(int, line.split()), separator_id]]
+    denforge("convert", tiny(vocab_size=rows, hidden_size=8), "-o", file, "--tokenizer", vocabulary)
+    found = denforge("run", file, "-n", 0, "-p", "".join(text + separator for text in texts))["prompt_ids"]
+    assert len(texts) > 40 and found == start + expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen2.5-7B-Instruct",
+        "Qwen-Qwen3-0.6B",
+        "Qwen3.5-4B",
+        "google-gemma-4-31B-it",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+    ],
+)
+def test_a_released_chat_template(tiny, gemma4_tokenizer, name):
+    checkpoint = tiny(gemma4_tokenizer)
+    shutil.copyfile(LLAMA_SOURCE / f"models/templates/{name}.jinja", checkpoint / "chat_template.jinja")
+    source = AutoTokenizer.from_pretrained(checkpoint)
+    expected = source.apply_chat_template(
+        [{"role": "user", "content": " Hi there "}], add_generation_prompt=True
+    )
+    assert (
+        denforge("run", checkpoint, "-n", 0, "--chat", "-p", " Hi there ")["prompt_ids"]
+        == expected["input_ids"]
+    )

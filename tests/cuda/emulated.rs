@@ -48,8 +48,9 @@ fn a_step_is_captured_once_and_only_its_logits_leave_the_card() {
         let output =
             emulator.run(&scratch, "TRACE=1", "logits tiny --tokens ids -o out.f32 --token-by-token", 0);
         let events = ["embed", "capturing", "replaying", "downloading"].map(|event| count(&output, event));
-        // DeepSeek V4 also looks up one layer's experts by token.
-        assert_eq!(events, [if architecture == "deepseek4" { 4 } else { 2 }, 1, 7, 8], "{architecture}");
+        // DeepSeek V4 also looks up one layer's experts by token, and Gemma 4 each layer's input.
+        let tables = if ["deepseek4", "gemma4"].contains(&architecture) { 2 } else { 1 };
+        assert_eq!(events, [2 * tables, 1, 7, 8], "{architecture}");
     }
 }
 

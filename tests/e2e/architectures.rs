@@ -63,6 +63,11 @@ fn the_summary_says_which_experts_fell_back_and_that_nvfp4_is_larger_than_mxfp4(
 fn the_plan_names_the_rule_that_leaves_a_tower_out() {
     let plan = Scratch::of("qwen35").run("quantize tiny -o a.gguf --dry-run", 0);
     plan.says(&["model.visual.patch_embed.proj.weight: the vision tower is not part of the text model"]);
+    let plan = Scratch::of("gemma4").run("quantize tiny -o a.gguf --dry-run", 0);
+    plan.says(&[
+        "model.audio_tower.output_proj.weight: the audio tower",
+        "and 1 more: its layer takes keys and values",
+    ]);
 }
 
 #[test]
@@ -97,6 +102,15 @@ fn options_that_are_not_implemented_or_make_no_sense_are_named() {
             json!({ "type": "yarn", "factor": 2, "beta_fast": 8 }),
             "default betas",
         ),
+        ("qwen2", "use_sliding_window", json!(true), "set max_position_embeddings to 20"),
+        ("qwen3", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("qwen3moe", "decoder_sparse_step", json!(2), "decoder_sparse_step"),
+        ("gemma4", "use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
+        ("gemma4", "num_kv_shared_layers", json!(2), "no layer of their kind"),
+        ("gemma4", "vocab_size_per_layer_input", json!(300), "vocab_size_per_layer_input"),
+        ("gemma4", "per_layer_config", json!({ "1": { "head_dim": 64 } }), "all full-attention layers"),
+        ("gemma4", "per_layer_config", json!({ "7": {} }), "7 is not the number of a layer"),
+        ("gemma4", "rope_parameters", json!({ "full_attention": { "rope_type": "yarn" } }), "yarn"),
         ("qwen35moe", "mlp_only_layers", json!([0]), "mlp_only_layers"),
         ("qwen35moe", "norm_topk_prob", json!(false), "norm_topk_prob"),
     ] {

@@ -8,7 +8,18 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 6] = ["llama", "deepseek4", "cohere2moe", "mamba2", "qwen35", "qwen35moe"];
+pub const ARCHITECTURES: [&str; 10] = [
+    "llama",
+    "deepseek4",
+    "cohere2moe",
+    "mamba2",
+    "qwen35",
+    "qwen35moe",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "gemma4",
+];
 const WIDTH: usize = 128;
 const EXPERTS: usize = 6;
 
@@ -200,6 +211,91 @@ impl Builder {
         self.weight("self_attn.o_proj", &[WIDTH, output]);
     }
 
+    fn norms(&mut self, stems: &[&str], width: usize) {
+        stems.iter().for_each(|stem| self.weight(stem, &[width]));
+    }
+
+    /// Qwen2, Qwen3 or Qwen3-MoE, with one layer.
+    fn qwen(&mut self, model_type: &str) -> Value {
+        self.around("model.embed_tokens.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
+        self.weight("model.norm", &[WIDTH]);
+        self.weight("lm_head", &[VOCABULARY, WIDTH]);
+        self.prefix = "model.layers.0.".to_owned();
+        self.norms(&["input_layernorm", "post_attention_layernorm"], WIDTH);
+        let inputs = [("q", WIDTH), ("k", 64), ("v", 64)];
+        self.attention(&inputs, WIDTH);
+        if model_type == "qwen2" {
+            inputs.iter().for_each(|&(part, rows)| {
+                self.around(&format!("self_attn.{part}_proj.bias"), &[rows], 0.0, 0.3)
+            });
+        } else {
+            self.norms(&["self_attn.q_norm", "self_attn.k_norm"], 32);
+        }
+        let mut config = json!({
+            "model_type": model_type, "hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 192, "use_sliding_window": false,
+            "sliding_window": 20, "max_window_layers": 0,
+        });
+        if model_type == "qwen3_moe" {
+            self.weight("mlp.gate", &[EXPERTS, WIDTH]);
+            (0..EXPERTS).for_each(|expert| self.network(&format!("mlp.experts.{expert}"), 64));
+            add_experts(&mut config, "num_experts_per_tok");
+            config["norm_topk_prob"] = json!(true);
+        } else {
+            self.network("mlp", 192);
+        }
+        config
+    }
+
+    /// Has what the small releases have, and what the large ones do.
+    fn gemma4(&mut self) -> Value {
+        self.weight("model.audio_tower.output_proj", &[4, 4]);
+        self.prefix = "model.language_model.".to_owned();
+        self.weight("embed_tokens", &[VOCABULARY, WIDTH]);
+        // Mixed signs, or the tied head would only echo the input.
+        self.around("norm.weight", &[WIDTH], 0.0, 1.0);
+        self.weight("embed_tokens_per_layer", &[VOCABULARY, 3 * 32]);
+        self.weight("per_layer_model_projection", &[3 * 32, WIDTH]);
+        self.weight("per_layer_projection_norm", &[32]);
+        for (layer, inputs, head_dim) in [
+            (0, &[("q", 64), ("k", 64), ("v", 64)][..], 32),
+            (1, &[("q", 128), ("k", 64)], 64),
+            (2, &[("q", 128), ("k", 64)], 64),
+        ] {
+            self.prefix = format!("model.language_model.layers.{layer}.");
+            self.attention(inputs, 2 * head_dim);
+            // Its scores are not scaled.
+            ["q", "k"].iter().for_each(|part| {
+                self.around(&format!("self_attn.{part}_norm.weight"), &[head_dim], 0.4, 0.1)
+            });
+            self.norms(&["input_layernorm", "post_attention_layernorm", "post_per_layer_input_norm"], WIDTH);
+            for (side, suffix) in [("pre", ""), ("pre", "_2"), ("post", ""), ("post", "_1"), ("post", "_2")] {
+                self.weight(&format!("{side}_feedforward_layernorm{suffix}"), &[WIDTH]);
+            }
+            self.network("mlp", if layer == 2 { 128 } else { 64 });
+            self.weight("router.proj", &[EXPERTS, WIDTH]);
+            self.fused_experts("experts");
+            self.weight("per_layer_input_gate", &[32, WIDTH]);
+            self.weight("per_layer_projection", &[WIDTH, 32]);
+            for (name, length, mean) in [
+                ("router.scale", WIDTH, 11.0),
+                ("router.per_expert_scale", EXPERTS, 1.0),
+                ("layer_scalar", 1, 0.8),
+            ] {
+                self.around(name, &[length], mean, 0.2);
+            }
+        }
+        let mut text = json!({
+            "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 2,
+            "layer_types": ["sliding_attention", "full_attention", "full_attention"], "sliding_window": 20, "head_dim": 32,
+            "global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": true, "num_kv_shared_layers": 1,
+            "hidden_size_per_layer_input": 32, "intermediate_size": 64, "use_double_wide_mlp": true,
+            "enable_moe_block": true, "final_logit_softcapping": 5.0,
+        });
+        add_experts(&mut text, "top_k_experts");
+        json!({ "architectures": ["Gemma4ForConditionalGeneration"], "text_config": text })
+    }
+
     /// Qwen3.5 stores a norm as its difference from one.
     fn offsets(&mut self, stems: &[&str], width: usize) {
         stems.iter().for_each(|stem| self.around(&format!("{stem}.weight"), &[width], 0.0, 0.2));
@@ -268,6 +364,8 @@ impl Scratch {
             "cohere2moe" => builder.cohere2moe(),
             "mamba2" => builder.mamba2(),
             "qwen35" | "qwen35moe" => builder.qwen35(architecture == "qwen35moe"),
+            "qwen2" | "qwen3" | "qwen3moe" => builder.qwen(&architecture.replace("moe", "_moe")),
+            "gemma4" => builder.gemma4(),
             _ => return scratch,
         };
         text_config(&mut config)["vocab_size"] = json!(VOCABULARY);

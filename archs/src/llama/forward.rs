@@ -3,38 +3,34 @@
 use denforge_formats::{Result, Source};
 use denforge_kernels::Backend;
 
-use super::Llama;
+use super::Decoder;
 use crate::Stage;
 use crate::blocks::{Activation, Attention, Embedding, FeedForward, Head, Normed};
 use crate::loader::Loader;
+use crate::registry::half_block;
 
 pub fn stage<B: Backend>(
-    llama: &Llama,
+    model: &Decoder,
     index: usize,
     backend: &B,
     source: &dyn Source,
 ) -> Result<Box<dyn Stage<B>>> {
-    let layer = index.checked_sub(1).map(|half| half / 2).filter(|&layer| layer < llama.layers);
-    let load = Loader::new(backend, source, layer);
-    let linear = |stem| load.biased_linear(stem, llama.biased.contains(&stem));
-    Ok(match layer {
-        None if index == 0 => Box::new(Embedding { table: linear("token_embd")?, copies: 1 }),
-        Some(_) if index % 2 == 1 => Box::new(Normed {
-            norm: load.rms_norm("attn_norm", llama.epsilon)?,
+    let place = half_block(index, model.layers());
+    let load = Loader::new(backend, source, place.map(|(layer, _)| layer));
+    let linear = |stem| load.biased_linear(stem, model.biased.contains(&stem));
+    Ok(match (place, model.experts) {
+        (None, _) if index == 0 => Box::new(Embedding { table: linear("token_embd")?, copies: 1 }),
+        (Some((layer, true)), _) => Box::new(Normed {
+            norm: load.rms_norm("attn_norm", model.epsilon)?,
             layer: Attention {
-                q: linear("attn_q")?,
-                k: linear("attn_k")?,
-                v: linear("attn_v")?,
-                output: linear("attn_output")?,
-                heads: llama.heads,
-                rope: Some(llama.rope.load(source)?),
-                window: None,
-                norms: None,
-                gated: false,
+                rope: Some(model.rope.load(source)?),
+                window: model.windows[layer],
+                norms: model.head_norms.then(|| load.head_norms(model.heads, model.epsilon)).transpose()?,
+                ..load.attention(model.heads, &model.biased)?
             },
         }),
-        Some(_) => Box::new(Normed {
-            norm: load.rms_norm("ffn_norm", llama.epsilon)?,
+        (Some(_), None) => Box::new(Normed {
+            norm: load.rms_norm("ffn_norm", model.epsilon)?,
             layer: FeedForward {
                 gate: linear("ffn_gate")?,
                 up: linear("ffn_up")?,
@@ -42,9 +38,13 @@ pub fn stage<B: Backend>(
                 activation: Activation::Swiglu { limit: f32::INFINITY },
             },
         }),
-        None => Box::new(Head {
-            norm: load.rms_norm("output_norm", llama.epsilon)?,
-            output: linear(if llama.tied { "token_embd" } else { "output" })?,
+        (Some(_), Some(experts)) => Box::new(Normed {
+            norm: load.rms_norm("ffn_norm", model.epsilon)?,
+            layer: load.mixture(experts.router(), f32::INFINITY)?,
+        }),
+        (None, _) => Box::new(Head {
+            norm: load.rms_norm("output_norm", model.epsilon)?,
+            output: linear(if model.tied { "token_embd" } else { "output" })?,
             scale: 1.0,
         }),
     })

@@ -37,7 +37,6 @@ pub fn from_container(container: &Container) -> Result<Qwen35> {
     let drafts = keys.size("nextn_predict_layers")?.unwrap_or(0);
     let layers = layer_count(keys.required_size("block_count")?)?.saturating_sub(drafts);
     ensure!(layers > 0, "{} leaves no other layers", keys.full("nextn_predict_layers"));
-    keys.only("expert_weights_scale", 1.0)?;
 
     let (width, context) = (keys.required_size("embedding_length")?, keys.required_size("context_length")?);
     let heads = keys.head_shape(width)?;

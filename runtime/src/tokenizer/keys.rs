@@ -27,6 +27,8 @@ pub const PREPEND_SCHEME: &str = "tokenizer.denforge.prepend_scheme";
 /// The values of [`MODEL`].
 pub const BYTE_LEVEL: &str = "gpt2";
 pub const SENTENCEPIECE: &str = "llama";
+/// BPE by a list of merges over characters, with SentencePiece's space and byte fallback.
+pub const GEMMA4: &str = "gemma4";
 
 /// The values of [`TYPES`], which are SentencePiece's.
 pub mod kind {

@@ -3,19 +3,32 @@
 use std::path::Path;
 
 use denforge_formats::{Context, Error, Result, file, invalid};
-use tokenizers::models::bpe::BPE;
-use tokenizers::normalizers::NFC;
+use tokenizers::models::bpe::{BPE, BpeBuilder};
+use tokenizers::normalizers::{NFC, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{SplitDelimiterBehavior, Tokenizer};
 
+use super::sentencepiece::SPACE;
 use super::splitters::{Splitter, THOUSANDS, THOUSANDS_AS_RUN};
 
 pub struct LibraryTokenizer(Tokenizer);
 
 fn failed(error: tokenizers::Error) -> Error {
     invalid!("the tokenizer is unusable ({error})")
+}
+
+fn merging(tokens: &[&str], merges: Vec<(String, String)>) -> Result<BpeBuilder> {
+    let vocabulary: tokenizers::models::bpe::Vocab =
+        tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
+    let made = |(left, right): &(String, String)| vocabulary.contains_key(&format!("{left}{right}"));
+    if let Some((left, right)) = merges.iter().find(|merge| !made(merge)) {
+        return Err(invalid!(
+            "the tokenizer merges {left:?} and {right:?} into a token that it does not have"
+        ));
+    }
+    Ok(BPE::builder().vocab_and_merges(vocabulary, merges))
 }
 
 impl LibraryTokenizer {
@@ -36,15 +49,7 @@ impl LibraryTokenizer {
         splitter: &Splitter,
         nfc: bool,
     ) -> Result<Self> {
-        let vocabulary: tokenizers::models::bpe::Vocab =
-            tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-        let made = |(left, right): &(String, String)| vocabulary.contains_key(&format!("{left}{right}"));
-        if let Some((left, right)) = merges.iter().find(|merge| !made(merge)) {
-            return Err(invalid!(
-                "the tokenizer merges {left:?} and {right:?} into a token that it does not have"
-            ));
-        }
-        let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitter.whole_words);
+        let model = merging(tokens, merges)?.ignore_merges(splitter.whole_words);
         let mut steps = Vec::new();
         for pattern in &splitter.patterns {
             let pattern = pattern.replace(THOUSANDS, THOUSANDS_AS_RUN);
@@ -55,6 +60,14 @@ impl LibraryTokenizer {
         let mut tokenizer = Tokenizer::new(model.build().map_err(failed)?);
         tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
         tokenizer.with_normalizer(nfc.then_some(NFC)).map_err(failed)?;
+        Ok(Self(tokenizer))
+    }
+
+    /// BPE over the characters of the whole text, with no special tokens. A character with no token becomes bytes.
+    pub fn character_level(tokens: &[&str], merges: Vec<(String, String)>) -> Result<Self> {
+        let mut tokenizer =
+            Tokenizer::new(merging(tokens, merges)?.byte_fallback(true).build().map_err(failed)?);
+        tokenizer.with_normalizer(Some(Replace::new(" ", SPACE).map_err(failed)?)).map_err(failed)?;
         Ok(Self(tokenizer))
     }
 

@@ -18,6 +18,7 @@ use sentencepiece::{Prefix, SPACE, SentencePiece};
 
 enum Engine {
     ByteLevel(Box<LibraryTokenizer>),
+    CharacterLevel(Box<LibraryTokenizer>),
     SentencePiece(SentencePiece),
 }
 
@@ -78,21 +79,30 @@ impl Tokenizer {
         let (engine, adds_bos_by_default) = match metadata.require(keys::MODEL)? {
             keys::BYTE_LEVEL => byte_level(metadata, &tokens)?,
             keys::SENTENCEPIECE => (sentencepiece(metadata, &tokens, &kinds, id(keys::UNKNOWN)?)?, true),
+            keys::GEMMA4 => {
+                let engine = LibraryTokenizer::character_level(&tokens, merges(metadata)?)?;
+                (Engine::CharacterLevel(Box::new(engine)), true)
+            }
             other => {
-                bail!("{} = {other} is not supported, only byte-level BPE and SentencePiece", keys::MODEL)
+                bail!(
+                    "{} = {other} is not supported, only byte-level BPE, SentencePiece and Gemma 4's BPE",
+                    keys::MODEL
+                )
             }
         };
         let mut stop_ids: Vec<u32> = metadata.get(keys::STOP_IDS)?.unwrap_or_default();
         stop_ids.extend(
             [id(keys::EOS)?, id(keys::END_OF_TURN)?, id(keys::END_OF_MESSAGE)?].into_iter().flatten(),
         );
+        // As in llama.cpp, Gemma 4 always starts from BOS, whatever its files say.
+        let needs_bos = matches!(engine, Engine::CharacterLevel(_));
         Ok(Self {
             engine,
             user_defined: matcher(&[kind::USER_DEFINED])?,
             all_special: matcher(&[kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN])?,
             bos: id(keys::BOS)?,
             eos: id(keys::EOS)?,
-            add_bos: metadata.get(keys::ADD_BOS)?.unwrap_or(adds_bos_by_default),
+            add_bos: needs_bos || metadata.get(keys::ADD_BOS)?.unwrap_or(adds_bos_by_default),
             stop_ids,
             template: metadata.get::<&str>(keys::CHAT_TEMPLATE)?.map(str::to_owned),
             tokens: tokens.into_iter().map(str::to_owned).collect(),
@@ -111,7 +121,9 @@ impl Tokenizer {
         for (range, special) in found.chain([(text.len()..text.len(), None)]) {
             match (&text[start..range.start], &self.engine) {
                 ("", _) => {}
-                (plain, Engine::ByteLevel(engine)) => ids.extend(engine.encode(plain)?),
+                (plain, Engine::ByteLevel(engine) | Engine::CharacterLevel(engine)) => {
+                    ids.extend(engine.encode(plain)?)
+                }
                 (plain, Engine::SentencePiece(engine)) => engine.encode(plain, start == 0, &mut ids),
             }
             ids.extend(special);
@@ -165,11 +177,21 @@ impl Tokenizer {
         match (self.kinds[id as usize], &self.engine) {
             (kind::BYTE, _) => fallback_byte(token).into_iter().collect(),
             (kind::NORMAL, Engine::ByteLevel(_)) => token.chars().filter_map(byte_behind).collect(),
-            (kind::NORMAL, Engine::SentencePiece(_)) => token.replace(SPACE, " ").into_bytes(),
+            (kind::NORMAL, _) | (kind::USER_DEFINED, Engine::CharacterLevel(_)) => {
+                token.replace(SPACE, " ").into_bytes()
+            }
             (kind::USER_DEFINED, _) => token.clone().into_bytes(),
             _ => Vec::new(),
         }
     }
+}
+
+fn merges(metadata: &Metadata) -> Result<Vec<(String, String)>> {
+    let pair = |merge: &str| match merge.split_once(' ') {
+        Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
+        None => Err(invalid!("{} has the entry {merge:?}, which is not a pair", keys::MERGES)),
+    };
+    metadata.require::<Vec<&str>>(keys::MERGES)?.into_iter().map(pair).collect()
 }
 
 fn byte_level(metadata: &Metadata, tokens: &[&str]) -> Result<(Engine, bool)> {
@@ -177,13 +199,12 @@ fn byte_level(metadata: &Metadata, tokens: &[&str]) -> Result<(Engine, bool)> {
     let splitter = splitters::all().into_iter().find(|splitter| splitter.names.contains(&name));
     let splitter = splitter
         .ok_or_else(|| invalid!("{} = {name} is not a splitter that denforge knows", keys::SPLITTER))?;
-    let pair = |merge: &str| match merge.split_once(' ') {
-        Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
-        None => Err(invalid!("{} has the entry {merge:?}, which is not a pair", keys::MERGES)),
-    };
-    let merges = metadata.require::<Vec<&str>>(keys::MERGES)?.into_iter().map(pair).collect::<Result<_>>()?;
-    let engine =
-        LibraryTokenizer::byte_level(tokens, merges, &splitter, metadata.get(keys::NFC)?.unwrap_or(false))?;
+    let engine = LibraryTokenizer::byte_level(
+        tokens,
+        merges(metadata)?,
+        &splitter,
+        metadata.get(keys::NFC)?.unwrap_or(false),
+    )?;
     Ok((Engine::ByteLevel(Box::new(engine)), splitter.whole_words))
 }
 

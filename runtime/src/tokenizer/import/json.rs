@@ -1,4 +1,4 @@
-//! tokenizer.json: byte-level BPE, or SentencePiece BPE in its clothes.
+//! tokenizer.json: byte-level BPE, SentencePiece BPE in its clothes, or Gemma 4's BPE.
 
 use denforge_formats::{Result, Value as Stored, ValueType, bail, ensure, invalid};
 use serde_json::{Map, Value, json};
@@ -9,6 +9,31 @@ use crate::tokenizer::sentencepiece::SPACE;
 use crate::tokenizer::{fallback_byte, splitters};
 
 const UNSUPPORTED: &str = "GGUF cannot describe this tokenizer, so use a model with another";
+
+/// Gemma 4 marks these as special, but llama.cpp must print them to parse thoughts and tool calls.
+const GEMMA4_VISIBLE: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
+fn replaces_spaces(step: &Value) -> bool {
+    *step == json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" })
+}
+
+/// Its splitter cuts at spaces, of which its normalizer has left none.
+fn is_gemma4(json: &Value) -> bool {
+    let cuts_at_spaces =
+        |step: &Value| step["type"] == "Split" && step["pattern"]["String"] == " " && step["invert"] != true;
+    json["model"]["byte_fallback"] == true
+        && json["model"]["ignore_merges"] != true
+        && matches!(steps(&json["normalizer"])[..], [step] if replaces_spaces(step))
+        && matches!(steps(&json["pre_tokenizer"])[..], [step] if cuts_at_spaces(step))
+}
 
 /// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
 fn steps(node: &Value) -> Vec<&Value> {
@@ -52,6 +77,11 @@ pub fn read(json: &Value, draft: &mut Draft) -> Result<()> {
 
     if steps(&json["pre_tokenizer"]).iter().any(|step| step["type"] == "ByteLevel") {
         read_byte_level(json, &merges, draft)?;
+    } else if is_gemma4(json) {
+        draft.metadata.set(keys::MODEL, keys::GEMMA4);
+        draft.metadata.set(keys::ADD_SPACE_PREFIX, false);
+        write_merges(&merges, draft);
+        mark_fallbacks(json, draft);
     } else {
         read_sentencepiece(json, vocabulary, &merges, draft)?;
     }
@@ -62,6 +92,12 @@ pub fn read(json: &Value, draft: &mut Draft) -> Result<()> {
         )?;
     }
     read_post_processor(&json["post_processor"], draft);
+    if is_gemma4(json) {
+        draft.metadata.set(keys::ADD_BOS, true);
+        let visible =
+            draft.tokens.iter_mut().flatten().filter(|token| GEMMA4_VISIBLE.contains(&&*token.text));
+        visible.filter(|token| token.kind == kind::CONTROL).for_each(|token| token.kind = kind::USER_DEFINED);
+    }
     Ok(())
 }
 
@@ -121,10 +157,25 @@ fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> 
     if !normalizers.is_empty() {
         draft.metadata.set(keys::NFC, true);
     }
+    write_merges(merges, draft);
+    Ok(())
+}
+
+fn write_merges(merges: &[(&str, &str)], draft: &mut Draft) {
     let joined =
         merges.iter().map(|(left, right)| format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")));
     draft.metadata.set(keys::MERGES, Stored::array(ValueType::String, joined));
-    Ok(())
+}
+
+/// Marks the tokens that stand in for characters with none of their own.
+fn mark_fallbacks(json: &Value, draft: &mut Draft) {
+    for token in draft.tokens.iter_mut().flatten() {
+        if json["model"]["unk_token"] == *token.text {
+            token.kind = kind::UNKNOWN;
+        } else if fallback_byte(&token.text).is_some() {
+            token.kind = kind::BYTE;
+        }
+    }
 }
 
 fn read_sentencepiece(
@@ -138,12 +189,11 @@ fn read_sentencepiece(
         "it is neither byte-level nor has byte fallback; {UNSUPPORTED}"
     );
     let prepend = &json!({ "type": "Prepend", "prepend": "▁" });
-    let replace = &json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
     let spans_words = || vocabulary.keys().any(|token| token.chars().skip(1).any(|letter| letter == SPACE));
     let (prefixed, scheme) =
         match (steps(&json["normalizer"]).as_slice(), steps(&json["pre_tokenizer"]).as_slice()) {
-            ([first, second], []) if *first == prepend && *second == replace => (true, None),
-            ([only], []) if *only == replace => (false, None),
+            ([first, second], []) if *first == prepend && replaces_spaces(second) => (true, None),
+            ([only], []) if replaces_spaces(only) => (false, None),
             ([], [step])
                 if step["type"] == "Metaspace"
                     && step["replacement"] == "▁"
@@ -165,14 +215,8 @@ fn read_sentencepiece(
         draft.metadata.set(keys::PREPEND_SCHEME, scheme);
     }
 
-    for token in draft.tokens.iter_mut().flatten() {
-        token.score = -(merges.len() as f32);
-        if json["model"]["unk_token"] == *token.text {
-            token.kind = kind::UNKNOWN;
-        } else if fallback_byte(&token.text).is_some() {
-            token.kind = kind::BYTE;
-        }
-    }
+    mark_fallbacks(json, draft);
+    draft.tokens.iter_mut().flatten().for_each(|token| token.score = -(merges.len() as f32));
     // A token scores by the first merge that makes it, so that scores order tokens as the merges do.
     for (rank, (left, right)) in merges.iter().enumerate().rev() {
         let id = vocabulary[&[*left, right].concat()].as_u64().unwrap_or(u64::MAX);

@@ -1,0 +1,102 @@
+"""Gemma 4, dense and with experts, against transformers and llama.cpp."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from conftest import assert_close, check_refused_for_gguf_only, check_their_file, logits_everywhere
+from judges import denforge, llama_convert
+from make_tiny import FULL, GEMMA4, GEMMA4_SMALL, GEMMA4MOE, SLIDING
+
+SHAPES = {
+    "dense": GEMMA4,
+    "experts": GEMMA4MOE,
+    "small": GEMMA4_SMALL,
+    "unified": GEMMA4
+    | {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+        "model_type": "gemma4_unified",
+        "hidden_size_per_layer_input": None,
+        "vision_config": {"mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+    },
+    "text_alone_separate_experts_defaults": GEMMA4MOE
+    | dict.fromkeys(
+        ["vision_config", "layer_types", "rope_parameters", "global_head_dim", "final_logit_softcapping"]
+    )
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "hidden_size": 90,
+        "num_hidden_layers": 7,
+        "moe_intermediate_size": 37,
+        "attention_k_eq_v": None,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+def fuse_experts(checkpoint):
+    """transformers reads this architecture's experts only as stacks."""
+    tensors = load_file(checkpoint / "model.safetensors")
+    for stem in {name.partition(".experts.0.")[0] for name in tensors if ".experts.0." in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{stem}.experts.{expert}.{part}_proj.weight") for expert in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {
+            f"{stem}.experts.gate_up_proj": torch.cat([gate, up], 1),
+            f"{stem}.experts.down_proj": down,
+        }
+    save_file(tensors, checkpoint / "model.safetensors")
+
+
+def assert_close_but_for_gelu(expected, found):
+    """ggml looks GELU up in F16 on a CPU, and that can flip a choice between two experts."""
+    errors = np.abs(found - expected).max(axis=1)
+    print(f"llama.cpp's largest error: {errors.max():.1e}, in the median row {np.median(errors):.1e}")
+    assert np.median(errors) < 0.02 and np.quantile(errors, 0.75) < 0.1
+
+
+@pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
+def test_logits(tiny, logits, tmp_path, seed, shape):
+    checkpoint = tiny(base=SHAPES[shape], seed=seed)
+    found = logits_everywhere(checkpoint, logits, tmp_path)
+    fuse_experts(checkpoint)
+    expected = logits.transformers(checkpoint)
+    assert_close_but_for_gelu(expected, found.pop("llama.cpp"))
+    assert_close(expected, found)
+
+
+def test_sharing_that_llama_cpp_would_get_wrong_is_refused_for_gguf(tiny, logits, tmp_path):
+    checkpoint = tiny(base=GEMMA4_SMALL, layer_types=[SLIDING, FULL, SLIDING, FULL, SLIDING, FULL])
+    check_refused_for_gguf_only(checkpoint, logits, tmp_path, "num_kv_shared_layers")
+
+
+def test_llama_cpps_own_file(gemma4_tokenizer, tiny, logits, tmp_path):
+    """With fused experts under their scales, and the unused keys that the small releases keep."""
+    experts = {key: GEMMA4MOE[key] for key in GEMMA4MOE.keys() - GEMMA4.keys()}
+    checkpoint, theirs = tiny(gemma4_tokenizer, base=GEMMA4_SMALL | experts), tmp_path / "theirs.gguf"
+    tensors = load_file(checkpoint / "model.safetensors")
+    for stem in ("k_proj", "v_proj", "k_norm"):
+        own, shared = (f"model.language_model.layers.{layer}.self_attn.{stem}.weight" for layer in (2, 5))
+        tensors[shared] = tensors[own].flip(0)
+    save_file(tensors, checkpoint / "model.safetensors")
+    llama_convert(checkpoint, theirs, "f32")
+    names = {tensor.name for tensor in gguf.GGUFReader(theirs).tensors}
+    assert {"blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_down_exps.scale", "blk.5.attn_k.weight"} <= names
+    expected = logits.transformers(checkpoint)
+    check_their_file(theirs, checkpoint, logits, expected)
+    # In the source's own type, the experts' scales stay tensors of their own.
+    denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf")
+    denforge("convert", tmp_path / "ours.gguf", "-o", tmp_path / "wide.gguf", "--type", "f32")
+    assert_close_but_for_gelu(expected, logits.llama(tmp_path / "wide.gguf"))
+
+
+def test_save_pretrained(tiny, logits, tmp_path):
+    checkpoint = tiny(base=GEMMA4MOE)
+    AutoModelForCausalLM.from_pretrained(checkpoint).save_pretrained(tmp_path / "saved")
+    assert "per_layer_config" in (tmp_path / "saved/config.json").read_text()
+    assert_close(logits.transformers(checkpoint), {"saved": logits.denforge(tmp_path / "saved")})
