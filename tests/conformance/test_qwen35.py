@@ -69,21 +69,34 @@ def test_save_pretrained(tiny, logits, tmp_path):
     assert_close(logits.transformers(checkpoint), {"saved": logits.denforge(tmp_path / "saved")})
 
 
-@pytest.mark.parametrize("size", [32, 128])
-def test_fp8_heads_are_reordered_with_their_scales(tiny, logits, size):
-    """Heads of 128 are whole blocks, as in the releases. Smaller ones cut through them."""
+def fp8(rows, columns):
+    """Random weights, and the tensors that hold them by what follows the weight's name."""
+    codes = torch.randn(rows, columns).to(torch.float8_e4m3fn)
+    scales = (0.5 + torch.rand(-(-rows // 128), -(-columns // 128))) / columns**0.5
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    return codes.float() * spread, {"": codes, "_scale_inv": scales}
+
+
+def nvfp4(rows, columns):
+    codes, magnitudes = torch.randint(16, (rows, columns)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    scales = (0.5 + torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn)
+    factor, packed = torch.tensor(0.3 / columns**0.5), (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    weights = torch.cat([magnitudes, -magnitudes])[codes] * scales.float().repeat_interleave(16, 1) * factor
+    return weights, {"": packed, "_scale": scales, "_scale_2": factor}
+
+
+@pytest.mark.parametrize(("storage", "size"), [(fp8, 128), (fp8, 120), (nvfp4, 128), (nvfp4, 32)])
+def test_quantized_heads_are_reordered_with_their_scales(tiny, logits, storage, size):
+    """Heads of 128 are whole blocks, as in the releases. The others cut through them."""
     checkpoint = tiny(base=QWEN35, linear_key_head_dim=size, linear_value_head_dim=size)
     plain = load_file(checkpoint / "model.safetensors")
     stored = dict(plain)
     for name in [name for name in plain if name.endswith(("_qkv.weight", "_z.weight", "out_proj.weight"))]:
-        rows, columns = plain[name].shape
-        scales = 0.01 + 0.02 * torch.rand(-(-rows // 128), -(-columns // 128))
-        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
-        stored |= {name: (plain[name] / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-        plain[name] = stored[name].float() * spread
+        plain[name], parts = storage(*plain[name].shape)
+        stored |= {name + suffix: part for suffix, part in parts.items()}
     save_file(plain, checkpoint / "model.safetensors")
     expected = logits.transformers(checkpoint)
     save_file(stored, checkpoint / "model.safetensors")
     denforge("convert", checkpoint, "-o", checkpoint / "ours.gguf")
-    found = {"fp8": logits.denforge(checkpoint), "gguf": logits.denforge(checkpoint / "ours.gguf")}
+    found = {"checkpoint": logits.denforge(checkpoint), "gguf": logits.denforge(checkpoint / "ours.gguf")}
     assert_close(expected, found)
