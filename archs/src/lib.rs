@@ -23,6 +23,7 @@ pub use registry::{Arch, Dimensions};
 pub use state::{Few, Snapshot, State};
 pub use table::{Role, TensorSpec};
 
+// rustfmt does not see modules that a macro declares: run `cargo fmt -- archs/src/*/mod.rs`.
 registry::architectures! {
     llama::Llama,
     cohere2moe::Cohere2Moe,
@@ -35,14 +36,3 @@ registry::architectures! {
     qwen35::Qwen35,
     gemma4::Gemma4,
 }
-
-mod cohere2moe;
-mod deepseek4;
-mod gemma4;
-mod llama;
-mod mamba2;
-mod mistral;
-mod qwen2;
-mod qwen3;
-mod qwen35;
-mod qwen3moe;

@@ -84,6 +84,8 @@ macro_rules! architectures {
         use denforge_kernels::Backend;
         use registry::Build;
 
+        $(mod $module;)*
+
         enum Variant {
             $($name($module::$name),)*
         }
