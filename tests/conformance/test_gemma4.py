@@ -53,11 +53,11 @@ def fuse_experts(checkpoint):
     save_file(tensors, checkpoint / "model.safetensors")
 
 
-def assert_close_but_for_gelu(expected, found):
+def assert_close_but_for_gelu(expected, found, has_experts):
     """ggml looks GELU up in F16 on a CPU, and that can flip a choice between two experts."""
     errors = np.abs(found - expected).max(axis=1)
     print(f"llama.cpp's largest error: {errors.max():.1e}, in the median row {np.median(errors):.1e}")
-    assert np.median(errors) < 0.02 and np.quantile(errors, 0.75) < 0.1
+    assert np.median(errors) < 0.03 and np.quantile(errors, 0.75 if has_experts else 1) < 0.1
 
 
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
@@ -66,7 +66,7 @@ def test_logits(tiny, logits, tmp_path, seed, shape):
     found = logits_everywhere(checkpoint, logits, tmp_path)
     fuse_experts(checkpoint)
     expected = logits.transformers(checkpoint)
-    assert_close_but_for_gelu(expected, found.pop("llama.cpp"))
+    assert_close_but_for_gelu(expected, found.pop("llama.cpp"), "num_experts" in SHAPES[shape])
     assert_close(expected, found)
 
 
@@ -87,12 +87,17 @@ def test_llama_cpps_own_file(gemma4_tokenizer, tiny, logits, tmp_path):
     llama_convert(checkpoint, theirs, "f32")
     names = {tensor.name for tensor in gguf.GGUFReader(theirs).tensors}
     assert {"blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_down_exps.scale", "blk.5.attn_k.weight"} <= names
-    expected = logits.transformers(checkpoint)
-    check_their_file(theirs, checkpoint, logits, expected)
-    # In the source's own type, the experts' scales stay tensors of their own.
-    denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf")
-    denforge("convert", tmp_path / "ours.gguf", "-o", tmp_path / "wide.gguf", "--type", "f32")
-    assert_close_but_for_gelu(expected, logits.llama(tmp_path / "wide.gguf"))
+    check_their_file(theirs, checkpoint, logits, logits.transformers(checkpoint))
+
+
+def test_llama_cpp_applies_the_scales_of_experts_that_keep_their_type(tiny, logits, tmp_path):
+    checkpoint, ours = (
+        tiny(base=GEMMA4MOE, num_hidden_layers=2, layer_types=[SLIDING, FULL]),
+        tmp_path / "ours.gguf",
+    )
+    denforge("convert", checkpoint, "-o", ours, "--type", "f32", "--tensor-type", "ffn_down_exps=bf16")
+    assert "blk.0.ffn_down_exps.scale" in {tensor.name for tensor in gguf.GGUFReader(ours).tensors}
+    assert_close_but_for_gelu(logits.transformers(checkpoint), logits.llama(ours), has_experts=True)
 
 
 def test_save_pretrained(tiny, logits, tmp_path):

@@ -1,6 +1,8 @@
 //! Every command on every architecture, and the ways in which their checkpoints can be wrong.
 
-use denforge_kernels::Isa;
+use denforge_formats::{Container, Value, ValueType};
+use denforge_kernels::{Activations, Cpu, Isa};
+use denforge_runtime::{Model, Session};
 use safetensors::SafeTensors;
 use serde_json::json;
 
@@ -48,6 +50,49 @@ fn each_quantizes_verifies_runs_and_benches_in_both_containers() {
         assert!(
             scratch.json(&format!("bench {file} --repetitions 1"), 0)["decode_tokens_per_second"].is_f64()
         );
+    }
+}
+
+#[test]
+fn each_takes_a_mix_that_spends_its_size_on_a_lower_kld() {
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        let plain = scratch.json(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 0);
+        let size = plain["bytes"].as_u64().unwrap() * 5 / 4;
+        let mixed =
+            scratch.json(&format!("quantize tiny -o b.gguf --method fast --target-size {size} {QUICK}"), 0);
+        assert!(mixed["bytes"].as_u64().unwrap() <= size, "{architecture}");
+        assert!(
+            mixed["kld"]["mean"].as_f64().unwrap() < plain["kld"]["mean"].as_f64().unwrap(),
+            "{architecture}"
+        );
+    }
+}
+
+#[test]
+fn no_value_of_any_key_in_a_file_causes_a_panic() {
+    let cpu = Cpu::new(Isa::best(), Activations::F32);
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        scratch.run("convert tiny -o a.gguf", 0);
+        let (path, mut refused) = (scratch.path("a.gguf"), 0);
+        let original = Container::open(&path).unwrap().metadata;
+        for (key, _) in original.iter().filter(|(key, _)| key.starts_with(architecture)) {
+            let counts = [0_u32, 1, 3, 60_000_000].map(Value::from);
+            let lists = [&[0_u32; 4][..], &[1, 2, 3, 4], &[]]
+                .map(|items| Value::array(ValueType::U32, items.iter().copied()));
+            let flags = [true, false].map(|flag| Value::array(ValueType::Bool, [flag; 4]));
+            for value in counts.into_iter().chain(lists).chain(flags).chain([Value::F32(-1.0)]) {
+                let mut container = Container::open(&path).unwrap();
+                container.metadata.set(key, value);
+                let logits = Model::from_container(&path, container).and_then(|model| {
+                    let session = Session::load(&cpu, &model)?;
+                    session.feed(&mut session.sequence(3)?, &[7, 8, 9])
+                });
+                refused += usize::from(logits.is_err());
+            }
+        }
+        assert!(refused > 0, "{architecture}");
     }
 }
 
