@@ -4,8 +4,10 @@
 mod blocks;
 mod checkpoint;
 mod config;
+mod draft;
 mod experts;
 mod fused;
+mod journal;
 mod keys;
 mod loader;
 mod multimodal;
@@ -18,6 +20,8 @@ mod transposition;
 
 pub use checkpoint::Checkpoint;
 pub use denforge_kernels::Batch;
+pub use draft::{DraftHead, Seeds};
+pub use journal::Journal;
 pub use pass::{Flow, Halt, Pass, Stage, Tapped};
 pub use registry::{Arch, Dimensions};
 pub use state::{Few, Snapshot, State};

@@ -3,8 +3,8 @@
 use denforge_formats::{Error, Result};
 use denforge_kernels::{Backend, Batch, Routes};
 
-use crate::State;
 use crate::blocks::{Linear, Stack};
+use crate::{Journal, State};
 
 /// Why a stage returned early.
 pub enum Halt {
@@ -47,11 +47,12 @@ pub struct Pass<'a, B: Backend> {
     /// The weight whose input is wanted, and whether to halt there.
     tap: Option<(&'a str, bool)>,
     pub tapped: Option<Tapped<B>>,
+    pub journal: Option<&'a mut Journal<B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
-        Self { backend, batch, tap: None, tapped: None }
+        Self { backend, batch, tap: None, tapped: None, journal: None }
     }
 
     pub fn tapping(self, weight: &'a str, halt: bool) -> Self {
@@ -86,8 +87,18 @@ impl<'a, B: Backend> Pass<'a, B> {
         if halt { Err(Halt::Tapped) } else { Ok(()) }
     }
 
-    fn multiply<const N: usize>(&self, x: &B::Buf, layers: [&Linear<B>; N]) -> Result<[B::Buf; N]> {
-        let mut outputs = self.backend.matmul(x, layers.map(|layer| &layer.weight))?;
+    fn products<const N: usize>(
+        &mut self,
+        of: impl FnOnce(&B) -> Result<[B::Buf; N]>,
+    ) -> Result<[B::Buf; N]> {
+        match &mut self.journal {
+            Some(journal) => journal.products(self.backend, self.batch.tokens.len(), || of(self.backend)),
+            None => of(self.backend),
+        }
+    }
+
+    fn multiply<const N: usize>(&mut self, x: &B::Buf, layers: [&Linear<B>; N]) -> Result<[B::Buf; N]> {
+        let mut outputs = self.products(|backend| backend.matmul(x, layers.map(|layer| &layer.weight)))?;
         for (output, layer) in outputs.iter_mut().zip(layers) {
             if let Some(bias) = &layer.bias {
                 self.backend.add(output, bias, 1.0)?;
@@ -114,12 +125,13 @@ impl<'a, B: Backend> Pass<'a, B> {
         stacks: [&Stack<B>; N],
     ) -> Flow<[B::Buf; N]> {
         self.listen(&stacks.map(|stack| &*stack.name), x, None, Some(routes))?;
-        Ok(self.backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights))?)
+        Ok(self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?)
     }
 
     pub(crate) fn project_grouped(&mut self, x: &B::Buf, stack: &Stack<B>) -> Flow<B::Buf> {
         self.listen(&[&stack.name], x, None, None)?;
-        Ok(self.backend.grouped_matmul(x, &stack.weights)?)
+        let [product] = self.products(|backend| Ok([backend.grouped_matmul(x, &stack.weights)?]))?;
+        Ok(product)
     }
 
     /// Applies a linear layer and adds the result to the residual stream.

@@ -4,7 +4,7 @@ use denforge_formats::{Container, Metadata, Result, Source};
 use denforge_kernels::Backend;
 
 use crate::config::Config;
-use crate::{Checkpoint, Stage, TensorSpec};
+use crate::{Checkpoint, DraftHead, Stage, TensorSpec};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -76,6 +76,10 @@ pub(crate) trait Build: Arch + Sized {
     fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self>;
     fn from_container(container: &Container) -> Result<Self>;
     fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>>;
+    /// Called only if the table has [draft](TensorSpec::DRAFT) tensors.
+    fn draft_head<B: Backend>(&self, _backend: &B, _source: &dyn Source) -> Result<DraftHead<B>> {
+        denforge_formats::bail!("its draft head cannot be run; use --draft-model")
+    }
 }
 
 macro_rules! architectures {
@@ -136,6 +140,12 @@ macro_rules! architectures {
             pub fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
                 match &self.0 {
                     $(Variant::$name(arch) => arch.stage(index, backend, source),)*
+                }
+            }
+
+            pub fn draft_head<B: Backend>(&self, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+                match &self.0 {
+                    $(Variant::$name(arch) => arch.draft_head(backend, source),)*
                 }
             }
         }

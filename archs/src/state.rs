@@ -1,7 +1,7 @@
 //! What one stage remembers of one sequence.
 
 use denforge_formats::Result;
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, MAX_GUESSES};
 
 /// One item for each sequence of a batch, with no allocation for the few of generation.
 pub type Few<T> = smallvec::SmallVec<[T; 8]>;
@@ -28,22 +28,32 @@ pub struct Snapshot<B: Backend> {
     recent: Vec<B::Buf>,
 }
 
-fn copy<B: Backend>(backend: &B, window: Option<&B::KvCache>, recent: &[B::Buf]) -> Result<Snapshot<B>> {
-    Ok(Snapshot {
-        window: window.map(|cache| backend.copy_kv_cache(cache)).transpose()?,
-        recent: recent.iter().map(|buffer| backend.copy(buffer)).collect::<Result<_>>()?,
-    })
+impl<B: Backend> Snapshot<B> {
+    fn of(backend: &B, window: Option<&B::KvCache>, recent: &[B::Buf]) -> Result<Self> {
+        Ok(Self {
+            window: window.map(|cache| backend.copy_kv_cache(cache)).transpose()?,
+            recent: recent.iter().map(|buffer| backend.copy(buffer)).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn copy(&self, backend: &B) -> Result<Self> {
+        Self::of(backend, self.window.as_ref(), &self.recent)
+    }
+
+    /// Whether going back is only a matter of position.
+    pub fn is_empty(&self) -> bool {
+        self.window.is_none() && self.recent.is_empty()
+    }
 }
 
 impl<B: Backend> State<B> {
-    pub fn snapshot(&self, backend: &B) -> Result<Snapshot<B>> {
-        copy(backend, self.kv.as_ref().filter(|_| self.windowed), &self.recent)
+    /// Good until `reach` more tokens have been fed.
+    pub fn snapshot(&self, backend: &B, reach: usize) -> Result<Snapshot<B>> {
+        Snapshot::of(backend, self.kv.as_ref().filter(|_| self.windowed && reach > MAX_GUESSES), &self.recent)
     }
 
-    pub fn restore(&mut self, backend: &B, snapshot: &Snapshot<B>) -> Result<()> {
-        let Snapshot { window, recent } = copy(backend, snapshot.window.as_ref(), &snapshot.recent)?;
+    pub fn restore(&mut self, Snapshot { window, recent }: Snapshot<B>) {
         self.kv = window.or(self.kv.take());
         self.recent = recent;
-        Ok(())
     }
 }

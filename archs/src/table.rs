@@ -50,6 +50,8 @@ pub(crate) enum Origin {
     NegatedExp(String),
     /// A norm's weight, stored as its difference from one.
     PlusOne(String),
+    /// Two matrices of this shape, whose rows are joined.
+    SideBySide([String; 2], [usize; 2]),
     /// Derived from the config.
     Computed(Vec<f32>),
     Zeros,
@@ -201,13 +203,19 @@ impl TensorSpec {
             Origin::Stacked(pattern) => Some((pattern.replace('*', &part.to_string()), &self.shape[1..])),
             Origin::Reshaped(source, shape) => Some((source.clone(), shape)),
             Origin::NegatedExp(source) => Some((source.clone(), &self.shape[..1])),
+            Origin::SideBySide(sources, shape) => Some((sources[part].clone(), shape)),
             Origin::Computed(_) | Origin::Zeros => None,
         }
     }
 
+    fn sources(&self) -> impl Iterator<Item = (String, &[usize])> {
+        let count = if matches!(self.origin, Origin::SideBySide(..)) { 2 } else { self.parts() };
+        (0..count).filter_map(|part| self.source(part))
+    }
+
     /// Every tensor of the checkpoint that goes into it.
     pub fn source_names(&self, checkpoint: &Checkpoint) -> Vec<String> {
-        let weights = (0..self.parts()).filter_map(|part| self.source(part)).map(|(name, _)| name);
+        let weights = self.sources().map(|(name, _)| name);
         let names = weights.flat_map(|name| checkpoint.scale_names(&name).into_iter().chain([name]));
         names.chain(self.factors.clone()).collect()
     }
@@ -215,7 +223,7 @@ impl TensorSpec {
     /// Checks the checkpoint's headers, and gives the type in which it holds the tensor.
     pub fn info_in(&self, checkpoint: &Checkpoint) -> Result<TensorInfo> {
         let (is_lookup, mut stored) = (matches!(self.role, Role::Lookup { .. }), None);
-        for (source, expected) in (0..self.parts()).filter_map(|part| self.source(part)) {
+        for (source, expected) in self.sources() {
             let TensorInfo { name, encoding, shape, .. } = checkpoint.info(&source)?;
             ensure!(
                 shape == expected,
@@ -231,7 +239,7 @@ impl TensorSpec {
         }
         let encoding = match self.origin {
             _ if is_lookup => Encoding::I32,
-            Origin::NegatedExp(_) | Origin::PlusOne(_) => Encoding::F32,
+            Origin::NegatedExp(_) | Origin::PlusOne(_) | Origin::SideBySide(..) => Encoding::F32,
             _ => stored
                 .filter(|&stored| self.transposition.is_none_or(|transposition| transposition.keeps(stored)))
                 .unwrap_or(Encoding::F32),
@@ -310,6 +318,11 @@ impl TensorSpec {
                 row - within + within / 2 + within % 2 * (head_dim / 2)
             })),
             Origin::Reshaped(..) => stored.reshaped(shape()),
+            Origin::SideBySide([_, ref right], [_, columns]) => {
+                let (left, right) = (stored.to_f32(), checkpoint.load(right)?.to_f32());
+                let rows = left.chunks(columns).zip(right.chunks(columns)).flat_map(<[_; 2]>::from);
+                Tensor::from_f32(shape(), &rows.collect::<Vec<_>>().concat())
+            }
             Origin::NegatedExp(_) => mapped(|log| -log.exp()),
             Origin::PlusOne(_) => mapped(|difference| 1.0 + difference),
             _ => Ok(stored),

@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use denforge_convert::{Format, Method};
 use denforge_formats::{ContainerKind, Encoding};
-use denforge_kernels::{Activations, Isa};
+use denforge_kernels::{Activations, Isa, MAX_GUESSES};
 use denforge_quantize::parse_type;
 
 /// Turns a Hugging Face checkpoint into a verified NVFP4 file, and runs it.
@@ -202,6 +202,12 @@ pub struct Run {
     /// Wrap the prompt in the model's chat template
     #[arg(long)]
     pub chat: bool,
+    /// Guess up to N tokens ahead with the model's draft head or --draft-model, and check them in one pass; the text stays the same [default: 0, or 4 with --draft-model]
+    #[arg(long, value_name = "N", value_parser = count(0..=MAX_GUESSES as u64))]
+    pub draft: Option<usize>,
+    /// A smaller model with the same tokenizer, to guess with
+    #[arg(long, value_name = "FILE")]
+    pub draft_model: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -230,6 +236,9 @@ pub struct Logits {
     /// Feed one token at a time, as generation does
     #[arg(long)]
     pub token_by_token: bool,
+    /// Write the draft head's logits; it has none for the first token of a window
+    #[arg(long, conflicts_with = "token_by_token")]
+    pub draft_head: bool,
 }
 
 #[derive(Args)]

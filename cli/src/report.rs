@@ -4,7 +4,7 @@ use std::path::Path;
 
 use denforge_formats::TensorInfo;
 use denforge_kernels::Backend;
-use denforge_runtime::gate::Verdict;
+use denforge_runtime::gate::{Scores, Verdict};
 use serde_json::{Value, json};
 
 use crate::terminal::one_line;
@@ -56,6 +56,12 @@ pub fn measured_on(backend: &impl Backend) -> String {
     format!("{}, {} activations", backend.name(), backend.activations())
 }
 
+/// How closely the file's draft head follows the source's.
+pub fn draft_agreement(verdict: &Verdict) -> Option<String> {
+    let Scores { kld, same_top_token, .. } = verdict.draft_scores?;
+    Some(format!("mean KLD {}, same top token {:.1}%", figure(kld.mean), 100.0 * same_top_token))
+}
+
 impl Report {
     pub fn passing(text: String, json: Value) -> Self {
         Self { passed: true, text, json }
@@ -80,6 +86,9 @@ impl Report {
             "max_kld": verdict.max_kld,
             "same_top_token": scores.map(|scores| scores.same_top_token),
             "perplexity": scores.map(|scores| scores.perplexity),
+            "draft_head": verdict.draft_scores.map(|scores| {
+                json!({ "scored_tokens": scores.tokens, "kld": scores.kld, "same_top_token": scores.same_top_token })
+            }),
             "worst_tensor": verdict.worst_tensor,
             "first_divergent_layer": verdict.first_divergent_layer,
             "failures": faults,
@@ -108,6 +117,7 @@ fn verdict_text(backend: &impl Backend, path: &Path, verdict: &Verdict) -> Strin
             "perplexity",
             format!("{} (source {})", figure(perplexity.candidate), figure(perplexity.reference)),
         );
+        text.extend(draft_agreement(verdict).map(|agreement| line("draft head", agreement)));
         text += &line("measured on", format!("{} tokens, {}", scores.tokens, measured_on(backend)));
     } else {
         let checksums = if verdict.checksummed { " and checksums" } else { " (no checksums in the file)" };

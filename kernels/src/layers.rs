@@ -3,6 +3,9 @@
 //! `Buf` is the device's buffer. A *ring* is a buffer in which position `p` has the row `p % rows`. It
 //! holds a sequence's last rows before a batch; an operation reads it, then stores the batch's last rows.
 
+/// The most tokens that decoding feeds on a guess. A cache with a window can go back this far with no copy.
+pub const MAX_GUESSES: usize = 7;
+
 /// Normalises each run of `width` values of a row by its root mean square.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {

@@ -71,6 +71,25 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 }
 
 #[test]
+fn a_token_among_guesses_gets_the_bits_that_it_does_alone() {
+    let random = &mut Rng::with_seed(9);
+    for encoding in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4, Encoding::Q4_K] {
+        let (columns, tokens) =
+            (if encoding == Encoding::NVFP4 { 448 } else { 512 }, 1 + denforge_kernels::MAX_GUESSES);
+        let (weight, x) =
+            (random_weight(random, encoding, 37, columns).unwrap(), values(random, tokens * columns));
+        for (isa, cpu) in each_cpu(Activations::Int8) {
+            let product =
+                |x: &[f32]| cpu.matmul(&cpu.upload(x, columns).unwrap(), [&weight]).unwrap()[0].to_vec();
+            let alone: Vec<f32> = x.chunks(columns).flat_map(product).collect();
+            for count in 2..=tokens {
+                assert!(product(&x[..count * columns]) == alone[..count * 37], "{isa} {encoding} {count}");
+            }
+        }
+    }
+}
+
+#[test]
 fn matmul_matches_decoded_weights_on_ragged_shapes() {
     println!(
         "instruction sets tested: {:?}",
@@ -84,7 +103,7 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
     #[rustfmt::skip]
     let shapes = [
         (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),
-        (5, 64, 64), (7, 201, 832), (70, 37, 192), (131, 400, 448), (8, 70, 512), (9, 20, 96), (11, 19, 421),
+        (5, 64, 64), (7, 201, 832), (10, 64, 64), (13, 201, 832), (70, 37, 192), (131, 400, 448), (12, 70, 512), (9, 20, 96), (11, 19, 421),
     ];
     for (encoding, (tokens, rows, columns)) in
         encodings.flat_map(|encoding| shapes.map(|shape| (encoding, shape)))
@@ -134,7 +153,7 @@ fn each_slot_meets_its_own_expert() {
     let (random, rows, columns) = (&mut Rng::with_seed(7), 70, 256);
     for (encoding, tokens) in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4]
         .into_iter()
-        .flat_map(|encoding| [1, 5, 150].map(|tokens| (encoding, tokens)))
+        .flat_map(|encoding| [1, 5, 19, 150].map(|tokens| (encoding, tokens)))
     {
         let expert = |index: usize| {
             random_weight(random, encoding, rows, columns)

@@ -132,6 +132,10 @@ impl TypeRules {
             (_, Some(named), _) => named,
             (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
             (Role::Embedding | Role::Head, _, Some(default)) if default.bits() < 8.0 => Encoding::Q8_0,
+            // Q8_0 would double a draft block's MXFP4 experts for nothing.
+            (.., Some(Encoding::NVFP4)) if spec.stage == TensorSpec::DRAFT && source == Encoding::Mxfp4 => {
+                kept
+            }
             // Without a tensor scale, small weights fall below what NVFP4's group scales resolve.
             (.., Some(Encoding::NVFP4)) if !spec.takes_scale => Encoding::Q8_0,
             (.., default) => default.unwrap_or(kept),

@@ -1,6 +1,8 @@
 //! Opens models and runs them: stage by stage for measurement, token by token for generation.
 
+mod drafter;
 pub mod gate;
+mod generator;
 mod model;
 mod progress;
 mod sampling;
@@ -9,6 +11,8 @@ pub mod sweep;
 pub mod tokenizer;
 mod vocabulary;
 
+pub use drafter::Drafter;
+pub use generator::{Generator, Tally};
 pub use model::Model;
 pub use progress::Progress;
 pub use sampling::Sampler;

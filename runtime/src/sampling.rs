@@ -33,6 +33,24 @@ impl Sampler {
         )
     }
 
+    /// The likeliest token, and its probability.
+    pub(crate) fn likeliest(logits: &[f32]) -> Result<(u32, f32)> {
+        let mut greedy = Self::new(0.0, 1.0, 0);
+        let token = greedy.sample(logits)?;
+        let top = logits[token as usize];
+        let total = greedy.isa.vectorize(
+            #[inline(always)]
+            || {
+                lanes::sum_of(
+                    logits,
+                    #[inline(always)]
+                    |logit| lanes::exp(logit - top),
+                )
+            },
+        );
+        Ok((token, 1.0 / total))
+    }
+
     #[inline(always)]
     fn draw(&mut self, logits: &[f32]) -> Result<u32> {
         ensure!(

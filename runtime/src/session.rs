@@ -5,7 +5,7 @@
 
 use std::cell::{RefCell, RefMut};
 
-use denforge_archs::{Batch, Few, Halt, Pass, Snapshot, Stage, State};
+use denforge_archs::{Batch, Few, Halt, Journal, Pass, Snapshot, Stage, State};
 use denforge_formats::{Result, bail, ensure};
 use denforge_kernels::Backend;
 
@@ -16,9 +16,9 @@ use crate::sweep::{self, Head};
 const PREFILL_TOKENS: usize = 512;
 
 pub struct Session<'a, B: Backend> {
-    backend: &'a B,
+    pub(crate) backend: &'a B,
     stages: Vec<Box<dyn Stage<B>>>,
-    head: Head<'a, B>,
+    pub(crate) head: Head<'a, B>,
     batch: RefCell<Batch>,
 }
 
@@ -35,7 +35,28 @@ pub struct Mark<B: Backend> {
     length: usize,
 }
 
+/// What it takes to keep only the first tokens of a batch.
+pub(crate) struct Attempt<B: Backend> {
+    start: usize,
+    overwritten: Vec<Overwritten<B>>,
+}
+
+/// A stage that overwrote its state during an attempt.
+struct Overwritten<B: Backend> {
+    stage: usize,
+    before: Snapshot<B>,
+    input: B::Buf,
+    journal: Journal<B>,
+}
+
 impl<B: Backend> Sequence<B> {
+    fn restore(&mut self, stage: usize, snapshot: Snapshot<B>) {
+        if !snapshot.is_empty() {
+            self.states[stage].restore(snapshot);
+            self.recording = Default::default();
+        }
+    }
+
     /// The tokens fed so far.
     pub fn length(&self) -> usize {
         self.length
@@ -45,12 +66,11 @@ impl<B: Backend> Sequence<B> {
 impl<'a, B: Backend> Session<'a, B> {
     pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
         let stages = (0..sweep::steps_per_token(model) as usize).map(|index| model.stage(index, backend));
-        Ok(Self {
-            backend,
-            stages: stages.collect::<Result<_>>()?,
-            head: Head::load(backend, model)?,
-            batch: RefCell::default(),
-        })
+        Ok(Self::of(backend, stages.collect::<Result<_>>()?, Head::load(backend, model)?))
+    }
+
+    pub(crate) fn of(backend: &'a B, stages: Vec<Box<dyn Stage<B>>>, head: Head<'a, B>) -> Self {
+        Self { backend, stages, head, batch: RefCell::default() }
     }
 
     /// Has room for `planned` tokens, and grows past them.
@@ -60,7 +80,12 @@ impl<'a, B: Backend> Session<'a, B> {
     }
 
     pub fn mark(&self, sequence: &Sequence<B>) -> Result<Mark<B>> {
-        let snapshots = sequence.states.iter().map(|state| state.snapshot(self.backend));
+        self.mark_within(sequence, usize::MAX)
+    }
+
+    /// A mark that is good until `reach` more tokens have been fed. A short one copies no window.
+    pub(crate) fn mark_within(&self, sequence: &Sequence<B>, reach: usize) -> Result<Mark<B>> {
+        let snapshots = sequence.states.iter().map(|state| state.snapshot(self.backend, reach));
         Ok(Mark { snapshots: snapshots.collect::<Result<_>>()?, length: sequence.length })
     }
 
@@ -72,12 +97,11 @@ impl<'a, B: Backend> Session<'a, B> {
             sequence.length,
             mark.length
         );
-        (sequence.length, sequence.recording) = (mark.length, Default::default());
-        sequence
-            .states
-            .iter_mut()
-            .zip(&mark.snapshots)
-            .try_for_each(|(state, snapshot)| state.restore(self.backend, snapshot))
+        sequence.length = mark.length;
+        for (stage, snapshot) in mark.snapshots.iter().enumerate() {
+            sequence.restore(stage, snapshot.copy(self.backend)?);
+        }
+        Ok(())
     }
 
     /// Gives each sequence its tokens.
@@ -95,43 +119,112 @@ impl<'a, B: Backend> Session<'a, B> {
         batch
     }
 
-    /// The head's input for each row of the batch. The sequences' states may move.
-    fn advance(&self, sequences: &mut [Sequence<B>], batch: &Batch) -> Result<B::Buf> {
-        sequences.iter_mut().for_each(|sequence| sequence.recording = Default::default());
-        let mut x = sweep::no_input(self.backend)?;
-        for (index, stage) in self.stages.iter().enumerate() {
-            let mut states: Few<_> =
-                sequences.iter_mut().map(|sequence| &mut sequence.states[index]).collect();
-            x = match stage.forward(&mut Pass::new(self.backend, batch), x, &mut states) {
-                Ok(x) => x,
-                Err(Halt::Failed(error)) => return Err(error),
-                Err(Halt::Tapped) => bail!("a stage halted with no tap set"),
-            };
+    fn forward(
+        &self,
+        stage: usize,
+        mut pass: Pass<B>,
+        x: B::Buf,
+        sequences: &mut [Sequence<B>],
+    ) -> Result<B::Buf> {
+        let mut states: Few<_> = sequences.iter_mut().map(|sequence| &mut sequence.states[stage]).collect();
+        match self.stages[stage].forward(&mut pass, x, &mut states) {
+            Ok(x) => Ok(x),
+            Err(Halt::Failed(error)) => Err(error),
+            Err(Halt::Tapped) => bail!("a stage halted with no tap set"),
         }
-        Ok(x)
+    }
+
+    /// The head's input for each row of the batch. The sequences' states may move.
+    fn advance(&self, sequences: &mut [Sequence<B>], batch: &Batch, x: B::Buf) -> Result<B::Buf> {
+        sequences.iter_mut().for_each(|sequence| sequence.recording = Default::default());
+        (0..self.stages.len())
+            .try_fold(x, |x, stage| self.forward(stage, Pass::new(self.backend, batch), x, sequences))
     }
 
     /// Feeds one token to each sequence and returns a row of logits for each.
     pub fn step(&self, sequences: &mut [Sequence<B>], tokens: &[u32]) -> Result<B::Buf> {
         let batch = self.extend(sequences, tokens.chunks(1));
-        self.head.logits(&self.advance(sequences, &batch)?, &(0..tokens.len()).collect::<Few<_>>())
+        let stream = self.advance(sequences, &batch, sweep::no_input(self.backend)?)?;
+        self.head.logits(&stream, &(0..tokens.len()).collect::<Few<_>>())
     }
 
-    /// Feeds tokens to one sequence and returns the logits after the last.
-    pub fn feed(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
-        let (sequences, mut pieces) = (std::slice::from_mut(sequence), tokens.chunks(PREFILL_TOKENS));
+    /// Feeds tokens, with `x` for the first stage, and returns the head's input for each.
+    pub(crate) fn absorb(&self, sequence: &mut Sequence<B>, tokens: &[u32], x: B::Buf) -> Result<B::Buf> {
+        let sequences = std::slice::from_mut(sequence);
+        let batch = self.extend(sequences, [tokens].into_iter());
+        self.advance(sequences, &batch, x)
+    }
+
+    /// Feeds the pieces of `tokens` before the last, which it returns. `each` sees the sequence's
+    /// length after a piece, and the head's input for it.
+    pub(crate) fn prefill<'t>(
+        &self,
+        sequence: &mut Sequence<B>,
+        tokens: &'t [u32],
+        mut each: impl FnMut(usize, B::Buf) -> Result<()>,
+    ) -> Result<&'t [u32]> {
+        let mut pieces = tokens.chunks(PREFILL_TOKENS);
         let Some(last) = pieces.next_back() else {
             bail!("there are no tokens to continue from; give a prompt")
         };
         for piece in pieces {
-            let batch = self.extend(sequences, [piece].into_iter());
-            self.advance(sequences, &batch)?;
+            let stream = self.absorb(sequence, piece, sweep::no_input(self.backend)?)?;
+            each(sequence.length, stream)?;
         }
+        Ok(last)
+    }
+
+    /// Feeds tokens to one sequence and returns the logits after the last.
+    pub fn feed(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
+        let last = self.prefill(sequence, tokens, |_, _| Ok(()))?;
+        let sequences = std::slice::from_mut(sequence);
         let batch = self.extend(sequences, [last].into_iter());
         let mut recording = std::mem::take(&mut sequences[0].recording);
-        let step = || self.head.logits(&self.advance(sequences, &batch)?, &[last.len() - 1]);
+        let step = || {
+            let stream = self.advance(sequences, &batch, sweep::no_input(self.backend)?)?;
+            self.head.logits(&stream, &[last.len() - 1])
+        };
         let logits = self.backend.step(&mut recording, &batch, step)?;
         sequences[0].recording = recording;
         Ok(logits)
+    }
+
+    /// Feeds a token and guesses at those that follow it, and returns the head's input for each.
+    pub(crate) fn attempt(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<(B::Buf, Attempt<B>)> {
+        let mut attempt = Attempt { start: sequence.length, overwritten: Vec::new() };
+        sequence.recording = Default::default();
+        let (sequences, mut x) = (std::slice::from_mut(sequence), sweep::no_input(self.backend)?);
+        let batch = self.extend(sequences, [tokens].into_iter());
+        for stage in 0..self.stages.len() {
+            let mut pass = Pass::new(self.backend, &batch);
+            let before = sequences[0].states[stage].snapshot(self.backend, tokens.len() - 1)?;
+            if !before.is_empty() {
+                let (input, journal) = (self.backend.copy(&x)?, Journal::new(tokens.len()));
+                attempt.overwritten.push(Overwritten { stage, before, input, journal });
+                pass.journal = attempt.overwritten.last_mut().map(|last| &mut last.journal);
+            }
+            x = self.forward(stage, pass, x, sequences)?;
+        }
+        Ok((x, attempt))
+    }
+
+    /// Forgets all of the last attempt but `kept`, its first tokens.
+    ///
+    /// A stage that overwrote its state goes back and takes those tokens again, with the products that it had.
+    pub(crate) fn keep(&self, sequence: &mut Sequence<B>, attempt: Attempt<B>, kept: &[u32]) -> Result<()> {
+        if sequence.length == attempt.start + kept.len() {
+            return Ok(());
+        }
+        sequence.length = attempt.start;
+        let (sequences, rows) = (std::slice::from_mut(sequence), (0..kept.len()).collect::<Few<_>>());
+        let batch = self.extend(sequences, [kept].into_iter());
+        for Overwritten { stage, before, input, mut journal } in attempt.overwritten {
+            sequences[0].restore(stage, before);
+            journal.replay();
+            let mut pass = Pass::new(self.backend, &batch);
+            pass.journal = Some(&mut journal);
+            self.forward(stage, pass, self.backend.select_rows(&input, &rows)?, sequences)?;
+        }
+        Ok(())
     }
 }

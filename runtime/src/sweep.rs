@@ -1,6 +1,6 @@
 //! The stage-by-stage loop: one stage is in memory, and every window goes through it before the next.
 
-use denforge_archs::{Batch, Pass, Stage};
+use denforge_archs::{Batch, DraftHead, Pass, Stage, TensorSpec};
 use denforge_formats::{Result, ensure, invalid};
 use denforge_kernels::Backend;
 
@@ -83,7 +83,11 @@ pub struct Head<'a, B: Backend> {
 
 impl<'a, B: Backend> Head<'a, B> {
     pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
-        Ok(Self { backend, stage: model.stage(steps_per_token(model) as usize, backend)? })
+        Ok(Self::of(backend, model.stage(steps_per_token(model) as usize, backend)?))
+    }
+
+    pub(crate) fn of(backend: &'a B, stage: Box<dyn Stage<B>>) -> Self {
+        Self { backend, stage }
     }
 
     pub fn logits(&self, hidden: &B::Buf, rows: &[usize]) -> Result<B::Buf> {
@@ -103,20 +107,58 @@ pub fn check_tokens(model: &Model, tokens: &[u32]) -> Result<()> {
     Ok(())
 }
 
-/// Hands `sink` the logits of every token, in order, a few rows at a time.
+/// The batch that a draft head sees: each sequence without its first token.
+pub(crate) fn shifted(batch: &Batch) -> Batch {
+    let mut shifted = Batch::default();
+    for run in batch.runs().filter(|run| run.rows.len() > 1) {
+        shifted.push(&batch.tokens[run.rows][1..], 0);
+    }
+    shifted
+}
+
+/// Takes the model's [`hidden_states`] through its draft head, and gives that head's last stage. Each row
+/// then belongs to a token of the [`shifted`] batch.
+pub(crate) fn through_draft_head<'a, B: Backend>(
+    backend: &'a B,
+    model: &Model,
+    batches: &[Batch],
+    hidden: &mut [B::Buf],
+) -> Result<Head<'a, B>> {
+    let DraftHead { stages, output, seeds } = model.draft_head(backend)?;
+    for (hidden, batch) in hidden.iter_mut().zip(batches) {
+        let followed: Vec<usize> = batch.runs().flat_map(|run| run.rows.start..run.rows.end - 1).collect();
+        if !followed.is_empty() {
+            let (seeds, batch) =
+                (seeds.of_model(backend, backend.select_rows(hidden, &followed)?)?, shifted(batch));
+            *hidden = stages.iter().try_fold(seeds, |x, stage| forward(backend, &**stage, &batch, x))?;
+        }
+    }
+    model.release_stage(TensorSpec::DRAFT);
+    Ok(Head::of(backend, output))
+}
+
+/// Hands `sink` the logits of every token, in order, a few rows at a time. With `drafted`, they are the
+/// draft head's, which has none for the first token of a window.
 pub fn all_logits<B: Backend>(
     backend: &B,
     model: &Model,
     windows: &[Vec<u32>],
+    drafted: bool,
     progress: &dyn Progress,
     mut sink: impl FnMut(&[f32]) -> Result<()>,
 ) -> Result<()> {
     let tokens: usize = windows.iter().map(Vec::len).sum();
     progress.begin("computing logits", tokens as u64 * steps_per_token(model));
     for windows in windows.chunks(windows_per_sweep(model, windows.first().map_or(1, Vec::len))) {
-        let batches = batches(windows);
-        let hidden = hidden_states(backend, model, &batches, progress)?;
-        let head = Head::load(backend, model)?;
+        let mut batches = batches(windows);
+        let mut hidden = hidden_states(backend, model, &batches, progress)?;
+        let head = if drafted {
+            let head = through_draft_head(backend, model, &batches, &mut hidden)?;
+            batches = batches.iter().map(shifted).collect();
+            head
+        } else {
+            Head::load(backend, model)?
+        };
         for (hidden, batch) in hidden.iter().zip(&batches) {
             for rows in (0..batch.tokens.len()).collect::<Vec<_>>().chunks(rows_per_head_call(model)) {
                 sink(&backend.download(&head.logits(hidden, rows)?)?)?;

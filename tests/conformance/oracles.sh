@@ -2,7 +2,7 @@
 # oracles.sh DIR: install the two outside judges, 10 to 20 minutes on two cores. Safe to run again.
 #   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
 #   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
-#   DIR/build/bin       its programs, llama_logits and ggml_indexer
+#   DIR/build/bin       its programs, llama_logits, llama_draft and ggml_indexer
 # Needs a C++ compiler, and micromamba or else Python 3.11 or later with venv.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -34,7 +34,7 @@ if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-
     ninja -C build --quiet -j"$(nproc)" llama-{quantize,imatrix,perplexity,bench,tokenize,completion}
     echo "$processor" >built-for
 fi
-for program in llama_logits ggml_indexer; do
+for program in llama_logits llama_draft ggml_indexer; do
     c++ -std=c++17 -O1 -Wno-deprecated-declarations "$here/$program.cpp" -Illama.cpp/include -Illama.cpp/ggml/include \
         -Lbuild/bin -lllama -lggml-cpu -lggml-base -Wl,-rpath,"$PWD/build/bin" -o "build/bin/$program"
 done

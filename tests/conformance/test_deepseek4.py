@@ -112,7 +112,7 @@ def rewrite(source, out, fields, weight):
 
 def test_a_file_shaped_like_those_of_ds4(tiny_dsv4, logits, tmp_path):
     """IQ2_XXS and Q2_K experts, F16 routers and mixers, and a draft block that is declared but absent."""
-    checkpoint, _ = tiny_dsv4(moe_intermediate_size=256)
+    checkpoint, _ = tiny_dsv4(moe_intermediate_size=256, num_nextn_predict_layers=0)
     f32, matrix, coarse, ds4, widened = (
         tmp_path / f"{name}.gguf" for name in ("f32", "imatrix", "coarse", "ds4", "widened")
     )

@@ -22,16 +22,18 @@ GIGABYTE = 10**9
 def test_a_dry_run_accounts_for_every_tensor(tmp_path, config, billions):
     tensors = write_release(tmp_path / "release", config)
     drafts = {name for name in tensors if name.startswith("mtp.")}
-    weights = sum(
-        math.prod(shape) * (2 if dtype == "I8" else 1)
+    mixer = {name for name in drafts if "hc_head" in name}
+    sizes = {
+        name: math.prod(shape) * (2 if dtype == "I8" else 1)
         for name, (dtype, shape) in tensors.items()
-        if name not in drafts and dtype != "F8_E8M0"
-    )
-    assert round(weights / 1e9) == billions
+        if name not in mixer and dtype != "F8_E8M0"
+    }
+    weights = sum(sizes.values())
+    assert round(sum(size for name, size in sizes.items() if name not in drafts) / 1e9) == billions
     for command in ("convert", "quantize"):
         plan = denforge(command, tmp_path / "release", "-o", tmp_path / "out.gguf", "--dry-run")
         print(command, {key: plan[key] for key in ("bytes", "peak_memory_bytes", "seconds")})
-        assert {dropped["name"] for dropped in plan["dropped"]} == drafts
+        assert {dropped["name"] for dropped in plan["dropped"]} == mixer
         assert sum(math.prod(tensor["shape"]) for tensor in plan["tensors"]) == weights
         assert weights * 4.25 / 8 < plan["bytes"] < weights * 2.01
         assert 0 < plan["peak_memory_bytes"] < plan["bytes"]

@@ -32,7 +32,8 @@ card_tests!(
     each_architecture_gives_the_logits_of_the_cpu,
     each_architecture_quantizes_verifies_and_runs,
     rounded_activations_measure_what_the_cpu_simulates,
-    replayed_steps_follow_growth_and_rewinding
+    replayed_steps_follow_growth_and_rewinding,
+    drafting_guesses_and_keeps_what_the_cpu_does
 );
 
 fn count(output: &Output, event: &str) -> usize {

@@ -7,6 +7,8 @@ mod failures;
 #[path = "../e2e/fixture.rs"]
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 mod fixture;
+#[path = "../e2e/heads.rs"]
+mod heads;
 #[path = "../e2e/models.rs"]
 mod models;
 mod on_card;

@@ -5,6 +5,7 @@ use denforge_runtime::{Model, Session};
 use serde_json::Value;
 
 use crate::fixture::{Output, Scratch};
+use crate::heads::WITH_HEADS;
 use crate::models::{ARCHITECTURES, assert_same_logits, tokens};
 
 const GATE: &str = "--text text --ctx 48 --windows 3";
@@ -139,5 +140,21 @@ fn replayed_steps_follow_growth_and_rewinding() {
         let scratch = Scratch::of(architecture);
         let model = Model::open(&scratch.path("tiny")).unwrap();
         assert_same_logits(&steps(&cuda, &model), &steps(&cpu, &model), architecture);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn drafting_guesses_and_keeps_what_the_cpu_does() {
+    let models = ARCHITECTURES.map(|name| (name, Scratch::confident(name), "--draft-model tiny --temp 4"));
+    let heads = WITH_HEADS.map(|name| (name, Scratch::with_head(name), "--draft 2"));
+    for (architecture, scratch, drafter) in models.into_iter().chain(heads) {
+        // The windows have wrapped by the end.
+        let run = format!("run tiny -p Hello,_world_of_guesses -n 14 --activations f32 {drafter}");
+        let (found, expected) = (on_card(&scratch, &run), on_cpu(&scratch, &run));
+        for field in ["generated_ids", "draft"] {
+            assert_eq!(found[field], expected[field], "{architecture} {drafter}");
+        }
+        assert_ne!(found["draft"]["accepted"], found["draft"]["drafted"], "{architecture} {drafter}");
     }
 }

@@ -1,12 +1,23 @@
 //! Cohere2-MoE's forward pass.
 
 use denforge_formats::{Result, Source};
-use denforge_kernels::{Backend, Router};
+use denforge_kernels::{Backend, Norm, Router};
 
 use super::Cohere2Moe;
 use crate::blocks::{Attention, Embedding, FeedForward, Head, Mixture, Normalization};
+use crate::draft::Surround;
 use crate::loader::Loader;
-use crate::{Flow, Pass, Stage, State};
+use crate::{DraftHead, Flow, Pass, Stage, State};
+
+fn norm<B: Backend>(model: &Cohere2Moe, load: &Loader<B>, stem: &str) -> Result<Normalization<B>> {
+    let mut layer = load.rms_norm(stem, model.epsilon)?;
+    layer.norm.centred = model.centred;
+    Ok(layer)
+}
+
+fn output_stem(model: &Cohere2Moe) -> &'static str {
+    if model.tied { "token_embd" } else { "output" }
+}
 
 pub fn stage<B: Backend>(
     model: &Cohere2Moe,
@@ -16,22 +27,29 @@ pub fn stage<B: Backend>(
 ) -> Result<Box<dyn Stage<B>>> {
     let layer = index.checked_sub(1).filter(|&layer| layer < model.layers());
     let load = Loader::new(backend, source, layer);
-    let norm = |stem| -> Result<Normalization<B>> {
-        let mut layer = load.rms_norm(stem, model.epsilon)?;
-        layer.norm.centred = model.centred;
-        Ok(layer)
-    };
-    let Some(layer) = layer else {
-        return Ok(if index == 0 {
-            Box::new(Embedding { table: load.linear("token_embd")?, copies: 1 })
-        } else {
-            let output = load.linear(if model.tied { "token_embd" } else { "output" })?;
-            Box::new(Head { norm: norm("output_norm")?, output, scale: model.logit_scale })
-        });
-    };
-    let (sliding, dense) = (model.sliding[layer], layer < model.dense_layers);
+    match layer {
+        None if index == 0 => Ok(Box::new(Embedding { table: load.linear("token_embd")?, copies: 1 })),
+        Some(layer) => block(model, &load, layer),
+        None => {
+            let (norm, output) = (norm(model, &load, "output_norm")?, load.linear(output_stem(model))?);
+            Ok(Box::new(Head { norm, output, scale: model.logit_scale }))
+        }
+    }
+}
+
+pub fn draft_head<B: Backend>(model: &Cohere2Moe, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+    let load = Loader::new(backend, source, Some(model.layers()));
+    let block = block(model, &load, model.layers())?;
+    let norm = Norm { width: model.width, epsilon: model.epsilon, centred: model.centred };
+    Surround { load, norm, output: output_stem(model) }.around(vec![block], model.logit_scale)
+}
+
+fn block<B: Backend>(model: &Cohere2Moe, load: &Loader<B>, layer: usize) -> Result<Box<dyn Stage<B>>> {
+    let (drafts, dense) = (layer >= model.layers(), layer < model.dense_layers);
+    let sliding = !drafts && model.sliding[layer];
+    let rotates = sliding || drafts || (dense && model.dense_rope);
     let attention = Attention {
-        rope: (sliding || (dense && model.dense_rope)).then(|| model.rope.load(source)).transpose()?,
+        rope: rotates.then(|| model.rope.load(load.source)).transpose()?,
         window: sliding.then_some(model.window),
         ..load.attention(model.heads, &[])?
     };
@@ -47,7 +65,7 @@ pub fn stage<B: Backend>(
             shared,
         }
     };
-    Ok(Box::new(Block { norm: norm("attn_norm")?, attention, branch }))
+    Ok(Box::new(Block { norm: norm(model, load, "attn_norm")?, attention, branch }))
 }
 
 enum Branch<B: Backend> {

@@ -11,7 +11,7 @@ use denforge_kernels::{Backend, Gating, HeadShape};
 use crate::config::{Config, check_experts};
 use crate::registry::{Build, stage_names};
 use crate::rope::RopeConfig;
-use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec};
+use crate::{Arch, Checkpoint, Dimensions, DraftHead, Stage, TensorSpec};
 
 pub struct Cohere2Moe {
     width: usize,
@@ -128,5 +128,9 @@ impl Build for Cohere2Moe {
 
     fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
         forward::stage(self, index, backend, source)
+    }
+
+    fn draft_head<B: Backend>(&self, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+        forward::draft_head(self, backend, source)
     }
 }

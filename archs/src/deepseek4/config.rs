@@ -4,7 +4,8 @@ use denforge_formats::{Context, Result, bail, ensure, invalid};
 use denforge_kernels::{Gating, STREAMS};
 use serde_json::json;
 
-use super::{DeepSeek4, HEAVY_RATIO, Layer, SPARSE_RATIO, Yarn};
+use super::{DeepSeek4, Draft, HEAVY_RATIO, Layer, Mixer, SPARSE_RATIO, Yarn};
+use crate::Checkpoint;
 use crate::config::{Config, layer_count};
 use crate::rope::{Ramp, STANDARD_RAMP};
 
@@ -106,7 +107,7 @@ fn rope(config: Config, context: usize) -> Result<(f32, f32, Option<Yarn>)> {
     Ok((plain?, compressed?, yarn(compress, context).within(key)?))
 }
 
-pub fn from_checkpoint(config: Config) -> Result<DeepSeek4> {
+pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<DeepSeek4> {
     refuse_other_models(config)?;
     let size = |key, default| config.size(key).map(|size| size.unwrap_or(default));
     let positive = |key, default| config.positive(key).map(|number| number.unwrap_or(default));
@@ -117,9 +118,14 @@ pub fn from_checkpoint(config: Config) -> Result<DeepSeek4> {
     let limits = [positive("swiglu_limit", 10.0)?; 2];
     let gatings =
         [("sqrtsoftplus", Gating::SqrtSoftplus), ("sigmoid", Gating::Sigmoid), ("softmax", Gating::Softmax)];
+    let width = config.required_size("hidden_size")?;
+    // Later releases have another kind of drafter under the same prefix.
+    let drafts = checkpoint.has("mtp.0.e_proj.weight") && !checkpoint.has("mtp.0.attn.compressor.ape");
+    let mixer = drafts.then(|| Mixer::from_checkpoint(checkpoint, width)).transpose()?;
     Ok(DeepSeek4 {
         layers: ratios(config, layers)?.into_iter().map(|ratio| Layer { ratio, limits }).collect(),
-        width: config.required_size("hidden_size")?,
+        draft: drafts.then_some(Draft { layer: Layer { ratio: 0, limits }, mixer }),
+        width,
         vocabulary: config.required_size("vocab_size")?,
         context,
         epsilon: positive("rms_norm_eps", 1e-6)?,

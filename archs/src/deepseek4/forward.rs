@@ -1,14 +1,15 @@
 //! DeepSeek V4's forward pass. Attention and experts are a stage each, inside a hyper-connection.
 
-use denforge_formats::{Context, Result, Source};
+use denforge_formats::{Context, Result, Source, bail};
 use denforge_kernels::{Backend, HyperConnection, Norm, Router, STREAMS};
 
-use super::DeepSeek4;
 use super::attention::Attention;
+use super::{DeepSeek4, Draft, Layer};
 use crate::blocks::{Embedding, FeedForward, Head, Linear, Mixture, Normalization};
+use crate::draft::Surround;
 use crate::loader::Loader;
 use crate::table::check_expert_numbers;
-use crate::{Flow, Pass, Stage, State};
+use crate::{DraftHead, Flow, Pass, Seeds, Stage, State};
 
 pub fn stage<B: Backend>(
     model: &DeepSeek4,
@@ -18,19 +19,10 @@ pub fn stage<B: Backend>(
 ) -> Result<Box<dyn Stage<B>>> {
     let layer = index.checked_sub(1).map(|half| half / 2).filter(|&layer| layer < model.layers.len());
     let load = Loader::new(backend, source, layer);
-    let connect = |half: &str, inner: Box<dyn Stage<B>>| -> Result<Box<dyn Stage<B>>> {
-        let (reader, norm) = (
-            Reader::load(model, &load, &format!("hc_{half}"))?,
-            load.rms_norm(&format!("{half}_norm"), model.epsilon)?,
-        );
-        Ok(Box::new(Connected { reader, norm, inner }))
-    };
     match layer {
         None if index == 0 => Ok(Box::new(Embedding { table: load.linear("token_embd")?, copies: STREAMS })),
-        Some(layer) if index % 2 == 1 => {
-            connect("attn", Box::new(Attention::load(model, &load, model.layers[layer].ratio)?))
-        }
-        Some(layer) => connect("ffn", Box::new(Experts::load(model, &load, layer)?)),
+        Some(layer) if index % 2 == 1 => attention(model, &load, model.layers[layer]),
+        Some(layer) => experts(model, &load, model.layers[layer], layer < model.hash_layers),
         None => {
             let head = Head {
                 norm: load.rms_norm("output_norm", model.epsilon)?,
@@ -40,6 +32,49 @@ pub fn stage<B: Backend>(
             Ok(Box::new(Output { reader: Reader::load(model, &load, "output_hc")?, head }))
         }
     }
+}
+
+pub fn draft_head<B: Backend>(model: &DeepSeek4, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+    let Some(Draft { layer, mixer }) = &model.draft else {
+        bail!("it has no draft block; use --draft-model")
+    };
+    let norm = Norm { width: model.width, epsilon: model.epsilon, centred: false };
+    let surround =
+        Surround { load: Loader::new(backend, source, Some(model.layers.len())), norm, output: "output" };
+    let (load, mixer) = (&surround.load, mixer.as_ref().map_or(source, |mixer| mixer));
+    let reader = Reader::load(model, &Loader::new(backend, mixer, None), "output_hc")?;
+    Ok(DraftHead {
+        stages: vec![
+            surround.join(STREAMS)?,
+            attention(model, load, *layer)?,
+            experts(model, load, *layer, false)?,
+        ],
+        output: Box::new(Output { reader, head: surround.head(1.0)? }),
+        seeds: Seeds(None),
+    })
+}
+
+fn connect<B: Backend>(
+    model: &DeepSeek4,
+    load: &Loader<B>,
+    half: &str,
+    inner: Box<dyn Stage<B>>,
+) -> Result<Box<dyn Stage<B>>> {
+    let reader = Reader::load(model, load, &format!("hc_{half}"))?;
+    Ok(Box::new(Connected { reader, norm: load.rms_norm(&format!("{half}_norm"), model.epsilon)?, inner }))
+}
+
+fn attention<B: Backend>(model: &DeepSeek4, load: &Loader<B>, layer: Layer) -> Result<Box<dyn Stage<B>>> {
+    connect(model, load, "attn", Box::new(Attention::load(model, load, layer.ratio)?))
+}
+
+fn experts<B: Backend>(
+    model: &DeepSeek4,
+    load: &Loader<B>,
+    layer: Layer,
+    hashed: bool,
+) -> Result<Box<dyn Stage<B>>> {
+    connect(model, load, "ffn", Box::new(Experts::load(model, load, layer, hashed)?))
 }
 
 /// Makes one input of the four streams.
@@ -96,9 +131,9 @@ struct Experts<B: Backend> {
 }
 
 impl<B: Backend> Experts<B> {
-    fn load(model: &DeepSeek4, load: &Loader<B>, layer: usize) -> Result<Self> {
+    fn load(model: &DeepSeek4, load: &Loader<B>, layer: Layer, hashed: bool) -> Result<Self> {
         let DeepSeek4 { gating, experts_used: top_k, normalised, routed_scale: scale, .. } = *model;
-        let (hashed, [routed_limit, shared_limit]) = (layer < model.hash_layers, model.layers[layer].limits);
+        let [routed_limit, shared_limit] = layer.limits;
         let bias = (!hashed).then(|| load.vector("exp_probs_b.bias")).transpose()?;
         let mut routed = load.mixture(Router { gating, top_k, normalised, scale, bias }, routed_limit)?;
         if hashed {

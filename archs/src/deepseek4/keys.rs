@@ -3,7 +3,7 @@
 use denforge_formats::{Container, Metadata, Result, Tensor, Value, ValueType, bail, ensure};
 use denforge_kernels::{Gating, HeadShape, STREAMS};
 
-use super::{DeepSeek4, Layer, Yarn};
+use super::{DeepSeek4, Draft, Layer, Mixer, Yarn};
 use crate::config::layer_count;
 use crate::keys::{KeyWriter, Keys};
 use crate::registry::Build;
@@ -12,15 +12,12 @@ use crate::rope::{Ramp, STANDARD_RAMP};
 const RATIOS_KEY: &str = "attention.compress_ratios";
 const LIMIT_KEYS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
 
-fn layers(container: &Container, keys: Keys) -> Result<Vec<Layer>> {
-    let blocks = layer_count(keys.required_size("block_count")?)?;
+/// The model's layers, and the first draft block's.
+fn layers(container: &Container, keys: Keys) -> Result<(Vec<Layer>, Option<Layer>)> {
+    let count = layer_count(keys.required_size("block_count")?)?;
     // ds4's files declare a draft block that they neither hold nor count.
-    let main = blocks.saturating_sub(keys.size("nextn_predict_layers")?.unwrap_or(0));
-    let count = if container.tensors.contains_key(&format!("blk.{main}.nextn.eh_proj.weight")) {
-        main
-    } else {
-        blocks
-    };
+    let main = count.saturating_sub(keys.size("nextn_predict_layers")?.unwrap_or(0));
+    let drafts = main < count && container.tensors.contains_key(&format!("blk.{main}.nextn.eh_proj.weight"));
     let ratios = keys.per_layer::<u32>(RATIOS_KEY, count)?.ok_or_else(|| keys.missing(RATIOS_KEY))?;
     let routed = keys.per_layer::<f32>(LIMIT_KEYS[0], count)?.ok_or_else(|| keys.missing(LIMIT_KEYS[0]))?;
     let shared = keys.per_layer(LIMIT_KEYS[1], count)?.unwrap_or_else(|| routed.clone());
@@ -28,7 +25,8 @@ fn layers(container: &Container, keys: Keys) -> Result<Vec<Layer>> {
         ratio: ratios[index] as usize,
         limits: [routed[index], shared[index]].map(|limit| if limit > 1e-6 { limit } else { f32::INFINITY }),
     };
-    Ok((0..count).map(layer).collect())
+    let draft = drafts.then(|| layer(main)).filter(|layer| layer.ratio == 0);
+    Ok(((0..if drafts { main } else { count }).map(layer).collect(), draft))
 }
 
 fn yarn(keys: Keys, context: usize) -> Result<Option<Yarn>> {
@@ -60,10 +58,12 @@ pub fn from_container(container: &Container) -> Result<DeepSeek4> {
             keys.full(key)
         );
     }
-    let context = size("context_length")?;
+    let (context, width) = (size("context_length")?, size("embedding_length")?);
+    let ((layers, draft), mixer) = (layers(container, keys)?, Mixer::from_keys(keys, width)?);
     Ok(DeepSeek4 {
-        layers: layers(container, keys)?,
-        width: size("embedding_length")?,
+        layers,
+        draft: draft.map(|layer| Draft { layer, mixer }),
+        width,
         vocabulary: container.tensors.get("token_embd.weight").map_or(1, Tensor::rows),
         context,
         epsilon: keys.required_positive("attention.layer_norm_rms_epsilon")?,
@@ -93,9 +93,10 @@ pub fn from_container(container: &Container) -> Result<DeepSeek4> {
     })
 }
 
-pub fn to_metadata(model: &DeepSeek4) -> Metadata {
+pub fn to_metadata(model: &DeepSeek4, draft: Option<&Draft>) -> Metadata {
+    let blocks = || model.layers.iter().chain(draft.map(|draft| &draft.layer));
     let sizes = [
-        ("block_count", model.layers.len()),
+        ("block_count", blocks().count()),
         ("context_length", model.context),
         ("embedding_length", model.width),
         ("embedding_length_out", STREAMS * model.width),
@@ -125,9 +126,9 @@ pub fn to_metadata(model: &DeepSeek4) -> Metadata {
     keys.set("hyper_connection.epsilon", model.sinkhorn_epsilon);
     keys.set("rope.freq_base", model.rope_base);
     keys.set("attention.compress_rope_freq_base", model.compressed_rope_base);
-    keys.set(RATIOS_KEY, Value::array(ValueType::I32, model.layers.iter().map(|layer| layer.ratio as i32)));
+    keys.set(RATIOS_KEY, Value::array(ValueType::I32, blocks().map(|layer| layer.ratio as i32)));
     for (index, key) in LIMIT_KEYS.into_iter().enumerate() {
-        let limits = model.layers.iter().map(|layer| layer.limits[index]);
+        let limits = blocks().map(|layer| layer.limits[index]);
         keys.set(
             key,
             Value::array(ValueType::F32, limits.map(|limit| if limit.is_finite() { limit } else { 0.0 })),
@@ -139,6 +140,10 @@ pub fn to_metadata(model: &DeepSeek4) -> Metadata {
         keys.set("rope.scaling.original_context_length", original_context as u32);
         keys.set("rope.scaling.yarn_beta_fast", ramp.beta_fast);
         keys.set("rope.scaling.yarn_beta_slow", ramp.beta_slow);
+    }
+    if let Some(draft) = draft {
+        keys.set("nextn_predict_layers", 1_u32);
+        draft.mixer.iter().for_each(|mixer| mixer.write_keys(&mut keys));
     }
     keys.metadata
 }

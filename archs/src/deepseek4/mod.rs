@@ -4,6 +4,7 @@ mod attention;
 mod config;
 mod forward;
 mod keys;
+mod mixer;
 mod tensors;
 
 use denforge_formats::{Container, Metadata, Result, Source, ensure};
@@ -12,7 +13,8 @@ use denforge_kernels::{Backend, Gating, STREAMS, padded};
 use crate::config::{Config, MAX_HEAD_DIM, check_experts};
 use crate::registry::{Build, stage_names};
 use crate::rope::{Ramp, STANDARD_RAMP};
-use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec};
+use crate::{Arch, Checkpoint, Dimensions, DraftHead, Stage, TensorSpec};
+use mixer::Mixer;
 
 /// Layers at this ratio overlap their groups and have an indexer.
 const SPARSE_RATIO: usize = 4;
@@ -33,8 +35,16 @@ struct Layer {
     limits: [f32; 2],
 }
 
+/// The multi-token prediction block.
+struct Draft {
+    layer: Layer,
+    /// Without one, the model's serves, as in llama.cpp.
+    mixer: Option<Mixer>,
+}
+
 pub struct DeepSeek4 {
     layers: Vec<Layer>,
+    draft: Option<Draft>,
     width: usize,
     vocabulary: usize,
     context: usize,
@@ -121,7 +131,11 @@ impl Arch for DeepSeek4 {
     }
 
     fn metadata(&self) -> Metadata {
-        keys::to_metadata(self)
+        keys::to_metadata(self, None)
+    }
+
+    fn file_metadata(&self) -> Metadata {
+        keys::to_metadata(self, self.draft.as_ref())
     }
 
     fn gguf_obstacle(&self) -> Option<String> {
@@ -147,8 +161,10 @@ impl Arch for DeepSeek4 {
 
     fn drop_rule(&self, name: &str) -> Option<&'static str> {
         let hashed = |layer: usize| name == format!("layers.{layer}.ffn.gate.bias");
-        if name.starts_with("mtp.") {
-            Some("the multi-token prediction block is not part of the main model")
+        if self.draft.is_some() && name.starts_with(mixer::SOURCE_PREFIX) {
+            Some("llama.cpp has no tensor for the draft block's mixer, so the metadata holds it")
+        } else if name.starts_with("mtp.") {
+            Some("only one draft block is carried, of the kind that has e_proj and h_proj")
         } else {
             (0..self.hash_layers).any(hashed).then_some("hash layers use no router bias")
         }
@@ -156,7 +172,7 @@ impl Arch for DeepSeek4 {
 
     fn tolerates(&self, name: &str) -> bool {
         let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
-        // A draft block, or the router's bias for image tokens.
+        // A further draft block, or the router's bias for image tokens.
         layer.is_some_and(|layer| layer >= self.layers.len()) || name.ends_with(".exp_probs_b_vl.bias")
     }
 }
@@ -169,8 +185,8 @@ impl Build for DeepSeek4 {
         tensors::released_name(name)
     }
 
-    fn from_checkpoint(config: Config, _: &Checkpoint) -> Result<Self> {
-        config::from_checkpoint(config)?.validated()
+    fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self> {
+        config::from_checkpoint(config, checkpoint)?.validated()
     }
 
     fn from_container(container: &Container) -> Result<Self> {
@@ -179,5 +195,9 @@ impl Build for DeepSeek4 {
 
     fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
         forward::stage(self, index, backend, source)
+    }
+
+    fn draft_head<B: Backend>(&self, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+        forward::draft_head(self, backend, source)
     }
 }

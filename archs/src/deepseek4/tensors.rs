@@ -3,7 +3,7 @@
 use denforge_kernels::{STREAM_WEIGHTS, STREAMS};
 
 use super::{DeepSeek4, SPARSE_RATIO};
-use crate::table::Table;
+use crate::table::{Origin, Table};
 use crate::{Role, TensorSpec};
 
 /// From the names that transformers uses in memory or saves to the released ones, in this order.
@@ -112,6 +112,19 @@ fn experts(table: &mut Table, model: &DeepSeek4, hashed: bool) {
     table.feed_forward("_exps", sources("ffn.experts.*"), &[experts, expert_width, width], [2, 3]);
 }
 
+fn draft_block(table: &mut Table, model: &DeepSeek4) {
+    let width = model.width;
+    table.enter(TensorSpec::DRAFT, &format!("blk.{}.", model.layers.len()), "mtp.0.");
+    attention(table, model, 0);
+    experts(table, model, false);
+    let halves =
+        Origin::SideBySide(["e_proj.weight", "h_proj.weight"].map(|name| table.source(name)), [width; 2]);
+    table.derive("nextn.eh_proj.weight", halves, &[width, 2 * width], Role::Linear { group: 0 });
+    for (stem, source) in [("enorm", "enorm"), ("hnorm", "hnorm"), ("shared_head_norm", "norm")] {
+        table.weight(&format!("nextn.{stem}"), source, &[width], Role::Float);
+    }
+}
+
 pub fn table(model: &DeepSeek4) -> Vec<TensorSpec> {
     let (embedding, mut table) = ([model.vocabulary, model.width], Table::default());
     table.weight("token_embd", "embed", &embedding, Role::Embedding);
@@ -127,5 +140,8 @@ pub fn table(model: &DeepSeek4) -> Vec<TensorSpec> {
     table.weight("output_norm", "norm", &[model.width], Role::Float);
     // llama.cpp would load a scale here and silently ignore it.
     table.weight("output", "head", &embedding, Role::Head).takes_scale = false;
+    if model.draft.is_some() {
+        draft_block(&mut table, model);
+    }
     table.specs
 }

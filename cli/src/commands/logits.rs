@@ -29,6 +29,11 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
     let tokens = read_tokens(&options.tokens)?;
     let model = Located::find(&options.source, terminal)?.open()?;
     sweep::check_tokens(&model, &tokens).within(options.tokens.display())?;
+    ensure!(
+        !options.draft_head || model.has_draft_head(),
+        "{}: has no draft head; leave out --draft-head",
+        options.source.display()
+    );
     // Any file of a checkpoint's folder that is not logits may be an input.
     let siblings = model.path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let siblings: Vec<_> =
@@ -39,7 +44,8 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
     model.check_values()?;
 
     let vocabulary = model.arch.dimensions().vocabulary;
-    let pending = PendingFile::beside(&options.output, (4 * tokens.len() * vocabulary) as u64)?;
+    let rows = tokens.len() - if options.draft_head { tokens.len().div_ceil(options.ctx) } else { 0 };
+    let pending = PendingFile::beside(&options.output, (4 * rows * vocabulary) as u64)?;
     let write = |logits: &[f32]| {
         let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
         pending.file().write_all(&bytes).map_err(|error| Error::writing(&options.output, &error))
@@ -54,12 +60,12 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
                 .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))?;
         }
     } else {
-        sweep::all_logits(backend, &model, &windows, terminal, write)?;
+        sweep::all_logits(backend, &model, &windows, options.draft_head, terminal, write)?;
     }
     pending.keep_as(&options.output)?;
-    let text = format!("{}: {} rows of {vocabulary} logits\n", options.output.display(), tokens.len());
+    let text = format!("{}: {rows} rows of {vocabulary} logits\n", options.output.display());
     Ok(Report::passing(
         text,
-        json!({ "tokens": tokens.len(), "vocabulary": vocabulary, "device": backend.name(), "activations": backend.activations().to_string() }),
+        json!({ "tokens": rows, "vocabulary": vocabulary, "device": backend.name(), "activations": backend.activations().to_string() }),
     ))
 }

@@ -1,9 +1,11 @@
 //! `run`.
 
+use std::time::Instant;
+
 use denforge_convert::Located;
 use denforge_formats::{Context, Result, ensure};
 use denforge_kernels::Backend;
-use denforge_runtime::{Progress, Sampler, Session};
+use denforge_runtime::{Drafter, Generator, Model, Progress, Sampler, Tally};
 use serde_json::json;
 
 use crate::arguments::Run;
@@ -12,10 +14,24 @@ use crate::terminal::{self, Terminal};
 
 /// Most answers stop long before a large `-n`, so caches past this are made when they are needed.
 const MAX_PLANNED_TOKENS: usize = 2048;
+const DEFAULT_GUESSES: usize = 4;
+
+/// `--tokenizer` serves a draft model too, if that has none.
+fn draft_model(options: &Run, terminal: &Terminal) -> Result<Option<Model>> {
+    let Some(path) = &options.draft_model else { return Ok(None) };
+    let located = Located::find(path, terminal)?;
+    let model = located.open()?;
+    Ok(Some(if model.has_tokenizer() {
+        model
+    } else {
+        located.open_with(options.tokenizer.as_deref(), terminal)?
+    }))
+}
 
 /// With `stream`, text is printed as it comes.
 pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Terminal) -> Result<Report> {
     let model = Located::find(&options.file, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
+    let other = draft_model(options, terminal)?;
     terminal.finish();
     let (tokenizer, context, name) =
         (model.tokenizer()?, model.arch.dimensions().context, options.file.display());
@@ -30,26 +46,35 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         "the prompt has {} tokens and {name} takes {context}; shorten it",
         prompt.len()
     );
-    model.check_values()?;
+    let depth = options.draft.unwrap_or(if other.is_some() { DEFAULT_GUESSES } else { 0 });
+    ensure!(
+        depth == 0 || other.is_some() || model.has_draft_head(),
+        "{name}: has no draft head; add --draft-model FILE, or leave out --draft"
+    );
+    [&model].into_iter().chain(&other).try_for_each(Model::check_values)?;
 
     let planned = options.tokens.min(MAX_PLANNED_TOKENS);
-    let session = Session::load(backend, &model)?;
-    let (mut sequence, mut sampler) = (
-        session.sequence(prompt.len() + planned)?,
-        Sampler::new(options.temp as f32, options.top_p as f32, options.seed),
-    );
+    let drafter =
+        (depth > 0).then(|| Drafter::load(backend, &model, other.as_ref(), depth, prompt.len() + planned));
+    let sampler = Sampler::new(options.temp as f32, options.top_p as f32, options.seed);
+    let mut generator =
+        Generator::new(backend, &model, drafter.transpose()?, sampler, &prompt, prompt.len() + planned)?;
     let (mut generated, mut bytes, mut printed) =
         (Vec::with_capacity(planned), Vec::with_capacity(8 * planned), 0);
+    // The last token is drawn and never fed.
+    let (most, mut started) = (options.tokens.min(context + 1 - prompt.len()), Instant::now());
     let stop = loop {
         if generated.len() == options.tokens {
             break "length";
         }
-        if sequence.length() == context {
+        if generated.len() == most {
             terminal.warn(&format!("stopped at the model's context of {context} tokens"));
             break "context";
         }
-        let logits = session.feed(&mut sequence, generated.last().map_or(&prompt, std::slice::from_ref))?;
-        let token = sampler.sample(&backend.download(&logits)?).within(&name)?;
+        let token = generator.next_token(most - generated.len())?;
+        if generated.is_empty() {
+            started = Instant::now();
+        }
         if tokenizer.is_stop(token) {
             break "stop_token";
         }
@@ -62,6 +87,24 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
             printed = bytes.len() - waiting;
         }
     };
-    let json = json!({ "text": String::from_utf8_lossy(&bytes), "prompt_ids": prompt, "generated_ids": generated, "stop": stop, "device": backend.name(), "activations": backend.activations().to_string() });
-    Ok(Report::passing(format!("{}\n", String::from_utf8_lossy(&bytes[printed..])), json))
+    let (seconds, Tally { rounds, drafted, accepted }) = (started.elapsed().as_secs_f64(), generator.tally());
+    let json = json!({
+        "text": String::from_utf8_lossy(&bytes),
+        "prompt_ids": prompt,
+        "generated_ids": generated,
+        "stop": stop,
+        "decode_seconds": seconds,
+        "draft": (depth > 0).then(|| json!({ "rounds": rounds, "drafted": drafted, "accepted": accepted })),
+        "device": backend.name(),
+        "activations": backend.activations().to_string(),
+    });
+    let mut text = format!("{}\n", String::from_utf8_lossy(&bytes[printed..]));
+    if stream && drafted > 0 {
+        terminal::print(&std::mem::take(&mut text))?;
+        let (share, each) = (100.0 * accepted as f64 / drafted as f64, 1.0 + accepted as f64 / rounds as f64);
+        terminal.note(&format!(
+            "{accepted} of {drafted} guesses were right ({share:.0}%): {each:.2} tokens for each pass"
+        ));
+    }
+    Ok(Report::passing(text, json))
 }

@@ -7,7 +7,7 @@ use denforge_runtime::gate::Verdict;
 
 use super::chart::{Chart, Shape};
 use super::{Block, Table};
-use crate::report::{figure, size};
+use crate::report::{draft_agreement, figure, size};
 
 const WORST_TENSORS: usize = 10;
 /// The histogram's bins are half a decade wide, from this power of ten up.
@@ -138,6 +138,7 @@ fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
             ),
             ("Measured on", format!("{} tokens, {measured_on}", scores.tokens)),
         ]);
+        rows.extend(draft_agreement(verdict).map(|agreement| ("Draft head", agreement)));
     }
     rows.extend(verdict.first_divergent_layer.clone().map(|layer| ("First divergent layer", layer)));
     rows.into_iter().map(|(label, value)| [label.to_owned(), value]).collect()

@@ -10,7 +10,7 @@ use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
 use super::tile::{Product, Strided, TILE_ROWS, spans};
 use super::{Buffer, Isa, lanes};
-use crate::{Batch, HeadShape};
+use crate::{Batch, HeadShape, MAX_GUESSES};
 
 /// Positions in a page; a multiple of every panel width.
 const PAGE: usize = 64;
@@ -37,9 +37,9 @@ impl KvCache {
         cache
     }
 
-    /// The most pages that one position's window touches.
+    /// The most pages that one position's window touches, with the room to take guesses back.
     fn window_pages(&self) -> usize {
-        self.window.div_ceil(PAGE) + 1
+        self.window.saturating_add(MAX_GUESSES).div_ceil(PAGE) + 1
     }
 
     fn value_stride(&self) -> usize {
@@ -55,9 +55,10 @@ impl KvCache {
         self.pages.resize_with(pages.max(self.pages.len()), || Buffer::zeros(rows, columns));
     }
 
-    /// Recycles the pages that no position from `next` on can see.
+    /// Recycles the pages that no position from `next` on can see, even once guesses are taken back.
     fn forget(&mut self, next: usize) {
-        let first_page = (next + 1).saturating_sub(self.window) / PAGE;
+        let oldest = (next + 1).saturating_sub(MAX_GUESSES).saturating_sub(self.window);
+        let first_page = self.first_page.max(oldest / PAGE);
         self.pages.rotate_left(first_page - self.first_page);
         self.pages.truncate(self.window_pages());
         self.first_page = first_page;

@@ -5,7 +5,7 @@ use denforge_formats::Result;
 use super::launch::Fields;
 use super::sequences::Sequences;
 use super::{Buffer, Cuda};
-use crate::{Backend, Batch, HeadShape, SharedAttention, SharedCache, padded};
+use crate::{Backend, Batch, HeadShape, MAX_GUESSES, SharedAttention, SharedCache, padded};
 
 const MAX_HEAD_DIM: usize = 512;
 /// Up to this many queries share a tile of keys in the kernels for few.
@@ -16,7 +16,7 @@ const NO_WINDOW: usize = i32::MAX as usize;
 pub struct KvCache {
     shape: HeadShape,
     window: usize,
-    /// A row is a position's keys and then its values. It wraps only once it is as long as the window.
+    /// A row is a position's keys and then its values. It wraps only once it holds the window and the guesses.
     ring: Buffer,
 }
 
@@ -45,7 +45,7 @@ impl Cuda {
         Ok(KvCache {
             shape,
             window,
-            ring: self.zeroed(planned.clamp(1, window), 2 * shape.kv_heads * shape.head_dim)?,
+            ring: self.zeroed(planned.clamp(1, window + MAX_GUESSES), 2 * shape.kv_heads * shape.head_dim)?,
         })
     }
 
@@ -63,10 +63,11 @@ impl Cuda {
         for (run, KvCache { window, ring, .. }) in
             batch.runs().zip(caches.iter_mut().map(|cache| &mut **cache))
         {
-            if ring.rows < run.positions.end.min(*window) {
-                self.grow(ring, run.positions.end.max(ring.rows + ring.rows / 2).min(*window))?;
+            let most = *window + MAX_GUESSES;
+            if ring.rows < run.positions.end.min(most) {
+                self.grow(ring, run.positions.end.max(ring.rows + ring.rows / 2).min(most))?;
             }
-            if ring.rows < *window {
+            if ring.rows < most {
                 self.replayable_before(ring.rows);
             }
         }

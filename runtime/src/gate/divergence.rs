@@ -32,6 +32,14 @@ pub struct Scores {
     pub perplexity: Perplexity,
 }
 
+/// One candidate's scored tokens.
+#[derive(Clone, Default)]
+pub struct Scored {
+    pub model: Vec<Divergence>,
+    /// Empty unless both it and the reference have a draft head.
+    pub draft_head: Vec<Divergence>,
+}
+
 /// The second half of each window, less the last token, which has no successor.
 fn scored_rows(batch: &Batch) -> Vec<usize> {
     let mut start = 0;
@@ -42,13 +50,37 @@ fn scored_rows(batch: &Batch) -> Vec<usize> {
     batch.lengths.iter().flat_map(second_half).collect()
 }
 
+/// A last stage, and its input for each batch.
+type Ending<'a, 'b, B> = (Head<'a, B>, &'b [<B as Backend>::Buf]);
+
+/// Adds each candidate's scored tokens to its list. `done` hears of each run of rows.
+fn score<B: Backend>(
+    backend: &B,
+    (batches, rows_per_call): (&[Batch], usize),
+    (head, expected): Ending<B>,
+    mut candidates: Vec<(Ending<B>, &mut Vec<Divergence>)>,
+    done: impl Fn(usize),
+) -> Result<()> {
+    for (index, batch) in batches.iter().enumerate() {
+        for rows in scored_rows(batch).chunks(rows_per_call) {
+            let next: Vec<u32> = rows.iter().map(|row| batch.tokens[row + 1]).collect();
+            let logits = head.logits(&expected[index], rows)?;
+            for ((head, found), tokens) in &mut candidates {
+                tokens.extend(backend.divergence(&logits, &head.logits(&found[index], rows)?, &next)?);
+            }
+            done(rows.len());
+        }
+    }
+    Ok(())
+}
+
 /// Each candidate's scored tokens. The reference runs once for all of them.
 pub fn measure<B: Backend>(
     (exact, reference): (&B, &Model),
     (backend, candidates): (&B, &[&Model]),
     windows: &[Vec<u32>],
     progress: &dyn Progress,
-) -> Result<Vec<Vec<Divergence>>> {
+) -> Result<Vec<Scored>> {
     let (dimensions, steps) = (reference.arch.dimensions(), sweep::steps_per_token(reference));
     // A head's share of the work, in the same steps as the sweeps.
     let head_steps = (steps as usize * dimensions.vocabulary * dimensions.stream_width
@@ -59,31 +91,38 @@ pub fn measure<B: Backend>(
     let models = 1 + candidates.len();
     progress.begin("measuring KLD", models as u64 * sweep::batches(windows).iter().map(work).sum::<u64>());
 
-    let mut scored = vec![Vec::new(); candidates.len()];
+    let mut scored = vec![Scored::default(); candidates.len()];
+    let rows_per_call = sweep::rows_per_head_call(reference);
     let per_sweep = 2 * sweep::windows_per_sweep(reference, windows.first().map_or(1, Vec::len)) / models;
     for windows in windows.chunks(per_sweep.max(1)) {
         let batches = sweep::batches(windows);
-        let expected = sweep::hidden_states(exact, reference, &batches, progress)?;
-        let found = candidates
+        let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;
+        let mut found = candidates
             .iter()
             .map(|model| sweep::hidden_states(backend, model, &batches, progress))
             .collect::<Result<Vec<_>>>()?;
-        let (head, heads) =
-            (Head::load(exact, reference)?, candidates.iter().map(|model| Head::load(backend, model)));
-        let heads = heads.collect::<Result<Vec<_>>>()?;
-        for (index, batch) in batches.iter().enumerate() {
-            for rows in scored_rows(batch).chunks(sweep::rows_per_head_call(reference)) {
-                let next: Vec<u32> = rows.iter().map(|row| batch.tokens[row + 1]).collect();
-                let logits = head.logits(&expected[index], rows)?;
-                for ((tokens, head), found) in scored.iter_mut().zip(&heads).zip(&found) {
-                    tokens.extend(backend.divergence(&logits, &head.logits(&found[index], rows)?, &next)?);
-                }
-                progress.advance(head_steps * (models * rows.len()) as u64);
+        let mut endings = Vec::new();
+        for ((model, found), scored) in candidates.iter().zip(&found).zip(&mut scored) {
+            endings.push(((Head::load(backend, model)?, &found[..]), &mut scored.model));
+        }
+        let done = |rows| progress.advance(head_steps * (models * rows) as u64);
+        score(backend, (&batches, rows_per_call), (Head::load(exact, reference)?, &expected), endings, done)?;
+
+        let mut endings = Vec::new();
+        for ((model, found), scored) in candidates.iter().zip(&mut found).zip(&mut scored) {
+            if reference.has_draft_head() && model.has_draft_head() {
+                let head = sweep::through_draft_head(backend, model, &batches, found)?;
+                endings.push(((head, &found[..]), &mut scored.draft_head));
             }
+        }
+        if !endings.is_empty() {
+            let head = sweep::through_draft_head(exact, reference, &batches, &mut expected)?;
+            let batches: Vec<Batch> = batches.iter().map(sweep::shifted).collect();
+            score(backend, (&batches, rows_per_call), (head, &expected), endings, drop)?;
         }
     }
     ensure!(
-        scored.iter().all(|tokens| !tokens.is_empty()),
+        scored.iter().all(|scored| !scored.model.is_empty()),
         "no token could be scored; give a longer --text or a larger --ctx"
     );
     Ok(scored)

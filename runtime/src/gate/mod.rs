@@ -44,6 +44,8 @@ pub struct Verdict {
     pub checksummed: bool,
     pub max_kld: Option<f64>,
     pub scores: Option<Scores>,
+    /// Of the draft head against the source's. It has no limit, because a poor head only costs speed.
+    pub draft_scores: Option<Scores>,
     pub worst_tensor: Option<TensorError>,
     pub first_divergent_layer: Option<String>,
     pub details: Details,
@@ -102,7 +104,9 @@ pub fn verify<B: Backend>(
         }
         let models: Vec<&Model> = files.iter().map(|(_, candidate)| &candidate.model).collect();
         let scored = divergence::measure((&exact, trial.reference), (backend, &models), windows, progress)?;
-        for ((verdict, Candidate { model, suspects }), tokens) in files.into_iter().zip(scored) {
+        for ((verdict, Candidate { model, suspects }), scored) in files.into_iter().zip(scored) {
+            let divergence::Scored { model: tokens, draft_head } = scored;
+            verdict.draft_scores = (!draft_head.is_empty()).then(|| divergence::summarise(&draft_head));
             judge(verdict, &tokens, suspects, progress);
             if trial.detailed || !verdict.passed() {
                 let stages = locate::stage_errors(&exact, trial.reference, &model, &windows[0])?;

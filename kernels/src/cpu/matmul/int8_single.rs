@@ -1,4 +1,12 @@
 //! Decoding: quantized weights, streamed as stored, times the int8 activations of a few tokens.
+//!
+//! Tokens share the unpacking of the weights, but a token's sums never depend on its company. That is what
+//! lets a batch of guesses give the very logits of single steps.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use denforge_formats::scaled::MX_BLOCK_BYTES;
@@ -8,7 +16,13 @@ use super::rounding::round_block;
 use super::stored::PREFETCH_BYTES;
 use super::{DOUBLED_ELEMENTS, Share};
 use crate::cpu::simd::{IntKernel, IntSimd};
+use crate::cpu::tile::spans;
 use crate::cpu::{Buffer, Isa};
+
+/// The most tokens that share one unpacking.
+const TOGETHER: usize = 5;
+/// So few rows stay in the cache for the next tokens.
+const CACHED_ROWS: usize = 16;
 
 /// Added to each doubled element, because the byte multiplier wants one side unsigned.
 const ELEMENT_OFFSET: i8 = 12;
@@ -34,7 +48,7 @@ struct Fp4Step {
 }
 
 impl Fp4Step {
-    /// Adds the products of packed elements with the activations from `run` on.
+    /// Adds the products of offset elements with the activations from `run` on.
     ///
     /// # Safety
     /// `run + S::RUNS` is at most 2.
@@ -43,11 +57,10 @@ impl Fp4Step {
         &self,
         simd: S,
         run: usize,
-        elements: S::Ints,
+        weights: [S::Ints; 2],
         scales: S::Floats,
         sum: S::Floats,
     ) -> S::Floats {
-        let weights = simd.lookup_nibbles(elements, &OFFSET_ELEMENTS);
         // SAFETY: each of the arrays holds two runs.
         unsafe {
             let low = simd.load_ints(self.low.as_ptr().add(32 * run).cast());
@@ -97,6 +110,10 @@ pub struct Fp4Input(Buffer);
 
 impl Fp4Input {
     pub fn new(isa: Isa, x: &Buffer) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if isa.is_avx2() {
+            return Self(avx2::steps(isa, x));
+        }
         Self(arrange(
             isa,
             x,
@@ -122,10 +139,18 @@ impl Fp4Input {
     pub fn multiply(&self, isa: Isa, layout: Layout, share: Share) {
         assert!(share.weight.encoding() == Encoding::Nvfp4(layout));
         match layout {
-            Layout::Blocks => isa.run_int(Rows { steps: &self.0, share, dot: Fp4Dot(|| Layout::Blocks) }),
-            Layout::TilesS => isa.run_int(Rows { steps: &self.0, share, dot: Fp4Dot(|| Layout::TilesS) }),
-            Layout::TilesN => isa.run_int(Rows { steps: &self.0, share, dot: Fp4Dot(|| Layout::TilesN) }),
+            Layout::Blocks => self.multiply_as(isa, || Layout::Blocks, share),
+            Layout::TilesS => self.multiply_as(isa, || Layout::TilesS, share),
+            Layout::TilesN => self.multiply_as(isa, || Layout::TilesN, share),
         }
+    }
+
+    fn multiply_as(&self, isa: Isa, layout: impl Fn() -> Layout, share: Share) {
+        #[cfg(target_arch = "x86_64")]
+        if isa.is_avx2() {
+            return isa.run_int(Rows { steps: &self.0, share, dot: avx2::Dealt(layout) });
+        }
+        isa.run_int(Rows { steps: &self.0, share, dot: Fp4Dot(layout) });
     }
 }
 
@@ -181,9 +206,28 @@ impl Q8Input {
 }
 
 trait Dot {
+    type Step: Pod;
+    /// The activations in a step.
+    const COLUMNS: usize;
+
+    /// Whether it is meant for these vectors. No code is made for others.
+    #[inline(always)]
+    fn suits<S: IntSimd>() -> bool {
+        true
+    }
+
+    /// A vector of partial sums for each token.
+    ///
     /// # Safety
-    /// `row` is a row of this type with `columns` weights, a multiple of 64.
-    unsafe fn dot<S: IntSimd>(&self, simd: S, row: *const u8, columns: usize, steps: &[f32]) -> S::Floats;
+    /// `S` suits it, `row` is a row of this type with `columns` weights, a multiple of 64, and each token
+    /// has steps for them.
+    unsafe fn dot<S: IntSimd, const T: usize>(
+        &self,
+        simd: S,
+        row: *const u8,
+        columns: usize,
+        steps: [*const Self::Step; T],
+    ) -> [S::Floats; T];
 }
 
 struct Rows<'a, D> {
@@ -192,20 +236,40 @@ struct Rows<'a, D> {
     dot: D,
 }
 
+impl<D: Dot> Rows<'_, D> {
+    /// Multiplies some of the share's rows with `T` of its tokens.
+    #[inline(always)]
+    fn multiply<S: IntSimd, const T: usize>(&mut self, simd: S, part: Range<usize>, first_token: usize) {
+        let Share { weight, rows, tokens, out, .. } = &mut self.share;
+        let (columns, row_bytes, scale) = (weight.columns(), weight.row_bytes(), weight.scale_of_row(0));
+        assert!(D::suits::<S>() && columns.is_multiple_of(64));
+        let mut steps = [std::ptr::null(); T];
+        for (token, steps) in (tokens.start + first_token..).zip(&mut steps) {
+            *steps =
+                cast_slice::<f32, D::Step>(self.steps.row(token))[..columns.div_ceil(D::COLUMNS)].as_ptr();
+        }
+        let data = &weight.data()[(rows.start + part.start) * row_bytes..(rows.start + part.end) * row_bytes];
+        for (index, row) in part.zip(data.chunks_exact(row_bytes)) {
+            // SAFETY: `multiply` of the input checked the weight's type, and the rest is checked above.
+            let sums = unsafe { self.dot.dot(simd, row.as_ptr(), columns, steps) };
+            for (token, sum) in (first_token..).zip(sums) {
+                out.row(token)[index] = scale * simd.sum(sum);
+            }
+        }
+    }
+}
+
 impl<D: Dot> IntKernel for Rows<'_, D> {
     #[inline(always)]
-    fn run<S: IntSimd>(self, simd: S) {
-        let Share { weight, rows, tokens, mut out, .. } = self.share;
-        let (columns, row_bytes, scale) = (weight.columns(), weight.row_bytes(), weight.scale_of_row(0));
-        let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
-        assert!(columns.is_multiple_of(64));
-        // A few rows at a time, so that later tokens find them in the cache.
-        for (chunk, data) in data.chunks(16 * row_bytes).enumerate() {
-            for token in tokens.clone() {
-                let (steps, out) = (self.steps.row(token), &mut out.row(token - tokens.start)[16 * chunk..]);
-                for (out, row) in out.iter_mut().zip(data.chunks_exact(row_bytes)) {
-                    // SAFETY: `multiply` checked the weight's type, and its length is checked above.
-                    *out = scale * simd.sum(unsafe { self.dot.dot(simd, row.as_ptr(), columns, steps) });
+    fn run<S: IntSimd>(mut self, simd: S) {
+        for part in spans(0..self.share.rows.len(), CACHED_ROWS) {
+            for tokens in spans(0..self.share.tokens.len(), TOGETHER) {
+                match tokens.len() {
+                    1 => self.multiply::<S, 1>(simd, part.clone(), tokens.start),
+                    2 => self.multiply::<S, 2>(simd, part.clone(), tokens.start),
+                    3 => self.multiply::<S, 3>(simd, part.clone(), tokens.start),
+                    4 => self.multiply::<S, 4>(simd, part.clone(), tokens.start),
+                    _ => self.multiply::<S, TOGETHER>(simd, part.clone(), tokens.start),
                 }
             }
         }
@@ -216,120 +280,148 @@ impl<D: Dot> IntKernel for Rows<'_, D> {
 struct Fp4Dot<L>(L);
 
 impl<L: Fn() -> Layout> Fp4Dot<L> {
-    /// Adds the products of `S::RUNS` blocks with the activations from run `run` of `step` on.
+    /// Adds the products of `S::RUNS` blocks of a tile with each token's activations for that tile.
     ///
     /// # Safety
-    /// The row has those blocks, and `run + S::RUNS` is at most 2.
+    /// The tile has those blocks, the tokens have their steps, and `blocks[0]` is a multiple of `S::RUNS`.
     #[inline(always)]
-    unsafe fn add<S: IntSimd>(
+    unsafe fn add<S: IntSimd, const T: usize>(
         &self,
         simd: S,
-        row: *const u8,
+        tile: *const u8,
         blocks: [usize; 2],
-        step: &Fp4Step,
-        run: usize,
-        sum: S::Floats,
-    ) -> S::Floats {
+        (steps, first_step): ([*const Fp4Step; T], usize),
+        sums: &mut [S::Floats; T],
+    ) {
         let (first, second) = (self.0().block_offsets(blocks[0]), self.0().block_offsets(blocks[1]));
-        // SAFETY: the caller vouches for the blocks and the run.
+        // SAFETY: the caller vouches for the blocks and the steps.
         unsafe {
-            let elements = simd.load_runs([row.add(first.1), row.add(second.1)]);
-            let scales = [
-                row.add(first.0).cast::<u32>().read_unaligned(),
-                row.add(second.0).cast::<u32>().read_unaligned(),
-            ];
-            step.add(simd, run, elements, simd.spread_e4m3(scales), sum)
+            let elements = simd.load_runs([tile.add(first.1), tile.add(second.1)]);
+            let weights = simd.lookup_nibbles(elements, &OFFSET_ELEMENTS);
+            let scales = simd.spread_e4m3([
+                tile.add(first.0).cast::<u32>().read_unaligned(),
+                tile.add(second.0).cast::<u32>().read_unaligned(),
+            ]);
+            for token in 0..T {
+                let step = &*steps[token].add(first_step + blocks[0] / 2);
+                sums[token] = step.add(simd, blocks[0] % 2, weights, scales, sums[token]);
+            }
         }
     }
 }
 
 impl<L: Fn() -> Layout> Dot for Fp4Dot<L> {
+    type Step = Fp4Step;
+    const COLUMNS: usize = 128;
+
     #[inline(always)]
-    unsafe fn dot<S: IntSimd>(
+    unsafe fn dot<S: IntSimd, const T: usize>(
         &self,
         simd: S,
         mut row: *const u8,
         columns: usize,
-        steps: &[f32],
-    ) -> S::Floats {
-        let (steps, blocks) = (cast_slice::<f32, Fp4Step>(steps), columns / 64);
-        let (tiles, rest) = steps.split_at(blocks / 4 * 2);
+        steps: [*const Fp4Step; T],
+    ) -> [S::Floats; T] {
+        let (tiles, left) = (columns / 256, columns / 64 % 4);
         let tile_bytes = self.0().block_offsets(4).0 - self.0().block_offsets(0).0;
-        let mut sums = [simd.splat(0.0); 2];
+        let mut sums = [simd.splat(0.0); T];
         // SAFETY: `row` advances by four blocks at a time, and no block past the row's last is named.
         unsafe {
-            for steps in tiles.as_chunks::<2>().0 {
+            for tile in 0..tiles {
                 for line in 0..3 {
                     simd.prefetch(row.wrapping_add(PREFETCH_BYTES + 64 * line));
                 }
                 for vector in 0..4 / S::RUNS {
-                    let (block, sum) = (vector * S::RUNS, &mut sums[vector % 2]);
-                    *sum =
-                        self.add(simd, row, [block, block + S::RUNS - 1], &steps[block / 2], block % 2, *sum);
+                    let block = vector * S::RUNS;
+                    self.add(simd, row, [block, block + S::RUNS - 1], (steps, 2 * tile), &mut sums);
                 }
                 row = row.add(tile_bytes);
             }
             for vector in 0..3_usize.div_ceil(S::RUNS) {
-                let (block, left) = (vector * S::RUNS, blocks % 4);
+                let block = vector * S::RUNS;
                 if block < left {
                     simd.prefetch(row.wrapping_add(PREFETCH_BYTES + 64 * vector));
                     // An odd last block is read twice; the second copy meets the padding's zeros.
                     let pair = [block, (block + S::RUNS - 1).min(left - 1)];
-                    sums[vector % 2] =
-                        self.add(simd, row, pair, &rest[block / 2], block % 2, sums[vector % 2]);
+                    self.add(simd, row, pair, (steps, 2 * tiles), &mut sums);
                 }
             }
         }
-        simd.add(sums[0], sums[1])
+        sums
     }
 }
 
 struct MxDot;
 
 impl Dot for MxDot {
+    type Step = Fp4Step;
+    const COLUMNS: usize = 128;
+
     #[inline(always)]
-    unsafe fn dot<S: IntSimd>(&self, simd: S, row: *const u8, columns: usize, steps: &[f32]) -> S::Floats {
-        let mut sum = simd.splat(0.0);
-        for (index, step) in cast_slice::<f32, Fp4Step>(steps)[..columns / 128].iter().enumerate() {
+    unsafe fn dot<S: IntSimd, const T: usize>(
+        &self,
+        simd: S,
+        row: *const u8,
+        columns: usize,
+        steps: [*const Fp4Step; T],
+    ) -> [S::Floats; T] {
+        let mut sums = [simd.splat(0.0); T];
+        for index in 0..columns / 128 {
             simd.prefetch(row.wrapping_add(4 * index * MX_BLOCK_BYTES + PREFETCH_BYTES));
             for run in 0..2 / S::RUNS {
                 // SAFETY: the row has four blocks for each step, and `run + S::RUNS` is at most 2.
                 unsafe {
                     let (elements, scales) =
                         simd.load_mx_blocks(row.add((4 * index + 2 * run) * MX_BLOCK_BYTES));
-                    sum = step.add(simd, run, elements, scales, sum);
+                    let weights = simd.lookup_nibbles(elements, &OFFSET_ELEMENTS);
+                    for token in 0..T {
+                        sums[token] = (*steps[token].add(index)).add(simd, run, weights, scales, sums[token]);
+                    }
                 }
             }
         }
-        sum
+        sums
     }
 }
 
 struct Q8Dot;
 
 impl Dot for Q8Dot {
+    type Step = Q8Step;
+    const COLUMNS: usize = 64;
+
     #[inline(always)]
-    unsafe fn dot<S: IntSimd>(&self, simd: S, row: *const u8, columns: usize, steps: &[f32]) -> S::Floats {
-        let mut sums = [simd.splat(0.0); 2];
-        for (index, step) in cast_slice::<f32, Q8Step>(steps)[..columns / 64].iter().enumerate() {
+    unsafe fn dot<S: IntSimd, const T: usize>(
+        &self,
+        simd: S,
+        row: *const u8,
+        columns: usize,
+        steps: [*const Q8Step; T],
+    ) -> [S::Floats; T] {
+        let mut sums = [simd.splat(0.0); T];
+        for index in 0..columns / 64 {
             simd.prefetch(row.wrapping_add(2 * index * Q8_BLOCK_BYTES + PREFETCH_BYTES));
-            for (run, sum) in sums.iter_mut().enumerate().take(2 / S::RUNS) {
+            for run in 0..2 / S::RUNS {
                 // SAFETY: the row has two blocks for each step, and each of the step's arrays holds two runs.
                 unsafe {
                     let first = row.add((2 * index + run) * Q8_BLOCK_BYTES);
                     let second = first.add((S::RUNS - 1) * Q8_BLOCK_BYTES);
-                    let codes = simd.load_ints(step.codes.as_ptr().add(32 * run).cast());
-                    let [unsigned, signed] =
-                        simd.move_signs(simd.load_runs([first.add(2), second.add(2)]), codes);
+                    let weights = simd.load_runs([first.add(2), second.add(2)]);
                     let scales = simd.spread_f16([
                         first.cast::<u16>().read_unaligned(),
                         second.cast::<u16>().read_unaligned(),
                     ]);
-                    let scales = simd.mul(scales, simd.load(step.scales.as_ptr().add(8 * run)));
-                    *sum = simd.mul_add(simd.to_floats(simd.dot_bytes([unsigned], [signed])), scales, *sum);
+                    for token in 0..T {
+                        let step = &*steps[token].add(index);
+                        let codes = simd.load_ints(step.codes.as_ptr().add(32 * run).cast());
+                        let [unsigned, signed] = simd.move_signs(weights, codes);
+                        let products = simd.to_floats(simd.dot_bytes([unsigned], [signed]));
+                        let scales = simd.mul(scales, simd.load(step.scales.as_ptr().add(8 * run)));
+                        sums[token] = simd.mul_add(products, scales, sums[token]);
+                    }
                 }
             }
         }
-        simd.add(sums[0], sums[1])
+        sums
     }
 }

@@ -19,8 +19,8 @@ use super::buffer::Window;
 use super::{Buffer, Isa};
 use crate::Activations;
 
-/// Up to this many tokens, weights are streamed once for each; above it, unpacking them pays.
-const FEW_TOKENS: usize = 4;
+/// Up to this many tokens, weights are streamed as stored, and each token gets the bits that it would alone.
+const FEW_TOKENS: usize = 1 + crate::MAX_GUESSES;
 /// The unit in which rows are shared out; a multiple of every panel width.
 const ROW_UNIT: usize = 64;
 const ROWS_PER_BATCH_TASK: usize = 3 * ROW_UNIT;

@@ -158,6 +158,11 @@ impl Isa {
         !matches!(self.0, Level::Portable)
     }
 
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn is_avx2(self) -> bool {
+        matches!(self.0, Level::Avx2(_))
+    }
+
     /// Whether `dot_bytes` sums in 32 bits, and so takes any bytes.
     pub(crate) fn has_wide_byte_sums(self) -> bool {
         #[cfg(target_arch = "x86_64")]
