@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from conftest import VOCABULARY, Logits, assert_close, edit_config
 from judges import denforge, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
-from make_tiny import COHERE2MOE, Config, draw, make_tiny
+from make_tiny import COHERE2MOE, FULL, LINEAR, QWEN35, QWEN35MOE, Config, draw, make_tiny
 
 Floats = npt.NDArray[np.float32]
 DEPTH = 3
@@ -99,6 +99,22 @@ def test_cohere2moe(small_tokenizer: Path, tmp_path: Path, changes: Config, own:
     check_head(cohere2moe(tmp_path / "tiny", small_tokenizer, changes, own), tmp_path)
 
 
+@pytest.mark.parametrize("base", [QWEN35, QWEN35MOE | {"layer_types": [LINEAR, FULL, FULL, LINEAR]}])
+def test_qwen35(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
+    checkpoint = make_tiny(tmp_path / "tiny", base | {"vocab_size": VOCABULARY}, small_tokenizer)
+    favour_few_tokens(checkpoint, "lm_head.weight")
+    check_head(checkpoint, tmp_path)
+
+
+def test_qwen35_against_the_converters_file(small_tokenizer: Path, tmp_path: Path) -> None:
+    config = QWEN35 | {"vocab_size": VOCABULARY, "tie_word_embeddings": True}
+    checkpoint, theirs = make_tiny(tmp_path / "tiny", config, small_tokenizer), tmp_path / "theirs.gguf"
+    llama_convert(checkpoint, theirs, "f32", splitter="gpt-2")
+    logits = Logits(tmp_path, range(100, 160), 60)
+    found = {source.name: ours(source, logits) for source in (checkpoint, theirs)}
+    assert_close(chained(theirs, theirs, logits, 1)[:, 0], found)
+
+
 def test_deepseek4_in_one_file(small_tokenizer: Path, tmp_path: Path) -> None:
     """llama.cpp gives the head the model's mixer, so here the two are equal."""
     checkpoint = make_dsv4(
@@ -121,10 +137,10 @@ def test_deepseek4_in_one_file(small_tokenizer: Path, tmp_path: Path) -> None:
     assert np.median(np.abs(chained(small, small, logits, 1)[:, 0] - expected)) < 0.1 * expected.std()
 
 
-def test_deepseek4_against_the_converters_side_file(known_tokenizer: Path, tmp_path: Path) -> None:
+def test_deepseek4_against_the_converters_side_file(small_tokenizer: Path, tmp_path: Path) -> None:
     """That file has the head's own mixer."""
-    config = DEEPSEEK4 | {"vocab_size": 49152}
-    checkpoint = make_dsv4(tmp_path / "tiny", config, known_tokenizer, "mxfp4")
+    config = DEEPSEEK4 | {"vocab_size": VOCABULARY}
+    checkpoint = make_dsv4(tmp_path / "tiny", config, small_tokenizer, "mxfp4")
     side, widened = tmp_path / "side.gguf", tmp_path / "widened.gguf"
     # The converter always rounds this matrix to Q8_0, so it gets values that lose nothing.
     for half in "eh":
@@ -132,6 +148,6 @@ def test_deepseek4_against_the_converters_side_file(known_tokenizer: Path, tmp_p
         codes[:, ::32] = 127
         add_tensors(checkpoint, {f"mtp.0.{half}_proj.weight": codes / 1024})
     favour_few_tokens(checkpoint, "head.weight")
-    llama_convert(checkpoint, side, "f32", "--mtp")
+    llama_convert(checkpoint, side, "f32", "--mtp", splitter="gpt-2")
     llama("llama-quantize", "--allow-requantize", side, widened, "F32")
     check_head(checkpoint, tmp_path, widened)

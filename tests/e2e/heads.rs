@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::fixture::Scratch;
 
-pub const WITH_HEADS: [&str; 2] = ["deepseek4", "cohere2moe"];
+pub const WITH_HEADS: [&str; 4] = ["deepseek4", "cohere2moe", "qwen35", "qwen35moe"];
 /// Only these tokens are likely, so that a random head often guesses right.
 const LIKELY: std::ops::Range<usize> = 70..74;
 
@@ -95,6 +95,13 @@ impl Scratch {
                 ["hnorm", "norm"]
                     .iter()
                     .for_each(|stem| tensors.random(&format!("mtp.0.{stem}.weight"), &[width]));
+            } else if architecture.starts_with("qwen35") {
+                let width = tensors.narrow("lm_head.weight");
+                tensors.copy("model.language_model.layers.1.", "mtp.layers.0.");
+                tensors.random("mtp.fc.weight", &[width, 2 * width]);
+                for stem in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
+                    tensors.random(&format!("mtp.{stem}.weight"), &[width]);
+                }
             } else {
                 tensors.random("lm_head.weight", &tensors.0["model.embed_tokens.weight"].1.clone());
                 let width = tensors.narrow("lm_head.weight");

@@ -76,5 +76,6 @@ pub fn from_checkpoint(outer: Config, checkpoint: &Checkpoint) -> Result<Qwen35>
         rope,
         sections: sections(config)?,
         tied: multimodal::is_tied(outer, checkpoint, false)?,
+        drafts: checkpoint.has("mtp.fc.weight"),
     })
 }

@@ -1,14 +1,15 @@
 //! Qwen3.5's forward pass. Each block is two stages: one mixes tokens, and the other is its network.
 
 use denforge_formats::{Result, Source};
-use denforge_kernels::{Backend, Gate};
+use denforge_kernels::{Backend, Gate, Norm};
 
 use super::Qwen35;
 use super::delta_net::DeltaNet;
 use crate::blocks::{Attention, Embedding, FeedForward, Head, Linear, Mixture, Normed};
+use crate::draft::Surround;
 use crate::loader::Loader;
 use crate::registry::half_block;
-use crate::{Flow, Pass, Stage, State};
+use crate::{DraftHead, Flow, Pass, Stage, State};
 
 pub fn stage<B: Backend>(
     model: &Qwen35,
@@ -24,10 +25,21 @@ pub fn stage<B: Backend>(
         Some((_, false)) => network(model, &load),
         None => Ok(Box::new(Head {
             norm: load.rms_norm("output_norm", model.epsilon)?,
-            output: load.linear(if model.tied { "token_embd" } else { "output" })?,
+            output: load.linear(output_stem(model))?,
             scale: 1.0,
         })),
     }
+}
+
+pub fn draft_head<B: Backend>(model: &Qwen35, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+    let load = Loader::new(backend, source, Some(model.layers()));
+    let block = vec![mixer(model, &load, false)?, network(model, &load)?];
+    let norm = Norm { width: model.width, epsilon: model.epsilon, centred: false };
+    Surround { load, norm, output: output_stem(model) }.around(block, 1.0)
+}
+
+fn output_stem(model: &Qwen35) -> &'static str {
+    if model.tied { "token_embd" } else { "output" }
 }
 
 fn mixer<B: Backend>(model: &Qwen35, load: &Loader<B>, recurrent: bool) -> Result<Box<dyn Stage<B>>> {

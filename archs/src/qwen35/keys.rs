@@ -59,14 +59,15 @@ pub fn from_container(container: &Container) -> Result<Qwen35> {
         sections: Sections::from_list(sections.into_iter().map(|count| Some(count as usize)))
             .unwrap_or(Sections::DEFAULT),
         tied: !container.tensors.contains_key("output.weight"),
+        drafts: drafts > 0 && container.tensors.contains_key(&format!("blk.{layers}.nextn.eh_proj.weight")),
     })
 }
 
-pub fn to_metadata(model: &Qwen35) -> Metadata {
+pub fn to_metadata(model: &Qwen35, drafts: bool) -> Metadata {
     let name = if model.experts.is_some() { Qwen35::SPARSE_GGUF_NAME } else { Qwen35::GGUF_NAME };
     let interval = 1 + model.recurrent.iter().take_while(|&&recurrent| recurrent).count();
     let sizes = [
-        ("block_count", model.layers()),
+        ("block_count", model.layers() + usize::from(drafts)),
         ("context_length", model.context),
         ("embedding_length", model.width),
         ("feed_forward_length", model.ffn_width),
@@ -85,7 +86,11 @@ pub fn to_metadata(model: &Qwen35) -> Metadata {
     let sections = model.sections.0.into_iter().chain([0]).map(|count| count as i32);
     keys.set(SECTIONS_KEY, Value::array(ValueType::I32, sections));
     if model.recurrent != recurrent_layers(model.layers(), interval) {
-        keys.set(RECURRENT_KEY, Value::array(ValueType::Bool, model.recurrent.iter().copied()));
+        let blocks = model.recurrent.iter().copied().chain(drafts.then_some(false));
+        keys.set(RECURRENT_KEY, Value::array(ValueType::Bool, blocks));
+    }
+    if drafts {
+        keys.set("nextn_predict_layers", 1_u32);
     }
     if let Some(experts) = model.experts {
         experts.write_keys(&mut keys);

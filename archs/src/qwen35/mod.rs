@@ -14,7 +14,7 @@ use crate::config::{Config, MAX_HEAD_DIM};
 use crate::experts::Experts;
 use crate::registry::{Build, stage_names};
 use crate::rope::RopeConfig;
-use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec, multimodal};
+use crate::{Arch, Checkpoint, Dimensions, DraftHead, Stage, TensorSpec, multimodal};
 use sections::Sections;
 
 pub struct Qwen35 {
@@ -33,6 +33,8 @@ pub struct Qwen35 {
     rope: RopeConfig,
     sections: Sections,
     tied: bool,
+    /// Whether there is a multi-token prediction block.
+    drafts: bool,
 }
 
 impl Qwen35 {
@@ -71,7 +73,11 @@ impl Arch for Qwen35 {
     }
 
     fn metadata(&self) -> Metadata {
-        keys::to_metadata(self)
+        keys::to_metadata(self, false)
+    }
+
+    fn file_metadata(&self) -> Metadata {
+        keys::to_metadata(self, self.drafts)
     }
 
     fn gguf_obstacle(&self) -> Option<String> {
@@ -90,12 +96,12 @@ impl Arch for Qwen35 {
 
     fn drop_rule(&self, name: &str) -> Option<&'static str> {
         if name.starts_with("mtp.") {
-            return Some("the multi-token prediction block is not part of the main model");
+            return Some("only one draft block is carried, and only with its mtp.fc");
         }
         multimodal::drop_rule(name, self.tied)
     }
 
-    /// A draft block.
+    /// A further draft block, or a draft block's own embedding or head.
     fn tolerates(&self, name: &str) -> bool {
         crate::table::layer_of(name, "blk.").is_some_and(|(layer, _)| layer >= self.layers())
     }
@@ -129,5 +135,9 @@ impl Build for Qwen35 {
 
     fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
         forward::stage(self, index, backend, source)
+    }
+
+    fn draft_head<B: Backend>(&self, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+        forward::draft_head(self, backend, source)
     }
 }

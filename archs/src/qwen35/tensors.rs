@@ -71,6 +71,20 @@ fn network(table: &mut Table, &Qwen35 { width, ffn_width, experts, .. }: &Qwen35
     table.feed_forward("_shexp", projections("mlp.shared_expert"), &[ffn_width, width], [2, 3]);
 }
 
+fn draft_block(table: &mut Table, model: &Qwen35) {
+    let (prefix, width) = (format!("blk.{}.", model.layers()), model.width);
+    table.enter(TensorSpec::DRAFT, &prefix, "mtp.layers.0.");
+    mixer(table, model, false);
+    network(table, model);
+    table.enter(TensorSpec::DRAFT, &format!("{prefix}nextn."), "mtp.");
+    table.weight("eh_proj", "fc", &[width, 2 * width], READS);
+    for (stem, source) in
+        [("enorm", "pre_fc_norm_embedding"), ("hnorm", "pre_fc_norm_hidden"), ("shared_head_norm", "norm")]
+    {
+        norm(table, stem, source, width);
+    }
+}
+
 pub fn table(model: &Qwen35) -> Vec<TensorSpec> {
     let (embedding, mut table) = ([model.vocabulary, model.width], Table::default());
     table.copy("token_embd.weight", SOURCE_EMBEDDING, &embedding, Role::Embedding);
@@ -85,6 +99,9 @@ pub fn table(model: &Qwen35) -> Vec<TensorSpec> {
     norm(&mut table, "output_norm", "model.norm", model.width);
     if !model.tied {
         table.copy("output.weight", SOURCE_HEAD, &embedding, Role::Head);
+    }
+    if model.drafts {
+        draft_block(&mut table, model);
     }
     table.specs
 }
