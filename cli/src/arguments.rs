@@ -111,6 +111,9 @@ pub struct Convert {
     /// gguf, den, or compressed-tensors, which makes OUT a folder [default: by OUT's extension]
     #[arg(long, value_parser = parse_format)]
     pub format: Option<Format>,
+    /// Write only what Den's own loader reads: a Qwen3.5 .den with no extension, and a .vocab.gguf beside it
+    #[arg(long, conflicts_with = "format")]
+    pub den_compat: bool,
     /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub tokenizer: Option<PathBuf>,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_formats::{Context, Metadata, Result, Source, Tensor, ensure};
+use denforge_formats::{Context, Metadata, Result, Source, Tensor, companion_path, ensure};
 use denforge_kernels::Backend;
 use denforge_quantize::{CalibrationText, Coverage, Imatrix, encode_calibrated, encode_parts, share_scales};
 use denforge_runtime::gate::{self, Verdict};
@@ -13,7 +13,8 @@ use crate::output::check_folder_destination;
 use crate::planner::Planner;
 use crate::target::Target;
 use crate::{
-    Calibration, Evaluation, Format, GateOptions, Located, Plan, Types, check_destination, memory, plan_file,
+    Calibration, Evaluation, Format, GateOptions, Located, Plan, Types, check_destination, compat, memory,
+    plan_file,
 };
 
 /// When the KLD gate runs. The structure is always checked.
@@ -59,9 +60,18 @@ impl Job {
         // Sensitivity is measured on the weights themselves.
         let find =
             if self.dry_run && self.types.size.is_none() { Located::find_headers } else { Located::find };
+        if self.format == Format::DenCompat {
+            // A model that Den would not run should not wait for its weights to download.
+            compat::admit(Located::find_headers(&self.source, progress)?.open()?)?;
+        }
         let source = find(&self.source, progress)?;
-        let model = source.open_with(self.tokenizer.as_deref(), progress)?;
-        self.check_output(&[model.weight_files(), std::slice::from_ref(&model.tokenizer_path)].concat())?;
+        let mut model = source.open_with(self.tokenizer.as_deref(), progress)?;
+        if self.format == Format::DenCompat {
+            model = compat::admit(model)?;
+        }
+        let companion = model.container().filter(|file| file.is_bare).map(|_| companion_path(&model.path));
+        let tokenizer = std::slice::from_ref(&model.tokenizer_path);
+        self.check_output(&[model.weight_files(), tokenizer, companion.as_slice()].concat())?;
 
         let planner = Planner {
             source: &source,
@@ -154,6 +164,16 @@ impl Job {
         if self.format == Format::CompressedTensors {
             return check_folder_destination(&self.output)
                 .and(check_folder_destination(&self.rejected_path()));
+        }
+        if self.format == Format::DenCompat {
+            let companion = companion_path(&self.output);
+            ensure!(
+                self.save_plan.as_ref() != Some(&companion),
+                "{}: is named for both the model's keys and the plan; choose another",
+                companion.display()
+            );
+            check_destination(&companion, &inputs, self.force || self.dry_run)?;
+            check_destination(&companion_path(&self.rejected_path()), &inputs, true)?;
         }
         check_destination(&self.output, &inputs, self.force || self.dry_run)?;
         check_destination(&self.rejected_path(), &inputs, true)

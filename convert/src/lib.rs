@@ -1,5 +1,6 @@
 //! The jobs that users ask for: fetch, plan, write, gate, and move into place.
 
+mod compat;
 mod evaluation;
 mod export;
 mod guidance;

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use denforge_formats::{ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail};
+use denforge_formats::{
+    CompatWriter, ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail,
+};
 
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
@@ -10,7 +12,7 @@ use denforge_runtime::Model;
 use crate::export::{self, Export};
 use crate::planner::Planner;
 use crate::target::Layout;
-use crate::{Format, provenance};
+use crate::{Format, compat, provenance};
 
 /// How the values of the types under eight bits are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +55,16 @@ impl Plan {
             );
         }
         let mut choices = rules.choose(model, planner.container())?;
-        if format == Format::CompressedTensors {
-            export::restrict(model, rules, &mut choices)?;
+        match format {
+            Format::CompressedTensors => export::restrict(model, rules, &mut choices)?,
+            Format::DenCompat => {
+                compat::restrict(model, rules, &mut choices)?;
+                compat::restate(&mut metadata, model)?;
+            }
+            Format::Container(_) if model.container().is_some_and(|file| file.is_bare) => {
+                compat::widen_vectors(model, &mut choices)
+            }
+            Format::Container(_) => {}
         }
         let carried =
             model.extra_tensors().map(|name| Ok(model.tensor(name)?.info(name))).collect::<Result<_>>()?;
@@ -70,6 +80,10 @@ impl Plan {
         let layout = match format {
             Format::Container(kind) => {
                 Layout::Container(plan.writer(model, kind, metadata).within(model.path.display())?)
+            }
+            Format::DenCompat => {
+                let tensors: Vec<TensorInfo> = plan.tensors().cloned().collect();
+                Layout::DenCompat(CompatWriter::new(metadata, &tensors).within(model.path.display())?)
             }
             Format::CompressedTensors => Layout::Export(Export::new(model, &plan.choices)?),
         };

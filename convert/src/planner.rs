@@ -67,6 +67,10 @@ impl Planner<'_> {
             self.format != Format::CompressedTensors,
             "compressed-tensors has one quantized type; leave out --bits and --target-size"
         );
+        ensure!(
+            self.format != Format::DenCompat,
+            "Den's loader has one quantized type; leave out --bits and --target-size, or --den-compat"
+        );
         let mix = Mix::new(model, &rules, self.container())?;
         let (least, least_layout) = with(mix.smallest())?;
         let bytes = match size {

@@ -48,6 +48,9 @@ impl fmt::Display for ContainerKind {
 
 pub struct Container {
     pub kind: ContainerKind,
+    /// Whether it is a `.den` with no extension, as Den's own are.
+    pub is_bare: bool,
+    /// With those of its companion.
     pub bytes: u64,
     pub metadata: Metadata,
     /// In file order. A `.scale` is part of its weight, not a tensor of its own.
@@ -59,7 +62,11 @@ pub struct Container {
 
 impl Container {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::parse(file::map(path)?).within(path.display())
+        let mut container = Self::parse(file::map(path)?).within(path.display())?;
+        if container.is_bare {
+            den::bare::merge_companion(path, &mut container)?;
+        }
+        Ok(container)
     }
 
     /// Recognises the container by content.
@@ -76,6 +83,7 @@ impl Container {
     pub(crate) fn empty(kind: ContainerKind, file: &Bytes) -> Self {
         Self {
             kind,
+            is_bare: false,
             bytes: file.len() as u64,
             metadata: Metadata::default(),
             tensors: IndexMap::new(),
@@ -99,6 +107,11 @@ impl Container {
             bail!("the tensors {} and {} overlap", pair[0].1, pair[1].1);
         }
         Ok(self)
+    }
+
+    /// The tensors in slots that Den skips.
+    pub fn unnamed(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str).filter(|name| self.is_bare && name.starts_with(den::UNNAMED))
     }
 
     /// Whether every tensor has a checksum, as in a file that denforge was the last to write.

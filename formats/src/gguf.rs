@@ -28,7 +28,9 @@ pub fn alignment(metadata: &Metadata) -> Result<u64> {
     Ok(alignment.into())
 }
 
-pub fn read(file: &Bytes) -> Result<Container> {
+/// Reads up to the list of tensors, and gives their number.
+fn read_keys<'a>(file: &'a [u8], metadata: &mut Metadata) -> Result<(Reader<'a>, usize)> {
+    ensure!(file.starts_with(MAGIC), "is not a GGUF");
     let mut reader = Reader::at(file, MAGIC.len());
     let version = reader.u32()?;
     // Version 3 only added big-endian files, whose version reads as 0x03000000 here.
@@ -37,11 +39,20 @@ pub fn read(file: &Bytes) -> Result<Container> {
         "GGUF version {version} is not supported, only little-endian 2 and 3"
     );
     let (tensor_count, key_count) = (reader.count(24)?, reader.count(13)?);
-
-    let mut container = Container::empty(ContainerKind::Gguf, file);
     for _ in 0..key_count {
-        reader.entry(&mut container.metadata)?;
+        reader.entry(metadata)?;
     }
+    Ok((reader, tensor_count))
+}
+
+pub fn read_metadata(file: &[u8]) -> Result<Metadata> {
+    let mut metadata = Metadata::default();
+    read_keys(file, &mut metadata).map(|_| metadata)
+}
+
+pub fn read(file: &Bytes) -> Result<Container> {
+    let mut container = Container::empty(ContainerKind::Gguf, file);
+    let (mut reader, tensor_count) = read_keys(file, &mut container.metadata)?;
     let mut listed = Vec::new();
     for _ in 0..tensor_count {
         let name = reader.string()?;
@@ -83,7 +94,7 @@ fn attach_scales(container: &mut Container) -> Result<()> {
     Ok(())
 }
 
-fn take_checksums(container: &mut Container) -> Result<()> {
+pub fn take_checksums(container: &mut Container) -> Result<()> {
     for line in container.metadata.get::<Vec<&str>>(CHECKSUMS_KEY)?.unwrap_or_default() {
         let damaged = || invalid!("{CHECKSUMS_KEY} has the damaged line {line:?}");
         let [data, scales, encoding, name] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
@@ -100,14 +111,23 @@ fn take_checksums(container: &mut Container) -> Result<()> {
     Ok(())
 }
 
+/// A GGUF with no tensors, and the checksums of another file's.
+pub fn keys_alone(metadata: &Metadata, checksummed: &[Entry]) -> Result<Vec<u8>> {
+    front(metadata, checksummed, &[])
+}
+
 /// Everything before the data, padded to the alignment.
 pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
+    front(metadata, entries, entries)
+}
+
+fn front(metadata: &Metadata, checksummed: &[Entry], entries: &[Entry]) -> Result<Vec<u8>> {
     let mut out = MAGIC.to_vec();
     out.u32(VERSION);
     out.u64((entries.len() + entries.iter().filter(|entry| entry.info.scaled).count()) as u64);
     out.u64(metadata.iter().len() as u64 + 1);
     metadata.iter().for_each(|(key, value)| out.entry(key, value));
-    let lines = entries.iter().map(|Entry { info, checksum, .. }| {
+    let lines = checksummed.iter().map(|Entry { info, checksum, .. }| {
         format!("{:08x} {:08x} {} {}", checksum.data, checksum.scales, info.encoding, info.name)
     });
     out.entry(CHECKSUMS_KEY, &Value::array(ValueType::String, lines));

@@ -23,6 +23,8 @@ mod writer;
 
 pub use container::{Container, ContainerKind};
 pub use decode::decode_row;
+pub use den::bare::companion_path;
+pub use den::compat::CompatWriter;
 pub use encoding::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use ggml::IQ4_LEVELS;

@@ -116,6 +116,12 @@ impl Tensor {
         Ok(Self { scales, ..self })
     }
 
+    /// Sets a tensor scale for each of as many equal runs of rows, which must not span matrices. A matrix with
+    /// several must be [sliced](Self::slice) before it is used.
+    pub(crate) fn with_run_scales(self, scales: Vec<f32>) -> Self {
+        Self { scales, ..self }
+    }
+
     pub fn info(&self, name: &str) -> TensorInfo {
         let scaled = !self.scales.is_empty();
         TensorInfo { name: name.to_owned(), encoding: self.encoding, shape: self.shape.clone(), scaled }
@@ -178,11 +184,12 @@ impl Tensor {
 
     /// A view of one matrix of a stack. A matrix or a vector is its own only one.
     pub fn matrix(&self, index: usize) -> Self {
-        let length = self.data.len() / matrix_count(&self.shape);
+        let [length, scales] =
+            [self.data.len(), self.scales.len()].map(|all| all / matrix_count(&self.shape));
         Self {
             encoding: self.encoding,
             shape: self.shape[self.shape.len().saturating_sub(2)..].to_vec(),
-            scales: self.scales.get(index).copied().into_iter().collect(),
+            scales: self.scales[index * scales..][..scales].to_vec(),
             data: self.data.slice(index * length..(index + 1) * length),
         }
     }

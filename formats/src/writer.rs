@@ -28,8 +28,10 @@ pub(crate) struct Entry {
 
 pub struct Writer {
     kind: ContainerKind,
-    metadata: Metadata,
-    entries: Vec<Entry>,
+    /// A `.den` with no extension, in which only tiles hold tensor scales.
+    bare: bool,
+    pub(crate) metadata: Metadata,
+    pub(crate) entries: Vec<Entry>,
     data_start: u64,
     data_length: u64,
 }
@@ -38,6 +40,19 @@ impl Writer {
     /// Lays the file out without touching the disk.
     pub fn new(
         kind: ContainerKind,
+        metadata: Metadata,
+        tensors: impl IntoIterator<Item = TensorInfo>,
+    ) -> Result<Self> {
+        Self::laid_out(kind, false, metadata, tensors)
+    }
+
+    pub(crate) fn bare_den(metadata: Metadata, tensors: Vec<TensorInfo>) -> Result<Self> {
+        Self::laid_out(ContainerKind::Den, true, metadata, tensors)
+    }
+
+    fn laid_out(
+        kind: ContainerKind,
+        bare: bool,
         metadata: Metadata,
         tensors: impl IntoIterator<Item = TensorInfo>,
     ) -> Result<Self> {
@@ -54,7 +69,8 @@ impl Writer {
         for info in tensors {
             let info = TensorInfo { encoding: kind.stores_as(info.encoding), ..info };
             let length = info.byte_len().within(&info.name)? as u64;
-            let (offset, scales_offset) = (reserve(length), reserve(4 * info.scale_count() as u64));
+            let (offset, scales_offset) =
+                (reserve(length), reserve(if bare { 0 } else { 4 * info.scale_count() as u64 }));
             entries.push(Entry {
                 info,
                 offset,
@@ -66,7 +82,7 @@ impl Writer {
                 scales: Vec::new(),
             });
         }
-        let mut writer = Self { kind, metadata, entries, data_start: 0, data_length: end };
+        let mut writer = Self { kind, bare, metadata, entries, data_start: 0, data_length: end };
         writer.data_start = writer.header()?.len() as u64;
         Ok(writer)
     }
@@ -79,7 +95,7 @@ impl Writer {
     fn header(&self) -> Result<Vec<u8>> {
         match self.kind {
             ContainerKind::Gguf => gguf::header(&self.metadata, &self.entries),
-            ContainerKind::Den => den::header(&self.metadata, &self.entries, self.data_length),
+            ContainerKind::Den => den::header(&self.metadata, &self.entries, self.data_length, self.bare),
         }
     }
 
@@ -115,8 +131,12 @@ impl Writer {
         tensor.release();
         entry.rows += tensor.rows();
         entry.scales.extend(tensor.scales());
-        let scales = scale_bytes(&entry.scales);
-        write(&scales, self.data_start + entry.scales_offset)?;
+        // Tiles cannot tell a scale of one from none.
+        let is_lost = self.bare && entry.scales.iter().all(|&scale| scale == 1.0);
+        let scales = if is_lost { Vec::new() } else { scale_bytes(&entry.scales) };
+        if !self.bare {
+            write(&scales, self.data_start + entry.scales_offset)?;
+        }
         entry.checksum = Checksum { data: entry.crc.clone().finalize(), scales: crc32fast::hash(&scales) };
         Ok(())
     }

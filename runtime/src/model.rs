@@ -8,11 +8,12 @@ use denforge_archs::{Architecture, Checkpoint, DraftHead, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
     Container, Context, Error, Fault, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values,
-    ensure, file, invalid,
+    companion_path, ensure, file, invalid,
 };
 use denforge_kernels::Backend;
 use rayon::prelude::*;
 
+use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Tokenizer};
 use crate::vocabulary;
 
@@ -84,7 +85,9 @@ impl Model {
 
     /// Errors do not name the file.
     pub fn from_container(path: &Path, container: Container) -> Result<Self> {
-        let model = Self::new(path, Architecture::from_container(&container)?, Storage::File(container));
+        let dropped = container.unnamed().map(|name| (name.to_owned(), "Den skips its slot")).collect();
+        let (arch, is_bare) = (Architecture::from_container(&container)?, container.is_bare);
+        let model = Self { dropped, ..Self::new(path, arch, Storage::File(container)) };
         for spec in &model.specs {
             spec.check_shape(&model.info(spec)?.shape)?;
             let (name, tensor) = (&spec.name, model.part(spec, 0)?);
@@ -95,7 +98,7 @@ impl Model {
                 "{name} is {encoding}, which denforge cannot decode; use a file of another type"
             );
             ensure!(
-                spec.takes_scale || spec.stage == TensorSpec::DRAFT || tensor.scales().is_empty(),
+                spec.takes_scale || spec.stage == TensorSpec::DRAFT || is_bare || tensor.scales().is_empty(),
                 "{name} has a tensor scale, which llama.cpp does not accept there"
             );
         }
@@ -108,13 +111,25 @@ impl Model {
         Ok(model)
     }
 
+    /// Leaves out the draft head, and a file's extra tensors, by this rule.
+    pub fn without_extras(mut self, rule: &'static str) -> Self {
+        // The draft head's come last, so the others keep their places.
+        let drafts = self.specs.split_off(self.specs.partition_point(|spec| spec.stage != TensorSpec::DRAFT));
+        self.by_name.retain(|_, &mut index| index < self.specs.len());
+        let names: Vec<String> = match self.storage {
+            Storage::File(_) => self.extra_tensors().map(str::to_owned).collect(),
+            Storage::Checkpoint { .. } => drafts.into_iter().map(|spec| spec.name).collect(),
+        };
+        self.dropped.extend(names.into_iter().map(|name| (name, rule)));
+        self
+    }
+
     /// Takes a checkpoint's tokenizer from a folder, a GGUF or a `.den`.
     pub fn with_tokenizer(self, path: &Path) -> Result<Self> {
-        ensure!(
-            self.container().is_none(),
-            "{}: holds its own tokenizer; leave out --tokenizer",
-            self.path.display()
-        );
+        if self.container().is_some() {
+            self.vocabulary()?;
+            bail!("{}: holds its own tokenizer; leave out --tokenizer", self.path.display());
+        }
         Ok(Self { tokenizer_path: path.to_owned(), imported: OnceLock::new(), ..self })
     }
 
@@ -140,7 +155,9 @@ impl Model {
     /// A file's tensors that the forward pass does not use.
     pub fn extra_tensors(&self) -> impl Iterator<Item = &str> {
         self.container().into_iter().flat_map(|file| {
-            let used: HashSet<&str> = self.specs.iter().map(|spec| spec.name_in_file(file)).collect();
+            let used = self.specs.iter().map(|spec| spec.name_in_file(file));
+            let used: HashSet<&str> =
+                used.chain(self.dropped.iter().map(|(name, _)| name.as_str())).collect();
             file.tensors.keys().map(String::as_str).filter(move |name| !used.contains(name))
         })
     }
@@ -196,6 +213,13 @@ impl Model {
     pub fn vocabulary(&self) -> Result<&Metadata> {
         match &self.storage {
             Storage::Checkpoint { config, .. } => Ok(&self.imported(config)?.metadata),
+            Storage::File(container) if container.is_bare && container.metadata.value(TOKENS).is_none() => {
+                bail!(
+                    "{}: has no tokenizer; put a GGUF that has one beside it, as {}",
+                    self.path.display(),
+                    companion_path(&self.path).display()
+                )
+            }
             Storage::File(container) => Ok(&container.metadata),
         }
     }

@@ -42,7 +42,12 @@ def measure(model: Path, drafter: Path, guesses: list[int], flags: list[object])
             print(f"Drafting changed the text of the {kind} prompt.\n")
 
     header(
-        "Most guesses", "Accepted", "Tokens a pass", "Tokens/s", "Speed-up", *(f"on {kind}" for kind in PROMPTS)
+        "Most guesses",
+        "Accepted",
+        "Tokens a pass",
+        "Tokens/s",
+        "Speed-up",
+        *(f"on {kind}" for kind in PROMPTS),
     )
     for count, total in totals.items():
         spent = sum(seconds[count].values())

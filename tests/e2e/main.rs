@@ -4,6 +4,7 @@ mod activations;
 mod architectures;
 mod bad_input;
 mod commands;
+mod den_compat;
 mod drafting;
 mod fixture;
 mod gate;

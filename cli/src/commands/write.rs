@@ -35,14 +35,25 @@ pub fn convert(backend: &impl Backend, options: &Convert, terminal: &Terminal) -
     run(backend, &job(options, options.encoding, gate)?, options, terminal)
 }
 
+fn format(options: &Convert) -> Result<Format> {
+    let by_name = ContainerKind::for_output(&options.output);
+    if !options.den_compat {
+        return options.format.map_or_else(|| by_name.map(Format::Container), Ok);
+    }
+    ensure!(
+        matches!(by_name, Ok(ContainerKind::Den)),
+        "{}: --den-compat writes a .den; end the name in .den",
+        options.output.display()
+    );
+    Ok(Format::DenCompat)
+}
+
 fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job> {
     Ok(Job {
         source: options.source.clone(),
         tokenizer: options.tokenizer.clone(),
         output: options.output.clone(),
-        format: options
-            .format
-            .map_or_else(|| ContainerKind::for_output(&options.output).map(Format::Container), Ok)?,
+        format: format(options)?,
         types: Types {
             rules: TypeRules::new(encoding, &options.tensor_type)?,
             saved_plan: options.plan.clone(),

@@ -11,7 +11,7 @@ use crate::{Container, Encoding, Layout, Result, Tensor, bail, ensure, fp4};
 
 pub const ENTRY_BYTES: usize = 128;
 /// Upstream's loaders refuse more. The extension lists every tensor.
-const MAX_ENTRIES: usize = 4096;
+pub const MAX_ENTRIES: usize = 4096;
 
 pub fn write(entries: &[Entry], layers: u32) -> Vec<u8> {
     let entries: Vec<_> = entries.iter().filter(|entry| tier_number(entry) < FIRST_GGML_TIER).collect();
@@ -23,7 +23,12 @@ pub fn write(entries: &[Entry], layers: u32) -> Vec<u8> {
 
     let mut out = Vec::new();
     for &(slot, entry) in slotted.iter().take(MAX_ENTRIES) {
-        let (end, shape) = (out.len() + ENTRY_BYTES, &entry.info.shape);
+        let (end, mut shape) = (out.len() + ENTRY_BYTES, entry.info.shape.clone());
+        if let (true, &[experts, 2, rows, columns]) =
+            (entry.info.name.ends_with(slots::FUSED_EXPERTS), &shape[..])
+        {
+            shape = vec![experts, 2 * rows, columns];
+        }
         for field in [slot, tier_number(entry), shape.len() as u32, 0] {
             out.u32(field);
         }
@@ -43,12 +48,13 @@ pub fn read(file: &Bytes, count: usize, data_start: u64, container: &mut Contain
     for index in 0..count {
         let mut entry = Reader::at(file, HEADER_BYTES + index * ENTRY_BYTES);
         let name = slots::name_of(entry.u32()?, layers);
-        container.insert(name, read_tensor(file, &mut entry, data_start))?;
+        let tensor = read_tensor(file, &mut entry, data_start, name.ends_with(slots::FUSED_EXPERTS));
+        container.insert(name, tensor)?;
     }
     Ok(())
 }
 
-fn read_tensor(file: &Bytes, entry: &mut Reader, data_start: u64) -> Result<Tensor> {
+fn read_tensor(file: &Bytes, entry: &mut Reader, data_start: u64, fused: bool) -> Result<Tensor> {
     let (tier, rank, _flags) = (entry.u32()?, entry.u32()? as usize, entry.u32()?);
     ensure!(rank <= 4, "it has {rank} dimensions, not 1 to 4");
     let mut shape = (0..4).map(|_| entry.size()).collect::<Result<Vec<_>>>()?;
@@ -63,15 +69,17 @@ fn read_tensor(file: &Bytes, entry: &mut Reader, data_start: u64) -> Result<Tens
         shape = reversed;
     }
     let tensor = Tensor::within_file(encoding, shape, file, offset)?;
-    if encoding == Encoding::Nvfp4(Layout::TilesS) { with_tile_norms(tensor) } else { Ok(tensor) }
+    if encoding == Encoding::Nvfp4(Layout::TilesS) { with_tile_norms(tensor, fused) } else { Ok(tensor) }
 }
 
-/// Takes each matrix's tensor scale from its first tile.
-fn with_tile_norms(tensor: Tensor) -> Result<Tensor> {
-    let matrices = tensor.data().chunks_exact(tensor.data().len() / matrix_count(tensor.shape()));
+/// Takes each matrix's tensor scale, or if it is `fused` each half's, from its first tile.
+fn with_tile_norms(tensor: Tensor, fused: bool) -> Result<Tensor> {
+    let count = matrix_count(tensor.shape()) * (1 + usize::from(fused));
+    ensure!(tensor.rows().is_multiple_of(count), "its shape {:?} has no two halves", tensor.shape());
+    let matrices = tensor.data().chunks_exact(tensor.data().len() / count);
     let norms =
         matrices.map(|matrix| Reader::at(matrix, fp4::TILE_NORM_AT).f32()).collect::<Result<Vec<_>>>()?;
-    let tensor = if norms.iter().all(|&norm| norm == 1.0) { tensor } else { tensor.with_scales(norms)? };
+    let tensor = if norms.iter().all(|&norm| norm == 1.0) { tensor } else { tensor.with_run_scales(norms) };
     if let Some(tile) = stray_tile_norm(&tensor, 0, tensor.data()) {
         bail!("tile {tile} has another norm than the first tile of its matrix");
     }

@@ -1,6 +1,8 @@
 //! The `.den` container: upstream's header and index, and an extension in bytes that upstream ignores.
 //! `docs/formats.md` gives the layout.
 
+pub mod bare;
+pub mod compat;
 mod extension;
 mod index;
 mod slots;
@@ -12,10 +14,14 @@ use crate::wire::{Put, Reader};
 use crate::writer::Entry;
 use crate::{Container, ContainerKind, Encoding, Metadata, Result, ensure, invalid};
 
+pub use slots::UNNAMED;
+
 pub const MAGIC: &[u8] = b"\0DEN";
 pub const TENSOR_ALIGNMENT: u64 = 64;
 const VERSION: u32 = 0x0005_0000;
 const HEADER_BYTES: usize = 4096;
+const ARCH_QWEN35: u32 = 1;
+const ARCH_QWEN35_MOE: u32 = 2;
 const ARCH_CUSTOM: u32 = 255;
 const TENSOR_COUNT_AT: usize = 104;
 
@@ -77,44 +83,32 @@ pub fn read(file: &Bytes) -> Result<Container> {
     if extension::is_present(file) {
         extension::read(file, data_start, &mut container)?;
     } else {
-        container.metadata = upstream_metadata(file)?;
+        container.is_bare = true;
         index::read(file, tensor_count as usize, data_start, &mut container)?;
+        bare::derive_metadata(file, &mut container)?;
     }
     Ok(container)
 }
 
-/// Upstream's loader takes every file for Qwen3.5, whatever the header's architecture field says.
-fn upstream_metadata(file: &[u8]) -> Result<Metadata> {
-    let architecture = if Reader::at(file, 48).u32()? > 0 { "qwen35moe" } else { "qwen35" };
-    let mut metadata = Metadata::default();
-    metadata.set("general.architecture", architecture);
-    for (offset, key) in COUNT_FIELDS {
-        match Reader::at(file, offset).u32()? {
-            0 => {}
-            value => metadata.set(format!("{architecture}.{key}"), value),
-        }
-    }
-    for (offset, key) in FLOAT_FIELDS {
-        metadata.set(format!("{architecture}.{key}"), Reader::at(file, offset).f32()?);
-    }
-    Ok(metadata)
-}
-
-/// Everything before the data: header, index, extension and padding.
-pub fn header(metadata: &Metadata, entries: &[Entry], data_length: u64) -> Result<Vec<u8>> {
+/// Everything before the data: header, index, the extension unless it is to be `bare`, and padding.
+pub fn header(metadata: &Metadata, entries: &[Entry], data_length: u64, bare: bool) -> Result<Vec<u8>> {
     let architecture = metadata.get::<&str>("general.architecture")?.unwrap_or_default();
     // Some architectures give a list where the header has room for one number; the extension keeps it.
     let count = |key| metadata.get::<u32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0);
     let float = |key| metadata.get::<f32>(&format!("{architecture}.{key}")).ok().flatten().unwrap_or(0.0);
 
     let index = index::write(entries, count("block_count"));
-    let extension = extension::write(metadata, entries);
+    let extension = if bare { Vec::new() } else { extension::write(metadata, entries) };
     let extension_start = HEADER_BYTES + index.len();
     let data_start = (extension_start + extension.len()).next_multiple_of(HEADER_BYTES);
 
     let mut out = MAGIC.to_vec();
     out.u32(VERSION);
-    out.u32(ARCH_CUSTOM);
+    out.u32(match bare {
+        false => ARCH_CUSTOM,
+        true if count("expert_count") > 0 => ARCH_QWEN35_MOE,
+        true => ARCH_QWEN35,
+    });
     out.resize(TENSOR_COUNT_AT, 0);
     COUNT_FIELDS.iter().for_each(|&(at, key)| out[at..at + 4].copy_from_slice(&count(key).to_le_bytes()));
     FLOAT_FIELDS.iter().for_each(|&(at, key)| out[at..at + 4].copy_from_slice(&float(key).to_le_bytes()));
@@ -125,7 +119,9 @@ pub fn header(metadata: &Metadata, entries: &[Entry], data_length: u64) -> Resul
     out.resize(HEADER_BYTES, 0);
     out.extend(index);
     out.extend(&extension);
-    extension::seal(&mut out, extension_start);
+    if !bare {
+        extension::seal(&mut out, extension_start);
+    }
     out.resize(data_start, 0);
     Ok(out)
 }
