@@ -40,7 +40,7 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
                 spec.name
             );
         }
-        if !CompatWriter::can_hold(&choice.target) {
+        if choice.instead_of.is_some() || !CompatWriter::can_hold(&choice.target) {
             let is_too_short = choice.target.encoding == Encoding::NVFP4;
             choice.instead_of = choice.instead_of.or(is_too_short.then_some(Encoding::NVFP4));
             (choice.target.encoding, choice.target.scaled) = (Encoding::Bf16, false);

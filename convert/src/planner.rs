@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Metadata, Result, ensure};
 use denforge_kernels::{Activations, Backend};
 use denforge_quantize::{Mix, TypeRules};
@@ -35,6 +36,17 @@ pub(crate) struct Planner<'a> {
     pub metadata: Metadata,
 }
 
+/// A mix does not choose for the draft head, which would otherwise keep its source's size.
+fn pin_draft_head(model: &Model, rules: &mut TypeRules) -> Result<()> {
+    for spec in model.specs.iter().filter(|spec| spec.stage == TensorSpec::DRAFT && spec.role != Role::Float)
+    {
+        if model.info(spec)?.encoding.bits() >= 8.0 {
+            rules.pinned.entry(spec.name.clone()).or_insert(Encoding::Q8_0);
+        }
+    }
+    Ok(())
+}
+
 impl Planner<'_> {
     /// The container whose limits on types apply.
     pub fn container(&self) -> ContainerKind {
@@ -56,6 +68,9 @@ impl Planner<'_> {
                 .transpose()?
                 .unwrap_or_default(),
         );
+        if types.size.is_some() && rules.default.is_none() {
+            pin_draft_head(model, &mut rules)?;
+        }
         let with = |more: HashMap<String, Encoding>| {
             let mut rules = rules.clone();
             rules.pinned.extend(more);

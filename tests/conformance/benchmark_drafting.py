@@ -30,14 +30,14 @@ def measure(model: Path, drafter: Path, guesses: list[int], flags: list[object])
     for kind, prompt in PROMPTS.items():
         texts = set()
         for count, total in totals.items():
-            drafting = ["--draft-model", drafter, "--draft", count] if count else []
+            drafting = ["--draft-model", drafter, "--draft", count]
             report = denforge("run", model, "--chat", "-p", prompt, *flags, *drafting)
             texts.add(tuple(report["generated_ids"]))
+            seconds[count][kind] = report["draft"].pop("seconds")
             # The first token comes with the prompt, and a stop token is drawn but not listed.
             total.update(
                 report["draft"], tokens=len(report["generated_ids"]) - (report["stop"] != "stop_token")
             )
-            seconds[count][kind] = report["decode_seconds"]
         if len(texts) > 1:
             print(f"Drafting changed the text of the {kind} prompt.\n")
 

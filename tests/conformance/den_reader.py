@@ -44,7 +44,7 @@ def decode(kind: str, raw: bytes) -> Floats:
     if kind == "NVFP4":
         return decode_tiles(raw)
     if kind == "BF16":
-        return (np.frombuffer(raw, "<u2").astype("<u4") << 16).view("<f4")
+        return np.frombuffer(np.frombuffer(raw, "<u2").astype("<u4") << 16, np.float32)
     return np.frombuffer(raw, "<f4" if kind == "F32" else "<f2").astype(np.float32)
 
 

@@ -103,7 +103,8 @@ def test_the_reader_recovers_every_tensor(checkpoint: Path, short: Logits, tmp_p
     read, expected = Den(den), values_of(twin)
     assert read.tensors.keys() == expected.keys()
     for name, values in expected.items():
-        np.testing.assert_array_equal(read.tensors[name], values, name)
+        # The three factors are multiplied in another order.
+        np.testing.assert_allclose(read.tensors[name], values, rtol=2e-7, err_msg=name)
     assert {
         kind
         for name, kind in read.types.items()
@@ -115,8 +116,15 @@ def test_the_reader_recovers_every_tensor(checkpoint: Path, short: Logits, tmp_p
     denforge("convert", twin, "-o", again, "--den-compat", "--no-verify")
     assert again.read_bytes() == den.read_bytes()
     denforge("convert", den, "-o", tmp_path / "back.gguf")
-    logits = short.denforge(den)
-    assert np.median(np.abs(short.llama(tmp_path / "back.gguf") - logits)) < 0.05 * logits.std()
+    back = {
+        tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "back.gguf").tensors
+    }
+    assert back == {
+        tensor.name: tensor.tensor_type.name
+        for tensor in gguf.GGUFReader(twin).tensors
+        if "blk.4." not in tensor.name
+    }
+    np.testing.assert_array_equal(short.llama(tmp_path / "back.gguf"), short.llama(twin))
 
 
 def test_a_header_as_dens_own_writers_fill_it(checkpoint: Path, short: Logits, tmp_path: Path) -> None:

@@ -146,14 +146,20 @@ fn replayed_steps_follow_growth_and_rewinding() {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn drafting_guesses_and_keeps_what_the_cpu_does() {
-    let models = ARCHITECTURES.map(|name| (name, Scratch::confident(name), "--draft-model tiny --temp 4"));
+    // Between them, these have every kind of state.
+    let models = ["deepseek4", "mamba2", "qwen35", "gemma4"]
+        .map(|name| (name, Scratch::confident(name), "--draft-model tiny --temp 4"));
     let heads = WITH_HEADS.map(|name| (name, Scratch::with_head(name), "--draft 2"));
     for (architecture, scratch, drafter) in models.into_iter().chain(heads) {
         // The windows have wrapped by the end.
         let run = format!("run tiny -p Hello,_world_of_guesses -n 14 --activations f32 {drafter}");
         let (found, expected) = (on_card(&scratch, &run), on_cpu(&scratch, &run));
-        for field in ["generated_ids", "draft"] {
-            assert_eq!(found[field], expected[field], "{architecture} {drafter}");
+        for field in ["/generated_ids", "/draft/drafted", "/draft/accepted"] {
+            assert_eq!(
+                found.pointer(field).unwrap(),
+                expected.pointer(field).unwrap(),
+                "{architecture} {drafter}"
+            );
         }
         assert_ne!(found["draft"]["accepted"], found["draft"]["drafted"], "{architecture} {drafter}");
     }

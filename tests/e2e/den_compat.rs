@@ -2,8 +2,11 @@
 
 use std::fs;
 
-use crate::fixture::{QUICK, Scratch};
+use crate::fixture::Scratch;
 use crate::models::{ARCHITECTURES, assert_same_logits};
+
+/// These checkpoints are F32, so their convolutions are rounded.
+const GATE: &str = "--ctx 64 --windows 4 --max-kld 0.5";
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", [7, 0, 0, 0, 9, 1, 0, 0].repeat(9));
@@ -15,7 +18,7 @@ fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
 fn the_pair_is_planned_gated_run_and_converted_back() {
     for architecture in ["qwen35", "qwen35moe"] {
         let scratch = Scratch::with_head(architecture);
-        let line = format!("quantize tiny -o a.den --den-compat --method fast {QUICK}");
+        let line = format!("quantize tiny -o a.den --den-compat --method fast {GATE}");
         scratch.run(&format!("{line} --dry-run"), 0).says(&[
             "blk.2.attn_norm.weight",
             "no slot",
@@ -26,14 +29,14 @@ fn the_pair_is_planned_gated_run_and_converted_back() {
         let bytes = scratch.read("a.den").len() + scratch.read("a.vocab.gguf").len();
         assert!(plan["bytes"] == bytes && written["bytes"] == bytes && written["draft_head"].is_null());
         assert!(written["kld"]["mean"].as_f64().unwrap() > 0.0);
-        assert_eq!(scratch.json(&format!("verify a.den --reference tiny {QUICK}"), 0)["kld"], written["kld"]);
+        assert_eq!(scratch.json(&format!("verify a.den --reference tiny {GATE}"), 0)["kld"], written["kld"]);
         scratch.run("verify a.den", 0).says(&["and checksums"]);
         scratch.run("run a.den -p the -n 5", 0);
         scratch.run("run a.den -p the --draft 2", 2).says(&["no draft head"]);
 
         let expected = logits(&scratch, "a.den");
         scratch.run("convert a.den -o b.gguf", 0);
-        scratch.run(&format!("convert b.gguf -o c.den --den-compat {QUICK}"), 0);
+        scratch.run(&format!("convert b.gguf -o c.den --den-compat {GATE}"), 0);
         assert!(logits(&scratch, "b.gguf") == expected && scratch.read("c.den") == scratch.read("a.den"));
 
         fs::remove_file(scratch.path("a.vocab.gguf")).unwrap();
@@ -48,7 +51,7 @@ fn the_pair_is_planned_gated_run_and_converted_back() {
 fn a_file_with_a_draft_head_loses_it() {
     let scratch = Scratch::with_head("qwen35moe");
     scratch.run("convert tiny -o a.gguf", 0);
-    scratch.run(&format!("convert a.gguf -o b.den --den-compat {QUICK}"), 0).says(&["no slot"]);
+    scratch.run(&format!("convert a.gguf -o b.den --den-compat {GATE}"), 0).says(&["no slot"]);
     let keys = &scratch.json("inspect b.den", 0)["metadata"];
     assert!(keys["qwen35moe.block_count"] == 2 && keys["qwen35moe.nextn_predict_layers"].is_null());
 }
@@ -56,10 +59,10 @@ fn a_file_with_a_draft_head_loses_it() {
 #[test]
 fn damage_is_named_and_a_rejected_pair_replaces_nothing() {
     let scratch = Scratch::of("qwen35moe");
-    let line = format!("quantize tiny -o a.den --den-compat --method fast {QUICK}");
+    let line = format!("quantize tiny -o a.den --den-compat --method fast {GATE}");
     scratch.run(&line, 0);
     let (den, companion) = (scratch.read("a.den"), scratch.read("a.vocab.gguf"));
-    scratch.run(&format!("{line} --force --type f16 --max-kld 0"), 1);
+    scratch.run(&format!("{} --force --type f16", line.replace("0.5", "0")), 1);
     assert_eq!(scratch.files(), ["a.den", "a.den.rejected", "a.den.vocab.gguf", "a.vocab.gguf", "tiny"]);
     assert!(scratch.read("a.den") == den && scratch.read("a.vocab.gguf") == companion);
     scratch.run("verify a.den.rejected", 0);

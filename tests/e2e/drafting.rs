@@ -90,7 +90,7 @@ fn a_draft_head_changes_no_token() {
             drafted(&scratch, &line, &format!("--draft {depth}"), architecture);
         }
         // This prompt is fed in two pieces.
-        let line = format!("run a.gguf -p {} -n 80 --activations f32", "abcdefg".repeat(74));
+        let line = format!("run a.gguf -p {} -n 120 --temp 2 --activations f32", "abcdefg".repeat(74));
         let run = drafted(&scratch, &line, "--draft 1", architecture);
         check_tally(&scratch, "a.gguf --draft-head", &run, 1);
     }
@@ -187,4 +187,13 @@ fn the_last_tokens_of_a_text_may_leave_the_draft_head_no_row() {
             scratch.json(&format!("logits tiny --tokens ids -o out.f32 --draft-head --ctx {window}"), 0);
         assert!(report["tokens"] == rows && scratch.read("out.f32").len() == 4 * rows * VOCABULARY);
     }
+}
+
+#[test]
+fn a_mix_gives_the_draft_head_eight_bits() {
+    let scratch = Scratch::with_head("qwen35");
+    let plan = scratch.json("quantize tiny --bits 9 --method fast -o a.gguf --dry-run", 0);
+    let tensors = plan["tensors"].as_array().unwrap();
+    let join = tensors.iter().find(|tensor| tensor["name"] == "blk.2.nextn.eh_proj.weight").unwrap();
+    assert_eq!(join["type"], "Q8_0");
 }

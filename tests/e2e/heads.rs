@@ -6,6 +6,7 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::json;
 
 use crate::fixture::Scratch;
+use crate::models::text_config;
 
 pub const WITH_HEADS: [&str; 4] = ["deepseek4", "cohere2moe", "qwen35", "qwen35moe"];
 /// Only these tokens are likely, so that a random head often guesses right.
@@ -61,13 +62,18 @@ impl Scratch {
     /// With logits eight times as wide, a drafter is often sure enough to go on guessing.
     pub fn confident(architecture: &str) -> Self {
         let scratch = Self::of(architecture);
+        scratch.edit_json("tiny/config.json", |config| {
+            text_config(config)
+                .get_mut("final_logit_softcapping")
+                .into_iter()
+                .for_each(|cap| *cap = json!(50));
+        });
         scratch.edit_tensors(|tensors| {
-            let is_final = |name: &str| {
-                !name.contains("layers.")
-                    && !name.contains("per_layer")
-                    && [".norm.weight", ".norm_f.weight"].iter().any(|end| format!(".{name}").ends_with(end))
-            };
-            let (_, (dtype, _, data)) = tensors.0.iter_mut().find(|(name, _)| is_final(name)).unwrap();
+            // Where the head is tied, the final norm stands in for it.
+            let names = ["lm_head", "head", "model.norm", "model.language_model.norm"]
+                .map(|stem| format!("{stem}.weight"));
+            let name = names.iter().find(|name| tensors.0.contains_key(*name)).unwrap();
+            let (dtype, _, data) = tensors.0.get_mut(name).unwrap();
             for value in data.chunks_exact_mut(dtype.bitsize() / 8) {
                 // F32 and BF16 both end in the same sign and exponent.
                 let top = value.last_chunk_mut().unwrap();

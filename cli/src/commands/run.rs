@@ -88,13 +88,13 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         }
     };
     let (seconds, Tally { rounds, drafted, accepted }) = (started.elapsed().as_secs_f64(), generator.tally());
+    let draft = json!({ "rounds": rounds, "drafted": drafted, "accepted": accepted, "seconds": seconds });
     let json = json!({
         "text": String::from_utf8_lossy(&bytes),
         "prompt_ids": prompt,
         "generated_ids": generated,
         "stop": stop,
-        "decode_seconds": seconds,
-        "draft": (depth > 0).then(|| json!({ "rounds": rounds, "drafted": drafted, "accepted": accepted })),
+        "draft": (options.draft.is_some() || other.is_some()).then_some(draft),
         "device": backend.name(),
         "activations": backend.activations().to_string(),
     });
