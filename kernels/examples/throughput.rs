@@ -28,15 +28,17 @@ fn measure(cpu: &Cpu, encoding: Encoding, [tokens, rows, columns]: [usize; 3]) -
 fn main() -> Result<()> {
     let work = || {
         for isa in Isa::available().into_iter().rev().take(3).filter(|isa| isa.to_string() != "portable") {
-            let cpu = Cpu::new(isa, Activations::Int8);
             for shape in
                 [[1, 2560, 960], [1, 2048, 8192], [128, 1536, 576], [512, 960, 2560], [512, 2048, 2048]]
             {
                 print!("{isa:<12} {:<18}", format!("{shape:?}"));
-                for encoding in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4] {
-                    let (flops, bytes) = measure(&cpu, encoding, shape)?;
+                let int8 =
+                    [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4].map(|kind| (kind, Activations::Int8));
+                for (encoding, activations) in int8.into_iter().chain([(Encoding::Bf16, Activations::Int16)])
+                {
+                    let (flops, bytes) = measure(&Cpu::new(isa, activations), encoding, shape)?;
                     let (figure, unit) = if shape[0] == 1 { (bytes, "GB/s") } else { (flops, "GFLOP/s") };
-                    print!("  {encoding} {figure:5.1} {unit:<7}");
+                    print!("  {encoding} × {activations} {figure:5.1} {unit:<7}");
                 }
                 println!();
             }

@@ -23,9 +23,12 @@ pub enum Activations {
     Fp4,
     /// `Fp4` for routed experts, and `Half` for the rest.
     Fp4Experts,
+    /// Both sides of a large product rounded to 12 bits, where that is faster than F32. For calibration.
+    Int16,
 }
 
 impl Activations {
+    /// Those that a model can be run with.
     pub const ALL: [Self; 5] = [Self::F32, Self::Int8, Self::Half, Self::Fp4, Self::Fp4Experts];
 
     /// What routed experts, or the other weights, get. Never `Fp4Experts`.
@@ -46,6 +49,7 @@ impl fmt::Display for Activations {
             Self::Half => "half",
             Self::Fp4 => "fp4",
             Self::Fp4Experts => "fp4-experts",
+            Self::Int16 => "int16",
         })
     }
 }

@@ -110,7 +110,9 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
     {
         let Some(weight) = random_weight(random, encoding, rows, columns) else { continue };
         let (x, decoded) = (values(random, tokens * columns), weight.to_f32());
-        for activations in [Activations::F32, Activations::Int8] {
+        for (activations, tolerance) in
+            [(Activations::F32, 2e-5), (Activations::Int8, 2e-5), (Activations::Int16, 3e-3)]
+        {
             let seen = if activations == Activations::Int8 && !encoding.is_float() && encoding.name() != "FP8"
             {
                 rounded(&x, columns)
@@ -124,11 +126,23 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
                 assert_close(
                     &found,
                     &expected,
-                    2e-5,
+                    tolerance,
                     &format!("{isa} {encoding:?} {activations} {tokens}x{rows}x{columns}"),
                 );
             }
         }
+    }
+}
+
+#[test]
+fn int16_sums_do_not_overflow_and_keep_nan() {
+    let weight = Tensor::from_f32(vec![3, 2048], &[-2.0; 3 * 2048]).unwrap();
+    let mut x = vec![0.5; 8 * 2048];
+    x[7 * 2048 + 600] = f32::NAN;
+    for (isa, cpu) in each_cpu(Activations::Int16) {
+        let [found] = cpu.matmul(&cpu.upload(&x, 2048).unwrap(), [&weight]).unwrap();
+        assert_close(&found[..21], &[-2048.0; 21], 1e-5, &isa.to_string());
+        assert!(found[21..].iter().all(|value| value.is_nan()), "{isa}");
     }
 }
 
@@ -334,12 +348,18 @@ fn products_accumulate_whole_or_above_the_diagonal() {
     for upper_only in [false, true] {
         let wanted = || (0..width * width).filter(|at| !upper_only || at % width >= at / width);
         let expected: Vec<f64> = wanted().map(entry).collect();
-        for (isa, cpu) in each_cpu(Activations::F32) {
+        for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Int16)) {
+            let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 1e-3 };
             let (left, right) =
                 (cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap(), cpu.upload(&b, width).unwrap());
             let mut sum = cpu.zeros(width, width).unwrap();
             (0..2).for_each(|_| cpu.add_product(&mut sum, &left, &right, upper_only).unwrap());
-            assert_close(&wanted().map(|at| sum[at]).collect::<Vec<_>>(), &expected, 1e-5, &isa.to_string());
+            assert_close(
+                &wanted().map(|at| sum[at]).collect::<Vec<_>>(),
+                &expected,
+                tolerance,
+                &isa.to_string(),
+            );
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::cell::{RefCell, RefMut};
 
 use denforge_archs::{Batch, Few, Halt, Journal, Pass, Snapshot, Stage, State};
-use denforge_formats::{Result, bail, ensure};
+use denforge_formats::{Context, Result, Source, bail, ensure};
 use denforge_kernels::Backend;
 
 use crate::Model;
@@ -65,7 +65,13 @@ impl<B: Backend> Sequence<B> {
 
 impl<'a, B: Backend> Session<'a, B> {
     pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
-        let stages = (0..sweep::steps_per_token(model) as usize).map(|index| model.stage(index, backend));
+        Self::load_from(backend, model, model)
+    }
+
+    /// Takes the weights of every stage but the head from `weights`.
+    pub fn load_from(backend: &'a B, model: &Model, weights: &dyn Source) -> Result<Self> {
+        let stage = |index| model.arch.stage(index, backend, weights).within(model.path.display());
+        let stages = (0..sweep::steps_per_token(model) as usize).map(stage);
         Ok(Self::of(backend, stages.collect::<Result<_>>()?, Head::load(backend, model)?))
     }
 

@@ -174,7 +174,7 @@ impl Backend for Cpu {
     }
 
     fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
-        matmul::dense::add_product(self.isa, sum, left, right, upper_only);
+        matmul::dense::add_product((self.isa, self.activations), sum, left, right, upper_only);
         Ok(())
     }
 

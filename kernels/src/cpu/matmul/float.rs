@@ -7,14 +7,23 @@ use bytemuck::cast_slice;
 use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
-use super::{ROW_UNIT, Share};
+use super::{ROW_UNIT, Share, int16};
 use crate::cpu::buffer::Window;
 use crate::cpu::simd::{Kernel, MAX_LANES, Simd};
 use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
 use crate::cpu::{Buffer, Isa};
 
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
-pub const MAX_DEPTH: usize = 384;
+const MAX_DEPTH: usize = 384;
+
+/// The left side of a product, and its rounded copy if the product is to be taken in integers.
+pub type Left<'a> = (&'a Buffer, Option<&'a int16::Input>);
+
+/// How many columns of the left side each round of [`Tiles`] takes.
+pub fn depth((x, rounded): Left) -> usize {
+    let even = || x.columns().div_ceil(x.columns().div_ceil(MAX_DEPTH)).next_multiple_of(64);
+    rounded.map_or_else(even, int16::Input::depth)
+}
 
 /// The rows of a weight that one task multiplies.
 #[derive(Clone, Copy)]
@@ -32,7 +41,7 @@ impl Rows<'_> {
     }
 }
 
-pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
+pub fn multiply(isa: Isa, left @ (x, _): Left, share: Share) {
     let Share { weight, rows, tokens, few, mut out } = share;
     let (encoding, row_bytes, scale) = (weight.encoding(), weight.row_bytes(), weight.scale_of_row(0));
     let kernel = match encoding {
@@ -56,19 +65,19 @@ pub fn multiply(isa: Isa, x: &Buffer, share: Share) {
                     row_bytes: 4 * x.columns(),
                     scale: 1.0,
                 };
-                multiply_as::<stored::F32>(isa, (x, tokens.clone()), rows, few, out.narrowed(part));
+                multiply_as::<stored::F32>(isa, (left, tokens.clone()), rows, few, out.narrowed(part));
             }
             return;
         }
     };
     let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
-    kernel(isa, (x, tokens), Rows { encoding, data, row_bytes, scale }, few, out);
+    kernel(isa, (left, tokens), Rows { encoding, data, row_bytes, scale }, few, out);
 }
 
 /// `W` must be the rows' own type, and they as long as those of `x`; the kernels' loads rely on it.
 fn multiply_as<W: Stored>(
     isa: Isa,
-    (x, tokens): (&Buffer, Range<usize>),
+    (left @ (x, _), tokens): (Left, Range<usize>),
     rows: Rows,
     few: bool,
     mut out: Window,
@@ -77,12 +86,13 @@ fn multiply_as<W: Stored>(
     if few && length.is_multiple_of(MAX_LANES) {
         return isa.run(Dots { stored, x, tokens, rows, out });
     }
-    let depth = length.div_ceil(length.div_ceil(MAX_DEPTH)).next_multiple_of(64);
+    let depth = depth(left);
     let mut panels = Buffer::new(rows.len().next_multiple_of(ROW_UNIT), depth);
     for columns in spans(0..length, depth) {
         isa.run(Unpack { stored, rows, columns: columns.clone(), panels: &mut panels });
         let (tokens, width, accumulate) = (tokens.clone(), rows.len(), columns.start > 0);
-        isa.run(Tiles { x, tokens, columns, panels: &panels, width, accumulate, out: &mut out });
+        Tiles { x: left, tokens, columns, panels: &mut panels, width, accumulate, out: &mut out }
+            .multiply(isa);
     }
 }
 
@@ -186,18 +196,29 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
 }
 
 /// Runs every token past the unpacked panels.
-pub struct Tiles<'a, 'b> {
-    pub x: &'a Buffer,
+pub struct Tiles<'a, 'b, X> {
+    pub x: X,
     pub tokens: Range<usize>,
     pub columns: Range<usize>,
-    pub panels: &'a [f32],
+    /// Of no use afterwards.
+    pub panels: &'a mut [f32],
     /// Outputs that the panels hold, and `out` has for each token.
     pub width: usize,
     pub accumulate: bool,
     pub out: &'a mut Window<'b>,
 }
 
-impl Kernel for Tiles<'_, '_> {
+impl Tiles<'_, '_, Left<'_>> {
+    pub fn multiply(self, isa: Isa) {
+        let Self { x, tokens, columns, panels, width, accumulate, out } = self;
+        match x {
+            (x, None) => isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out }),
+            (_, Some(x)) => isa.run_int(Tiles { x, tokens, columns, panels, width, accumulate, out }),
+        }
+    }
+}
+
+impl Kernel for Tiles<'_, '_, &Buffer> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { tokens, width, accumulate, out, .. } = self;

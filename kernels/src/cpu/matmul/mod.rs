@@ -4,6 +4,7 @@ pub mod dense;
 pub mod experts;
 mod float;
 mod fp4_rounding;
+mod int16;
 mod int8_batch;
 mod int8_single;
 mod rounding;
@@ -41,6 +42,7 @@ struct Share<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     Float,
+    Int16,
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
     /// FP4 activations, likewise.
@@ -55,6 +57,7 @@ impl Route {
     fn choose(isa: Isa, activations: Activations, few: bool, weight: &Tensor) -> Self {
         let columns = weight.columns();
         match weight.encoding() {
+            _ if activations == Activations::Int16 && !few && isa.has_int_kernels() => Self::Int16,
             // FP8 is a source's type, which no runtime multiplies with int8.
             Encoding::Fp8 { .. } => Self::Float,
             Encoding::Nvfp4(_) if activations == Activations::Fp4 => Self::SimulatedFp4,
@@ -116,6 +119,7 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
         let q8 = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
+        let int16 = needs(|route| *route == Route::Int16).then(|| int16::Input::new(isa, x));
         let batch = needs(|route| *route == Route::IntBatch).then(|| int8_batch::Input::new(isa, x));
 
         let row_tasks = first.map(|weight| weight.rows().div_ceil(*rows_per_task));
@@ -136,9 +140,12 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             let share = Share { weight, rows, tokens, few: *few, out };
             const PREPARED: &str = "every route's input is prepared";
             match routes[index] {
-                Route::Float => float::multiply(isa, x, share),
-                Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), share),
-                Route::SimulatedFp4 => float::multiply(isa, simulated.as_ref().expect(PREPARED), share),
+                Route::Float => float::multiply(isa, (x, None), share),
+                Route::Int16 => float::multiply(isa, (x, int16.as_ref()), share),
+                Route::RoundedFloat => float::multiply(isa, (rounded.as_ref().expect(PREPARED), None), share),
+                Route::SimulatedFp4 => {
+                    float::multiply(isa, (simulated.as_ref().expect(PREPARED), None), share)
+                }
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),

@@ -94,6 +94,7 @@ impl IntSimd for Avx2 {
     intrinsics! {
         fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         fn sub_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        fn add_pairs(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn move_signs(a: __m256i, b: __m256i) -> [__m256i; 2] { [_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)] }
         fn spread_f16(scales: [u16; 2]) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(scales[0] as i16)) }

@@ -133,6 +133,10 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
             (elements, _mm512_castsi512_ps(_mm512_srli_epi32::<1>(exponents)))
         }
 
+        fn add_pairs(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+            if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+        }
+
         fn move_signs(a: __m512i, b: __m512i) -> [__m512i; 2] {
             [_mm512_abs_epi8(a), _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b)]
         }

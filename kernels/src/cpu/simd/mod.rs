@@ -50,7 +50,7 @@ pub trait Simd: Copy {
     unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Self::Floats;
 }
 
-/// Byte arithmetic for int8 activations. A vector is `4 * LANES` bytes: one run of 32, or two.
+/// Arithmetic for integer activations. A vector is `4 * LANES` bytes: one run of 32, or two.
 pub trait IntSimd: Simd {
     const RUNS: usize = Self::LANES / 8;
     type Ints: Copy;
@@ -64,6 +64,8 @@ pub trait IntSimd: Simd {
     fn move_signs(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
     /// For each lane, its `4 * N` byte products summed. Any `2 * N` of them must sum within an `i16`.
     fn dot_bytes<const N: usize>(self, unsigned: [Self::Ints; N], signed: [Self::Ints; N]) -> Self::Ints;
+    /// Adds to each lane the products of its two `i16`s.
+    fn add_pairs(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Four E4M3 bytes for each run, each filling two lanes with 1/256 of its value.
     fn spread_e4m3(self, scales: [u32; 2]) -> Self::Floats;
     /// One F16 for each run, filling its eight lanes.
