@@ -30,9 +30,7 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
         sizes.iter().map(|size| (size.source + size.target) / size.spec.parts()).max().unwrap_or(0);
 
     if calibrated > 0 && CalibrationText::is_sampled(model) {
-        peak = peak.max(
-            sizes.iter().map(|size| size.source).sum::<usize>() + 4 * CalibrationText::sampling_floats(model),
-        );
+        peak = peak.max(CalibrationText::sampling_bytes(model));
     }
 
     let stream = |tokens: usize| 2 * 4 * tokens * model.arch.dimensions().stream_width;

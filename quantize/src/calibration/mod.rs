@@ -4,6 +4,7 @@ mod group;
 mod routed;
 mod statistics;
 mod text;
+mod writer;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -74,7 +75,7 @@ pub fn encode_calibrated<B: Backend>(
     sink: &mut Sink,
 ) -> Result<Vec<Coverage>> {
     let batches = sweep::batches(windows);
-    let exact = backend.with_activations(Activations::F32);
+    let exact = backend.with_activations(Activations::Int16);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
     let rounding = backend.with_activations(Activations::Int8);
     let (mut source, mut quantized) = (Side::new(&exact, &batches)?, Side::new(&rounding, &batches)?);

@@ -5,7 +5,7 @@
 
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
-use denforge_kernels::Backend;
+use denforge_kernels::{Activations, Backend};
 
 pub struct Statistics<'a, B: Backend> {
     backend: &'a B,
@@ -63,9 +63,10 @@ impl<'a, B: Backend> Statistics<'a, B> {
     pub fn finish(self) -> Result<(B::Buf, Vec<B::Buf>)> {
         let drifts = match &self.cross {
             Some(cross) => {
-                let drift = |(weight, _): &(B::Matrix, usize)| {
-                    self.backend.matmul(cross, [weight]).map(|[drift]| drift)
-                };
+                // Solving would amplify any rounding of the sums.
+                let exact = self.backend.with_activations(Activations::F32);
+                let drift =
+                    |(weight, _): &(B::Matrix, usize)| exact.matmul(cross, [weight]).map(|[drift]| drift);
                 self.layers.iter().map(drift).collect::<Result<_>>()?
             }
             None => self.drift.into_iter().collect(),

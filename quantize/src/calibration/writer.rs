@@ -1,0 +1,111 @@
+//! The model writes calibration text. It does so in plain NVFP4, which is faster and fits in memory.
+
+use std::collections::HashMap;
+
+use denforge_archs::TensorSpec;
+use denforge_formats::{Encoding, Result, Tensor, TensorInfo};
+use denforge_kernels::{Activations, Backend};
+use denforge_runtime::tokenizer::Tokenizer;
+use denforge_runtime::{Model, Progress, Sampler, Session};
+use rayon::prelude::*;
+
+use crate::overlay::Overlay;
+use crate::{Choice, encode_parts};
+
+/// Short runs from many starts cover more subjects than a few long ones.
+pub const RUN_TOKENS: usize = 128;
+/// A little hotter than the model's own taste, to reach the rarer tokens that real text has.
+const TEMPERATURE: f32 = 1.15;
+const TOP_P: f32 = 0.99;
+const SEED: u64 = 0x6465_6E66;
+/// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
+const COMMON_WORDS: usize = 4000;
+/// Values of cache that the runs sampled together may hold.
+const STATE_FLOATS: usize = 384 << 20;
+
+fn runs_together(model: &Model) -> usize {
+    (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128)
+}
+
+/// How the writer holds a tensor, unless it is as the source does.
+fn shrunk(model: &Model, spec: &TensorSpec) -> Option<Choice> {
+    let stored = model.info(spec).ok()?;
+    let shrinks = spec.takes_scale
+        && spec.stage < denforge_runtime::sweep::steps_per_token(model) as usize
+        && stored.encoding.bits() >= 8.0
+        && Encoding::NVFP4.row_bytes(stored.columns()).is_some();
+    let (source, target) =
+        (stored.encoding, TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored });
+    shrinks.then_some(Choice { target, source, instead_of: None, shared_peaks: Vec::new() })
+}
+
+/// The weights and the cache that writing holds.
+pub fn bytes_held(model: &Model) -> usize {
+    let bytes = |spec| shrunk(model, spec).map(|choice| choice.target).or(model.info(spec).ok())?.byte_len();
+    model.specs.iter().filter_map(bytes).sum::<usize>()
+        + 4 * runs_together(model) * model.arch.state_floats(RUN_TOKENS)
+}
+
+fn shrink<'a>(model: &'a Model, progress: &dyn Progress) -> Result<Overlay<'a>> {
+    let mut finished: HashMap<String, Vec<Tensor>> = HashMap::new();
+    for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, shrunk(model, spec)?))) {
+        encode_parts(model, spec, &choice, None, progress, &mut |name, part| {
+            finished.entry(name.to_owned()).or_default().push(part.clone());
+            Ok(())
+        })?;
+    }
+    Ok(Overlay { model, finished })
+}
+
+fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
+    let ids = || 0..tokenizer.vocabulary_size().max(1) as u32;
+    let is_word = |id: &u32| matches!(tokenizer.bytes_of(*id).trim_ascii_start(), word if word.len() >= 3 && word.iter().all(u8::is_ascii_alphabetic));
+    let mut words: Vec<u32> = ids().filter(is_word).take(COMMON_WORDS).collect();
+    if words.len() < 64 {
+        words = ids().collect();
+    }
+    let mut random = fastrand::Rng::with_seed(SEED);
+    (0..runs).map(|_| words[random.u32(..words.len() as u32) as usize]).collect()
+}
+
+pub fn write<B: Backend>(
+    backend: &B,
+    model: &Model,
+    tokenizer: &Tokenizer,
+    count: usize,
+    progress: &dyn Progress,
+) -> Result<Vec<u32>> {
+    let dimensions = model.arch.dimensions();
+    let starts = starting_tokens(tokenizer, count.div_ceil(RUN_TOKENS));
+
+    progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
+
+    let backend = &backend.with_activations(Activations::Int8);
+    let session = Session::load_from(backend, model, &shrink(model, progress)?)?;
+    let mut tokens = Vec::new();
+    for starts in starts.chunks(runs_together(model)) {
+        let mut sequences =
+            starts.iter().map(|_| session.sequence(RUN_TOKENS)).collect::<Result<Vec<_>>>()?;
+        if let Some(leading) = tokenizer.leading_token() {
+            session.step(&mut sequences, &vec![leading; starts.len()])?;
+        }
+        let first_seed = SEED + tokens.len() as u64;
+        let mut runs: Vec<_> = (first_seed..)
+            .zip(starts)
+            .map(|(seed, &start)| (Sampler::new(TEMPERATURE, TOP_P, seed), vec![start]))
+            .collect();
+        for step in 0..RUN_TOKENS - 1 {
+            let logits =
+                session.step(&mut sequences, &runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
+            let logits = backend.download(&logits)?;
+            let draw = |((sampler, run), logits): (&mut (Sampler, Vec<u32>), &[f32])| {
+                sampler.sample(logits).map(|token| run.push(token))
+            };
+            runs.par_iter_mut().zip(logits.par_chunks(dimensions.vocabulary)).try_for_each(draw)?;
+            progress.advance(starts.len() as u64);
+        }
+        tokens.extend(runs.into_iter().flat_map(|(_, run)| run));
+    }
+    tokens.truncate(count);
+    Ok(tokens)
+}
