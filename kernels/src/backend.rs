@@ -134,6 +134,7 @@ pub trait Backend: Sync + Sized + 'static {
     fn scale(&self, x: &mut Self::Buf, factor: f32) -> Result<()>;
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// `sum += left · right`. With `upper_only`, what lies below the diagonal is left unspecified.
+    /// With int8 activations, each term may be a few percent off.
     fn add_product(
         &self,
         sum: &mut Self::Buf,

@@ -338,7 +338,11 @@ fn divergence_is_kl_from_the_reference_and_lets_nan_through() {
 
 #[test]
 fn products_accumulate_whole_or_above_the_diagonal() {
-    let (random, tokens, width) = (&mut Rng::with_seed(6), 401, 300);
+    [(401, 300), (96, 403)].into_iter().for_each(|(tokens, width)| check_products(tokens, width));
+}
+
+fn check_products(tokens: usize, width: usize) {
+    let random = &mut Rng::with_seed(6);
     let (a, b) = (values(random, tokens * width), values(random, tokens * width));
     let entry = |at: usize| {
         (0..tokens)
@@ -348,8 +352,8 @@ fn products_accumulate_whole_or_above_the_diagonal() {
     for upper_only in [false, true] {
         let wanted = || (0..width * width).filter(|at| !upper_only || at % width >= at / width);
         let expected: Vec<f64> = wanted().map(entry).collect();
-        for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Int16)) {
-            let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 1e-3 };
+        for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Int8)) {
+            let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 0.05 };
             let (left, right) =
                 (cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap(), cpu.upload(&b, width).unwrap());
             let mut sum = cpu.zeros(width, width).unwrap();

@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
+use denforge_formats::Q8_BLOCK;
 use rayon::prelude::*;
 
-use super::float::{Tiles, depth};
-use super::{ROWS_PER_BATCH_TASK, int16};
+use super::float::{MAX_DEPTH, Tiles};
+use super::{ROW_UNIT, int8_sums};
 use crate::Activations;
 use crate::cpu::simd::{Kernel, Simd};
 use crate::cpu::tile::spans;
 use crate::cpu::{Buffer, Isa};
 
-const MIN_ROWS_PER_TASK: usize = 288;
+const COLUMNS_PER_TASK: usize = 3 * ROW_UNIT;
+const ROWS_PER_TASK: usize = 288;
 
 pub fn transpose(x: &Buffer) -> Buffer {
     const SIDE: usize = 16;
@@ -41,25 +43,23 @@ pub fn add_product(
     upper_only: bool,
 ) {
     assert!(left.columns() == right.rows() && sum.rows() == left.rows() && sum.columns() == right.columns());
-    // Each task packs its columns anew, which a tall one does less often.
-    let rows_per_task = MIN_ROWS_PER_TASK.max(left.rows() / 4);
+    if activations == Activations::Int8 && isa.has_int_kernels() && left.columns().is_multiple_of(Q8_BLOCK) {
+        return int8_sums::add_product(isa, sum, left, right, upper_only);
+    }
     let rows_for = |columns: Range<usize>| {
         let height = if upper_only { columns.end.min(left.rows()) } else { left.rows() };
-        spans(0..height, rows_per_task).map(move |rows| (rows, columns.clone()))
+        spans(0..height, ROWS_PER_TASK).map(move |rows| (rows, columns.clone()))
     };
-    let tasks: Vec<_> = spans(0..right.columns(), ROWS_PER_BATCH_TASK).flat_map(rows_for).collect();
-    let rounded =
-        (activations == Activations::Int16 && isa.has_int_kernels()).then(|| int16::Input::new(isa, left));
-    let x = (left, rounded.as_ref());
-    let (sum, depth) = (sum.share(), depth(x));
+    let tasks: Vec<_> = spans(0..right.columns(), COLUMNS_PER_TASK).flat_map(rows_for).collect();
+    let (sum, depth) = (sum.share(), left.columns().div_ceil(left.columns().div_ceil(MAX_DEPTH)));
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, columns)| {
         // SAFETY: the tasks are disjoint rectangles of the sum.
         let mut out = unsafe { sum.window(rows.clone(), columns.clone()) };
-        let mut panels = Buffer::new(ROWS_PER_BATCH_TASK, depth);
+        let mut panels = Buffer::new(COLUMNS_PER_TASK, depth);
         for inner in spans(0..left.columns(), depth) {
             isa.run(Pack { right, rows: inner.clone(), columns: columns.clone(), panels: &mut panels });
             let (tokens, width, panels, out) = (rows.clone(), columns.len(), &mut *panels, &mut out);
-            Tiles { x, tokens, columns: inner, panels, width, accumulate: true, out }.multiply(isa);
+            isa.run(Tiles { x: left, tokens, columns: inner, panels, width, accumulate: true, out });
         }
     });
 }

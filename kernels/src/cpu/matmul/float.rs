@@ -14,13 +14,13 @@ use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
 use crate::cpu::{Buffer, Isa};
 
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
-const MAX_DEPTH: usize = 384;
+pub const MAX_DEPTH: usize = 384;
 
 /// The left side of a product, and its rounded copy if the product is to be taken in integers.
-pub type Left<'a> = (&'a Buffer, Option<&'a int16::Input>);
+type Left<'a> = (&'a Buffer, Option<&'a int16::Input>);
 
 /// How many columns of the left side each round of [`Tiles`] takes.
-pub fn depth((x, rounded): Left) -> usize {
+fn depth((x, rounded): Left) -> usize {
     let even = || x.columns().div_ceil(x.columns().div_ceil(MAX_DEPTH)).next_multiple_of(64);
     rounded.map_or_else(even, int16::Input::depth)
 }
@@ -209,7 +209,7 @@ pub struct Tiles<'a, 'b, X> {
 }
 
 impl Tiles<'_, '_, Left<'_>> {
-    pub fn multiply(self, isa: Isa) {
+    fn multiply(self, isa: Isa) {
         let Self { x, tokens, columns, panels, width, accumulate, out } = self;
         match x {
             (x, None) => isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out }),

@@ -3,6 +3,8 @@
 //! Each lane is a weight row. Thirty-two columns of a few rows sit in registers while a tile of
 //! tokens streams past, with its sums in the level 1 cache.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use denforge_formats::scaled::{MX_BLOCK_BYTES, e8m0};
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Tensor, fp4};
@@ -15,7 +17,7 @@ use crate::cpu::{Buffer, Isa};
 
 pub const TOKEN_TILE: usize = 64;
 /// Vectors for 32 columns: eight of elements, two of scales, and one that cancels the codes' offset.
-const SLAB_VECTORS: usize = 11;
+pub const SLAB_VECTORS: usize = 11;
 const MAX_SLABS: usize = 2;
 
 /// Thirty-two activations, offset by 128 because the byte multiplier wants one side unsigned.
@@ -55,12 +57,23 @@ impl Input {
 
     pub fn multiply(&self, isa: Isa, share: Share) {
         assert!(share.weight.encoding() != Encoding::Q8_0 || isa.has_wide_byte_sums());
-        isa.run_int(Panels { tiles: &self.0, share });
+        isa.run_int(Panels { input: self, share });
+    }
+
+    /// Sets a row of `sums` for each of `tokens`, which lie in one tile.
+    #[inline(always)]
+    pub fn sum_tile<S: IntSimd>(&self, simd: S, tokens: Range<usize>, panel: &[f32], sums: &mut [f32]) {
+        let width = S::RUNS * S::LANES;
+        sums[..tokens.len() * width].fill(0.0);
+        let blocks = cast_slice::<f32, Block>(self.0.row(tokens.start / TOKEN_TILE)).chunks_exact(TOKEN_TILE);
+        for (slabs, blocks) in panel.chunks_exact(SLAB_VECTORS * width).zip(blocks) {
+            accumulate(simd, slabs, &blocks[tokens.start % TOKEN_TILE..][..tokens.len()], sums);
+        }
     }
 }
 
 struct Panels<'a> {
-    tiles: &'a Buffer,
+    input: &'a Input,
     share: Share<'a>,
 }
 
@@ -79,12 +92,7 @@ impl IntKernel for Panels<'_> {
             }
             for whole in spans(tokens.start / TOKEN_TILE * TOKEN_TILE..tokens.end, TOKEN_TILE) {
                 let tile = whole.start.max(tokens.start)..whole.end;
-                sums[..tile.len() * panel_rows].fill(0.0);
-                let blocks = cast_slice::<f32, Block>(self.tiles.row(tile.start / TOKEN_TILE))
-                    .chunks_exact(TOKEN_TILE);
-                for (slabs, blocks) in panel.chunks_exact(panel.columns()).zip(blocks) {
-                    accumulate(simd, slabs, &blocks[tile.start - whole.start..whole.len()], &mut sums);
-                }
+                self.input.sum_tile(simd, tile.clone(), &panel, &mut sums);
                 for (token, sums) in tile.zip(sums.chunks_exact(panel_rows)) {
                     out.row(token - tokens.start)[part.clone()].copy_from_slice(&sums[..part.len()]);
                 }

@@ -7,6 +7,7 @@ mod fp4_rounding;
 mod int16;
 mod int8_batch;
 mod int8_single;
+mod int8_sums;
 mod rounding;
 mod stored;
 
