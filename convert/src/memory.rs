@@ -51,7 +51,7 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
         if calibrated > 0 {
             let statistics = stage.iter().filter(|size| size.choice.is_searched()).map(|size| {
                 let (inputs, routed) = (size.choice.target.columns(), size.spec.parts() > 1);
-                4 * inputs * (4 * inputs + if routed { 2 * SLOTS_PER_TOKEN * calibrated } else { 0 })
+                4 * inputs * (4 * inputs + calibrated * if routed { 2 * SLOTS_PER_TOKEN } else { 1 })
             });
             peak =
                 peak.max(source + target + activations + stream(calibrated) + statistics.max().unwrap_or(0));

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use denforge_archs::{Role, Tapped, TensorSpec};
+use denforge_archs::{Batch, Role, Tapped, TensorSpec};
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use faer::MatRef;
 
 use super::routed::RoutedInputs;
-use super::statistics::Statistics;
+use super::statistics::{Statistics, Sums};
 use crate::Choice;
 use crate::encode::encode_guided;
-use crate::rounding::{Guide, Solver, group_size};
+use crate::rounding::{Guide, Inputs, Solver, group_size};
 
 /// With fewer tokens than this, a matrix is rounded by the data-free search.
 pub const MIN_TOKENS: usize = 32;
@@ -54,9 +54,9 @@ impl<'a, B: Backend> Group<'a, B> {
         Ok(Self { backend, model, members, seen })
     }
 
-    pub fn add(&mut self, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
+    pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
         match &mut self.seen {
-            Seen::Shared(statistics) => statistics.add(expected, found),
+            Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
             Seen::Routed(inputs) => inputs.add(self.backend, expected, found),
         }
     }
@@ -143,15 +143,19 @@ fn solve<B: Backend>(
     weights: &[Tensor],
     statistics: Statistics<B>,
 ) -> Result<Option<Vec<Tensor>>> {
-    let (inputs, tokens, (gram, drifts)) = (weights[0].columns(), statistics.tokens, statistics.finish()?);
-    let gram = backend.download(&gram)?;
+    let Sums { tokens, adds_to_stream, gram, firsts, drifts } = statistics.finish()?;
+    let (inputs, gram) = (weights[0].columns(), backend.download(&gram)?);
+    let seen = Inputs {
+        gram: MatRef::from_row_major_slice(&gram, inputs, inputs),
+        firsts: MatRef::from_row_major_slice(&firsts, firsts.len() / inputs, inputs),
+        tokens,
+        adds_to_stream,
+    };
     // Types with groups of different sizes need the inputs in different orders.
     let mut solvers = BTreeMap::new();
     let encode_one = |(((_, choice), weight), drift): ((&(_, &Choice), &Tensor), B::Buf)| {
         let (group, drift) = (group_size(choice.target.encoding).unwrap_or(1), backend.download(&drift)?);
-        let solver = solvers.entry(group).or_insert_with(|| {
-            Solver::new(MatRef::from_row_major_slice(&gram, inputs, inputs), tokens, group)
-        });
+        let solver = solvers.entry(group).or_insert_with(|| Solver::new(seen, group));
         let solver = solver.as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
         let drift = MatRef::from_row_major_slice(&drift, inputs, weight.rows());
         solver

@@ -9,7 +9,7 @@ mod writer;
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Batch, Pass, Role, Stage, Tapped, TensorSpec};
-use denforge_formats::{Result, invalid};
+use denforge_formats::{Result, Source, Tensor, invalid};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
 
@@ -51,6 +51,30 @@ impl<'a, B: Backend> Side<'a, B> {
         let step = |(x, batch)| sweep::forward(self.backend, stage, batch, x);
         self.streams =
             std::mem::take(&mut self.streams).into_iter().zip(batches).map(step).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Advances from what a layer was given for each batch, without running the stage again. That works
+    /// if the stage ends by adding the layer's product to the stream, which the first batch shows.
+    fn resume(
+        &mut self,
+        stage: &dyn Stage<B>,
+        batches: &[Batch],
+        weight: Tensor,
+        taps: Vec<Tapped<B>>,
+    ) -> Result<()> {
+        let (backend, weight) = (self.backend, self.backend.matrix(weight)?);
+        let finish = |Tapped { input, stream, .. }| {
+            let mut stream = stream.ok_or_else(|| invalid!("a layer does not always add to the stream"))?;
+            backend.add(&mut stream, &backend.matmul(&input, [&weight])?[0], 1.0)?;
+            Ok(stream)
+        };
+        let streams = taps.into_iter().map(finish).collect::<Result<Vec<_>>>()?;
+        let whole = sweep::forward(backend, stage, &batches[0], backend.copy(&self.streams[0])?)?;
+        if backend.download(&whole)? != backend.download(&streams[0])? {
+            return self.advance(stage, batches);
+        }
+        self.streams = streams;
         Ok(())
     }
 }
@@ -102,13 +126,20 @@ pub fn encode_calibrated<B: Backend>(
             }
         }
         let (source_stage, goes_on) = (model.stage(index, &exact)?, index < last_stage);
+        // The weight of the stage's last layer and its inputs, if it adds to the stream.
+        let (mut last_layer, mut last_taps) = (None, Vec::new());
         for (position, members) in groups.values().enumerate() {
             let (name, stage) = (&members[0].0.name, model.arch.stage(index, &rounding, &overlay)?);
             let mut group = Group::new(&exact, model, members)?;
+            let advances = goes_on && position + 1 == groups.len();
             for batch in batches.iter().enumerate() {
-                let expected =
-                    source.tap(&*source_stage, batch, name, goes_on && position + 1 == groups.len())?;
-                group.add(expected, quantized.tap(&*stage, batch, name, false)?)?;
+                let expected = source.tap(&*source_stage, batch, name, advances)?;
+                let found = quantized.tap(&*stage, batch, name, false)?;
+                group.add(expected, &found, batch.1)?;
+                if advances && found.stream.is_some() {
+                    last_layer = Some(name);
+                    last_taps.push(found);
+                }
                 progress.advance(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum());
             }
             let names = members.iter().map(|(spec, _)| spec.name.clone());
@@ -121,7 +152,11 @@ pub fn encode_calibrated<B: Backend>(
             if groups.is_empty() {
                 source.advance(&*source_stage, &batches)?;
             }
-            quantized.advance(&*model.arch.stage(index, &rounding, &overlay)?, &batches)?;
+            let stage = model.arch.stage(index, &rounding, &overlay)?;
+            match last_layer {
+                Some(name) => quantized.resume(&*stage, &batches, overlay.tensor(name)?, last_taps)?,
+                None => quantized.advance(&*stage, &batches)?,
+            }
         }
         model.release_stage(index);
     }

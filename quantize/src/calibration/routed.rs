@@ -33,12 +33,12 @@ impl RoutedInputs {
         Self { width, rows: Vec::new(), visits: (0..matrices).map(|_| Vec::new()).collect() }
     }
 
-    pub fn add<B: Backend>(&mut self, backend: &B, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
+    pub fn add<B: Backend>(&mut self, backend: &B, expected: Tapped<B>, found: &Tapped<B>) -> Result<()> {
         let rows =
             [backend.download(&expected.input)?.into_owned(), backend.download(&found.input)?.into_owned()];
         let (batch, count, matrices) = (self.rows.len(), rows[1].len() / self.width, self.visits.len());
         self.rows.push(rows);
-        let Some((source, routes)) = expected.routes.zip(found.routes) else {
+        let Some((source, routes)) = expected.routes.zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
             for row in 0..count {
                 self.visits[row % matrices].push(Visit {
@@ -91,7 +91,7 @@ impl RoutedInputs {
                     backend.upload(&visits.iter().flat_map(weighted).collect::<Vec<_>>(), self.width)?;
                 Ok::<_, denforge_formats::Error>(Tapped { input, stream: None, routes: None })
             };
-            statistics.add(gather(true)?, gather(false)?)?;
+            statistics.add(gather(true)?, &gather(false)?, &[])?;
         }
         Ok(statistics)
     }

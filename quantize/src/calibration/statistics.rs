@@ -10,24 +10,32 @@ use denforge_kernels::{Activations, Backend};
 pub struct Statistics<'a, B: Backend> {
     backend: &'a B,
     inputs: usize,
-    pub tokens: usize,
-    /// Each layer's weight and number of outputs.
-    layers: Vec<(B::Matrix, usize)>,
+    tokens: usize,
+    layers: Vec<B::Matrix>,
     /// `Σ x̃ x̃ᵀ`, on and above the diagonal.
     gram: B::Buf,
-    /// For layers that do not add to the stream, `Σ x̃ (x − x̃)ᵀ`: all their drifts follow from it.
+    /// `Σ x̃ eᵀ`. For a layer that adds to the stream, `e = W (x − x̃) + r`. For others it is
+    /// `x − x̃`, from which all their drifts follow.
     cross: Option<B::Buf>,
-    /// For a layer that does, its drift.
-    drift: Option<B::Buf>,
+    adds_to_stream: bool,
+    /// `x̃` of each sequence's first token. Attention rests there, and its activations can be thousands of
+    /// times the others', so it is kept out of the sums.
+    firsts: Vec<f32>,
+}
+
+pub struct Sums<B: Backend> {
+    pub tokens: usize,
+    pub adds_to_stream: bool,
+    pub gram: B::Buf,
+    pub firsts: Vec<f32>,
+    /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
+    pub drifts: Vec<B::Buf>,
 }
 
 impl<'a, B: Backend> Statistics<'a, B> {
     pub fn new(backend: &'a B, weights: &[Tensor]) -> Result<Self> {
         let inputs = weights[0].columns();
-        let layers = weights
-            .iter()
-            .map(|weight| Ok((backend.matrix(weight.clone())?, weight.rows())))
-            .collect::<Result<_>>()?;
+        let layers = weights.iter().map(|weight| backend.matrix(weight.clone())).collect::<Result<_>>()?;
         Ok(Self {
             backend,
             inputs,
@@ -35,42 +43,55 @@ impl<'a, B: Backend> Statistics<'a, B> {
             layers,
             gram: backend.zeros(inputs, inputs)?,
             cross: None,
-            drift: None,
+            adds_to_stream: false,
+            firsts: Vec::new(),
         })
     }
 
-    pub fn add(&mut self, expected: Tapped<B>, found: Tapped<B>) -> Result<()> {
+    /// `positions` has each row's place in its sequence, or is empty if the rows are not a batch's tokens.
+    pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
         let (backend, mut error) = (self.backend, expected.input);
-        self.tokens += backend.shape(&found.input).0;
-        let seen = backend.transpose(&found.input)?;
-        backend.add_product(&mut self.gram, &seen, &found.input, true)?;
+        let rows = backend.shape(&found.input).0;
+        self.tokens += rows;
         backend.add(&mut error, &found.input, -1.0)?;
-        let (mut sum, mut width) = (&mut self.cross, self.inputs);
-        if let Some((expected, found)) = expected.stream.zip(found.stream) {
-            [error] = backend.matmul(&error, [&self.layers[0].0])?;
+        if let Some((expected, found)) = expected.stream.zip(found.stream.as_ref()) {
+            [error] = backend.matmul(&error, [&self.layers[0]])?;
             backend.add(&mut error, &expected, 1.0)?;
-            backend.add(&mut error, &found, -1.0)?;
-            (sum, width) = (&mut self.drift, self.layers[0].1);
+            backend.add(&mut error, found, -1.0)?;
+            self.adds_to_stream = true;
         }
-        let sum = match sum {
-            Some(sum) => sum,
-            None => sum.insert(backend.zeros(self.inputs, width)?),
-        };
-        backend.add_product(sum, &seen, &error, false)
+        let (firsts, others): (Vec<_>, Vec<_>) = (0..positions.len()).partition(|&row| positions[row] == 0);
+        if positions.len() != rows || firsts.is_empty() || others.is_empty() {
+            return self.sum(&found.input, &error);
+        }
+        self.firsts.extend_from_slice(&backend.download(&backend.select_rows(&found.input, &firsts)?)?);
+        // Other tokens fill their places, since whole blocks of rows multiply faster.
+        let others: Vec<_> = others.iter().rev().cycle().take(rows).copied().collect();
+        self.sum(&backend.select_rows(&found.input, &others)?, &backend.select_rows(&error, &others)?)
     }
 
-    /// The Gram matrix, and for each layer its drift `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
-    pub fn finish(self) -> Result<(B::Buf, Vec<B::Buf>)> {
-        let drifts = match &self.cross {
-            Some(cross) => {
-                // Solving would amplify any rounding of the sums.
-                let exact = self.backend.with_activations(Activations::F32);
-                let drift =
-                    |(weight, _): &(B::Matrix, usize)| exact.matmul(cross, [weight]).map(|[drift]| drift);
-                self.layers.iter().map(drift).collect::<Result<_>>()?
-            }
-            None => self.drift.into_iter().collect(),
+    fn sum(&mut self, input: &B::Buf, error: &B::Buf) -> Result<()> {
+        let backend = self.backend.with_activations(Activations::Int8);
+        let seen = backend.transpose(input)?;
+        backend.add_product(&mut self.gram, &seen, input, true)?;
+        let cross = match &mut self.cross {
+            Some(cross) => cross,
+            none => none.insert(backend.zeros(self.inputs, backend.shape(error).1)?),
         };
-        Ok((self.gram, drifts))
+        backend.add_product(cross, &seen, error, false)
+    }
+
+    pub fn finish(self) -> Result<Sums<B>> {
+        let Self { backend, tokens, layers, gram, cross, adds_to_stream, firsts, .. } = self;
+        let drifts = match cross {
+            Some(cross) if !adds_to_stream => {
+                // Solving would amplify any rounding of the sums.
+                let exact = backend.with_activations(Activations::F32);
+                let drift = |weight| exact.matmul(&cross, [weight]).map(|[drift]| drift);
+                layers.iter().map(drift).collect::<Result<_>>()?
+            }
+            drift => drift.into_iter().collect(),
+        };
+        Ok(Sums { tokens, adds_to_stream, gram, firsts, drifts })
     }
 }

@@ -41,7 +41,8 @@ fn shrunk(model: &Model, spec: &TensorSpec) -> Option<Choice> {
 
 /// The weights and the cache that writing holds.
 pub fn bytes_held(model: &Model) -> usize {
-    let bytes = |spec| shrunk(model, spec).map(|choice| choice.target).or(model.info(spec).ok())?.byte_len();
+    let bytes =
+        |spec| shrunk(model, spec).map(|choice| choice.target).or(model.info(spec).ok())?.byte_len().ok();
     model.specs.iter().filter_map(bytes).sum::<usize>()
         + 4 * runs_together(model) * model.arch.state_floats(RUN_TOKENS)
 }

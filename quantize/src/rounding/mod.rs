@@ -1,6 +1,7 @@
 //! Encoders for the types of under eight bits. One search and one error compensation serve them all.
 
 mod grid;
+mod inputs;
 mod integer;
 mod nonlinear;
 mod nvfp4;
@@ -14,6 +15,7 @@ use rayon::prelude::*;
 
 use crate::rows::row_peaks;
 use grid::Grid;
+pub use inputs::Inputs;
 use panel::Panel;
 use search::{Feedback, WIDTH};
 pub use solver::Solver;

@@ -1,29 +1,17 @@
 //! Error compensation: each rounding error is pushed into the weights not yet rounded.
 //!
-//! With the inputs' Gram matrix `H = L Lᵀ`, a row's output error is `‖(w − q) L + c‖²`, where `c`
-//! corrects for the error already in the layer's input. `L` is lower triangular, so going from the
+//! With the inputs' Gram matrix `H = L Lᵀ`, a row's output error is `‖(w − q) L‖²`, where `w` is
+//! already corrected for the error in the layer's input. `L` is lower triangular, so going from the
 //! last column to the first, each term of that sum depends on one new weight.
 
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_upper_triangular_in_place};
-use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, Mat, MatRef, Par};
 
 use super::grid::Grid;
+use super::inputs::Inputs;
 use super::panel::Panel;
 use super::search::{Feedback, Groups, Lanes, MAX_GROUP, WIDTH};
-
-/// Shares of the mean diagonal added to `H`, tried in turn until it factors.
-const DAMPING: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
-/// Share of its own diagonal added to each input. It weakens correlations that hold only in the
-/// calibration text, which the flat damping does not do for the strongest inputs.
-const SHRINKAGE: f32 = 0.1;
-/// The share where tokens are scarce, as for an expert: this times the inputs for each token.
-const SCARCITY_SHRINKAGE: f32 = 2.0;
-/// How much of the upstream error to correct. All of it would fit the calibration text's noise.
-const CORRECTION: f32 = 0.5;
 
 /// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
 /// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
@@ -35,45 +23,30 @@ pub struct Solver {
     /// rounded first, while most weights are still free to absorb their errors.
     order: Vec<usize>,
     factor: Mat<f32>,
+    /// The factor under the much stronger damping that the correction needs.
+    regression: Mat<f32>,
     feedback: Vec<Feedback>,
 }
 
 impl Solver {
-    /// Reads the upper triangle of `gram`, a sum over `tokens`. `None` if the inputs were all zero or not finite.
-    pub fn new(gram: MatRef<f32>, tokens: usize, group: usize) -> Option<Self> {
-        let size = gram.nrows();
-        let shrinkage = SHRINKAGE.max(SCARCITY_SHRINKAGE * size as f32 / tokens as f32);
-        let strength = |column: usize| gram[(column, column)];
-        let mean = (0..size).map(|column| f64::from(strength(column))).sum::<f64>() as f32 / size as f32;
-        if !mean.is_normal() {
+    /// `None` if the inputs were all zero or not finite.
+    pub fn new(inputs: Inputs, group: usize) -> Option<Self> {
+        let (strengths, mean) = (inputs.strengths(), inputs.mean_diagonal());
+        if !mean.is_normal() || !strengths.iter().all(|strength| strength.is_finite()) {
             return None;
         }
+        let (size, strength) = (strengths.len(), |column: usize| strengths[column]);
         let mut groups: Vec<Vec<usize>> =
             (0..size).step_by(group).map(|first| (first..first + group).collect()).collect();
         groups.iter_mut().for_each(|group| group.sort_by(|&a, &b| strength(a).total_cmp(&strength(b))));
         groups.sort_by(|a, b| strength(a[group - 1]).total_cmp(&strength(b[group - 1])));
         let order = groups.concat();
 
-        let factor = DAMPING.into_iter().find_map(|damping| {
-            let mut matrix = Mat::from_fn(size, size, |row, column| {
-                if row < column {
-                    return 0.0;
-                }
-                let (a, b) = (order[row], order[column]);
-                gram[(a.min(b), a.max(b))]
-                    + if a == b { damping * mean + shrinkage * strength(a) } else { 0.0 }
-            });
-            let mut scratch =
-                MemBuffer::new(cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default()));
-            let factored = cholesky_in_place(
-                matrix.as_mut(),
-                Default::default(),
-                Par::Seq,
-                MemStack::new(&mut scratch),
-                Default::default(),
-            );
-            factored.ok().map(|_| matrix)
-        })?;
+        let (factor, regression) = rayon::join(
+            || inputs.factor(&order, inputs.feedback_damping()),
+            || inputs.factor(&order, inputs.regression_damping()),
+        );
+        let (factor, regression) = (factor?, regression?);
         let feedback_of = |first: usize| {
             let block = factor.submatrix(first, first, group, group);
             let carry = |i: usize| {
@@ -85,7 +58,7 @@ impl Solver {
             }
         };
         let feedback = (0..size).step_by(group).map(feedback_of).collect();
-        Some(Self { order, factor, feedback })
+        Some(Self { order, factor, regression, feedback })
     }
 
     /// `drift` has a column for each of the panel's rows. The panel and `peak` are already times `gain`.
@@ -99,18 +72,19 @@ impl Solver {
                 |lane, at| if lane < rows { value(lane, self.order[at]) } else { 0.0 },
             )
         };
-        let weights = in_order(&|lane, column| panel.values[lane * columns + column]);
-
-        let mut pull = in_order(&|lane, column| CORRECTION * gain * drift[(column, lane)]);
-        solve_lower_triangular_in_place(self.factor.as_ref(), pull.as_mut().transpose_mut(), Par::Seq);
-        self.restrain(&mut pull, MAX_MOVE * peak);
-        self.round_groups(panel, weights, pull);
+        let mut weights = in_order(&|lane, column| panel.values[lane * columns + column]);
+        self.correct(&mut weights, in_order(&|lane, column| gain * drift[(column, lane)]), MAX_MOVE * peak);
+        self.round_groups(panel, weights);
     }
 
-    /// Shrinks each row's correction until it moves no weight by more than `limit`.
-    fn restrain(&self, pull: &mut Mat<f32>, limit: f32) {
-        let mut moves = pull.clone();
-        solve_upper_triangular_in_place(self.factor.transpose(), moves.as_mut().transpose_mut(), Par::Seq);
+    /// Regresses the error from upstream on the inputs. No row's weights move by more than `limit`.
+    fn correct(&self, weights: &mut Mat<f32>, mut moves: Mat<f32>, limit: f32) {
+        solve_lower_triangular_in_place(self.regression.as_ref(), moves.as_mut().transpose_mut(), Par::Seq);
+        solve_upper_triangular_in_place(
+            self.regression.transpose(),
+            moves.as_mut().transpose_mut(),
+            Par::Seq,
+        );
         let mut largest = [0.0_f32; WIDTH];
         for column in 0..moves.ncols() {
             largest
@@ -119,26 +93,30 @@ impl Solver {
                 .for_each(|(largest, step)| *largest = largest.max(step.abs()));
         }
         let shares = largest.map(|largest| if largest > limit { limit / largest } else { 1.0 });
-        for column in 0..pull.ncols() {
-            pull.col_as_slice_mut(column).iter_mut().zip(shares).for_each(|(pull, share)| *pull *= share);
+        for column in 0..moves.ncols() {
+            let steps = moves.col_as_slice(column).iter().zip(shares);
+            weights
+                .col_as_slice_mut(column)
+                .iter_mut()
+                .zip(steps)
+                .for_each(|(weight, (step, share))| *weight += step * share);
         }
     }
 
-    /// `weights` turns into the rounding errors group by group, and `pull`, which starts as `c`, gathers them.
-    fn round_groups<G: Grid>(&self, panel: &mut Panel<G>, mut weights: Mat<f32>, mut pull: Mat<f32>) {
-        let size = self.order.len();
+    /// `weights` turns into the rounding errors group by group.
+    fn round_groups<G: Grid>(&self, panel: &mut Panel<G>, mut weights: Mat<f32>) {
+        let (size, mut pull) = (self.order.len(), Mat::zeros(WIDTH, G::GROUP));
         let [mut targets, mut moves]: [Groups; 2] = [[[0.0; WIDTH]; MAX_GROUP]; 2];
         for (group, feedback) in self.feedback.iter().enumerate().rev() {
             let (first, end) = (group * G::GROUP, (group + 1) * G::GROUP);
             let (done, coupling) =
                 (weights.subcols(end, size - end), self.factor.submatrix(end, first, size - end, G::GROUP));
-            let mut pull = pull.subcols_mut(first, G::GROUP);
-            matmul(pull.rb_mut(), Accum::Add, done, coupling, 1.0, Par::Seq);
+            matmul(&mut pull, Accum::Replace, done, coupling, 1.0, Par::Seq);
 
             // The group's best values if it did not have to be rounded.
             for index in (0..G::GROUP).rev() {
                 let gain = 1.0 / self.factor[(first + index, first + index)];
-                let mut moved: Lanes = std::array::from_fn(|lane| pull.rb()[(lane, index)] * gain);
+                let mut moved: Lanes = std::array::from_fn(|lane| pull[(lane, index)] * gain);
                 for (moves, carry) in moves
                     .iter()
                     .zip(feedback.carry.iter().flat_map(|carry| carry.iter()))
@@ -189,11 +167,28 @@ mod tests {
             .squared_norm_l2()
     }
 
+    fn solver(inputs: MatRef<f32>, firsts: usize, group: usize) -> Option<Solver> {
+        let (firsts, rest) = inputs.split_at_row(firsts);
+        let gram = rest.transpose() * rest;
+        Solver::new(
+            Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), adds_to_stream: false },
+            group,
+        )
+    }
+
     fn compensated(inputs: &Mat<f32>, tensor: &Tensor, encoding: Encoding, drift: &Mat<f32>) -> Tensor {
-        let solver =
-            Solver::new((inputs.transpose() * inputs).as_ref(), TOKENS, group_size(encoding).unwrap())
-                .unwrap();
+        let solver = solver(inputs.as_ref(), 1, group_size(encoding).unwrap()).unwrap();
         round(tensor, encoding, None, Guide::Compensated(&solver, drift.as_ref())).unwrap()
+    }
+
+    #[test]
+    fn a_huge_first_token_does_not_spoil_the_others() {
+        let (inputs, weights, tensor) = problem();
+        let (wanted, mut with_huge) = (&inputs * &weights, inputs.clone());
+        with_huge[(0, 5)] = 1e6;
+        let [with, without] = [&with_huge, &inputs]
+            .map(|seen| compensated(seen, &tensor, Encoding::NVFP4, &Mat::zeros(INPUTS, OUTPUTS)));
+        assert!(miss(&inputs, &with, &wanted) < 1.3 * miss(&inputs, &without, &wanted));
     }
 
     #[test]
@@ -240,7 +235,7 @@ mod tests {
     #[test]
     fn inputs_that_are_zero_or_not_finite_give_no_solver() {
         for value in [0.0, f32::NAN, f32::INFINITY] {
-            assert!(Solver::new(Mat::from_fn(16, 16, |_, _| value).as_ref(), 16, 16).is_none());
+            assert!(solver(Mat::from_fn(16, 16, |_, _| value).as_ref(), 1, 16).is_none());
         }
     }
 }

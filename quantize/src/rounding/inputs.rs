@@ -1,0 +1,100 @@
+//! What the solver is told of a layer's inputs, and the damped factors that it takes from them.
+
+use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
+use faer::linalg::matmul::triangular;
+use faer::linalg::matmul::triangular::BlockStructure::{Rectangular, TriangularLower};
+use faer::{Accum, Mat, MatRef, Par};
+
+/// Shares of the mean diagonal added besides, tried in turn until the matrix factors.
+const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
+/// Share of its own diagonal added to the first tokens' part, which is much the same in any text.
+const FIRST_SHRINKAGE: f32 = 0.01;
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    /// A sum over `tokens`, of which only the upper triangle is read.
+    pub gram: MatRef<'a, f32>,
+    /// A row for each first token. They join after damping, in which they could drown the rest.
+    pub firsts: MatRef<'a, f32>,
+    pub tokens: usize,
+    pub adds_to_stream: bool,
+}
+
+/// What is added to each entry of the diagonal.
+#[derive(Clone, Copy)]
+pub struct Damping {
+    /// A share of the mean entry.
+    flat: f32,
+    /// A share of the entry itself, which weakens chance correlations of the strongest inputs too.
+    own: f32,
+}
+
+impl Inputs<'_> {
+    fn scarcity(&self) -> f32 {
+        self.gram.nrows() as f32 / self.tokens as f32
+    }
+
+    /// For pushing rounding errors into other weights.
+    pub(super) fn feedback_damping(&self) -> Damping {
+        Damping { flat: 0.03, own: (2.0 * self.scarcity()).max(0.1) }
+    }
+
+    /// For regressing the error from upstream on the inputs. They explain only about a sixteenth of the
+    /// stream's error, or an eighth of their own, and with a weaker ridge the rest is fitted as noise.
+    pub(super) fn regression_damping(&self) -> Damping {
+        let ridge = self.scarcity() * if self.adds_to_stream { 16.0 } else { 8.0 };
+        Damping { flat: 0.75 * ridge, own: 0.25 * ridge }
+    }
+
+    pub(super) fn mean_diagonal(&self) -> f32 {
+        let sum: f64 = self.gram.diagonal().column_vector().iter().copied().map(f64::from).sum();
+        sum as f32 / self.gram.nrows() as f32
+    }
+
+    /// Each input's sum of squares.
+    pub(super) fn strengths(&self) -> Vec<f32> {
+        (0..self.gram.nrows())
+            .map(|input| self.gram[(input, input)] + self.firsts.col(input).squared_norm_l2())
+            .collect()
+    }
+
+    /// The lower Cholesky factor, with the inputs in this order.
+    pub(super) fn factor(&self, order: &[usize], Damping { flat, own }: Damping) -> Option<Mat<f32>> {
+        let (size, mean) = (order.len(), self.mean_diagonal());
+        let firsts = Mat::from_fn(size, self.firsts.nrows(), |at, token| self.firsts[(token, order[at])]);
+        FALLBACKS.into_iter().find_map(|fallback| {
+            let entry = |row: usize, column: usize| match (order[row], order[column]) {
+                _ if row < column => 0.0,
+                (a, b) if a != b => self.gram[(a.min(b), a.max(b))],
+                (a, _) => {
+                    (1.0 + own) * self.gram[(a, a)]
+                        + (flat + fallback) * mean
+                        + FIRST_SHRINKAGE * firsts.row(row).squared_norm_l2()
+                }
+            };
+            cholesky(Mat::from_fn(size, size, entry), firsts.as_ref())
+        })
+    }
+}
+
+/// The lower factor of `matrix + extra extraᵀ`, of which only the lower triangle is read.
+fn cholesky(mut matrix: Mat<f32>, extra: MatRef<f32>) -> Option<Mat<f32>> {
+    let (out, rows) = (matrix.as_mut(), extra.transpose());
+    triangular::matmul(
+        out,
+        TriangularLower,
+        Accum::Add,
+        extra,
+        Rectangular,
+        rows,
+        Rectangular,
+        1.0,
+        Par::Seq,
+    );
+    let mut scratch =
+        MemBuffer::new(cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default()));
+    let stack = MemStack::new(&mut scratch);
+    cholesky_in_place(matrix.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
+    Some(matrix)
+}
