@@ -3,12 +3,13 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmark import header, row, seconds
-from judges import denforge, download, llama, llama_convert, llama_kld, llama_nvfp4, llama_store_logits
+from judges import denforge, download, llama, llama_convert, llama_kld, llama_nvfp4, llama_store_logits, run
 
 
 def main() -> None:
@@ -18,7 +19,8 @@ def main() -> None:
     parser.add_argument("--calib", type=Path, required=True)
     parser.add_argument("--text", type=Path, action="append", required=True, help="may be repeated")
     parser.add_argument("--windows", type=int, default=32)
-    parser.add_argument("--only", default="", help="run the rows whose label contains this")
+    parser.add_argument("--only", default="", help="run the rows whose label matches this pattern")
+    parser.add_argument("--llm-compressor", type=Path, metavar="PYTHON", help="one that has it installed")
     options = parser.parse_args()
     checkpoint = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     folder: Path = options.folder
@@ -29,7 +31,7 @@ def main() -> None:
         llama_convert(checkpoint, f32, "f32")
         for text in options.text:
             llama_store_logits(f32, text, folder / f"{text.name}.logits", *windows)
-        flags = ["-m", f32, "-f", options.calib, "-o", matrix, *windows]
+        flags = ["-m", f32, "-f", options.calib, "-o", matrix, "-c", 512, "--chunks", 32, "-t", os.cpu_count()]
         taken = seconds(lambda: llama("llama-imatrix", *flags))
         stored.write_text(json.dumps({"llama-imatrix": [matrix.stat().st_size, taken]}))
     results: dict[str, list[float]] = json.loads(stored.read_text())
@@ -43,6 +45,11 @@ def main() -> None:
     def same_size(out: Path) -> None:
         ours(["--target-size", results["llama.cpp Q4_K_M, imatrix"][0]], out)
 
+    def gptq(out: Path) -> None:
+        script, saved = Path(__file__).with_name("llm_compressor.py"), folder / "llm-compressor"
+        run(options.llm_compressor, script, checkpoint, options.calib, saved)
+        denforge("convert", saved, "-o", out, "--tensor-type", "token_embd=q8_0", "--no-verify", "--force")
+
     recipes: dict[str, Callable[[Path], None]] = {
         "llama.cpp NVFP4": partial(llama_nvfp4, f32),
         "llama.cpp IQ4_NL, imatrix": partial(theirs, "IQ4_NL"),
@@ -52,11 +59,13 @@ def main() -> None:
         "denforge NVFP4, --method fast": partial(ours, ["--method", "fast"]),
         "denforge --target-size of Q4_K_M": same_size,
     }
+    if options.llm_compressor:
+        recipes["llm-compressor NVFP4 GPTQ"] = gptq
     print(f"llama-imatrix took {results['llama-imatrix'][1]:.0f} s, which the rows leave out")
     header("file", "MB", "seconds", *(f"KLD on {text.name}" for text in options.text))
     for label, make in recipes.items():
         out = folder / ("".join(letter for letter in label if letter.isalnum()) + ".gguf")
-        if label not in results and options.only in label:
+        if label not in results and re.search(options.only, label):
             taken = seconds(partial(make, out))
             klds = [llama_kld(out, folder / f"{text.name}.logits", *windows) for text in options.text]
             results[label] = [out.stat().st_size, taken, *klds]
