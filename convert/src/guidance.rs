@@ -11,7 +11,7 @@ use crate::Method;
 pub struct Calibration {
     /// A text or an importance matrix. `None` leaves only the model's own text.
     pub file: Option<PathBuf>,
-    pub tokens: usize,
+    pub tokens: Option<usize>,
 }
 
 pub enum Guidance {
@@ -56,11 +56,12 @@ impl Guidance {
             Self::Imatrix(imatrix) => {
                 Some(format!("an importance matrix with CRC-32 {:08x}", imatrix.checksum))
             }
-            Self::Text(CalibrationText { given: None, tokens }) => {
-                Some(format!("up to {tokens} tokens of {own}"))
+            Self::Text(calibration @ CalibrationText { given: None, .. }) => {
+                Some(format!("up to {} tokens of {own}", calibration.tokens(model)))
             }
-            Self::Text(CalibrationText { given: Some(text), tokens }) => {
-                let checksum = crc32fast::hash(text.content.as_bytes());
+            Self::Text(calibration @ CalibrationText { given: Some(text), .. }) => {
+                let (tokens, checksum) =
+                    (calibration.tokens(model), crc32fast::hash(text.content.as_bytes()));
                 Some(format!("up to {tokens} tokens, from a text with CRC-32 {checksum:08x} and from {own}"))
             }
         }

@@ -85,8 +85,12 @@ impl Job {
         let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && plan.rounds());
         let calibration = guidance.text().filter(|_| plan.method.is_some());
         let gate_tokens = if gated { self.gate_options.most_tokens() } else { 0 };
-        plan.peak_memory =
-            memory::estimate(&model, &plan.choices, gate_tokens, calibration.map_or(0, |text| text.tokens));
+        plan.peak_memory = memory::estimate(
+            &model,
+            &plan.choices,
+            gate_tokens,
+            calibration.map_or(0, |text| text.tokens(&model)),
+        );
         if let Some(imatrix) = guidance.imatrix()
             && let missing @ [first, ..] = &imatrix.check(&model, &plan.choices)?[..]
         {

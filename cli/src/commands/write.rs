@@ -13,16 +13,14 @@ use crate::page::Subject;
 use crate::report::{Report, line, measured_on, size, tensor_json, type_counts};
 use crate::terminal::Terminal;
 
-const DEFAULT_CALIBRATION_TOKENS: usize = 16_384;
-
 pub fn quantize(backend: &impl Backend, options: &Quantize, terminal: &Terminal) -> Result<Report> {
     let calibrated = options.method == Method::Best;
     ensure!(
         calibrated || (options.calib.is_none() && options.calib_tokens.is_none()),
         "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
     );
-    let tokens = options.calib_tokens.unwrap_or(DEFAULT_CALIBRATION_TOKENS);
-    let calibration = calibrated.then(|| Calibration { file: options.calib.clone(), tokens });
+    let calibration =
+        calibrated.then(|| Calibration { file: options.calib.clone(), tokens: options.calib_tokens });
     let size = options.target_size.map(Size::Bytes).or(options.bits.map(Size::Bits));
     let encoding = options.convert.encoding.or(size.is_none().then_some(Encoding::NVFP4));
     let mut job = job(&options.convert, encoding, Gate::Always)?;

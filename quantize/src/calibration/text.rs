@@ -9,6 +9,9 @@ use denforge_runtime::{Model, Progress};
 use super::writer::{self, RUN_TOKENS};
 
 const WINDOW_TOKENS: usize = 512;
+const DEFAULT_TOKENS: usize = 16_384;
+/// Up to this size, a model gets twice as many: they lower its KLD, and cost it only minutes.
+const SMALL_PARAMETERS: usize = 1_000_000_000;
 /// A model seldom writes code or other languages unprompted, so the embedded text gives this share.
 const EMBEDDED_ONE_IN: usize = 4;
 /// Sampling reads every weight for each step, so larger models use the embedded text.
@@ -18,7 +21,8 @@ const MAX_SAMPLED_PARAMETERS: usize = 4_000_000_000;
 /// The model writes most of the rest.
 pub struct CalibrationText {
     pub given: Option<Text>,
-    pub tokens: usize,
+    /// `None` leaves the number to the model's size.
+    pub tokens: Option<usize>,
 }
 
 pub fn embedded_text() -> Text {
@@ -29,6 +33,10 @@ pub fn embedded_text() -> Text {
 }
 
 impl CalibrationText {
+    pub fn tokens(&self, model: &Model) -> usize {
+        self.tokens.unwrap_or(DEFAULT_TOKENS * if model.parameters() <= SMALL_PARAMETERS { 2 } else { 1 })
+    }
+
     /// Whether the model writes text, or the embedded one stands in for it.
     pub fn is_sampled(model: &Model) -> bool {
         model.parameters() <= MAX_SAMPLED_PARAMETERS
@@ -42,7 +50,7 @@ impl CalibrationText {
     /// The given text's share, in windows.
     pub fn given_windows(&self, model: &Model, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>> {
         let Some(text) = &self.given else { return Ok(Vec::new()) };
-        let share = self.tokens.div_ceil(2);
+        let share = self.tokens(model).div_ceil(2);
         let (tokens, least) = (text.tokens(tokenizer, share)?, RUN_TOKENS.min(share));
         ensure!(
             tokens.len() >= least,
@@ -62,7 +70,7 @@ impl CalibrationText {
         tokenizer: &Tokenizer,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let count = self.tokens.saturating_sub(windows.iter().map(Vec::len).sum());
+        let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
         let is_sampled = Self::is_sampled(model);
         let mut tokens = embedded_runs(tokenizer, if is_sampled { count / EMBEDDED_ONE_IN } else { count })?;
         if is_sampled {
