@@ -60,7 +60,9 @@ def main() -> None:
         "denforge --target-size of Q4_K_M": same_size,
     }
     if options.llm_compressor:
-        recipes["llm-compressor NVFP4 GPTQ"] = gptq
+        recipes["llm-compressor NVFP4 GPTQ, 16384 tokens"] = gptq
+        same_calibration: list[object] = ["--calib", options.calib, "--calib-tokens", 16384]
+        recipes["denforge NVFP4, --calib, 16384 tokens"] = partial(ours, same_calibration)
     print(f"llama-imatrix took {results['llama-imatrix'][1]:.0f} s, which the rows leave out")
     header("file", "MB", "seconds", *(f"KLD on {text.name}" for text in options.text))
     for label, make in recipes.items():

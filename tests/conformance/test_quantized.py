@@ -22,8 +22,7 @@ from make_tiny import (
     SLIDING,
 )
 
-# Random weights pass an error on more strongly than trained ones, so some exceed the default limit.
-GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8", "--max-kld", 2]
+GATE = ["--text", EVALUATION_TEXT, "--ctx", 256, "--windows", 12, "--activations", "int8"]
 HYBRID = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
 BASES = {
     "cohere2moe": COHERE2MOE | {"num_shared_experts": 1},
@@ -37,6 +36,7 @@ BASES = {
     "gemma4": GEMMA4_SMALL,
     "gemma4moe": GEMMA4MOE | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]},
 }
+UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe"}
 
 
 @pytest.fixture
@@ -47,13 +47,15 @@ def checkpoint(request, tiny, tiny_dsv4):
 
 
 @pytest.mark.parametrize("checkpoint", ["deepseek4_native", "deepseek4_base", *BASES], indirect=True)
-def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path):
+def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path, request):
+    # Under these routers, random weights pass an error on so strongly that they exceed the default limit.
+    gate = GATE + ["--max-kld", 2] * (request.node.callspec.params["checkpoint"] in UNSTEADY)
     f32, best, fast, stored = (tmp_path / name for name in ("f32.gguf", "best.gguf", "fast.gguf", "logits"))
     denforge("convert", checkpoint, "-o", f32, "--type", "f32")
-    report = denforge("quantize", checkpoint, "-o", best, "--calib-tokens", 8192, *GATE)
+    report = denforge("quantize", checkpoint, "-o", best, "--calib-tokens", 8192, *gate)
     llama_store_logits(f32, EVALUATION_TEXT, stored, "-c", 256, "--chunks", 12)
     ours, theirs = report["kld"]["mean"], llama_kld(best, stored, "-c", 256)
-    data_free = denforge("quantize", checkpoint, "-o", fast, "--method", "fast", *GATE)["kld"]["mean"]
+    data_free = denforge("quantize", checkpoint, "-o", fast, "--method", "fast", *gate)["kld"]["mean"]
     print(f"KLD {ours:.4f}, by llama-perplexity {theirs:.4f}, with --method fast {data_free:.4f}")
     assert ours == pytest.approx(theirs, rel=0.1)
     assert ours < data_free
