@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from compressed_tensors.compressors.nvfp4 import base as nvfp4
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
 from benchmark import header, row
 from judges import denforge, download
@@ -46,7 +47,7 @@ def main() -> None:
     checkpoint = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     # Left alone, the weights are rounded once more, to BF16, as they are unpacked.
     nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(checkpoint)(options.text.read_text()).input_ids
+    ids = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(options.text.read_text()).ids
     windows = torch.tensor(ids[: options.windows * WINDOW]).view(-1, WINDOW)
     reference = scored(transformers_logits(checkpoint, windows))
     flags = ["--text", options.text, "--windows", options.windows, "--activations", "f32"]

@@ -31,7 +31,20 @@ def main() -> None:
         llama_convert(checkpoint, f32, "f32")
         for text in options.text:
             llama_store_logits(f32, text, folder / f"{text.name}.logits", *windows)
-        flags = ["-m", f32, "-f", options.calib, "-o", matrix, "-c", 512, "--chunks", 32, "-t", os.cpu_count()]
+        flags = [
+            "-m",
+            f32,
+            "-f",
+            options.calib,
+            "-o",
+            matrix,
+            "-c",
+            512,
+            "--chunks",
+            32,
+            "-t",
+            os.cpu_count(),
+        ]
         taken = seconds(lambda: llama("llama-imatrix", *flags))
         stored.write_text(json.dumps({"llama-imatrix": [matrix.stat().st_size, taken]}))
     results: dict[str, list[float]] = json.loads(stored.read_text())

@@ -1,6 +1,7 @@
 """NVFP4 weights by llm-compressor's GPTQ. It needs an older transformers, so it has its own Python."""
 
 import argparse
+import shutil
 from pathlib import Path
 
 import torch
@@ -31,6 +32,8 @@ def main() -> None:
         num_calibration_samples=len(windows),
         output_dir=str(options.out),
     )
+    # transformers saves SmolLM2's tokenizer without its rule for digits, which denforge's gate refuses.
+    shutil.copyfile(options.checkpoint / "tokenizer.json", options.out / "tokenizer.json")
 
 
 if __name__ == "__main__":
