@@ -10,6 +10,8 @@ use faer::{Accum, Mat, MatRef, Par};
 const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
 /// Share of its own diagonal added to the first tokens' part, which is much the same in any text.
 const FIRST_SHRINKAGE: f32 = 0.01;
+/// The most that first tokens may outweigh the rest. Past that, every weight would be bent to serve them.
+const MAX_FIRST_SHARE: f32 = 4.0;
 
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
@@ -62,7 +64,9 @@ impl Inputs<'_> {
     /// The lower Cholesky factor, with the inputs in this order.
     pub(super) fn factor(&self, order: &[usize], Damping { flat, own }: Damping) -> Option<Mat<f32>> {
         let (size, mean) = (order.len(), self.mean_diagonal());
-        let firsts = Mat::from_fn(size, self.firsts.nrows(), |at, token| self.firsts[(token, order[at])]);
+        let gain = ((MAX_FIRST_SHARE * mean * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0);
+        let firsts =
+            Mat::from_fn(size, self.firsts.nrows(), |at, token| gain * self.firsts[(token, order[at])]);
         FALLBACKS.into_iter().find_map(|fallback| {
             let entry = |row: usize, column: usize| match (order[row], order[column]) {
                 _ if row < column => 0.0,

@@ -186,9 +186,13 @@ mod tests {
         let (inputs, weights, tensor) = problem();
         let (wanted, mut with_huge) = (&inputs * &weights, inputs.clone());
         with_huge[(0, 5)] = 1e6;
-        let [with, without] = [&with_huge, &inputs]
-            .map(|seen| compensated(seen, &tensor, Encoding::NVFP4, &Mat::zeros(INPUTS, OUTPUTS)));
-        assert!(miss(&inputs, &with, &wanted) < 1.3 * miss(&inputs, &without, &wanted));
+        let drift = Mat::zeros(INPUTS, OUTPUTS);
+        let [apart, among] = [1, 0].map(|firsts| {
+            let solver = solver(with_huge.as_ref(), firsts, 16).unwrap();
+            let guide = Guide::Compensated(&solver, drift.as_ref());
+            miss(&inputs, &round(&tensor, Encoding::NVFP4, None, guide).unwrap(), &wanted)
+        });
+        assert!(apart < 0.5 * among, "{apart}, {among}");
     }
 
     #[test]
