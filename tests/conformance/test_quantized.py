@@ -61,7 +61,9 @@ def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path, req
     assert ours < data_free
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(best).tensors}
-    for name in (name for name in tensors if name.endswith("_exps.weight")):
+    # llama.cpp takes no tensor scale on a draft block, so its experts get another type.
+    drafts = tuple(name.partition("nextn")[0] for name in tensors if ".nextn." in name)
+    for name in (name for name in tensors if name.endswith("_exps.weight") and not name.startswith(drafts)):
         assert tensors[name].tensor_type == gguf.GGMLQuantizationType.NVFP4
         assert tensors[name.replace(".weight", ".scale")].data.shape == (8,)
 
