@@ -137,12 +137,14 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
 #[test]
 fn int16_sums_do_not_overflow_and_keep_nan() {
     let weight = Tensor::from_f32(vec![3, 2048], &[-2.0; 3 * 2048]).unwrap();
-    let mut x = vec![0.5; 8 * 2048];
-    x[7 * 2048 + 600] = f32::NAN;
+    // A few tokens would be multiplied in F32.
+    let tokens = 2 * (1 + denforge_kernels::MAX_GUESSES);
+    let (mut x, finite) = (vec![0.5; tokens * 2048], 3 * (tokens - 1));
+    x[(tokens - 1) * 2048 + 600] = f32::NAN;
     for (isa, cpu) in each_cpu(Activations::Int16) {
         let [found] = cpu.matmul(&cpu.upload(&x, 2048).unwrap(), [&weight]).unwrap();
-        assert_close(&found[..21], &[-2048.0; 21], 1e-5, &isa.to_string());
-        assert!(found[21..].iter().all(|value| value.is_nan()), "{isa}");
+        assert_close(&found[..finite], &vec![-2048.0; finite], 1e-5, &isa.to_string());
+        assert!(found[finite..].iter().all(|value| value.is_nan()), "{isa}");
     }
 }
 
