@@ -104,9 +104,7 @@ impl<B: Backend> Surround<'_, B> {
 /// The left and the right columns, in the matrix's own type unless the cut falls inside a block.
 fn halves(matrix: &Tensor) -> Result<[Tensor; 2]> {
     let (rows, columns) = (matrix.rows(), matrix.columns() / 2);
-    // The last block of a row may be padded, and then one more column takes no more room.
-    let bytes = |columns| matrix.encoding().row_bytes(columns);
-    if bytes(columns).is_none() || bytes(columns) == bytes(columns + 1) {
+    if !matrix.encoding().fills_blocks(columns) {
         return halves(&Tensor::from_f32(matrix.shape().to_vec(), &matrix.to_f32())?);
     }
     let sorted = matrix.reshaped(vec![2 * rows, columns])?.reordered(|row| 2 * (row % rows) + row / rows);

@@ -5,6 +5,13 @@ use denforge_kernels::{Backend, HeadShape, Norm};
 
 use crate::blocks::{Activation, Attention, FeedForward, Linear, Mixture, Normalization, Stack};
 
+pub const ATTENTION_STEMS: [&str; 4] = ["attn_q", "attn_k", "attn_v", "attn_output"];
+
+/// The stem of the matrix that gives the logits.
+pub fn output_stem(tied: bool) -> &'static str {
+    if tied { "token_embd" } else { "output" }
+}
+
 pub struct Loader<'a, B> {
     pub backend: &'a B,
     pub source: &'a dyn Source,
@@ -67,10 +74,14 @@ impl<'a, B: Backend> Loader<'a, B> {
         })
     }
 
+    /// A convolution's weights, with a row for each of its `count` taps.
+    pub fn taps(&self, count: usize) -> Result<B::Buf> {
+        self.backend.transpose(&self.backend.upload(&self.values("ssm_conv1d.weight")?, count)?)
+    }
+
     /// With none of the options. `biased` has the stems of the layers with a bias.
     pub fn attention(&self, heads: HeadShape, biased: &[&str]) -> Result<Attention<B>> {
-        let stems = ["attn_q", "attn_k", "attn_v", "attn_output"];
-        let [q, k, v, output] = stems.map(|stem| self.biased_linear(stem, biased.contains(&stem)));
+        let [q, k, v, output] = ATTENTION_STEMS.map(|stem| self.biased_linear(stem, biased.contains(&stem)));
         Ok(Attention {
             q: q?,
             k: k?,

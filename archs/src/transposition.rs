@@ -33,10 +33,7 @@ impl Transposition {
 
     /// Whether the stored bytes can move as they are. If runs of columns cut through blocks, F32 takes over.
     pub fn keeps(self, encoding: Encoding) -> bool {
-        // Some types pad their last block, which then has room for one more value.
-        let fills_blocks =
-            encoding.row_bytes(self.run).is_some_and(|bytes| encoding.row_bytes(self.run + 1) != Some(bytes));
-        fills_blocks || matches!(self.axis, Axis::Rows { .. })
+        encoding.fills_blocks(self.run) || matches!(self.axis, Axis::Rows { .. })
     }
 
     pub fn apply(self, tensor: &Tensor) -> Result<Tensor> {

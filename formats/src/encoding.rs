@@ -132,6 +132,11 @@ impl Encoding {
             _ => None,
         }
     }
+
+    /// Whether so many values are whole blocks. A type that pads its last block has room there for one more.
+    pub fn fills_blocks(self, columns: usize) -> bool {
+        self.row_bytes(columns).is_some_and(|bytes| self.row_bytes(columns + 1) != Some(bytes))
+    }
 }
 
 impl fmt::Display for Encoding {

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from judges import (
+    checkpoint_folder,
     denforge,
-    download,
     llama,
     llama_convert,
     llama_kld,
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repetitions", type=int, default=3)
     options = parser.parse_args()
-    checkpoint = Path(options.model) if Path(options.model).is_dir() else download(options.model)
+    checkpoint = checkpoint_folder(options.model)
     print(f"{options.model}, {options.threads} threads")
     for part in options.parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmark import header, row
-from judges import denforge, download
+from judges import checkpoint_folder, denforge
 
 PROMPTS = {
     "code": "Write a Python function that merges two sorted lists, with a docstring and an example.",
@@ -18,7 +18,7 @@ PROMPTS = {
 def quantized(source: str, out: Path) -> Path:
     if Path(source).is_file():
         return Path(source)
-    checkpoint = Path(source) if Path(source).is_dir() else download(source)
+    checkpoint = checkpoint_folder(source)
     denforge("quantize", checkpoint, "-o", out, "--method", "fast", "--no-verify")
     return out
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from benchmark import header, row
-from judges import denforge, download
+from judges import checkpoint_folder, denforge
 
 WINDOW = 512
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=4)
     options = parser.parse_args()
-    checkpoint = Path(options.model) if Path(options.model).is_dir() else download(options.model)
+    checkpoint = checkpoint_folder(options.model)
     # Left alone, the weights are rounded once more, to BF16, as they are unpacked.
     nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
     ids = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(options.text.read_text()).ids

@@ -9,7 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from benchmark import header, row, seconds
-from judges import denforge, download, llama, llama_convert, llama_kld, llama_nvfp4, llama_store_logits, run
+from judges import (
+    checkpoint_folder,
+    denforge,
+    llama,
+    llama_convert,
+    llama_kld,
+    llama_nvfp4,
+    llama_store_logits,
+    run,
+)
 
 
 def main() -> None:
@@ -22,7 +31,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the rows whose label matches this pattern")
     parser.add_argument("--llm-compressor", type=Path, metavar="PYTHON", help="one that has it installed")
     options = parser.parse_args()
-    checkpoint = Path(options.model) if Path(options.model).is_dir() else download(options.model)
+    checkpoint = checkpoint_folder(options.model)
     folder: Path = options.folder
     f32, matrix, stored = folder / "f32.gguf", folder / "imatrix.gguf", folder / "results.json"
     windows = ["-c", 512, "--chunks", options.windows, "-t", os.cpu_count()]

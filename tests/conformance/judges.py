@@ -69,3 +69,8 @@ def download(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
+
+
+def checkpoint_folder(model: str) -> Path:
+    """Takes a folder or a Hugging Face id."""
+    return Path(model) if Path(model).is_dir() else download(model)

@@ -55,9 +55,7 @@ fn each_architecture_gives_the_logits_of_the_cpu() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         scratch.write("ids", tokens(1, 150).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-        let read = |name| {
-            scratch.read(name).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect::<Vec<_>>()
-        };
+        let read = |name| scratch.floats(name);
         on_cpu(&scratch, "logits tiny --tokens ids --ctx 140 -o cpu.f32");
         on_card(&scratch, "logits tiny --tokens ids --ctx 140 -o card.f32");
         assert_same_logits(&read("card.f32"), &read("cpu.f32"), architecture);

@@ -12,7 +12,7 @@ use crate::models::{ARCHITECTURES, assert_same_logits, text_config, tokens};
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", tokens(1, 290).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
     scratch.run(&format!("logits {source} --tokens ids --ctx 270 -o out.f32"), 0);
-    scratch.read("out.f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+    scratch.floats("out.f32")
 }
 
 #[test]

@@ -11,7 +11,7 @@ const GATE: &str = "--ctx 64 --windows 4 --max-kld 0.5";
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", [7, 0, 0, 0, 9, 1, 0, 0].repeat(9));
     scratch.run(&format!("logits {source} --tokens ids -o out.f32"), 0);
-    scratch.read("out.f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+    scratch.floats("out.f32")
 }
 
 #[test]

@@ -42,8 +42,7 @@ fn check_tally(scratch: &Scratch, source: &str, run: &Value, depth: usize) {
     let text = [ids(run, "prompt_ids"), generated.clone()].concat();
     scratch.write("ids", text[..text.len() - 1].iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
     scratch.run(&format!("logits {source} --tokens ids --ctx 1024 -o out.f32"), 0);
-    let logits: Vec<f32> =
-        scratch.read("out.f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    let logits: Vec<f32> = scratch.floats("out.f32");
     let guess = |(row, &token): (&[f32], &u32)| {
         let top = row.iter().copied().fold(f32::MIN, f32::max);
         (row[token as usize] == top, 1.0 / row.iter().map(|logit| (logit - top).exp()).sum::<f32>())

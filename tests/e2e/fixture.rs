@@ -100,6 +100,10 @@ impl Scratch {
         fs::read(self.path(name)).unwrap()
     }
 
+    pub fn floats(&self, name: &str) -> Vec<f32> {
+        self.read(name).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+    }
+
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.path(name), bytes).unwrap();
     }

@@ -6,7 +6,7 @@ use denforge_kernels::Gating;
 use super::Cohere2Moe;
 use super::tensors::{OPTIONAL_DRAFT, SOURCE_EMBEDDING, SOURCE_HEAD};
 use crate::Checkpoint;
-use crate::config::{Config, head_shape, layer_count};
+use crate::config::{Config, SLIDING_KINDS, head_shape, layer_count};
 use crate::rope::RopeConfig;
 
 fn refuse_other_models(config: Config, checkpoint: &Checkpoint) -> Result<()> {
@@ -56,7 +56,6 @@ pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Cohere
         None => !(layer + 1).is_multiple_of(prefix_period),
         Some(later) => !(later + 1).is_multiple_of(period),
     };
-    let kinds = [("sliding_attention", true), ("full_attention", false)];
     let gatings = [("softmax", Gating::Softmax), ("sigmoid", Gating::Sigmoid)];
     let gating = config.choice("expert_selection_fn", &gatings)?.unwrap_or(Gating::Softmax);
     let (expert_width, rms_epsilon) =
@@ -75,7 +74,7 @@ pub fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Cohere
         rope,
         window: config.size("sliding_window")?.unwrap_or(4096),
         sliding: config
-            .per_layer("layer_types", layers, &kinds)?
+            .per_layer("layer_types", layers, &SLIDING_KINDS)?
             .unwrap_or_else(|| (0..layers).map(derived).collect()),
         dense_layers: dense_layers(config, layers)?,
         dense_width: config.size("prefix_dense_intermediate_size")?.unwrap_or(expert_width),

@@ -6,17 +6,13 @@ use denforge_kernels::{Backend, Norm, Router};
 use super::Cohere2Moe;
 use crate::blocks::{Attention, Embedding, FeedForward, Head, Mixture, Normalization};
 use crate::draft::Surround;
-use crate::loader::Loader;
+use crate::loader::{Loader, output_stem};
 use crate::{DraftHead, Flow, Pass, Stage, State};
 
 fn norm<B: Backend>(model: &Cohere2Moe, load: &Loader<B>, stem: &str) -> Result<Normalization<B>> {
     let mut layer = load.rms_norm(stem, model.epsilon)?;
     layer.norm.centred = model.centred;
     Ok(layer)
-}
-
-fn output_stem(model: &Cohere2Moe) -> &'static str {
-    if model.tied { "token_embd" } else { "output" }
 }
 
 pub fn stage<B: Backend>(
@@ -31,7 +27,7 @@ pub fn stage<B: Backend>(
         None if index == 0 => Ok(Box::new(Embedding { table: load.linear("token_embd")?, copies: 1 })),
         Some(layer) => block(model, &load, layer),
         None => {
-            let (norm, output) = (norm(model, &load, "output_norm")?, load.linear(output_stem(model))?);
+            let (norm, output) = (norm(model, &load, "output_norm")?, load.linear(output_stem(model.tied))?);
             Ok(Box::new(Head { norm, output, scale: model.logit_scale }))
         }
     }
@@ -41,7 +37,7 @@ pub fn draft_head<B: Backend>(model: &Cohere2Moe, backend: &B, source: &dyn Sour
     let load = Loader::new(backend, source, Some(model.layers()));
     let block = block(model, &load, model.layers())?;
     let norm = Norm { width: model.width, epsilon: model.epsilon, centred: model.centred };
-    Surround { load, norm, output: output_stem(model) }.around(vec![block], model.logit_scale)
+    Surround { load, norm, output: output_stem(model.tied) }.around(vec![block], model.logit_scale)
 }
 
 fn block<B: Backend>(model: &Cohere2Moe, load: &Loader<B>, layer: usize) -> Result<Box<dyn Stage<B>>> {

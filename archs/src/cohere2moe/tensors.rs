@@ -1,11 +1,10 @@
 //! Cohere2-MoE's tensor table.
 
 use super::Cohere2Moe;
-use crate::table::Table;
+pub use crate::multimodal::{SOURCE_EMBEDDING, SOURCE_HEAD};
+use crate::table::{Table, projections};
 use crate::{Role, TensorSpec};
 
-pub const SOURCE_EMBEDDING: &str = "model.embed_tokens.weight";
-pub const SOURCE_HEAD: &str = "lm_head.weight";
 /// GGUF stems after `nextn.`, and source stems.
 pub const OPTIONAL_DRAFT: [(&str, &str); 3] = [
     ("embed_tokens", "embed_tokens"),
@@ -16,7 +15,6 @@ pub const OPTIONAL_DRAFT: [(&str, &str); 3] = [
 fn block(table: &mut Table, model: &Cohere2Moe, layer: usize, stage: usize) {
     let Cohere2Moe { width, heads, experts, expert_width, .. } = *model;
     let (queries, keys) = (heads.heads * heads.head_dim, heads.kv_heads * heads.head_dim);
-    let sources = |stem: &str| ["gate", "up", "down"].map(|part| format!("{stem}.{part}_proj"));
     table.enter(stage, &format!("blk.{layer}."), &format!("model.layers.{layer}."));
     table.weight("attn_norm", "input_layernorm", &[width], Role::Float);
     for (part, rows) in [("q", queries), ("k", keys), ("v", keys)] {
@@ -30,14 +28,14 @@ fn block(table: &mut Table, model: &Cohere2Moe, layer: usize, stage: usize) {
     table.weight("attn_output", "self_attn.o_proj", &[width, queries], Role::Linear { group: 1 });
     // One norm feeds both branches, so a gate reads what the queries do.
     if layer < model.dense_layers {
-        return table.feed_forward("", sources("mlp"), &[model.dense_width, width], [0, 2]);
+        return table.feed_forward("", projections("mlp"), &[model.dense_width, width], [0, 2]);
     }
     table.weight("ffn_gate_inp", "mlp.gate", &[experts, width], Role::Float);
-    table.feed_forward("_exps", sources("mlp.experts.*"), &[experts, expert_width, width], [2, 3]);
+    table.feed_forward("_exps", projections("mlp.experts.*"), &[experts, expert_width, width], [2, 3]);
     if model.shared_experts > 0 {
         table.feed_forward(
             "_shexp",
-            sources("mlp.shared_experts"),
+            projections("mlp.shared_experts"),
             &[model.shared_experts * expert_width, width],
             [0, 4],
         );

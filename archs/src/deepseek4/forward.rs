@@ -8,6 +8,7 @@ use super::{DeepSeek4, Draft, Layer};
 use crate::blocks::{Embedding, FeedForward, Head, Linear, Mixture, Normalization};
 use crate::draft::Surround;
 use crate::loader::Loader;
+use crate::registry::half_block;
 use crate::table::check_expert_numbers;
 use crate::{DraftHead, Flow, Pass, Seeds, Stage, State};
 
@@ -17,12 +18,12 @@ pub fn stage<B: Backend>(
     backend: &B,
     source: &dyn Source,
 ) -> Result<Box<dyn Stage<B>>> {
-    let layer = index.checked_sub(1).map(|half| half / 2).filter(|&layer| layer < model.layers.len());
-    let load = Loader::new(backend, source, layer);
-    match layer {
+    let place = half_block(index, model.layers.len());
+    let load = Loader::new(backend, source, place.map(|(layer, _)| layer));
+    match place {
         None if index == 0 => Ok(Box::new(Embedding { table: load.linear("token_embd")?, copies: STREAMS })),
-        Some(layer) if index % 2 == 1 => attention(model, &load, model.layers[layer]),
-        Some(layer) => experts(model, &load, model.layers[layer], layer < model.hash_layers),
+        Some((layer, true)) => attention(model, &load, model.layers[layer]),
+        Some((layer, false)) => experts(model, &load, model.layers[layer], layer < model.hash_layers),
         None => {
             let head = Head {
                 norm: load.rms_norm("output_norm", model.epsilon)?,

@@ -13,6 +13,7 @@ use denforge_kernels::{Backend, Gating, STREAMS, padded};
 use crate::config::{Config, MAX_HEAD_DIM, check_experts};
 use crate::registry::{Build, stage_names};
 use crate::rope::{Ramp, STANDARD_RAMP};
+use crate::table::layer_of;
 use crate::{Arch, Checkpoint, Dimensions, DraftHead, Stage, TensorSpec};
 use mixer::Mixer;
 
@@ -171,9 +172,9 @@ impl Arch for DeepSeek4 {
     }
 
     fn tolerates(&self, name: &str) -> bool {
-        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
         // A further draft block, or the router's bias for image tokens.
-        layer.is_some_and(|layer| layer >= self.layers.len()) || name.ends_with(".exp_probs_b_vl.bias")
+        layer_of(name, "blk.").is_some_and(|(layer, _)| layer >= self.layers.len())
+            || name.ends_with(".exp_probs_b_vl.bias")
     }
 }
 

@@ -9,7 +9,7 @@ use super::attention::Attention;
 use super::network::Network;
 use super::{Gemma4, stream};
 use crate::blocks::{Head, Linear, Normalization};
-use crate::loader::Loader;
+use crate::loader::{Loader, output_stem};
 use crate::registry::half_block;
 use crate::{Flow, Pass, Stage, State};
 
@@ -29,7 +29,7 @@ pub fn stage<B: Backend>(
         Some((layer, true)) => Box::new(Attention::load(model, &load, layer)?),
         Some((layer, false)) => Box::new(Network::load(model, &load, layer)?),
         None => {
-            let output = load.linear(if model.tied { "token_embd" } else { "output" })?;
+            let output = load.linear(output_stem(model.tied))?;
             let head = Head { norm: load.rms_norm("output_norm", model.epsilon)?, output, scale: 1.0 };
             Box::new(Output { head, cap: model.logit_cap })
         }

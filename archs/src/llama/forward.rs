@@ -6,7 +6,7 @@ use denforge_kernels::Backend;
 use super::Decoder;
 use crate::Stage;
 use crate::blocks::{Activation, Attention, Embedding, FeedForward, Head, Normed};
-use crate::loader::Loader;
+use crate::loader::{Loader, output_stem};
 use crate::registry::half_block;
 
 pub fn stage<B: Backend>(
@@ -44,7 +44,7 @@ pub fn stage<B: Backend>(
         }),
         (None, _) => Box::new(Head {
             norm: load.rms_norm("output_norm", model.epsilon)?,
-            output: linear(if model.tied { "token_embd" } else { "output" })?,
+            output: linear(output_stem(model.tied))?,
             scale: 1.0,
         }),
     })

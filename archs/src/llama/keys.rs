@@ -3,11 +3,12 @@
 use denforge_formats::{Container, Metadata, Result, Tensor, Value, ValueType, ensure};
 use denforge_kernels::Pairing;
 
-use super::tensors::{ATTENTION_STEMS, FFN_STEMS};
+use super::tensors::FFN_STEMS;
 use super::{Decoder, Variation};
 use crate::config::layer_count;
 use crate::experts::Experts;
 use crate::keys::{KeyWriter, Keys};
+use crate::loader::ATTENTION_STEMS;
 use crate::rope::{DIVISORS_TENSOR, RopeConfig};
 
 /// What llama.cpp cannot compute has keys of our own, which only a `.den` gets. Zero means no window.

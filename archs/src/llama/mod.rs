@@ -18,7 +18,6 @@ use crate::experts::Experts;
 use crate::registry::{Build, stage_names};
 use crate::rope::RopeConfig;
 use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec};
-pub use tensors::ATTENTION_STEMS;
 pub use variation::{Variation, Windows};
 
 pub type Llama = Varied<variation::Original>;

@@ -8,7 +8,6 @@ use crate::rope::DIVISORS_TENSOR;
 use crate::table::{Origin, Table};
 use crate::{Role, TensorSpec};
 
-pub const ATTENTION_STEMS: [&str; 4] = ["attn_q", "attn_k", "attn_v", "attn_output"];
 pub const FFN_STEMS: [&str; 3] = ["ffn_gate", "ffn_up", "ffn_down"];
 
 pub fn table(model: &Decoder) -> Vec<TensorSpec> {

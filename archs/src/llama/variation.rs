@@ -4,8 +4,9 @@ use denforge_formats::Result;
 use denforge_kernels::Pairing;
 
 use super::Decoder;
-use super::tensors::{ATTENTION_STEMS, FFN_STEMS};
+use super::tensors::FFN_STEMS;
 use crate::config::Config;
+use crate::loader::ATTENTION_STEMS;
 
 /// For each layer, how many positions it sees, unless that is all.
 pub type Windows = Vec<Option<usize>>;

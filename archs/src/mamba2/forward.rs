@@ -5,7 +5,7 @@ use denforge_kernels::{Backend, Convolution, Scan};
 
 use super::Mamba2;
 use crate::blocks::{Embedding, Head, Linear, Normalization};
-use crate::loader::Loader;
+use crate::loader::{Loader, output_stem};
 use crate::{Few, Flow, Pass, Stage, State};
 
 pub fn stage<B: Backend>(
@@ -21,7 +21,7 @@ pub fn stage<B: Backend>(
         Some(_) => Box::new(Block::load(mamba, &load)?),
         None => Box::new(Head {
             norm: load.rms_norm("output_norm", mamba.epsilon)?,
-            output: load.linear(if mamba.tied { "token_embd" } else { "output" })?,
+            output: load.linear(output_stem(mamba.tied))?,
             scale: 1.0,
         }),
     })
@@ -41,8 +41,7 @@ impl<B: Backend> Block<B> {
         let Mamba2 { inner, heads, groups, state_size, step_limits, .. } = *mamba;
         let mut gated_norm = load.rms_norm("ssm_norm", mamba.epsilon)?;
         gated_norm.norm.width = inner / groups;
-        let taps =
-            load.backend.transpose(&load.backend.upload(&load.values("ssm_conv1d.weight")?, mamba.taps)?)?;
+        let taps = load.taps(mamba.taps)?;
         Ok(Self {
             norm: load.rms_norm("attn_norm", mamba.epsilon)?,
             input: load.biased_linear("ssm_in", mamba.biased)?,

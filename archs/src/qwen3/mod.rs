@@ -4,7 +4,8 @@ use denforge_formats::Result;
 use denforge_kernels::Pairing;
 
 use crate::config::Config;
-use crate::llama::{ATTENTION_STEMS, Decoder, Variation, Varied, Windows};
+use crate::llama::{Decoder, Variation, Varied, Windows};
+use crate::loader::ATTENTION_STEMS;
 use crate::qwen2;
 
 pub type Qwen3 = Varied<Differences>;

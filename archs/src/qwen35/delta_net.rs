@@ -25,7 +25,7 @@ pub struct DeltaNet<B: Backend> {
 impl<B: Backend> DeltaNet<B> {
     pub fn load(model: &Qwen35, load: &Loader<B>) -> Result<Self> {
         let (backend, shape) = (load.backend, model.delta);
-        let taps = backend.transpose(&backend.upload(&load.values("ssm_conv1d.weight")?, model.taps)?)?;
+        let taps = load.taps(model.taps)?;
         let (step_bias, decay) = (load.vector("ssm_dt.bias")?, load.vector("ssm_a")?);
         Ok(Self {
             qkv: load.linear("attn_qkv")?,

@@ -7,7 +7,7 @@ use super::Qwen35;
 use super::delta_net::DeltaNet;
 use crate::blocks::{Attention, Embedding, FeedForward, Head, Linear, Mixture, Normed};
 use crate::draft::Surround;
-use crate::loader::Loader;
+use crate::loader::{Loader, output_stem};
 use crate::registry::half_block;
 use crate::{DraftHead, Flow, Pass, Stage, State};
 
@@ -25,7 +25,7 @@ pub fn stage<B: Backend>(
         Some((_, false)) => network(model, &load),
         None => Ok(Box::new(Head {
             norm: load.rms_norm("output_norm", model.epsilon)?,
-            output: load.linear(output_stem(model))?,
+            output: load.linear(output_stem(model.tied))?,
             scale: 1.0,
         })),
     }
@@ -35,11 +35,7 @@ pub fn draft_head<B: Backend>(model: &Qwen35, backend: &B, source: &dyn Source) 
     let load = Loader::new(backend, source, Some(model.layers()));
     let block = vec![mixer(model, &load, false)?, network(model, &load)?];
     let norm = Norm { width: model.width, epsilon: model.epsilon, centred: false };
-    Surround { load, norm, output: output_stem(model) }.around(block, 1.0)
-}
-
-fn output_stem(model: &Qwen35) -> &'static str {
-    if model.tied { "token_embd" } else { "output" }
+    Surround { load, norm, output: output_stem(model.tied) }.around(block, 1.0)
 }
 
 fn mixer<B: Backend>(model: &Qwen35, load: &Loader<B>, recurrent: bool) -> Result<Box<dyn Stage<B>>> {

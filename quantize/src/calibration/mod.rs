@@ -99,10 +99,10 @@ pub fn encode_calibrated<B: Backend>(
     sink: &mut Sink,
 ) -> Result<Vec<Coverage>> {
     let batches = sweep::batches(windows);
-    let exact = backend.with_activations(Activations::Int16);
+    let fine = backend.with_activations(Activations::Int16);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
     let rounding = backend.with_activations(Activations::Int8);
-    let (mut source, mut quantized) = (Side::new(&exact, &batches)?, Side::new(&rounding, &batches)?);
+    let (mut source, mut quantized) = (Side::new(&fine, &batches)?, Side::new(&rounding, &batches)?);
     let calibrated =
         || model.specs.iter().zip(choices).filter(|(spec, choice)| input_of(spec, choice).is_some());
     let last_stage = calibrated().map(|(spec, _)| spec.stage).max().unwrap_or(0);
@@ -119,18 +119,15 @@ pub fn encode_calibrated<B: Backend>(
         for (spec, choice) in in_stage(index) {
             match input_of(spec, choice) {
                 Some(input) => groups.entry(input).or_default().push((spec, choice)),
-                None => encode_parts(model, spec, choice, None, progress, &mut |name, part| {
-                    overlay.finished.entry(name.to_owned()).or_default().push(part.clone());
-                    Ok(())
-                })?,
+                None => overlay.encode(spec, choice, progress)?,
             }
         }
-        let (source_stage, goes_on) = (model.stage(index, &exact)?, index < last_stage);
+        let (source_stage, goes_on) = (model.stage(index, &fine)?, index < last_stage);
         // The weight of the stage's last layer and its inputs, if it adds to the stream.
         let (mut last_layer, mut last_taps) = (None, Vec::new());
         for (position, members) in groups.values().enumerate() {
             let (name, stage) = (&members[0].0.name, model.arch.stage(index, &rounding, &overlay)?);
-            let mut group = Group::new(&exact, model, members)?;
+            let mut group = Group::new(&fine, model, members)?;
             let advances = goes_on && position + 1 == groups.len();
             for batch in batches.iter().enumerate() {
                 let expected = source.tap(&*source_stage, batch, name, advances)?;

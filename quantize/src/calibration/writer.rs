@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{Encoding, Result, Tensor, TensorInfo};
+use denforge_formats::{Encoding, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress, Sampler, Session};
 use rayon::prelude::*;
 
+use crate::Choice;
 use crate::overlay::Overlay;
-use crate::{Choice, encode_parts};
 
 /// Short runs from many starts cover more subjects than a few long ones.
 pub const RUN_TOKENS: usize = 128;
@@ -48,14 +48,11 @@ pub fn bytes_held(model: &Model) -> usize {
 }
 
 fn shrink<'a>(model: &'a Model, progress: &dyn Progress) -> Result<Overlay<'a>> {
-    let mut finished: HashMap<String, Vec<Tensor>> = HashMap::new();
+    let mut overlay = Overlay { model, finished: HashMap::new() };
     for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, shrunk(model, spec)?))) {
-        encode_parts(model, spec, &choice, None, progress, &mut |name, part| {
-            finished.entry(name.to_owned()).or_default().push(part.clone());
-            Ok(())
-        })?;
+        overlay.encode(spec, &choice, progress)?;
     }
-    Ok(Overlay { model, finished })
+    Ok(overlay)
 }
 
 fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
