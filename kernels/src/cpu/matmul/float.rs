@@ -7,7 +7,7 @@ use bytemuck::cast_slice;
 use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
-use super::{ROW_UNIT, Share, int16};
+use super::{ROW_UNIT, Share, even_depth, int16};
 use crate::cpu::buffer::Window;
 use crate::cpu::simd::{Kernel, MAX_LANES, Simd};
 use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
@@ -21,8 +21,7 @@ type Left<'a> = (&'a Buffer, Option<&'a int16::Input>);
 
 /// How many columns of the left side each round of [`Tiles`] takes.
 fn depth((x, rounded): Left) -> usize {
-    let even = || x.columns().div_ceil(x.columns().div_ceil(MAX_DEPTH)).next_multiple_of(64);
-    rounded.map_or_else(even, int16::Input::depth)
+    rounded.map_or_else(|| even_depth(x.columns(), MAX_DEPTH), int16::Input::depth)
 }
 
 /// The rows of a weight that one task multiplies.

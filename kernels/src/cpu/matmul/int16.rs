@@ -1,4 +1,4 @@
-//! Products of two sides that are both rounded to 12 bits, which multiply nearly twice as fast as F32.
+//! Products of two sides that are both rounded to 12 bits, so that a lane takes two terms at a time.
 //!
 //! The inner dimension is cut into blocks. Within one, each row of the left side and each column of the
 //! right has its own scale, and neighbouring values share a 32-bit word.
@@ -6,7 +6,7 @@
 #![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
 use super::float::Tiles;
-use super::{ROW_UNIT, ROWS_PER_BATCH_TASK};
+use super::{ROW_UNIT, ROWS_PER_BATCH_TASK, even_depth};
 use crate::cpu::lanes::ROUNDER;
 use crate::cpu::simd::{IntKernel, IntSimd, MAX_PANEL_VECTORS};
 use crate::cpu::tile::{TILE_ROWS, spans};
@@ -39,7 +39,7 @@ pub struct Input {
 impl Input {
     pub fn new(isa: Isa, x: &Buffer) -> Self {
         let (rows, length) = (x.rows(), x.columns());
-        let depth = length.div_ceil(length.div_ceil(MAX_DEPTH)).next_multiple_of(64);
+        let depth = even_depth(length, MAX_DEPTH);
         let mut lines = Buffer::new(length.div_ceil(depth) * rows, depth / 2 + 1);
         lines.for_each_row(
             isa,

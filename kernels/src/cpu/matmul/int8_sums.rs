@@ -1,4 +1,4 @@
-//! Calibration's sums over tokens, in bytes: about twice as fast as in 12 bits.
+//! Calibration's sums over tokens, in bytes, so that a lane takes four terms at a time.
 //!
 //! Each term is a few percent off. The errors are independent, so they average out far below the
 //! sampling noise of the sum itself.

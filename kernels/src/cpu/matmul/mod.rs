@@ -74,6 +74,11 @@ impl Route {
     }
 }
 
+/// The length of blocks that cut a row evenly, in whole 64s and none over `most`.
+fn even_depth(length: usize, most: usize) -> usize {
+    length.div_ceil(length.div_ceil(most)).next_multiple_of(64)
+}
+
 /// Long runs stream best, but each thread needs a few to even out the finish.
 fn rows_per_streaming_task(rows: usize, columns: usize) -> usize {
     let even = rows.div_ceil(4 * rayon::current_num_threads());
