@@ -50,7 +50,7 @@ pub fn cache<B: Backend>(
     planned: usize,
 ) -> Result<State<B>> {
     let kv = Some(backend.kv_cache(heads, window, planned)?);
-    Ok(State { kv, windowed: window.is_some(), ..State::default() })
+    Ok(State { kv, windowed: window.is_some() || backend.placement().kv.packs(None), ..State::default() })
 }
 
 pub fn attend<B: Backend>(

@@ -15,13 +15,15 @@ pub fn output_stem(tied: bool) -> &'static str {
 pub struct Loader<'a, B> {
     pub backend: &'a B,
     pub source: &'a dyn Source,
+    block: usize,
     /// Such as `blk.3.`.
     prefix: String,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
     pub fn new(backend: &'a B, source: &'a dyn Source, layer: Option<usize>) -> Self {
-        Self { backend, source, prefix: layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default() }
+        let prefix = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
+        Self { backend, source, block: layer.unwrap_or(0), prefix }
     }
 
     pub fn name(&self, stem: &str) -> String {
@@ -111,7 +113,10 @@ impl<'a, B: Backend> Loader<'a, B> {
     pub fn mixture(&self, router: denforge_kernels::Router<B::Buf>, limit: f32) -> Result<Mixture<B>> {
         let stack = |part: &str| -> Result<Stack<B>> {
             let name = self.name(&format!("ffn_{part}_exps"));
-            Ok(Stack { weights: self.backend.stack(self.source.matrices(&name)?).within(&name)?, name })
+            Ok(Stack {
+                weights: self.backend.experts(self.source.matrices(&name)?, self.block).within(&name)?,
+                name,
+            })
         };
         let scorer = self.linear("ffn_gate_inp")?;
         Ok(Mixture {

@@ -19,6 +19,10 @@ pub trait Arch: Sync {
     fn dimensions(&self) -> Dimensions;
     /// Values that a sequence of so many tokens keeps, over all stages.
     fn state_floats(&self, tokens: usize) -> usize;
+    /// Whether it caches keys and values for each head, which is what a `KvFormat` applies to.
+    fn caches_heads(&self) -> bool {
+        true
+    }
     /// The hyperparameters under their GGUF keys. Models that compute the same give the same keys.
     fn metadata(&self) -> Metadata;
     /// The same keys, counting the draft blocks that the file carries.

@@ -8,7 +8,7 @@ pub type Few<T> = smallvec::SmallVec<[T; 8]>;
 
 pub struct State<B: Backend> {
     pub(crate) kv: Option<B::KvCache>,
-    /// Whether `kv` forgets old positions.
+    /// Whether `kv` forgets old positions, or at least their F32 values.
     pub(crate) windowed: bool,
     /// Rings and recurrent states: of fixed size, and overwritten as the sequence goes on.
     pub(crate) recent: Vec<B::Buf>,
@@ -50,6 +50,11 @@ impl<B: Backend> State<B> {
     /// Good until `reach` more tokens have been fed.
     pub fn snapshot(&self, backend: &B, reach: usize) -> Result<Snapshot<B>> {
         Snapshot::of(backend, self.kv.as_ref().filter(|_| self.windowed && reach > MAX_GUESSES), &self.recent)
+    }
+
+    pub fn resident_bytes(&self, backend: &B) -> usize {
+        let buffers = self.recent.iter().chain(&self.entries).map(|buffer| backend.resident_bytes(buffer));
+        buffers.chain(self.kv.iter().map(|cache| backend.resident_cache_bytes(cache))).sum()
     }
 
     pub fn restore(&mut self, Snapshot { window, recent }: Snapshot<B>) {

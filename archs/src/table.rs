@@ -165,8 +165,25 @@ pub(crate) fn check_shape(name: &str, found: &[usize], expected: &[usize]) -> Re
 }
 
 impl TensorSpec {
+    /// Released models send a token to six or eight experts.
+    pub const SLOTS_PER_TOKEN: usize = 8;
     /// The stage of a multi-token prediction block, which the forward pass does not use.
     pub const DRAFT: usize = usize::MAX;
+
+    /// The most values that its layer takes or gives for one token.
+    pub fn widest_row(&self) -> usize {
+        match (self.role, &self.shape[..]) {
+            (Role::Experts { .. }, &[experts, rows, columns]) => {
+                Self::SLOTS_PER_TOKEN.min(experts) * rows.max(columns)
+            }
+            (Role::Linear { .. }, &[rows, columns]) => rows.max(columns),
+            _ => 0,
+        }
+    }
+
+    pub fn block(&self) -> Option<usize> {
+        self.name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+    }
 
     /// The pieces in which it is read and written: each matrix of a stack, or else the whole.
     pub fn parts(&self) -> usize {

@@ -5,7 +5,7 @@ use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
 use denforge_runtime::Progress;
 
 use crate::arguments::{Arguments, Command, Device};
-use crate::commands::{bench, inspect, logits, run, selftest, verify, write};
+use crate::commands::{bench, gate, inspect, logits, run, selftest, verify, write};
 use crate::report::Report;
 use crate::terminal::Terminal;
 
@@ -62,6 +62,7 @@ fn compute<B: Backend>(
         Command::Logits(options) => logits::logits(&exact, options, terminal),
         Command::Run(options) => run::run(&fast, options, !arguments.json, terminal),
         Command::Bench(options) => bench::bench(&fast, isa, options, terminal),
+        Command::Gate(options) => gate::gate([&exact, &fast], options, terminal),
         Command::Inspect { .. } | Command::Selftest(_) => unreachable!("these run no model"),
     }
 }

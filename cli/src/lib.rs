@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod device;
+mod holding;
 mod page;
 mod report;
 mod terminal;

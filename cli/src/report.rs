@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use denforge_formats::TensorInfo;
+use denforge_formats::{Fault, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_runtime::gate::{Scores, Verdict};
 use serde_json::{Value, json};
@@ -52,6 +52,21 @@ pub fn figure(value: f64) -> String {
     }
 }
 
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub const BAR_LENGTH: usize = 24;
+
+pub fn bar(value: f64, largest: f64) -> String {
+    let length = BAR_LENGTH as f64;
+    "#".repeat((length * value / largest.max(f64::MIN_POSITIVE)).clamp(0.0, length).ceil() as usize)
+}
+
+pub fn faults_json(faults: &[Fault]) -> Value {
+    faults.iter().map(|fault| json!({ "subject": fault.subject, "problem": fault.problem })).collect()
+}
+
 pub fn measured_on(backend: &impl Backend) -> String {
     format!("{}, {} activations", backend.name(), backend.activations())
 }
@@ -69,11 +84,6 @@ impl Report {
 
     pub fn of_verdict(backend: &impl Backend, path: &Path, verdict: &Verdict) -> Self {
         let scores = verdict.scores.as_ref();
-        let faults: Vec<Value> = verdict
-            .faults
-            .iter()
-            .map(|fault| json!({ "subject": fault.subject, "problem": fault.problem }))
-            .collect();
         let json = json!({
             "passed": verdict.passed(),
             "file": path.to_string_lossy(),
@@ -91,7 +101,7 @@ impl Report {
             }),
             "worst_tensor": verdict.worst_tensor,
             "first_divergent_layer": verdict.first_divergent_layer,
-            "failures": faults,
+            "failures": faults_json(&verdict.faults),
         });
         Self { passed: verdict.passed(), text: verdict_text(backend, path, verdict), json }
     }

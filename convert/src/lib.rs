@@ -19,7 +19,7 @@ mod target;
 pub use evaluation::{Evaluation, GateOptions};
 pub use guidance::Calibration;
 pub use job::{Gate, Job, Outcome};
-pub use output::{PendingFile, abandon_pending_files, check_destination};
+pub use output::{PendingFile, abandon_pending_files, check_destination, scratch_folder, write_whole};
 pub use plan::{Method, Plan};
 pub use planner::{Size, Types};
 pub use source::Located;

@@ -7,8 +7,6 @@ use denforge_runtime::{Model, sweep};
 
 /// The program, two tokenizers, and buffers that wait to be reused.
 const FIXED_BYTES: usize = 300 << 20;
-/// Released models send a token to six or eight experts.
-const SLOTS_PER_TOKEN: usize = 8;
 
 struct Sizes<'a> {
     spec: &'a TensorSpec,
@@ -41,7 +39,7 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
         let source: usize = stage.iter().map(|size| size.source).sum();
         let target: usize = stage.iter().map(|size| size.target).sum();
         let activations =
-            4 * 4 * sweep::CHUNK_TOKENS * stage.iter().map(|size| widest(size.spec)).max().unwrap_or(0);
+            4 * 4 * sweep::CHUNK_TOKENS * stage.iter().map(|size| size.spec.widest_row()).max().unwrap_or(0);
         if gated > 0 {
             // Only the two heads are loaded together.
             let is_head = stage.iter().any(|size| matches!(size.spec.role, Role::Head | Role::Embedding));
@@ -51,20 +49,12 @@ pub fn estimate(model: &Model, choices: &[Choice], gated: usize, calibrated: usi
         if calibrated > 0 {
             let statistics = stage.iter().filter(|size| size.choice.is_searched()).map(|size| {
                 let (inputs, routed) = (size.choice.target.columns(), size.spec.parts() > 1);
-                4 * inputs * (4 * inputs + calibrated * if routed { 2 * SLOTS_PER_TOKEN } else { 1 })
+                4 * inputs
+                    * (4 * inputs + calibrated * if routed { 2 * TensorSpec::SLOTS_PER_TOKEN } else { 1 })
             });
             peak =
                 peak.max(source + target + activations + stream(calibrated) + statistics.max().unwrap_or(0));
         }
     }
     (FIXED_BYTES + peak) as u64
-}
-
-/// The most values that a layer takes or gives for one token.
-fn widest(spec: &TensorSpec) -> usize {
-    match (spec.role, &spec.shape[..]) {
-        (Role::Experts { .. }, &[experts, rows, columns]) => SLOTS_PER_TOKEN.min(experts) * rows.max(columns),
-        (Role::Linear { .. }, &[rows, columns]) => rows.max(columns),
-        _ => 0,
-    }
 }

@@ -15,4 +15,10 @@ impl Located {
             None => Ok(model),
         }
     }
+
+    /// For a second model, which takes `tokenizer` only if it has none.
+    pub fn open_beside(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
+        let model = self.open()?;
+        if model.has_tokenizer() { Ok(model) } else { self.open_with(tokenizer, progress) }
+    }
 }

@@ -1,6 +1,7 @@
 //! Output goes to a hidden file beside its target, and is renamed only when it is whole.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -63,8 +64,20 @@ fn check_space(target: &Path, bytes: u64) -> Result<()> {
     }
 }
 
+/// Writes a small file, which appears only once it is whole.
+pub fn write_whole(target: &Path, bytes: &[u8]) -> Result<()> {
+    let pending = PendingFile::beside(target, bytes.len() as u64)?;
+    pending.file().write_all(bytes).map_err(|error| Error::writing(target, &error))?;
+    pending.keep_as(target)
+}
+
+/// A folder among the system's temporary ones, which an interrupt removes too.
+pub fn scratch_folder() -> Result<PendingFolder> {
+    PendingFolder::beside(&std::env::temp_dir().join("denforge"), 0)
+}
+
 /// Deleted with its contents when dropped, unless it was kept.
-pub(crate) struct PendingFolder(TempDir);
+pub struct PendingFolder(TempDir);
 
 impl PendingFolder {
     pub fn beside(target: &Path, bytes: u64) -> Result<Self> {

@@ -1,16 +1,15 @@
 //! A saved plan: each matrix's type, as JSON that a person can edit.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::path::Path;
 
 use denforge_archs::Role;
-use denforge_formats::{Context, Encoding, Error, Result, ensure, file, invalid};
+use denforge_formats::{Context, Encoding, Result, ensure, file, invalid};
 use denforge_quantize::{Choice, parse_type};
 use denforge_runtime::Model;
 use serde_json::json;
 
-use crate::PendingFile;
+use crate::write_whole;
 
 const VERSION: u32 = 1;
 
@@ -27,9 +26,7 @@ pub fn save(path: &Path, model: &Model, choices: &[Choice]) -> Result<()> {
         })
         .collect();
     let text = format!("{{\n  \"version\": {VERSION},\n  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
-    let pending = PendingFile::beside(path, text.len() as u64)?;
-    pending.file().write_all(text.as_bytes()).map_err(|error| Error::writing(path, &error))?;
-    pending.keep_as(path)
+    write_whole(path, text.as_bytes())
 }
 
 pub fn load(path: &Path, model: &Model) -> Result<HashMap<String, Encoding>> {

@@ -11,7 +11,7 @@ pub const Q8_BLOCK_BYTES: usize = 34;
 const NOT_IN_GGML: u32 = u32::MAX;
 
 /// The three arrangements of the same NVFP4 scales and elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
     /// GGUF: 64 weights in 36 bytes.
     Blocks,
@@ -21,7 +21,7 @@ pub enum Layout {
     TilesN,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
     F32,
     F16,

@@ -7,8 +7,8 @@ use std::ops::Range;
 use denforge_formats::{Result, Tensor};
 
 use crate::{
-    Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer, Norm, Rope, Router,
-    Routes, Scan, SharedAttention, SharedCache,
+    Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer, Norm, Placement,
+    Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
 };
 
 /// What weights are multiplied with.
@@ -83,11 +83,17 @@ pub trait Backend: Sync + Sized + 'static {
 
     /// Whether operations return before they are done, which leaves the caller time to load weights.
     const QUEUES_WORK: bool = false;
+    /// Whether weights are copied to memory of its own, from which experts can be offloaded.
+    const HAS_OWN_MEMORY: bool = false;
 
     fn name(&self) -> String;
     fn activations(&self) -> Activations;
     /// The same device with other activations.
     fn with_activations(&self, activations: Activations) -> Self;
+    fn placement(&self) -> Placement;
+    /// The same device, for caches and experts that are yet to be made. A budget binds the whole device.
+    fn with_placement(&self, placement: Placement) -> Self;
+    fn usage(&self) -> Result<Usage>;
 
     /// Runs `step`, a whole forward pass of one sequence, or repeats its work for this batch without calling
     /// it. So `step` must do the same at every position, except that a state may grow once it is full;
@@ -107,7 +113,9 @@ pub trait Backend: Sync + Sized + 'static {
     fn copy(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// Rows and columns.
     fn shape(&self, x: &Self::Buf) -> (usize, usize);
-    /// Lengthens `x` to `rows` with zeros.
+    /// A buffer with no rows yet, which takes memory only as it grows. Up to `planned` rows it need not move.
+    fn reserved(&self, planned: usize, columns: usize) -> Result<Self::Buf>;
+    /// Lengthens `x` with zeros, to at least `rows`.
     fn grow(&self, x: &mut Self::Buf, rows: usize) -> Result<()>;
     fn select_rows(&self, x: &Self::Buf, rows: &[usize]) -> Result<Self::Buf>;
     /// Cuts each row into runs of `period` values, and keeps the `columns` of each.
@@ -116,10 +124,17 @@ pub trait Backend: Sync + Sized + 'static {
     fn join_columns(&self, parts: &[&Self::Buf]) -> Result<Self::Buf>;
     fn matrix(&self, tensor: Tensor) -> Result<Self::Matrix>;
     fn stack(&self, matrices: Vec<Tensor>) -> Result<Self::Stack>;
-    /// Has room for `planned` positions and grows past them. With a window, a position sees only that
-    /// many, its own included, and older ones are forgotten.
+    /// A block's routed experts, as a stack that is only for [`expert_matmul`](Self::expert_matmul).
+    fn experts(&self, matrices: Vec<Tensor>, _block: usize) -> Result<Self::Stack> {
+        self.stack(matrices)
+    }
+    /// Reserves room for `planned` positions and grows past them. With a window, a position sees only that
+    /// many, its own included, and older ones are forgotten. It keeps the format of this placement.
     fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<Self::KvCache>;
     fn copy_kv_cache(&self, cache: &Self::KvCache) -> Result<Self::KvCache>;
+    /// The memory that these take now, as opposed to the addresses that they have reserved.
+    fn resident_bytes(&self, x: &Self::Buf) -> usize;
+    fn resident_cache_bytes(&self, cache: &Self::KvCache) -> usize;
 
     /// The rows of `table` that the batch's tokens name, each `copies` times side by side.
     fn embed(&self, table: &Self::Matrix, batch: &Batch, copies: usize) -> Result<Self::Buf>;

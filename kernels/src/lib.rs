@@ -5,9 +5,12 @@ mod batch;
 pub mod cpu;
 pub mod cuda;
 mod layers;
+mod placement;
+mod record;
 
 pub use backend::{Activations, Backend, Divergence};
 pub use batch::{Batch, Run};
 pub use cpu::{Cpu, Isa};
 pub use cuda::Cuda;
 pub use layers::*;
+pub use placement::{ExpertHits, KvFormat, KvType, Offload, Placement, Usage};

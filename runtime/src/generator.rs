@@ -8,7 +8,7 @@ use denforge_archs::Few;
 use denforge_formats::{Context, Result};
 use denforge_kernels::Backend;
 
-use crate::{Drafter, Model, Sampler, Sequence, Session, sweep};
+use crate::{Drafter, Model, Sampler, Sequence, Session};
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -96,7 +96,7 @@ impl<'a, B: Backend> Generator<'a, B> {
         let last = self.session.prefill(&mut self.sequence, &self.text, |length, stream| {
             drafter.follow(&stream, &self.text[std::mem::replace(&mut fed, length) + 1..=length])
         })?;
-        let stream = self.session.absorb(&mut self.sequence, last, sweep::no_input(backend)?)?;
+        let stream = self.session.read(&mut self.sequence, last)?;
         let logits = self.session.head.logits(&stream, &[last.len() - 1])?;
         let token = self.draw(&backend.download(&logits)?)?;
         self.text.push(token);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use denforge_archs::{Architecture, Checkpoint, DraftHead, Stage, TensorSpec};
+use denforge_archs::{Architecture, Checkpoint, DraftHead, Role, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
     Container, Context, Error, Fault, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values,
@@ -283,6 +283,10 @@ impl Model {
 
     pub fn stage<B: Backend>(&self, index: usize, backend: &B) -> Result<Box<dyn Stage<B>>> {
         self.arch.stage(index, backend, self).within(self.path.display())
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.specs.iter().any(|spec| matches!(spec.role, Role::Experts { .. }))
     }
 
     pub fn has_draft_head(&self) -> bool {

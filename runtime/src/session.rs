@@ -13,7 +13,7 @@ use crate::Model;
 use crate::sweep::{self, Head};
 
 /// A prompt is fed in pieces of this many tokens, which bounds the size of activations.
-const PREFILL_TOKENS: usize = 512;
+pub(crate) const PREFILL_TOKENS: usize = 512;
 
 pub struct Session<'a, B: Backend> {
     pub(crate) backend: &'a B,
@@ -29,7 +29,7 @@ pub struct Sequence<B: Backend> {
     recording: B::Recording,
 }
 
-/// A point that a sequence can go back to. Its size does not grow with the sequence's.
+/// A point that a sequence can go back to. Its size does not grow with the sequence's, unless a cache is packed.
 pub struct Mark<B: Backend> {
     snapshots: Vec<Snapshot<B>>,
     length: usize,
@@ -61,6 +61,11 @@ impl<B: Backend> Sequence<B> {
     pub fn length(&self) -> usize {
         self.length
     }
+
+    /// The memory that its states take now.
+    pub fn resident_bytes(&self, backend: &B) -> usize {
+        self.states.iter().map(|state| state.resident_bytes(backend)).sum()
+    }
 }
 
 impl<'a, B: Backend> Session<'a, B> {
@@ -79,9 +84,18 @@ impl<'a, B: Backend> Session<'a, B> {
         Self { backend, stages, head, batch: RefCell::default() }
     }
 
-    /// Has room for `planned` tokens, and grows past them.
+    pub(crate) fn into_head(self) -> Head<'a, B> {
+        self.head
+    }
+
+    /// Reserves room for `planned` tokens, and grows past them.
     pub fn sequence(&self, planned: usize) -> Result<Sequence<B>> {
-        let states = self.stages.iter().map(|stage| stage.state(self.backend, planned));
+        self.sequence_on(self.backend, planned)
+    }
+
+    /// The same with the caches of another placement of this device.
+    pub(crate) fn sequence_on(&self, placed: &B, planned: usize) -> Result<Sequence<B>> {
+        let states = self.stages.iter().map(|stage| stage.state(placed, planned));
         Ok(Sequence { states: states.collect::<Result<_>>()?, length: 0, recording: Default::default() })
     }
 
@@ -161,6 +175,11 @@ impl<'a, B: Backend> Session<'a, B> {
         self.advance(sequences, &batch, x)
     }
 
+    /// Feeds tokens in one batch, and returns the head's input for each.
+    pub(crate) fn read(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<B::Buf> {
+        self.absorb(sequence, tokens, sweep::no_input(self.backend)?)
+    }
+
     /// Feeds the pieces of `tokens` before the last, which it returns. `each` sees the sequence's
     /// length after a piece, and the head's input for it.
     pub(crate) fn prefill<'t>(
@@ -174,7 +193,7 @@ impl<'a, B: Backend> Session<'a, B> {
             bail!("there are no tokens to continue from; give a prompt")
         };
         for piece in pieces {
-            let stream = self.absorb(sequence, piece, sweep::no_input(self.backend)?)?;
+            let stream = self.read(sequence, piece)?;
             each(sequence.length, stream)?;
         }
         Ok(last)

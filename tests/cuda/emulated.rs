@@ -4,7 +4,8 @@ use std::process::Command;
 
 use crate::emulator::{Emulator, ORDERS};
 use crate::fixture::{Output, Scratch};
-use crate::models::ARCHITECTURES;
+use crate::models::{ARCHITECTURES, assert_same_logits};
+use crate::placed::{BUDGET, with_many_experts};
 
 /// The driver is loaded once for a process, so the test runs in one of its own. One order is on an
 /// Ampere card and the other on a Blackwell, which take different paths through the host code.
@@ -12,28 +13,32 @@ fn run_card_test(name: &str) {
     let Some(emulator) = Emulator::get() else { return };
     for (order, capability) in ORDERS.into_iter().zip([80, 120]) {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--ignored", "--exact", &format!("on_card::{name}")]);
+        command.args(["--ignored", "--exact", name]);
         Output::of(emulator.host(&mut command, &format!("{order} CAPABILITY={capability}")), 0)
             .says(&["1 passed"]);
     }
 }
 
 macro_rules! card_tests {
-    ($($name:ident),*) => {$(
+    ($($module:ident::$name:ident),*) => {$(
         #[test]
         fn $name() {
-            run_card_test(stringify!($name));
+            run_card_test(concat!(stringify!($module), "::", stringify!($name)));
         }
     )*};
 }
 
 card_tests!(
-    every_kernel_matches_the_cpu,
-    each_architecture_gives_the_logits_of_the_cpu,
-    each_architecture_quantizes_verifies_and_runs,
-    rounded_activations_measure_what_the_cpu_simulates,
-    replayed_steps_follow_growth_and_rewinding,
-    drafting_guesses_and_keeps_what_the_cpu_does
+    on_card::every_kernel_matches_the_cpu,
+    on_card::each_architecture_gives_the_logits_of_the_cpu,
+    on_card::each_architecture_quantizes_verifies_and_runs,
+    on_card::rounded_activations_measure_what_the_cpu_simulates,
+    on_card::replayed_steps_follow_growth_and_rewinding,
+    on_card::drafting_guesses_and_keeps_what_the_cpu_does,
+    placed::packed_caches_measure_what_the_cpu_does,
+    placed::packed_caches_follow_growth_and_rewinding,
+    placed::a_cache_takes_memory_only_as_it_grows,
+    placed::offloaded_experts_give_the_resident_logits
 );
 
 fn count(output: &Output, event: &str) -> usize {
@@ -68,6 +73,47 @@ fn a_model_larger_than_the_card_verifies_stage_by_stage() {
     // With room for one stage only, less can be uploaded ahead.
     assert!(uploads(4_000_000) > uploads(2_400_000));
     emulator.run(&scratch, "MEMORY=4000000", "run a.gguf -p a --device cuda", 3).says(&["too little memory"]);
+}
+
+#[test]
+fn a_card_too_small_for_the_experts_takes_the_model_with_a_budget() {
+    let Some(emulator) = Emulator::get() else { return };
+    let scratch = with_many_experts();
+    let logits = |out: &str| {
+        format!("logits tiny --tokens ids --ctx 24 -o {out} --token-by-token --device cuda --json")
+    };
+    emulator.run(&scratch, "", &logits("resident.f32"), 0);
+    let small = &format!("MEMORY={BUDGET}");
+    emulator.run(&scratch, small, &logits("out.f32"), 3).says(&["too little memory", "--vram"]);
+    emulator
+        .run(&scratch, small, &format!("{} --vram {BUDGET}", logits("out.f32")), 0)
+        .says(&["\"promoted\""]);
+    assert_same_logits(&scratch.floats("out.f32"), &scratch.floats("resident.f32"), "offloaded");
+    emulator.run(&scratch, "", &format!("{} --vram 100kB", logits("out.f32")), 2).says(&[
+        "tiny",
+        "needs about",
+        "raise that",
+    ]);
+
+    // Each wave but the first travels while the last one's products are queued.
+    let output = emulator.run(
+        &scratch,
+        "TRACE=1",
+        "run tiny -p Hello,_world_of_many_experts_and_tokens_to_route -n 1 --cpu-moe 9",
+        0,
+    );
+    assert!(count(output.says(&["0.0% resident"]), "uploading beside") > 6);
+}
+
+#[test]
+fn a_long_context_fits_a_small_card_until_it_is_used() {
+    let Some(emulator) = Emulator::get() else { return };
+    // Each layer's cache would take 134 MB.
+    let (scratch, run) =
+        (Scratch::new(), "run tiny -p a -n 140 --temp 0 --seed 1 --ctx 262144 --device cuda");
+    let mapped = emulator.run(&scratch, "TRACE=1 MEMORY=3000000", run, 0);
+    assert_eq!([count(&mapped, "mapping"), count(&mapped, "capturing")], [2 * 2, 2]);
+    assert_eq!(emulator.run(&scratch, "GRANULE=0 MEMORY=3000000", run, 0).stdout, mapped.stdout);
 }
 
 #[test]

@@ -47,6 +47,16 @@ fn wrong_values_overruns_and_unfinished_copies_are_caught() {
 }
 
 #[test]
+fn gate_repro_fails_on_a_kernel_that_does_not_repeat_itself() {
+    let Some(emulator) = Emulator::get() else { return };
+    let (scratch, gate) = (Scratch::new(), "gate repro tiny --ctx 8 --device cuda");
+    let drifting = "static int calls; x[column] += factor * y[column] + 1e-9f * calls++;";
+    let faulty = emulator.planted(&scratch, "rows.cu", "x[column] += factor * y[column];", drifting);
+    faulty.run(&scratch, "", gate, 1).says(&["logits: the two runs differ"]);
+    emulator.run(&scratch, "", gate, 0);
+}
+
+#[test]
 fn an_fp4_instruction_that_disagrees_with_its_twin_is_not_used() {
     let Some(emulator) = Emulator::get() else { return };
     let scratch = Scratch::new();

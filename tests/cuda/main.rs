@@ -1,4 +1,4 @@
-//! The CUDA back end. The tests in `on_card` are ignored, because they need one; `emulated` runs each of
+//! The CUDA back end. The tests in `on_card` and `placed` are ignored, because they need one; `emulated` runs each of
 //! them under the emulator, in both warp orders.
 
 mod emulated;
@@ -12,3 +12,4 @@ mod heads;
 #[path = "../e2e/models.rs"]
 mod models;
 mod on_card;
+mod placed;

@@ -19,7 +19,7 @@ fn with_texts(architecture: &str) -> Scratch {
 }
 
 #[track_caller]
-fn on_card(scratch: &Scratch, line: &str) -> Value {
+pub fn on_card(scratch: &Scratch, line: &str) -> Value {
     let mut command = scratch.command(&format!("{line} --device cuda --json"));
     match std::env::var_os("CUDA_VISIBLE_DEVICES") {
         Some(cards) => command.env("CUDA_VISIBLE_DEVICES", cards),
@@ -29,7 +29,7 @@ fn on_card(scratch: &Scratch, line: &str) -> Value {
 }
 
 #[track_caller]
-fn on_cpu(scratch: &Scratch, line: &str) -> Value {
+pub fn on_cpu(scratch: &Scratch, line: &str) -> Value {
     scratch.json(&format!("{line} --device cpu"), 0)
 }
 
@@ -108,7 +108,7 @@ fn rounded_activations_measure_what_the_cpu_simulates() {
 }
 
 /// The logits of single steps that outgrow their plan, go back to a mark, and follow a prompt.
-fn steps<B: Backend>(backend: &B, model: &Model) -> Vec<f32> {
+pub fn steps<B: Backend>(backend: &B, model: &Model) -> Vec<f32> {
     let session = Session::load(backend, model).unwrap();
     let (mut sequence, mut other, mut logits) =
         (session.sequence(6).unwrap(), session.sequence(0).unwrap(), Vec::new());

@@ -8,7 +8,7 @@ mod models;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use denforge_kernels::{Activations, Cpu, Isa};
+use denforge_kernels::{Activations, Backend, Cpu, Isa, KvFormat, KvType, Placement};
 use denforge_runtime::{Model, Sampler, Session};
 
 use fixture::Scratch;
@@ -35,8 +35,9 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// Allocations in each of 600 steps, which pass windows, pages, groups of 128 and the indexer's budget.
-fn count(model: &Model) -> Vec<usize> {
-    let cpu = Cpu::new(Isa::best(), Activations::Int8);
+fn count(model: &Model, kv: KvFormat) -> Vec<usize> {
+    let cpu =
+        Cpu::new(Isa::best(), Activations::Int8).with_placement(Placement { kv, ..Placement::default() });
     let (session, mut sampler) = (Session::load(&cpu, model).unwrap(), Sampler::new(1.0, 0.9, 0));
     let (mut sequence, mut token) = (session.sequence(600).unwrap(), 5);
     let step = |_| {
@@ -51,11 +52,14 @@ fn count(model: &Model) -> Vec<usize> {
 fn decoding_allocates_only_while_each_kernel_first_runs() {
     // With more threads, how much scratch is live at once depends on timing.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    for architecture in models::ARCHITECTURES {
+    let packed = KvFormat { kind: KvType::K8V4, tail: 70, sink: 4, damaged: false };
+    for (architecture, kv) in
+        models::ARCHITECTURES.map(|name| (name, KvFormat::default())).into_iter().chain([("llama", packed)])
+    {
         let scratch = Scratch::of(architecture);
         scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
         let model = Model::open(&scratch.path("a.gguf")).unwrap();
-        let counts = pool.install(|| count(&model));
+        let counts = pool.install(|| count(&model, kv));
         let allocating: Vec<usize> = (0..counts.len()).filter(|&step| counts[step] > 0).collect();
         // The buffer pool fills in the first steps, and when 4 tokens are first pooled, entries ranked, and 128 pooled.
         let warming = |step: &usize| [0, 1, 3, 39, 127].contains(step);

@@ -168,6 +168,7 @@ impl Scratch {
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hf"))
             .env_remove("HF_HUB_CACHE")
+            .env_remove("DEN_NVFP4_KV_TAIL")
             .env_remove("HF_TOKEN");
         command
     }

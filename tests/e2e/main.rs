@@ -3,6 +3,7 @@
 mod activations;
 mod architectures;
 mod bad_input;
+mod caches;
 mod commands;
 mod den_compat;
 mod drafting;
@@ -14,3 +15,4 @@ mod mixes;
 mod models;
 mod reports;
 mod sequences;
+mod suite;

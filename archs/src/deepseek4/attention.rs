@@ -39,10 +39,7 @@ impl<B: Backend> Compression<B> {
     fn absorb(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>], place: usize) -> Flow<()> {
         let (backend, batch) = (pass.backend, pass.batch);
         for (run, state) in batch.runs().zip(states.iter_mut()) {
-            let needed = run.positions.end / self.compressor.ratio;
-            if backend.shape(&state.entries[place]).0 < needed {
-                backend.grow(&mut state.entries[place], 2 * needed)?;
-            }
+            backend.grow(&mut state.entries[place], (run.positions.end / self.compressor.ratio).max(1))?;
         }
         let [values, gates] = pass.project(x, [&self.values, &self.gates])?;
         let mut memories: Few<_> = states
@@ -143,9 +140,9 @@ impl<B: Backend> Stage<B> for Attention<B> {
         {
             let (rows, columns) = compressor.ring_shape();
             state.recent.push(backend.zeros(rows, columns)?);
-            state
-                .entries
-                .push(backend.zeros((planned / compressor.ratio).max(1), padded(compressor.rope.head_dim))?);
+            state.entries.push(
+                backend.reserved((planned / compressor.ratio).max(1), padded(compressor.rope.head_dim))?,
+            );
         }
         Ok(state)
     }

@@ -131,6 +131,10 @@ impl Arch for DeepSeek4 {
         self.layers.iter().map(|layer| self.window * padded(self.head_dim) + compressed(layer.ratio)).sum()
     }
 
+    fn caches_heads(&self) -> bool {
+        false
+    }
+
     fn metadata(&self) -> Metadata {
         keys::to_metadata(self, None)
     }

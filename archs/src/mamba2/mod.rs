@@ -49,6 +49,10 @@ impl Arch for Mamba2 {
         self.layers * (self.inner * self.state_size + self.taps * self.channels())
     }
 
+    fn caches_heads(&self) -> bool {
+        false
+    }
+
     fn metadata(&self) -> Metadata {
         config::to_metadata(self)
     }

@@ -1,19 +1,17 @@
-//! `bench`, with llama-bench's two default shapes of work.
-
-use std::time::Instant;
+//! `bench`.
 
 use denforge_convert::Located;
 use denforge_formats::Result;
+use denforge_kernels::cpu::process_bytes;
 use denforge_kernels::{Backend, Isa};
-use denforge_runtime::{Progress, Session};
+use denforge_runtime::suite::Subject;
+use denforge_runtime::suite::speed::{self, DECODE_TOKENS, PREFILL_TOKENS};
 use serde_json::json;
 
 use crate::arguments::Bench;
+use crate::holding::{HitRates, kv_json, kv_text};
 use crate::report::{Report, line, size};
 use crate::terminal::Terminal;
-
-const PREFILL_TOKENS: usize = 512;
-const DECODE_TOKENS: usize = 64;
 
 /// `isa` is the CPU's, if that is the device.
 pub fn bench(
@@ -23,31 +21,24 @@ pub fn bench(
     terminal: &Terminal,
 ) -> Result<Report> {
     let model = Located::find(&options.file, terminal)?.open()?;
-    let session = Session::load(backend, &model)?;
-    let vocabulary = model.arch.dimensions().vocabulary;
-    let tokens: Vec<u32> = (1..=PREFILL_TOKENS).map(|index| (index * 7919 % vocabulary) as u32).collect();
+    let placed =
+        options.holding.place(backend, &[&model], (options.depth + PREFILL_TOKENS, false), terminal)?;
+    let subject = Subject::new(placed, &model);
+    let (speed, hits) = speed::measure(&subject, options.depth, options.repetitions, terminal)?;
+    let (prefill, decode) = (speed.prefill_tokens_per_second, speed.decode_tokens_per_second);
+    let rates = hits.map(|hits| options.holding.hit_rates(hits));
 
-    // Feeds `count` tokens to a new sequence, `step` at a time.
-    let seconds = |count: usize, step: usize| {
-        let (mut sequence, started) = (session.sequence(count)?, Instant::now());
-        for tokens in tokens[..count].chunks(step) {
-            backend.download(&session.feed(&mut sequence, tokens)?)?;
-        }
-        terminal.advance(1);
-        Ok(started.elapsed().as_secs_f64())
-    };
-    let rate = |count, step| -> Result<f64> {
-        seconds(step, step)?;
-        let total: f64 = (0..options.repetitions).map(|_| seconds(count, step)).sum::<Result<f64>>()?;
-        Ok((count * options.repetitions) as f64 / total)
-    };
-    terminal.begin("measuring speed", 2 * (options.repetitions as u64 + 1));
-    let (prefill, decode) = (rate(PREFILL_TOKENS, PREFILL_TOKENS)?, rate(DECODE_TOKENS, 1)?);
-
-    let (threads, memory) = (rayon::current_num_threads(), peak_memory());
+    // The largest resident set, mapped weights included.
+    let (threads, memory) = (rayon::current_num_threads(), process_bytes("VmHWM"));
+    let after = if options.depth > 0 { format!(", after {}", options.depth) } else { String::new() };
     let mut text = format!("{}\n", options.file.display());
-    text += &line("prefill", format!("{prefill:.1} tokens/s over {PREFILL_TOKENS}"));
-    text += &line("decode", format!("{decode:.1} tokens/s over {DECODE_TOKENS}"));
+    for ((label, rate, tokens), rates) in
+        [("prefill", prefill, PREFILL_TOKENS), ("decode", decode, DECODE_TOKENS)].into_iter().zip(rates)
+    {
+        text += &line(label, format!("{rate:.1} tokens/s over {tokens}{after}"));
+        text.extend(rates.map(|rates| line("  experts", rates.text())));
+    }
+    text += &line("cache", kv_text(subject.kv()));
     text.extend(memory.map(|bytes| line("peak memory", size(bytes))));
     let kernels = isa.map(|isa| format!(" ({isa}), {threads} threads")).unwrap_or_default();
     text +=
@@ -55,6 +46,9 @@ pub fn bench(
     let json = json!({
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
+        "prefill_experts": rates[0].map(HitRates::json),
+        "decode_experts": rates[1].map(HitRates::json),
+        "kv": kv_json(subject.kv()),
         "peak_memory_bytes": memory,
         "device": backend.name(),
         "isa": isa.map(|isa| isa.to_string()),
@@ -62,12 +56,4 @@ pub fn bench(
         "activations": backend.activations().to_string(),
     });
     Ok(Report::passing(text, json))
-}
-
-/// The largest resident set, mapped weights included. Only Linux reports it.
-fn peak_memory() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
-    Some(kilobytes.parse::<u64>().ok()? * 1024)
 }

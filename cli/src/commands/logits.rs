@@ -10,7 +10,8 @@ use denforge_runtime::{Session, sweep};
 use serde_json::json;
 
 use crate::arguments::Logits;
-use crate::report::Report;
+use crate::holding::{HitRates, kv_json};
+use crate::report::{Report, line};
 use crate::terminal::Terminal;
 
 fn read_tokens(path: &Path) -> Result<Vec<u32>> {
@@ -41,6 +42,8 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
     let inputs: Vec<&Path> =
         siblings.iter().chain([&model.path, &options.tokens]).map(|path| path.as_path()).collect();
     check_destination(&options.output, &inputs, true)?;
+    let needs = (options.ctx.min(tokens.len()), options.draft_head);
+    let backend = &options.holding.place(backend, &[&model], needs, terminal)?;
     model.check_values()?;
 
     let vocabulary = model.arch.dimensions().vocabulary;
@@ -63,9 +66,18 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
         sweep::all_logits(backend, &model, &windows, options.draft_head, terminal, write)?;
     }
     pending.keep_as(&options.output)?;
-    let text = format!("{}: {rows} rows of {vocabulary} logits\n", options.output.display());
-    Ok(Report::passing(
-        text,
-        json!({ "tokens": rows, "vocabulary": vocabulary, "device": backend.name(), "activations": backend.activations().to_string() }),
-    ))
+    let (usage, mut text) =
+        (backend.usage()?, format!("{}: {rows} rows of {vocabulary} logits\n", options.output.display()));
+    let rates = options.holding.hit_rates(usage.experts);
+    text.extend(rates.map(|rates| line("experts", rates.text())));
+    let json = json!({
+        "tokens": rows,
+        "vocabulary": vocabulary,
+        "kv": kv_json(backend.placement().kv),
+        "quantized_entries_read": usage.packed_entries_read,
+        "experts": rates.map(HitRates::json),
+        "device": backend.name(),
+        "activations": backend.activations().to_string(),
+    });
+    Ok(Report::passing(text, json))
 }

@@ -1,4 +1,5 @@
 pub mod bench;
+pub mod gate;
 pub mod inspect;
 pub mod logits;
 pub mod run;

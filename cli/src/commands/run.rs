@@ -8,33 +8,25 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Drafter, Generator, Model, Progress, Sampler, Tally};
 use serde_json::json;
 
-use crate::arguments::Run;
+use crate::arguments::{MAX_CONTEXT, Run};
+use crate::holding::{HitRates, kv_json};
 use crate::report::Report;
 use crate::terminal::{self, Terminal};
 
-/// Most answers stop long before a large `-n`, so caches past this are made when they are needed.
-const MAX_PLANNED_TOKENS: usize = 2048;
 const DEFAULT_GUESSES: usize = 4;
-
-/// `--tokenizer` serves a draft model too, if that has none.
-fn draft_model(options: &Run, terminal: &Terminal) -> Result<Option<Model>> {
-    let Some(path) = &options.draft_model else { return Ok(None) };
-    let located = Located::find(path, terminal)?;
-    let model = located.open()?;
-    Ok(Some(if model.has_tokenizer() {
-        model
-    } else {
-        located.open_with(options.tokenizer.as_deref(), terminal)?
-    }))
-}
 
 /// With `stream`, text is printed as it comes.
 pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Terminal) -> Result<Report> {
     let model = Located::find(&options.file, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
-    let other = draft_model(options, terminal)?;
+    let open = |path| Located::find(path, terminal)?.open_beside(options.tokenizer.as_deref(), terminal);
+    let other = options.draft_model.as_deref().map(open).transpose()?;
     terminal.finish();
-    let (tokenizer, context, name) =
+    let (tokenizer, trained, name) =
         (model.tokenizer()?, model.arch.dimensions().context, options.file.display());
+    let context = options.ctx.unwrap_or(trained);
+    if context > trained {
+        terminal.warn(&format!("{context} tokens are past the model's context of {trained}"));
+    }
     let prompt = if options.chat {
         tokenizer.encode_chat(&options.prompt)
     } else {
@@ -43,7 +35,7 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
     .within(&name)?;
     ensure!(
         prompt.len() <= context,
-        "the prompt has {} tokens and {name} takes {context}; shorten it",
+        "the prompt has {} tokens and {name} takes {context}; shorten it, or raise --ctx",
         prompt.len()
     );
     let depth = options.draft.unwrap_or(if other.is_some() { DEFAULT_GUESSES } else { 0 });
@@ -51,14 +43,17 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         depth == 0 || other.is_some() || model.has_draft_head(),
         "{name}: has no draft head; add --draft-model FILE, or leave out --draft"
     );
-    [&model].into_iter().chain(&other).try_for_each(Model::check_values)?;
+    let models: Vec<&Model> = [&model].into_iter().chain(&other).collect();
+    let planned = options
+        .ctx
+        .unwrap_or(prompt.len().saturating_add(options.tokens).min(context).min(MAX_CONTEXT as usize));
+    let backend =
+        &options.holding.place(backend, &models, (planned, depth > 0 && other.is_none()), terminal)?;
+    models.iter().try_for_each(|model| model.check_values())?;
 
-    let planned = options.tokens.min(MAX_PLANNED_TOKENS);
-    let drafter =
-        (depth > 0).then(|| Drafter::load(backend, &model, other.as_ref(), depth, prompt.len() + planned));
+    let drafter = (depth > 0).then(|| Drafter::load(backend, &model, other.as_ref(), depth, planned));
     let sampler = Sampler::new(options.temp as f32, options.top_p as f32, options.seed);
-    let mut generator =
-        Generator::new(backend, &model, drafter.transpose()?, sampler, &prompt, prompt.len() + planned)?;
+    let mut generator = Generator::new(backend, &model, drafter.transpose()?, sampler, &prompt, planned)?;
     let (mut generated, mut bytes, mut printed) =
         (Vec::with_capacity(planned), Vec::with_capacity(8 * planned), 0);
     // The last token is drawn and never fed.
@@ -68,7 +63,7 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
             break "length";
         }
         if generated.len() == most {
-            terminal.warn(&format!("stopped at the model's context of {context} tokens"));
+            terminal.warn(&format!("stopped at the context of {context} tokens"));
             break "context";
         }
         let token = generator.next_token(most - generated.len())?;
@@ -89,12 +84,17 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
     };
     let (seconds, Tally { rounds, drafted, accepted }) = (started.elapsed().as_secs_f64(), generator.tally());
     let draft = json!({ "rounds": rounds, "drafted": drafted, "accepted": accepted, "seconds": seconds });
+    let usage = backend.usage()?;
+    let rates = options.holding.hit_rates(usage.experts);
     let json = json!({
         "text": String::from_utf8_lossy(&bytes),
         "prompt_ids": prompt,
         "generated_ids": generated,
         "stop": stop,
         "draft": (options.draft.is_some() || other.is_some()).then_some(draft),
+        "kv": kv_json(backend.placement().kv),
+        "quantized_entries_read": usage.packed_entries_read,
+        "experts": rates.map(HitRates::json),
         "device": backend.name(),
         "activations": backend.activations().to_string(),
     });
@@ -105,6 +105,10 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         terminal.note(&format!(
             "{accepted} of {drafted} guesses were right ({share:.0}%): {each:.2} tokens for each pass"
         ));
+    }
+    if let Some(rates) = rates.filter(|_| stream) {
+        terminal::print(&std::mem::take(&mut text))?;
+        terminal.note(&format!("experts: {}", rates.text()));
     }
     Ok(Report::passing(text, json))
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::arguments::{Gate, Verify};
 use crate::page::{Page, Subject};
-use crate::report::{Report, figure, measured_on, size};
+use crate::report::{BAR_LENGTH, Report, bar, figure, measured_on, size};
 use crate::terminal::{Terminal, one_line};
 
 impl Gate {
@@ -87,14 +87,17 @@ pub fn verify(backend: &impl Backend, options: &Verify, terminal: &Terminal) -> 
 
 /// The files from the smallest up, each with a bar for its KLD.
 fn comparison(mut files: Vec<(&Path, &Verdict)>) -> String {
-    const BAR: f64 = 24.0;
     files.sort_by_key(|(_, verdict)| verdict.bytes);
     let kld = |verdict: &Verdict| verdict.scores.map(|scores| scores.kld.mean);
-    let largest = files.iter().filter_map(|(_, verdict)| kld(verdict)).fold(f64::MIN_POSITIVE, f64::max);
+    let largest = files.iter().filter_map(|(_, verdict)| kld(verdict)).fold(0.0, f64::max);
     let row = |(path, verdict): &(&Path, &Verdict)| {
-        let bar = "#".repeat((BAR * kld(verdict).unwrap_or(0.0) / largest).clamp(0.0, BAR).ceil() as usize);
+        let bar = bar(kld(verdict).unwrap_or(0.0), largest);
         let (kld, name) = (kld(verdict).map(figure).unwrap_or_default(), one_line(&path.to_string_lossy()));
-        format!("{:>10} {:>6.2} {kld:>10} {bar:<24} {name}\n", size(verdict.bytes), verdict.bits_per_weight)
+        format!(
+            "{:>10} {:>6.2} {kld:>10} {bar:<BAR_LENGTH$} {name}\n",
+            size(verdict.bytes),
+            verdict.bits_per_weight
+        )
     };
     format!("{:>10} {:>6} {:>10}\n", "size", "bits", "mean KLD") + &files.iter().map(row).collect::<String>()
 }

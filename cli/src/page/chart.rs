@@ -34,7 +34,7 @@ fn level(y: f64, value: f64) -> String {
     let label = if (1e-4..1e6).contains(&value) || value == 0.0 {
         format!("{}", (value * 1e6).round() / 1e6)
     } else {
-        format!("{value:.0e}")
+        format!("{value:.1e}").replace(".0e", "e")
     };
     format!("<path d=\"M{LEFT} {y:.1}H{RIGHT}\"/>{}", text(LEFT - 6.0, y + 4.0, "end", &label))
 }

@@ -6,8 +6,8 @@ use denforge_quantize::Coverage;
 use denforge_runtime::gate::Verdict;
 
 use super::chart::{Chart, Shape};
-use super::{Block, Table};
-use crate::report::{draft_agreement, figure, size};
+use super::{Block, table};
+use crate::report::{draft_agreement, figure, percent, size};
 
 const WORST_TENSORS: usize = 10;
 /// The histogram's bins are half a decade wide, from this power of ten up.
@@ -27,17 +27,6 @@ impl Subject<'_> {
     }
 }
 
-fn table<const N: usize>(
-    headers: [(&'static str, bool); N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Table {
-    Table { headers: headers.into(), rows: rows.into_iter().map(Vec::from).collect() }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
 pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
     let mut blocks = if subjects.len() > 1 { comparison(subjects) } else { Vec::new() };
     for subject in subjects {
@@ -45,13 +34,7 @@ pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
         blocks.push(Block::Verdict { passed: verdict.passed(), subject: subject.name() });
         blocks
             .push(Block::Table(table([("Measure", false), ("Value", false)], summary(verdict, measured_on))));
-        if !verdict.passed() {
-            let faults = verdict.faults.iter().map(|fault| [fault.subject.clone(), fault.problem.clone()]);
-            blocks.extend([
-                Block::Heading("Failures".into()),
-                Block::Table(table([("Where", false), ("Problem", false)], faults)),
-            ]);
-        }
+        blocks.extend(Block::failures(&verdict.faults));
         blocks.extend(
             [
                 distribution(verdict),
@@ -66,27 +49,8 @@ pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
     }
     let method = "The text is cut into windows, each starts from an empty state, and its second half is scored against the \
                   source in F32, as llama-perplexity does.";
-    blocks.push(Block::Heading("How to reproduce it".into()));
-    blocks.push(Block::Paragraph(format!(
-        "{method} This report was made by denforge {}:",
-        env!("CARGO_PKG_VERSION")
-    )));
-    blocks.push(Block::Code(command_line()));
+    blocks.extend(Block::reproduction(method));
     blocks
-}
-
-fn command_line() -> String {
-    let quote = |word: std::ffi::OsString| {
-        let word = word.to_string_lossy();
-        let is_plain = !word.is_empty()
-            && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
-        if is_plain { word.into_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
-    };
-    ["denforge".to_owned()]
-        .into_iter()
-        .chain(std::env::args_os().skip(1).map(quote))
-        .collect::<Vec<_>>()
-        .join(" ")
 }
 
 fn comparison(subjects: &[Subject]) -> Vec<Block> {

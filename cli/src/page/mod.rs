@@ -5,16 +5,16 @@ mod content;
 mod html;
 mod markdown;
 
-use std::io::Write;
 use std::path::Path;
 
-use denforge_convert::{PendingFile, check_destination};
-use denforge_formats::{Error, Result, bail};
+use denforge_convert::{check_destination, write_whole};
+use denforge_formats::{Fault, Result, bail};
 
+pub use chart::{Chart, Shape};
 pub use content::Subject;
 
 /// Any text in these may come from a model file, and each renderer keeps it text.
-enum Block {
+pub enum Block {
     Heading(String),
     Verdict {
         passed: bool,
@@ -26,13 +26,56 @@ enum Block {
     Folded(String, Table),
     Code(String),
     /// Markdown leaves charts out, so each has a table beside it.
-    Chart(chart::Chart),
+    Chart(Chart),
 }
 
-struct Table {
+pub struct Table {
     /// Each with whether its column holds numbers.
-    headers: Vec<(&'static str, bool)>,
-    rows: Vec<Vec<String>>,
+    pub headers: Vec<(&'static str, bool)>,
+    pub rows: Vec<Vec<String>>,
+}
+
+pub fn table<const N: usize>(
+    headers: [(&'static str, bool); N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Table {
+    Table { headers: headers.into(), rows: rows.into_iter().map(Vec::from).collect() }
+}
+
+impl Block {
+    pub fn failures(faults: &[Fault]) -> Vec<Self> {
+        if faults.is_empty() {
+            return Vec::new();
+        }
+        let faults = faults.iter().map(|fault| [fault.subject.clone(), fault.problem.clone()]);
+        vec![
+            Self::Heading("Failures".into()),
+            Self::Table(table([("Where", false), ("Problem", false)], faults)),
+        ]
+    }
+
+    pub fn reproduction(method: &str) -> [Self; 3] {
+        let made = format!("{method} This report was made by denforge {}:", env!("CARGO_PKG_VERSION"));
+        [
+            Self::Heading("How to reproduce it".into()),
+            Self::Paragraph(made.trim_start().to_owned()),
+            Self::Code(command_line()),
+        ]
+    }
+}
+
+fn command_line() -> String {
+    let quote = |word: std::ffi::OsString| {
+        let word = word.to_string_lossy();
+        let is_plain = !word.is_empty()
+            && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
+        if is_plain { word.into_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+    };
+    ["denforge".to_owned()]
+        .into_iter()
+        .chain(std::env::args_os().skip(1).map(quote))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 pub struct Page<'a> {
@@ -58,9 +101,10 @@ impl<'a> Page<'a> {
     }
 
     pub fn write(&self, measured_on: &str, subjects: &[Subject]) -> Result<()> {
-        let text = crate::terminal::printable(&(self.render)(&content::blocks(measured_on, subjects)));
-        let pending = PendingFile::beside(self.path, text.len() as u64)?;
-        pending.file().write_all(text.as_bytes()).map_err(|error| Error::writing(self.path, &error))?;
-        pending.keep_as(self.path)
+        self.write_blocks(&content::blocks(measured_on, subjects))
+    }
+
+    pub fn write_blocks(&self, blocks: &[Block]) -> Result<()> {
+        write_whole(self.path, crate::terminal::printable(&(self.render)(blocks)).as_bytes())
     }
 }

@@ -14,7 +14,7 @@ use crate::decode::decode_each;
 use crate::scaled::e4m3;
 pub use codebooks::IQ4_LEVELS;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct GgmlType {
     pub(crate) id: u32,
     pub(crate) name: &'static str,

@@ -1,125 +1,67 @@
 //! Fused causal attention over a paged cache. Scores exist for a few rows and pages at a time.
 
-use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use denforge_formats::Result;
 use rayon::prelude::*;
 
 use super::buffer::{SharedBuffer, Window};
+use super::cache::{scratch_floats, value_stride};
+use super::packing::spread;
+use super::pages::PAGE;
 use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
 use super::tile::{Product, Strided, TILE_ROWS, spans};
-use super::{Buffer, Isa, lanes};
-use crate::{Batch, HeadShape, MAX_GUESSES};
+use super::{Buffer, Isa, KvCache, lanes};
+use crate::{Batch, HeadShape};
 
-/// Positions in a page; a multiple of every panel width.
-const PAGE: usize = 64;
 /// Keys scored before the softmax is brought up to date.
 const SPAN: usize = 8 * PAGE;
 const QUERIES_PER_TASK: usize = 8 * TILE_ROWS;
 
-/// A page has one row for each head: its keys as `[head_dim][PAGE]`, then its values as
-/// `[PAGE][value_stride]`. Both are then the right-hand side of a [`Product`] as they lie.
-#[derive(Clone)]
-pub struct KvCache {
-    shape: HeadShape,
-    window: usize,
-    pages: VecDeque<Buffer>,
-    /// Pages before this one have left the window.
-    first_page: usize,
-}
-
-impl KvCache {
-    pub(super) fn new(shape: HeadShape, window: Option<usize>, planned: usize) -> Self {
-        let window = window.unwrap_or(usize::MAX);
-        let mut cache = Self { shape, window, pages: VecDeque::new(), first_page: 0 };
-        cache.reserve(planned.div_ceil(PAGE).min(cache.window_pages()));
-        cache
-    }
-
-    /// The most pages that one position's window touches, with the room to take guesses back.
-    fn window_pages(&self) -> usize {
-        self.window.saturating_add(MAX_GUESSES).div_ceil(PAGE) + 1
-    }
-
-    fn value_stride(&self) -> usize {
-        self.shape.head_dim.next_multiple_of(PAGE)
-    }
-
-    fn head_floats(&self) -> usize {
-        PAGE * (self.shape.head_dim + self.value_stride())
-    }
-
-    fn reserve(&mut self, pages: usize) {
-        let (rows, columns) = (self.shape.kv_heads, self.head_floats());
-        self.pages.resize_with(pages.max(self.pages.len()), || Buffer::zeros(rows, columns));
-    }
-
-    /// Recycles the pages that no position from `next` on can see, even once guesses are taken back.
-    fn forget(&mut self, next: usize) {
-        let oldest = (next + 1).saturating_sub(MAX_GUESSES).saturating_sub(self.window);
-        let first_page = self.first_page.max(oldest / PAGE);
-        self.pages.rotate_left(first_page - self.first_page);
-        self.pages.truncate(self.window_pages());
-        self.first_page = first_page;
-    }
-
-    /// Stores whole rows of keys and values.
-    fn store(&mut self, new: Range<usize>, keys: &[f32], values: &[f32]) {
-        let (HeadShape { kv_heads, head_dim, .. }, value_stride) = (self.shape, self.value_stride());
-        let (width, head_floats) = (kv_heads * head_dim, self.head_floats());
-        let touched = new.start / PAGE - self.first_page..new.end.div_ceil(PAGE) - self.first_page;
-        self.reserve(touched.end);
-
-        let fill = |(page, buffer): (usize, &mut Buffer)| {
-            let start = (new.start / PAGE + page) * PAGE;
-            for (head, stored) in buffer.chunks_exact_mut(head_floats).enumerate() {
-                let (stored_keys, stored_values) = stored.split_at_mut(PAGE * head_dim);
-                for position in start.max(new.start)..(start + PAGE).min(new.end) {
-                    let (from, slot) = ((position - new.start) * width + head * head_dim, position % PAGE);
-                    for (column, &key) in stored_keys.as_chunks_mut::<PAGE>().0.iter_mut().zip(&keys[from..])
-                    {
-                        column[slot] = key;
-                    }
-                    stored_values[slot * value_stride..][..head_dim]
-                        .copy_from_slice(&values[from..][..head_dim]);
-                }
-            }
-        };
-        self.pages.make_contiguous()[touched].par_iter_mut().enumerate().for_each(fill);
-    }
-
-    fn keys_and_values(&self, page: usize, head: usize) -> (&[f32], &[f32]) {
-        self.pages[page - self.first_page].row(head).split_at(PAGE * self.shape.head_dim)
-    }
-}
-
+/// Adds the packed entries that it reads to `reads`. The caches have one format.
 pub fn attend(
-    isa: Isa,
-    [q, k, v]: [&Buffer; 3],
+    (isa, reads): (Isa, &AtomicU64),
+    qkv: [&Buffer; 3],
     scale: f32,
     batch: &Batch,
     caches: &mut [&mut KvCache],
-) -> Buffer {
+) -> Result<Buffer> {
+    let record = caches.first().and_then(|cache| cache.record());
+    let spread_qkv = record.map(|record| {
+        qkv.map(|x| {
+            let mut x = x.clone();
+            spread(isa, &mut x, &record);
+            x
+        })
+    });
+    let [q, k, v] = spread_qkv.as_ref().map_or(qkv, |qkv| qkv.each_ref());
     assert!(batch.positions.len() == q.rows() && k.len() == v.len());
-    let mut result = Buffer::new(q.rows(), q.columns());
+    let (mut result, failure) = (Buffer::new(q.rows(), q.columns()), OnceLock::new());
     let out = &result.share();
     for_each_run(batch, caches, |run, cache| {
         let HeadShape { heads, kv_heads, head_dim } = cache.shape;
         assert!(q.columns() == heads * head_dim && k.columns() == kv_heads * head_dim);
         let floats = run.rows.start * k.columns()..run.rows.end * k.columns();
-        cache.store(run.positions.clone(), &k[floats.clone()], &v[floats]);
+        if let Err(error) = cache.store(isa, run.positions.clone(), [&k[floats.clone()], &v[floats]]) {
+            return drop(failure.set(error));
+        }
         let tokens_per_task = (QUERIES_PER_TASK / (heads / kv_heads)).max(1);
         let cuts = run.rows.len().div_ceil(tokens_per_task);
         (0..kv_heads * cuts).into_par_iter().with_max_len(4).for_each(|task| {
             let start = run.rows.start + task % cuts * tokens_per_task;
             let (rows, first_position) =
                 (start..run.rows.end.min(start + tokens_per_task), run.position_of(start));
-            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, scale, out });
+            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, scale, out, reads });
         });
         cache.forget(run.positions.end);
     });
-    result
+    if let Some(record) = record {
+        spread(isa, &mut result, &record);
+    }
+    failure.into_inner().map_or(Ok(result), Err)
 }
 
 /// Some tokens of one sequence against one key-value head, for every query head that shares it.
@@ -131,18 +73,16 @@ struct Task<'a> {
     first_position: usize,
     scale: f32,
     out: &'a SharedBuffer<'a>,
+    reads: &'a AtomicU64,
 }
 
 impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (HeadShape { heads, kv_heads, head_dim }, value_stride) =
-            (self.cache.shape, self.cache.value_stride());
-        let group = heads / kv_heads;
+        let HeadShape { heads, kv_heads, head_dim } = self.cache.shape;
+        let (group, value_stride) = (heads / kv_heads, value_stride(head_dim));
         let (count, columns) =
             (self.rows.len() * group, self.kv_head * group * head_dim..(self.kv_head + 1) * group * head_dim);
-        let visible_to = |query: usize| self.first_position + query / group + 1;
-        let hidden_from = |query: usize| visible_to(query).saturating_sub(self.cache.window);
         // One more line than a power of two, so that the rows fall into different cache sets.
         let score_stride = SPAN + lanes::LANES;
 
@@ -151,6 +91,8 @@ impl Kernel for Task<'_> {
         let (sums, rest) = rest.split_at_mut(count * value_stride);
         let (queries, rest) = rest.split_at_mut(count * head_dim);
         let (peaks, masses) = rest.split_at_mut(count);
+        let mut unpacked = self.cache.record().map(|_| Buffer::new(1, scratch_floats(head_dim)));
+        let (unpacked, mut reads) = (unpacked.as_deref_mut().unwrap_or_default(), 0);
         sums.fill(0.0);
         masses.fill(0.0);
         peaks.fill(f32::MIN);
@@ -160,57 +102,69 @@ impl Kernel for Task<'_> {
             }
         }
 
-        // Spans start at fixed positions, so that sums do not depend on how queries are grouped.
-        for span in spans(hidden_from(0) / SPAN * SPAN..visible_to(count - 1), SPAN) {
-            let span = span.start.max(hidden_from(0) / PAGE * PAGE)..span.end;
-            for page in spans(span.clone(), PAGE) {
-                let keys = self.cache.keys_and_values(page.start / PAGE, self.kv_head).0;
-                for tile in spans(0..count, TILE_ROWS) {
-                    for column in (0..visible_to(tile.end - 1).min(page.end).saturating_sub(page.start))
-                        .step_by(S::PANEL)
-                    {
-                        let left = Strided { values: &queries[tile.start * head_dim..], stride: head_dim };
-                        let right = Strided { values: &keys[column..], stride: PAGE };
-                        let product = Product { left, right, depth: head_dim, accumulate: false };
-                        product.write(
-                            simd,
-                            &mut Window::of(scores, score_stride),
-                            tile.clone(),
-                            page.start - span.start + column,
-                        );
+        for tier in &self.cache.tiers {
+            let seen_by = |query: usize| tier.band.seen_from(self.first_position + query / group);
+            // Queries whose window has left a tier see none of it, and say nothing of where it ends.
+            let seen = (0..count).step_by(group).map(seen_by).filter(|seen| !seen.is_empty());
+            let Some(all) = seen.reduce(|first, last| first.start..last.end) else { continue };
+            let depth = |tile: &Range<usize>, page: &Range<usize>| {
+                seen_by(tile.end - 1).end.min(page.end).saturating_sub(page.start)
+            };
+            // Spans start at fixed positions, so that sums do not depend on how queries are grouped.
+            for span in spans(all.start / SPAN * SPAN..all.end, SPAN) {
+                let span = span.start.max(all.start / PAGE * PAGE)..span.end;
+                for page in spans(span.clone(), PAGE) {
+                    let keys = tier.keys(simd, page.start / PAGE, self.kv_head, unpacked);
+                    for tile in spans(0..count, TILE_ROWS) {
+                        for column in (0..depth(&tile, &page)).step_by(S::PANEL) {
+                            let left =
+                                Strided { values: &queries[tile.start * head_dim..], stride: head_dim };
+                            let right = Strided { values: &keys[column..], stride: PAGE };
+                            let product = Product { left, right, depth: head_dim, accumulate: false };
+                            product.write(
+                                simd,
+                                &mut Window::of(scores, score_stride),
+                                tile.clone(),
+                                page.start - span.start + column,
+                            );
+                        }
+                    }
+                }
+                for (query, (row, sum)) in
+                    scores.chunks_exact_mut(score_stride).zip(sums.chunks_exact_mut(value_stride)).enumerate()
+                {
+                    let within = |position: usize| position.min(span.end).saturating_sub(span.start);
+                    let visible = within(seen_by(query).start)..within(seen_by(query).end);
+                    reads += if tier.record.is_some() { visible.len() } else { 0 };
+                    let shrink = soften(
+                        &mut row[..span.len().next_multiple_of(PAGE)],
+                        visible,
+                        &mut peaks[query],
+                        &mut masses[query],
+                    );
+                    for value in sum {
+                        *value *= shrink;
+                    }
+                }
+                for page in spans(span.clone(), PAGE) {
+                    let values = tier.values(simd, page.start / PAGE, self.kv_head, unpacked);
+                    for tile in spans(0..count, TILE_ROWS) {
+                        let depth = depth(&tile, &page);
+                        for column in (0..if depth == 0 { 0 } else { head_dim }).step_by(S::PANEL) {
+                            let left = Strided {
+                                values: &scores[tile.start * score_stride + page.start - span.start..],
+                                stride: score_stride,
+                            };
+                            let right = Strided { values: &values[column..], stride: value_stride };
+                            let product = Product { left, right, depth, accumulate: true };
+                            product.write(simd, &mut Window::of(sums, value_stride), tile.clone(), column);
+                        }
                     }
                 }
             }
-            for (query, (row, sum)) in
-                scores.chunks_exact_mut(score_stride).zip(sums.chunks_exact_mut(value_stride)).enumerate()
-            {
-                let within = |position: usize| position.min(span.end).saturating_sub(span.start);
-                let visible = within(hidden_from(query))..within(visible_to(query));
-                let shrink = soften(
-                    &mut row[..span.len().next_multiple_of(PAGE)],
-                    visible,
-                    &mut peaks[query],
-                    &mut masses[query],
-                );
-                for value in sum {
-                    *value *= shrink;
-                }
-            }
-            for page in spans(span.clone(), PAGE) {
-                let values = self.cache.keys_and_values(page.start / PAGE, self.kv_head).1;
-                for tile in spans(0..count, TILE_ROWS) {
-                    let depth = visible_to(tile.end - 1).min(page.end).saturating_sub(page.start);
-                    for column in (0..if depth == 0 { 0 } else { head_dim }).step_by(S::PANEL) {
-                        let left = Strided {
-                            values: &scores[tile.start * score_stride + page.start - span.start..],
-                            stride: score_stride,
-                        };
-                        let right = Strided { values: &values[column..], stride: value_stride };
-                        let product = Product { left, right, depth, accumulate: true };
-                        product.write(simd, &mut Window::of(sums, value_stride), tile.clone(), column);
-                    }
-                }
-            }
+        }
+        if reads > 0 {
+            self.reads.fetch_add(2 * (reads / group) as u64, Ordering::Relaxed);
         }
 
         // SAFETY: `attend` makes one task for each pair of a run of rows and a key-value head.

@@ -5,14 +5,19 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use bytemuck::{cast_slice, cast_slice_mut};
+use denforge_formats::Result;
+use memmap2::MmapMut;
 use rayon::prelude::*;
 
-use super::Isa;
+use super::{Isa, reservation};
 
 const LINE_FLOATS: usize = 16;
 const MAX_IDLE_FLOATS: usize = 64 << 20;
 /// Below this many values, waking another thread costs more than it saves.
 const FLOATS_PER_TASK: usize = 16 << 10;
+/// A smaller plan is not worth a reservation.
+const MIN_RESERVED_FLOATS: usize = 64 << 10;
 
 struct Pool {
     idle: BTreeMap<usize, Vec<Vec<f32>>>,
@@ -24,11 +29,19 @@ fn pool() -> MutexGuard<'static, Pool> {
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+enum Storage {
+    /// With where the rows start.
+    Pooled(Vec<f32>, usize),
+    /// What lies past the rows has never been written.
+    Reserved(MmapMut),
+}
+
 pub struct Buffer {
-    storage: Vec<f32>,
-    start: usize,
+    storage: Storage,
     rows: usize,
     columns: usize,
+    /// The rows that it is expected to grow to.
+    planned: usize,
 }
 
 impl Buffer {
@@ -45,7 +58,49 @@ impl Buffer {
         };
         let storage = recycled.unwrap_or_else(|| vec![0.0; capacity]);
         let start = storage.as_ptr().align_offset(4 * LINE_FLOATS) % LINE_FLOATS;
-        Self { storage, start, rows, columns }
+        Self { storage: Storage::Pooled(storage, start), rows, columns, planned: rows }
+    }
+
+    pub(crate) fn reserved(planned: usize, columns: usize) -> Self {
+        Self { storage: Storage::Pooled(Vec::new(), 0), rows: 0, columns, planned }
+    }
+
+    /// Lengthens it to `rows` with zeros, unless it has that many.
+    pub(crate) fn grow(&mut self, rows: usize) -> Result<()> {
+        let (columns, before) = (self.columns, self.len());
+        if rows <= self.rows {
+            return Ok(());
+        }
+        let room = match &self.storage {
+            Storage::Pooled(values, start) => values.len() - start,
+            Storage::Reserved(bytes) => bytes.len() / size_of::<f32>(),
+        };
+        if room < rows * columns {
+            let planned = if rows <= self.planned { self.planned } else { 2 * rows };
+            let floats = planned.saturating_mul(columns);
+            // Recycled memory is quicker for a plan that is used at once, as a window of the gate is.
+            let mut longer = if 2 * rows > planned || floats < MIN_RESERVED_FLOATS {
+                Self::new(planned, columns)
+            } else {
+                let storage =
+                    Storage::Reserved(reservation::reserve(floats.saturating_mul(size_of::<f32>()))?);
+                Self { storage, rows: planned, columns, planned }
+            };
+            longer[..before].copy_from_slice(self);
+            *self = longer;
+        }
+        self.rows = rows;
+        if let Storage::Pooled(..) = self.storage {
+            self[before..].fill(0.0);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn resident_bytes(&self) -> usize {
+        match &self.storage {
+            Storage::Pooled(values, _) => size_of_val(&**values),
+            Storage::Reserved(bytes) => reservation::resident_bytes(bytes).unwrap_or(size_of_val(&**self)),
+        }
     }
 
     pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
@@ -104,6 +159,7 @@ impl Clone for Buffer {
     fn clone(&self) -> Self {
         let mut copy = Self::new(self.rows, self.columns);
         copy.copy_from_slice(self);
+        copy.planned = self.planned;
         copy
     }
 }
@@ -113,28 +169,37 @@ impl Deref for Buffer {
 
     #[inline(always)]
     fn deref(&self) -> &[f32] {
-        &self.storage[self.start..][..self.rows * self.columns]
+        let all = match &self.storage {
+            Storage::Pooled(values, start) => &values[*start..],
+            Storage::Reserved(bytes) => cast_slice(bytes),
+        };
+        &all[..self.rows * self.columns]
     }
 }
 
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.storage[self.start..][..self.rows * self.columns]
+        let all = match &mut self.storage {
+            Storage::Pooled(values, start) => &mut values[*start..],
+            Storage::Reserved(bytes) => cast_slice_mut(bytes),
+        };
+        &mut all[..self.rows * self.columns]
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let (mut pool, length) = (pool(), self.storage.len());
+        let Storage::Pooled(values, _) = &mut self.storage else { return };
+        let (mut pool, length) = (pool(), values.len());
         if pool.idle_floats + length > MAX_IDLE_FLOATS {
             // The sizes in use have moved on, so start afresh.
             pool.idle.clear();
             pool.idle_floats = 0;
         }
-        if length <= MAX_IDLE_FLOATS {
+        if (1..=MAX_IDLE_FLOATS).contains(&length) {
             pool.idle_floats += length;
-            pool.idle.entry(length).or_default().push(std::mem::take(&mut self.storage));
+            pool.idle.entry(length).or_default().push(std::mem::take(values));
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod attention;
 mod buffer;
+mod cache;
 mod compressor;
 mod delta;
 mod divergence;
@@ -11,6 +12,9 @@ mod heads;
 pub mod indexer;
 pub mod lanes;
 mod matmul;
+mod packing;
+mod pages;
+mod reservation;
 mod rope;
 mod routing;
 mod rowwise;
@@ -24,27 +28,38 @@ mod tile;
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use denforge_formats::{Result, Tensor, ensure};
 
 use crate::{
     Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
-    HyperConnection, Indexer, Norm, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
+    HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
+    Usage,
 };
-pub use attention::KvCache;
 pub use buffer::Buffer;
+pub use cache::KvCache;
+pub use reservation::process_bytes;
 pub use simd::Isa;
 
 #[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
     activations: Activations,
+    placement: Placement,
     rotations: Arc<rope::Tables>,
+    packed_entries_read: Arc<AtomicU64>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, activations: Activations) -> Self {
-        Self { isa, activations, rotations: Arc::default() }
+        Self {
+            isa,
+            activations,
+            placement: Placement::default(),
+            rotations: Arc::default(),
+            packed_entries_read: Arc::default(),
+        }
     }
 }
 
@@ -65,6 +80,19 @@ impl Backend for Cpu {
 
     fn with_activations(&self, activations: Activations) -> Self {
         Self { activations, ..self.clone() }
+    }
+
+    fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    fn with_placement(&self, placement: Placement) -> Self {
+        Self { placement, ..self.clone() }
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        let packed_entries_read = self.packed_entries_read.load(Ordering::Relaxed);
+        Ok(Usage { bytes: process_bytes("VmRSS"), packed_entries_read, ..Usage::default() })
     }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Buffer> {
@@ -89,10 +117,12 @@ impl Backend for Cpu {
         (x.rows(), x.columns())
     }
 
+    fn reserved(&self, planned: usize, columns: usize) -> Result<Buffer> {
+        Ok(Buffer::reserved(planned, columns))
+    }
+
     fn grow(&self, x: &mut Buffer, rows: usize) -> Result<()> {
-        let old = std::mem::replace(x, Buffer::zeros(rows, x.columns()));
-        x[..old.len()].copy_from_slice(&old);
-        Ok(())
+        x.grow(rows)
     }
 
     fn select_rows(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
@@ -121,11 +151,19 @@ impl Backend for Cpu {
     }
 
     fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<KvCache> {
-        Ok(KvCache::new(shape, window, planned))
+        Ok(KvCache::new(shape, window, self.placement.kv, planned))
     }
 
     fn copy_kv_cache(&self, cache: &KvCache) -> Result<KvCache> {
         Ok(cache.clone())
+    }
+
+    fn resident_bytes(&self, x: &Buffer) -> usize {
+        x.resident_bytes()
+    }
+
+    fn resident_cache_bytes(&self, cache: &KvCache) -> usize {
+        cache.resident_bytes()
     }
 
     fn embed(&self, table: &Tensor, batch: &Batch, copies: usize) -> Result<Buffer> {
@@ -205,7 +243,7 @@ impl Backend for Cpu {
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        Ok(attention::attend(self.isa, qkv, scale, batch, caches))
+        attention::attend((self.isa, &self.packed_entries_read), qkv, scale, batch, caches)
     }
 
     fn route(

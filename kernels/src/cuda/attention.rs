@@ -2,25 +2,18 @@
 
 use denforge_formats::Result;
 
-use super::launch::Fields;
+use super::cache::{KvCache, Packed};
+use super::launch::{Argument, Fields};
 use super::sequences::Sequences;
 use super::{Buffer, Cuda};
-use crate::{Backend, Batch, HeadShape, MAX_GUESSES, SharedAttention, SharedCache, padded};
+use crate::{Batch, HeadShape, SharedAttention, SharedCache, padded};
 
 const MAX_HEAD_DIM: usize = 512;
 /// Up to this many queries share a tile of keys in the kernels for few.
 const FEW_QUERIES: usize = 16;
 const MAX_SHARES: usize = 256;
-const NO_WINDOW: usize = i32::MAX as usize;
 
-pub struct KvCache {
-    shape: HeadShape,
-    window: usize,
-    /// A row is a position's keys and then its values. It wraps only once it holds the window and the guesses.
-    ring: Buffer,
-}
-
-/// What `Attention` in attention.cu says of the keys.
+/// What `Attention` in attention.cuh says of the keys.
 struct Keys<'a> {
     shape: HeadShape,
     fresh: [&'a Buffer; 2],
@@ -30,29 +23,13 @@ struct Keys<'a> {
     ratio: usize,
     sinks: Option<&'a Buffer>,
     selected: Option<&'a Buffer>,
+    /// For a packed cache, one more argument for each group of sequences.
+    packed: &'a [&'a dyn Argument],
     /// The most that a sequence's memory can hold. Grids follow from this, never from positions.
     remembered: usize,
 }
 
 impl Cuda {
-    pub(super) fn new_cache(
-        &self,
-        shape: HeadShape,
-        window: Option<usize>,
-        planned: usize,
-    ) -> Result<KvCache> {
-        let window = window.unwrap_or(NO_WINDOW).min(NO_WINDOW);
-        Ok(KvCache {
-            shape,
-            window,
-            ring: self.zeroed(planned.clamp(1, window + MAX_GUESSES), 2 * shape.kv_heads * shape.head_dim)?,
-        })
-    }
-
-    pub(super) fn copy_cache(&self, cache: &KvCache) -> Result<KvCache> {
-        Ok(KvCache { ring: self.copy(&cache.ring)?, ..*cache })
-    }
-
     pub(super) fn attend_own(
         &self,
         [q, k, v]: [&Buffer; 3],
@@ -60,34 +37,78 @@ impl Cuda {
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        for (run, KvCache { window, ring, .. }) in
-            batch.runs().zip(caches.iter_mut().map(|cache| &mut **cache))
-        {
-            let most = *window + MAX_GUESSES;
-            if ring.rows < run.positions.end.min(most) {
-                self.grow(ring, run.positions.end.max(ring.rows + ring.rows / 2).min(most))?;
-            }
-            if ring.rows < most {
-                self.replayable_before(ring.rows);
-            }
-        }
-        let Some(&&mut KvCache { shape, window, .. }) = caches.first() else {
+        batch
+            .runs()
+            .zip(caches.iter_mut())
+            .try_for_each(|(run, cache)| self.make_room(cache, run.positions.end))?;
+        let Some(KvCache { shape, window, packed, .. }) = caches.first().map(|cache| &**cache) else {
             return self.buffer(0, q.columns);
         };
-        let groups = self.sequences(batch, caches.iter().map(|cache| [Some(&cache.ring), None]))?;
-        let keys = Keys {
-            shape,
-            fresh: [k, v],
-            ring_columns: 2 * k.columns,
-            value_column: k.columns,
-            window,
-            ratio: 0,
-            sinks: None,
-            selected: None,
-            remembered: caches.iter().map(|cache| cache.ring.rows).max().unwrap_or(0),
+        let (shape, window) = (*shape, *window);
+        let memories =
+            caches.iter().map(|cache| [Some(&cache.ring), cache.packed.as_ref().map(|packed| &packed.sink)]);
+        let groups = self.sequences(batch, memories)?;
+        let rows = |cache: &&mut KvCache| {
+            cache.ring.rows + cache.packed.as_ref().map_or(0, |packed| packed.sink.rows + packed.records.rows)
         };
-        let out = self.attend(q, &keys, scale, &groups)?;
-        self.remember([k.address, v.address], [k.columns, k.columns, 2 * k.columns], &groups).map(|()| out)
+        let attend = |[q, k, v]: [&Buffer; 3], packed: &[&dyn Argument]| {
+            let keys = Keys {
+                shape,
+                fresh: [k, v],
+                ring_columns: 2 * k.columns,
+                value_column: k.columns,
+                window,
+                ratio: 0,
+                sinks: None,
+                selected: None,
+                packed,
+                remembered: caches.iter().map(rows).max().unwrap_or(0),
+            };
+            let out = self.attend(q, &keys, scale, &groups)?;
+            self.remember([k.address, v.address], [k.columns, k.columns, 2 * k.columns], &groups)
+                .map(|()| out)
+        };
+        let Some(packed @ Packed { format, record, .. }) = packed else { return attend([q, k, v], &[]) };
+
+        let (spread, records) = self.spread_and_pack([q, k, v], shape, packed, &groups)?;
+        let memories = caches.iter().map(|cache| [cache.packed.as_ref().map(|packed| &packed.records), None]);
+        let (rings, reads) = (self.sequences(batch, memories)?, &self.device.packed_entries_read);
+        // `Packed` in attention.cuh, for each group.
+        let fields: Vec<[&dyn Argument; 6]> = rings
+            .iter()
+            .map(|ring| [&records as &dyn Argument, reads, &format.tail, &format.sink, record, ring])
+            .collect();
+        let structures: Vec<Fields> = fields.iter().map(|fields| Fields(fields)).collect();
+        let out = attend(
+            spread.each_ref(),
+            &structures.iter().map(|fields| fields as &dyn Argument).collect::<Vec<_>>(),
+        )?;
+        self.remember([records.address, 0], [records.columns; 3], &rings)?;
+        let (kernel, grid) = (self.kernel("spread")?, [out.rows * shape.heads, 1, 1]);
+        self.launch_warps(&kernel, grid, record.width / 32, &[&out, &shape.head_dim, record]).map(|()| out)
+    }
+
+    /// Returns the spread queries, keys and values, and the batch's records. Fills the sinks too.
+    fn spread_and_pack(
+        &self,
+        qkv: [&Buffer; 3],
+        HeadShape { heads, kv_heads, head_dim }: HeadShape,
+        Packed { format, record, .. }: &Packed,
+        groups: &[Sequences],
+    ) -> Result<([Buffer; 3], Buffer)> {
+        self.check_limit("a head size", head_dim, MAX_HEAD_DIM)?;
+        let spread = super::all(qkv.map(|x| self.buffer(x.rows, x.columns)))?;
+        let (records, kernel) =
+            (self.buffer(qkv[0].rows, kv_heads * record.words)?, self.kernel("spread_and_pack")?);
+        let (sizes, sign) =
+            ([heads, kv_heads, head_dim, format.sink], if format.damaged { -1.0_f32 } else { 1.0 });
+        let addresses = [qkv, spread.each_ref()].map(|buffers| buffers.map(|buffer| buffer.address));
+        let packing = Fields(&[&addresses, &records, &sizes, &sign]);
+        for group in groups {
+            let grid = [group.rows, heads + 2 * kv_heads, group.count];
+            self.launch_warps(&kernel, grid, record.width / 32, &[&packing, record, group])?;
+        }
+        Ok((spread, records))
     }
 
     pub(super) fn attend_shared(
@@ -113,6 +134,7 @@ impl Cuda {
             ratio: attention.ratio,
             sinks: Some(&attention.sinks),
             selected,
+            packed: &[],
             remembered: attention.window + selected.map_or(entries, |selected| selected.columns),
         };
         let out = self.attend(q, &keys, attention.scale, &groups)?;
@@ -126,12 +148,9 @@ impl Cuda {
         let (group, rows) = (heads / kv_heads, groups.iter().map(|group| group.rows).max().unwrap_or(0));
         // Tokens with selections of their own cannot share keys.
         let together = if keys.selected.is_some() { 1 } else { rows };
-        let kernel = self.kernel(match (rows == 1 || together * group <= FEW_QUERIES, head_dim <= 128) {
-            (true, true) => "attend_few_128",
-            (true, false) => "attend_few_512",
-            (false, true) => "attend_many_128",
-            (false, false) => "attend_many_512",
-        })?;
+        let stem = if keys.packed.is_empty() { "attend" } else { "attend_packed" };
+        let queries = if rows == 1 || together * group <= FEW_QUERIES { "few" } else { "many" };
+        let kernel = self.kernel(&[stem, queries, if head_dim <= 128 { "128" } else { "512" }].join("_"))?;
         let block_heads = group.min(kernel.tokens);
         let block_tokens = (kernel.tokens / block_heads).min(together).max(1);
         let tasks = |rows: usize| rows.div_ceil(block_tokens) * group.div_ceil(block_heads) * kv_heads;
@@ -157,8 +176,12 @@ impl Cuda {
             &block_tokens,
             &scale,
         ]);
-        for group in groups {
-            self.launch(&kernel, [tasks(group.rows), shares, group.count], &[&attention, group])?;
+        for (index, group) in groups.iter().enumerate() {
+            let arguments: Vec<&dyn Argument> = [&attention as &dyn Argument, group]
+                .into_iter()
+                .chain(keys.packed.get(index).copied())
+                .collect();
+            self.launch(&kernel, [tasks(group.rows), shares, group.count], &arguments)?;
         }
         if shares > 1 {
             self.for_each("merge_attention", q.rows * heads, &[&attention, &shares])?;

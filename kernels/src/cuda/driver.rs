@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use denforge_formats::{Error, Result};
@@ -53,6 +54,8 @@ pub struct Card {
     pub name: String,
     pub capability: (i32, i32),
     pub multiprocessors: usize,
+    /// All the memory that denforge has on it.
+    pub held_bytes: AtomicUsize,
     context: Handle<sys::CUctx_st>,
 }
 
@@ -92,7 +95,22 @@ impl Card {
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: as above.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) }, "opening the card")?;
-        Ok(Self { index, name, capability, multiprocessors, context: Handle(context) })
+        Ok(Self {
+            index,
+            name,
+            capability,
+            multiprocessors,
+            held_bytes: AtomicUsize::new(0),
+            context: Handle(context),
+        })
+    }
+
+    /// Its free bytes, and all of them.
+    pub fn memory(&self) -> Result<[usize; 2]> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        self.call("measuring memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok([free, total])
     }
 
     /// Makes a driver call on this card, from whichever thread this is.

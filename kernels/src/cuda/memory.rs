@@ -1,7 +1,7 @@
 //! Device memory. Buffers are recycled in the order of the one stream that computes, with no waiting.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUresult};
@@ -9,6 +9,7 @@ use denforge_formats::{Error, Result};
 
 use super::driver::Card;
 use super::lock;
+use super::reservation::Reservation;
 
 /// Memory from the driver. Freeing it waits for the card's queued work.
 pub struct Allocation {
@@ -19,6 +20,7 @@ pub struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        self.card.held_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
         // SAFETY: this is the only owner, and no queued work outlives the wait.
         let _ = self.card.call("freeing memory", || unsafe {
             sys::cuCtxSynchronize();
@@ -42,11 +44,18 @@ pub struct Pool {
     card: Arc<Card>,
     lists: Mutex<Lists>,
     exhausted: AtomicBool,
+    /// The most bytes to hold.
+    pub budget: AtomicUsize,
 }
 
 impl Pool {
     pub fn new(card: &Arc<Card>) -> Self {
-        Self { card: card.clone(), lists: Mutex::default(), exhausted: AtomicBool::new(false) }
+        Self {
+            card: card.clone(),
+            lists: Mutex::default(),
+            exhausted: AtomicBool::new(false),
+            budget: AtomicUsize::new(usize::MAX),
+        }
     }
 
     /// Whether the last allocation failed for lack of memory.
@@ -55,28 +64,39 @@ impl Pool {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let (mut address, mut result) = (0, CUresult::CUDA_SUCCESS);
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        self.acquire(bytes, || unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
+        Ok(Allocation { card: self.card.clone(), address, bytes })
+    }
+
+    /// Has `take` ask the driver for `bytes`, within the budget. They count as held from then on.
+    pub fn acquire(&self, bytes: usize, mut take: impl FnMut() -> CUresult) -> Result<()> {
+        let (held, mut result) = (&self.card.held_bytes, CUresult::CUDA_SUCCESS);
+        let allowed = || self.budget.load(Ordering::Relaxed).saturating_sub(held.load(Ordering::Relaxed));
         let mut attempt = || {
             self.card.call("allocating memory", || {
-                // SAFETY: the pointer is to a local.
-                result = unsafe { sys::cuMemAlloc_v2(&mut address, bytes) };
+                result = if bytes <= allowed() { take() } else { CUresult::CUDA_ERROR_OUT_OF_MEMORY };
                 result
             })
         };
         let outcome = attempt().or_else(|error| if self.release_idle() { attempt() } else { Err(error) });
         self.exhausted.store(result == CUresult::CUDA_ERROR_OUT_OF_MEMORY, Ordering::Relaxed);
         if self.is_exhausted() {
-            let (mut free, mut total) = (0, 0);
-            // SAFETY: the pointers are to locals.
-            self.card.call("allocating memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+            let [free, total] = self.card.memory()?;
+            let (free, total, remedy) = if allowed() < free {
+                (allowed(), self.budget.load(Ordering::Relaxed), "raise --vram")
+            } else {
+                (free, total, "close other programs that use it, offload experts with --vram")
+            };
             let [wanted, free, total] = [bytes, free, total].map(|bytes| bytes as f64 / f64::from(1 << 20));
             return Err(Error::environment(format!(
                 "{} has too little memory: {wanted:.1} MiB more is needed, and {free:.1} of {total:.1} MiB is free; \
-                 close other programs that use it, choose a smaller model or context, or use --device cpu",
+                 {remedy}, choose a smaller model or context, or use --device cpu",
                 self.card.name
             )));
         }
-        outcome.map(|()| Allocation { card: self.card.clone(), address, bytes })
+        outcome.map(|()| _ = held.fetch_add(bytes, Ordering::Relaxed))
     }
 
     /// Returns whether there was any to release. Nothing may wait for the card during a capture.
@@ -107,7 +127,15 @@ impl Pool {
 
     /// The contents are whatever an earlier user left.
     pub fn buffer(self: &Arc<Self>, rows: usize, columns: usize) -> Result<Buffer> {
-        let mut buffer = Buffer { pool: self.clone(), allocation: None, address: 0, rows, columns };
+        let mut buffer = Buffer {
+            pool: self.clone(),
+            allocation: None,
+            reservation: None,
+            address: 0,
+            rows,
+            columns,
+            planned: rows,
+        };
         let bytes = rows.saturating_mul(columns).min(1 << 56).next_multiple_of(4) * size_of::<f32>();
         if bytes > 0 {
             // Eight sizes to a doubling keep both the waste and the number of sizes small.
@@ -129,14 +157,29 @@ impl Pool {
 pub struct Buffer {
     pool: Arc<Pool>,
     allocation: Option<Allocation>,
+    /// In place of an allocation.
+    pub(super) reservation: Option<Reservation>,
     pub(super) address: u64,
     pub(super) rows: usize,
     pub(super) columns: usize,
+    /// The rows that it is expected to grow to.
+    pub(super) planned: usize,
 }
 
 impl Buffer {
     pub(super) fn len(&self) -> usize {
         self.rows * self.columns
+    }
+
+    /// Moves a buffer with no rows to a reservation's addresses.
+    pub(super) fn within(mut self, reservation: Reservation) -> Self {
+        (self.address, self.reservation) = (reservation.address, Some(reservation));
+        self
+    }
+
+    pub(super) fn resident_bytes(&self) -> usize {
+        let allocated = self.allocation.as_ref().map_or(0, |allocation| allocation.bytes);
+        self.reservation.as_ref().map_or(allocated, Reservation::committed)
     }
 
     /// The address of a value.

@@ -3,19 +3,24 @@
 //! Every operation is queued on one stream, and only downloads wait for it.
 
 mod attention;
+mod cache;
 mod driver;
 mod entries;
+mod event;
 mod graph;
 mod launch;
 mod matmul;
 mod memory;
 mod modules;
+mod offload;
 mod recurrent;
+mod reservation;
 mod rows;
 pub mod selftest;
 mod sequences;
 mod stream;
 mod transfer;
+mod uploader;
 mod weights;
 
 use std::borrow::Cow;
@@ -26,19 +31,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use denforge_formats::{Error, Result, Tensor};
 
 use crate::{
-    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
-    HyperConnection, Indexer, Norm, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention,
-    SharedCache,
+    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, ExpertHits, Gate, HeadShape,
+    HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan,
+    SharedAttention, SharedCache, Usage,
 };
-use attention::KvCache;
+use cache::KvCache;
 use driver::Card;
 pub use driver::Unavailable;
 use graph::Recording;
 use memory::{Buffer, Pool};
 use modules::{Kernel, Kernels, Target};
+use offload::Waves;
 use stream::Stream;
 use transfer::SentBatch;
-use weights::{Staging, Weights};
+use uploader::Uploader;
+use weights::Weights;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -51,8 +58,13 @@ struct Device {
     kernels: Kernels,
     /// Whether FP4 products go through `mma_fp4`, and are not simulated in F32.
     multiplies_fp4: bool,
-    /// One is filled while the other is copied.
-    staging: Mutex<[Staging; 2]>,
+    /// The unit that reserved addresses get memory in.
+    granule: Option<usize>,
+    uploader: Mutex<Uploader>,
+    waves: Mutex<Waves>,
+    hits: Mutex<ExpertHits>,
+    /// One 64-bit count, which the kernels add to.
+    packed_entries_read: Buffer,
     batch: Mutex<SentBatch>,
     replay_limit: AtomicUsize,
     met_limit: AtomicBool,
@@ -62,6 +74,7 @@ struct Device {
 pub struct Cuda {
     device: Arc<Device>,
     activations: Activations,
+    placement: Placement,
 }
 
 impl Cuda {
@@ -78,13 +91,19 @@ impl Cuda {
             stream: Stream::new(card)?,
             multiplies_fp4: portable || kernels.uses(Target::Blackwell),
             kernels,
-            staging: Mutex::new([Staging::new(card)?, Staging::new(card)?]),
+            granule: reservation::granule(card),
+            uploader: Mutex::new(Uploader::new(card)?),
+            waves: Mutex::default(),
+            hits: Mutex::default(),
+            packed_entries_read: pool.buffer(1, 2)?,
             batch: Mutex::new(SentBatch::new(pool.buffer(2, 1)?)),
             pool,
             replay_limit: AtomicUsize::new(0),
             met_limit: AtomicBool::new(false),
         };
-        let cuda = Self { device: Arc::new(device), activations: Activations::F32 };
+        let cuda =
+            Self { device: Arc::new(device), activations: Activations::F32, placement: Placement::default() };
+        cuda.clear(&cuda.device.packed_entries_read, 0)?;
         // A driver that cannot compile the kernels should fail here, before any work.
         cuda.kernel("copy_rows")?;
         if cuda.has_fp4() && !cuda.fp4_instruction_agrees()? {
@@ -129,6 +148,7 @@ impl Backend for Cuda {
     type Recording = Recording;
 
     const QUEUES_WORK: bool = true;
+    const HAS_OWN_MEMORY: bool = true;
 
     fn name(&self) -> String {
         format!("cuda:{} ({})", self.device.card.index, self.device.card.name)
@@ -140,6 +160,26 @@ impl Backend for Cuda {
 
     fn with_activations(&self, activations: Activations) -> Self {
         Self { activations, ..self.clone() }
+    }
+
+    fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    fn with_placement(&self, placement: Placement) -> Self {
+        let budget = placement.offload.budget.map_or(usize::MAX, |bytes| bytes as usize);
+        self.device.pool.budget.store(budget, Ordering::Relaxed);
+        Self { placement, ..self.clone() }
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        let packed_entries_read = self.receive(&self.device.packed_entries_read)?[0];
+        let [free, total] = self.device.card.memory()?;
+        Ok(Usage {
+            bytes: Some((total - free) as u64),
+            packed_entries_read,
+            experts: *lock(&self.device.hits),
+        })
     }
 
     fn step(
@@ -164,7 +204,8 @@ impl Backend for Cuda {
     }
 
     fn copy(&self, x: &Buffer) -> Result<Buffer> {
-        let out = self.buffer(x.rows, x.columns)?;
+        let mut out = self.buffer(x.rows, x.columns)?;
+        out.planned = x.planned;
         self.copy_rows(x, 0, x.rows, &out).map(|()| out)
     }
 
@@ -172,9 +213,14 @@ impl Backend for Cuda {
         (x.rows, x.columns)
     }
 
+    fn reserved(&self, planned: usize, columns: usize) -> Result<Buffer> {
+        let mut x = self.buffer(0, columns)?;
+        x.planned = planned;
+        Ok(x)
+    }
+
     fn grow(&self, x: &mut Buffer, rows: usize) -> Result<()> {
-        let longer = self.zeroed(rows, x.columns)?;
-        self.copy_rows(x, 0, x.rows, &longer).map(|()| *x = longer)
+        self.lengthen(x, rows)
     }
 
     fn select_rows(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
@@ -208,12 +254,24 @@ impl Backend for Cuda {
         self.upload_weights(&matrices)
     }
 
+    fn experts(&self, matrices: Vec<Tensor>, block: usize) -> Result<Weights> {
+        self.upload_experts(matrices, block)
+    }
+
     fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<KvCache> {
         self.new_cache(shape, window, planned)
     }
 
     fn copy_kv_cache(&self, cache: &KvCache) -> Result<KvCache> {
         self.copy_cache(cache)
+    }
+
+    fn resident_bytes(&self, x: &Buffer) -> usize {
+        x.resident_bytes()
+    }
+
+    fn resident_cache_bytes(&self, cache: &KvCache) -> usize {
+        cache.resident_bytes()
     }
 
     fn embed(&self, table: &Weights, batch: &Batch, copies: usize) -> Result<Buffer> {
@@ -302,7 +360,7 @@ impl Backend for Cuda {
         routes: &Routes<Buffer>,
         experts: [&Weights; N],
     ) -> Result<[Buffer; N]> {
-        all(experts.map(|experts| self.multiply(x, experts, Some(&routes.experts))))
+        self.multiply_experts(x, &routes.experts, experts)
     }
 
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {

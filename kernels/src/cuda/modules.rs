@@ -49,7 +49,7 @@ macro_rules! modules {
     };
 }
 
-static MODULES: [Module; 13] = modules! {
+static MODULES: [Module; 15] = modules! {
     "activations": Overlapping "compute_90",
     "attention": Overlapping "compute_90",
     "delta": Overlapping "compute_90",
@@ -59,6 +59,8 @@ static MODULES: [Module; 13] = modules! {
     "gemm_fp4": Blackwell "compute_120a",
     "gemm_half": Hopper "compute_90a",
     "matvec": Hopper "compute_90a",
+    "packed_attention": Overlapping "compute_90",
+    "packing": Overlapping "compute_90",
     "recurrent": Overlapping "compute_90",
     "routing": Overlapping "compute_90",
     "rows": Overlapping "compute_90",

@@ -64,15 +64,21 @@ impl Cuda {
     }
 
     pub(super) fn zeroed(&self, rows: usize, columns: usize) -> Result<Buffer> {
-        let (buffer, stream) = (self.buffer(rows, columns)?, self.device.stream.handle.0);
-        if buffer.len() > 0 {
-            // SAFETY: the buffer holds that many words.
-            let clear = || unsafe { sys::cuMemsetD32Async(buffer.address, 0, buffer.len(), stream) };
-            self.device.card.call("clearing memory", clear)?;
-        }
+        let buffer = self.buffer(rows, columns)?;
         // A new state must not be cleared again by each replay.
         self.replayable_before(0);
-        Ok(buffer)
+        self.clear(&buffer, 0).map(|()| buffer)
+    }
+
+    /// Zeroes the rows from `first` on.
+    pub(super) fn clear(&self, buffer: &Buffer, first: usize) -> Result<()> {
+        let (start, stream) = (first * buffer.columns, self.device.stream.handle.0);
+        if start >= buffer.len() {
+            return Ok(());
+        }
+        // SAFETY: the buffer holds that many words.
+        let clear = || unsafe { sys::cuMemsetD32Async(buffer.at(start), 0, buffer.len() - start, stream) };
+        self.device.card.call("clearing memory", clear)
     }
 
     /// Sends the batch, unless it is the one that is there already.

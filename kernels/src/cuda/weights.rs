@@ -1,21 +1,14 @@
-//! Weights on the card, as stored. They travel through pinned memory on streams of their own, so an
-//! upload runs beside whatever is computing.
-
-use std::sync::Arc;
-use std::{ptr, slice};
+//! Weights on the card, as stored.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use cudarc::driver::sys;
 use denforge_formats::{Encoding, Layout, Result, Tensor, decode_row, ensure, fp4};
 use rayon::prelude::*;
 
-use super::driver::{Card, Handle};
 use super::launch::{Argument, Arguments};
 use super::memory::Allocation;
-use super::stream::Stream;
+use super::offload::Overflow;
+use super::uploader::{PINNED_BYTES, Uploader};
 use super::{Cuda, lock};
-
-const STAGING_BYTES: usize = 16 << 20;
 
 /// `Format` in weights.cuh.
 #[derive(Clone, Copy, PartialEq)]
@@ -91,46 +84,25 @@ pub struct Weights {
     pub(super) view: View,
     /// As in the file. Types with no kernel of their own are F32 on the card.
     pub(super) encoding: Encoding,
+    /// With this, the view has only the resident experts.
+    pub(super) overflow: Option<Box<Overflow>>,
 }
 
-/// Pinned memory, and the stream that empties it.
-pub struct Staging {
-    card: Arc<Card>,
-    memory: Handle<u8>,
-    stream: Stream,
+/// The bytes that a row takes on the card.
+pub fn pitch(encoding: Encoding, columns: usize) -> usize {
+    let stored = if Format::of(encoding) == Format::F32 { Encoding::F32 } else { encoding };
+    stored.row_bytes(columns.next_multiple_of(fp4::GROUP)).unwrap_or(usize::MAX / 2).next_multiple_of(16)
 }
 
-impl Staging {
-    pub fn new(card: &Arc<Card>) -> Result<Self> {
-        let (stream, mut memory) = (Stream::new(card)?, ptr::null_mut());
-        // SAFETY: the pointer is to a local, and on success the driver gives that many bytes to clear.
-        unsafe {
-            card.call("pinning memory", || sys::cuMemHostAlloc(&mut memory, STAGING_BYTES, 0))?;
-            memory.cast::<u8>().write_bytes(0, STAGING_BYTES);
-        }
-        Ok(Self { card: card.clone(), memory: Handle(memory.cast()), stream })
-    }
-
-    /// Starts a copy of what `fill` writes.
-    fn send(&mut self, to: u64, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        assert!(bytes <= STAGING_BYTES);
-        self.stream.finish()?;
-        // SAFETY: the memory is this value's own, and the last copy from it has ended. The next call
-        // waits for this copy, as does freeing the memory.
-        unsafe {
-            fill(slice::from_raw_parts_mut(self.memory.0, bytes));
-            let copy = || sys::cuMemcpyHtoDAsync_v2(to, self.memory.0.cast(), bytes, self.stream.handle.0);
-            self.card.call("uploading weights", copy)
-        }
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        let _ = self.stream.finish();
-        // SAFETY: this is the only owner, and no copy is under way.
-        let _ = self.card.call("freeing memory", || unsafe { sys::cuMemFreeHost(self.memory.0.cast()) });
-    }
+pub fn check_matrices(matrices: &[Tensor]) -> Result<()> {
+    let (encoding, shape) = (matrices[0].encoding(), matrices[0].shape());
+    ensure!(encoding.is_decodable(), "denforge cannot compute with {encoding}");
+    ensure!(shape.len() == 2, "its shape {shape:?} is not that of a matrix");
+    ensure!(
+        matrices.iter().all(|matrix| matrix.encoding() == encoding && matrix.shape() == shape),
+        "its matrices differ in type or shape"
+    );
+    Ok(())
 }
 
 fn stage_row(matrix: &Tensor, row: usize, out: &mut [u8]) {
@@ -150,43 +122,50 @@ fn stage_row(matrix: &Tensor, row: usize, out: &mut [u8]) {
     }
 }
 
-impl Cuda {
-    pub(super) fn upload_weights(&self, matrices: &[Tensor]) -> Result<Weights> {
-        let (encoding, shape) = (matrices[0].encoding(), matrices[0].shape());
-        ensure!(encoding.is_decodable(), "denforge cannot compute with {encoding}");
-        ensure!(shape.len() == 2, "its shape {shape:?} is not that of a matrix");
-        ensure!(
-            matrices.iter().all(|matrix| matrix.encoding() == encoding && matrix.shape() == shape),
-            "its matrices differ in type or shape"
-        );
-        let (rows, columns, format) = (shape[0], shape[1], Format::of(encoding));
-        let stored = if format == Format::F32 { Encoding::F32 } else { encoding };
-        let pitch = stored.row_bytes(columns.next_multiple_of(fp4::GROUP)).unwrap_or(usize::MAX);
-        let scales: Vec<f32> = matrices.iter().map(|matrix| matrix.scale_of_row(0)).collect();
-        let scale_bytes = size_of_val(&*scales).next_multiple_of(256);
-        self.check_limit("a row's bytes", pitch.max(scale_bytes), STAGING_BYTES)?;
-
-        let (pitch, all_rows) = (pitch.next_multiple_of(16), matrices.len() * rows);
-        let memory = self.device.pool.allocate(scale_bytes + all_rows * pitch)?;
-        let data = memory.address + scale_bytes as u64;
-        let staging = &mut *lock(&self.device.staging);
-        staging[1]
-            .send(memory.address, size_of_val(&*scales), |out| out.copy_from_slice(cast_slice(&scales)))?;
-        let together = STAGING_BYTES / pitch;
-        for (turn, first) in (0..all_rows).step_by(together).enumerate() {
-            let bytes = together.min(all_rows - first) * pitch;
-            staging[turn % 2].send(data + (first * pitch) as u64, bytes, |out| {
+impl Weights {
+    /// Starts copying matrices to the places from `first` on.
+    pub(super) fn fill(&self, uploader: &mut Uploader, first: usize, matrices: &[&Tensor]) -> Result<()> {
+        let View { data, scales, rows, pitch, .. } = self.view;
+        assert!(first + matrices.len() <= self.view.matrices);
+        let (data, all_rows, together) =
+            (data + (first * rows * pitch) as u64, matrices.len() * rows, PINNED_BYTES / pitch);
+        for start in (0..all_rows).step_by(together) {
+            uploader.send(data + (start * pitch) as u64, together.min(all_rows - start) * pitch, |out| {
                 let places =
                     out.par_chunks_exact_mut(pitch).with_min_len((256 << 10) / pitch + 1).enumerate();
                 places.for_each(|(row, out)| {
-                    stage_row(&matrices[(first + row) / rows], (first + row) % rows, out)
+                    stage_row(matrices[(start + row) / rows], (start + row) % rows, out)
                 });
             })?;
         }
-        staging.iter().try_for_each(|staging| staging.stream.finish())?;
+        let values: Vec<f32> = matrices.iter().map(|matrix| matrix.scale_of_row(0)).collect();
+        uploader.send_few(scales + (first * size_of::<f32>()) as u64, cast_slice(&values))
+    }
+}
+
+impl Cuda {
+    /// Room for `matrices` of this one's type and shape.
+    pub(super) fn room_for(&self, like: &Tensor, matrices: usize) -> Result<Weights> {
+        let (encoding, rows, columns) = (like.encoding(), like.rows(), like.columns());
+        let (pitch, scale_bytes) =
+            (pitch(encoding, columns), (matrices.max(1) * size_of::<f32>()).next_multiple_of(256));
+        self.check_limit("a row's bytes", pitch, PINNED_BYTES)?;
+        let memory = self.device.pool.allocate(scale_bytes + matrices * rows * pitch)?;
+        let (data, format) = (memory.address + scale_bytes as u64, Format::of(encoding));
+        let view = View { data, scales: memory.address, format, matrices, rows, columns, pitch };
+        Ok(Weights { _memory: memory, view, encoding, overflow: None })
+    }
+
+    pub(super) fn fill_and_wait(&self, weights: &Weights, matrices: &[Tensor]) -> Result<()> {
+        let uploader = &mut *lock(&self.device.uploader);
+        weights.fill(uploader, 0, &Vec::from_iter(matrices))?;
         matrices.iter().for_each(Tensor::release);
-        let view =
-            View { data, scales: memory.address, format, matrices: matrices.len(), rows, columns, pitch };
-        Ok(Weights { _memory: memory, view, encoding })
+        uploader.stream.finish()
+    }
+
+    pub(super) fn upload_weights(&self, matrices: &[Tensor]) -> Result<Weights> {
+        check_matrices(matrices)?;
+        let weights = self.room_for(&matrices[0], matrices.len())?;
+        self.fill_and_wait(&weights, matrices).map(|()| weights)
     }
 }

@@ -16,6 +16,7 @@ use denforge_kernels::{Activations, Backend, Divergence};
 use crate::tokenizer::keys::CHAT_TEMPLATE;
 use crate::{Model, Progress};
 pub use details::{Details, WorstToken};
+pub(crate) use divergence::summarise;
 pub use divergence::{Distribution, Perplexity, Scores};
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use denforge_formats::{Result, ensure, file};
 
+use crate::Progress;
 use crate::tokenizer::{Specials, Tokenizer};
 
 pub struct Text {
@@ -39,6 +40,26 @@ impl Text {
             }
             bytes = bytes.saturating_mul(4);
         }
+    }
+
+    /// Exactly `length` tokens. A text that has fewer is repeated, with a warning.
+    pub fn repeated(
+        &self,
+        tokenizer: &Tokenizer,
+        length: usize,
+        progress: &dyn Progress,
+    ) -> Result<Vec<u32>> {
+        let tokens = self.tokens(tokenizer, length)?;
+        let (leading, text) = tokens.split_at(usize::from(tokenizer.leading_token().is_some()));
+        ensure!(!text.is_empty(), "{}: has no tokens; give a longer --text", self.name);
+        if tokens.len() < length {
+            progress.warn(&format!(
+                "{} has {} tokens, and is repeated to make {length}",
+                self.name,
+                text.len()
+            ));
+        }
+        Ok(leading.iter().chain(text.iter().cycle()).copied().take(length).collect())
     }
 
     /// Up to `limit` whole windows of `length` tokens; at least one.

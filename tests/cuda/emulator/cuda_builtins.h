@@ -58,7 +58,7 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 // One thread runs at a time.
-inline int atomicAdd(int* sum, int value) { return (*sum += value) - value; }
+template <class T> T atomicAdd(T* sum, T value) { return (*sum += value) - value; }
 
 // Reads parameters one after another, each at its own alignment.
 struct Unpacker {

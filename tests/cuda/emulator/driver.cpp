@@ -4,11 +4,15 @@
 //   EMULATOR_DRIVER       the driver's version (12080)
 //   EMULATOR_CAPABILITY   ten times the compute capability (80)
 //   EMULATOR_MEMORY       the card's bytes (4 GiB)
+//   EMULATOR_GRANULE      the unit that reserved addresses are mapped in (64 KiB); 0 if the card cannot
 //   EMULATOR_TRACE        1 tells stderr of launches, graphs, downloads, and uploads beside queued work
 //
 // Work is queued, and runs only when something waits for its stream. So a missing wait gives wrong values.
+#include <sys/mman.h>
+
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -29,11 +33,23 @@ long setting(const char* name, long fallback) { return getenv(name) ? atol(geten
 namespace {
 
 typedef unsigned char* Address;
-typedef std::vector<std::function<Status()>> Work;
+typedef std::deque<std::function<Status()>> Work;
 
 struct Stream {
     Work queued, *captured = nullptr;
+    // How much work it has begun.
+    size_t begun = 0;
     bool computing = false;
+};
+
+// A point in a stream's work.
+struct Event {
+    Stream* stream = nullptr;
+    size_t work = 0;
+};
+
+struct Reservation {
+    size_t bytes, mapped = 0, accessible = 0;
 };
 
 struct LaunchConfig {
@@ -45,6 +61,7 @@ struct LaunchConfig {
 std::mutex mutex;
 std::map<Address, std::unique_ptr<Guarded>> allocations;
 std::map<Address, size_t> pinned;
+std::map<Address, Reservation> reservations;
 std::set<Stream*> streams;
 size_t used_bytes;
 // A kernel's failure spoils the context for good.
@@ -57,9 +74,19 @@ void trace(const char* event) {
     if (setting("EMULATOR_TRACE", 0)) fprintf(stderr, "emulator: %s\n", event);
 }
 
+size_t granule() { return setting("EMULATOR_GRANULE", 64 << 10); }
+
+// The last one that starts at or before the address.
+template <class Map> typename Map::value_type* holder(Map& map, Address address) {
+    auto after = map.upper_bound(address);
+    return after == map.begin() ? nullptr : &*--after;
+}
+
 bool is_allocated(Address address, size_t bytes) {
-    auto after = allocations.upper_bound(address);
-    return after != allocations.begin() && (--after, address + bytes <= after->first + after->second->bytes);
+    auto allocation = holder(allocations, address);
+    auto reservation = holder(reservations, address);
+    return (allocation && address + bytes <= allocation->first + allocation->second->bytes) ||
+           (reservation && address + bytes <= reservation->first + reservation->second.accessible);
 }
 
 Status enqueue(Stream* stream, std::function<Status()> work) {
@@ -67,12 +94,22 @@ Status enqueue(Stream* stream, std::function<Status()> work) {
     return SUCCESS;
 }
 
-Status finish(Stream* stream) {
-    if (stream->captured) return CAPTURE_UNSUPPORTED;
-    for (auto& work : stream->queued) failure = failure ? failure : work();
-    stream->queued.clear(), stream->computing = false;
+// Runs no more than it must, so that other work stays undone until something waits for that too.
+Status reach(Event event) {
+    Stream* stream = event.stream;
+    if (!streams.count(stream)) return failure;
+    while (stream->begun < event.work) {
+        auto work = std::move(stream->queued.front());
+        stream->queued.pop_front(), stream->begun++;
+        failure = failure ? failure : work();
+    }
+    stream->computing &= !stream->queued.empty();
     return failure;
 }
+
+Event end_of(Stream* stream) { return {stream, stream->begun + stream->queued.size()}; }
+
+Status finish(Stream* stream) { return stream->captured ? CAPTURE_UNSUPPORTED : reach(end_of(stream)); }
 
 Status finish_all() {
     for (Stream* stream : streams)
@@ -172,6 +209,63 @@ EXPORT cuMemFree_v2(Address address) {
     return used_bytes -= allocations[address]->bytes, allocations.erase(address), SUCCESS;
 }
 
+EXPORT cuMemGetAllocationGranularity(size_t* bytes, const void*, int) {
+    ENTER;
+    return (*bytes = granule()) ? SUCCESS : INVALID_VALUE;
+}
+
+// An inaccessible granule follows each reservation.
+EXPORT cuMemAddressReserve(Address* address, size_t bytes, size_t, Address, unsigned long long) {
+    ENTER;
+    if (bytes == 0 || bytes % granule()) return INVALID_VALUE;
+    void* start = mmap(nullptr, bytes + granule(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return OUT_OF_MEMORY;
+    return reservations[*address = static_cast<Address>(start)] = {bytes}, SUCCESS;
+}
+
+EXPORT cuMemAddressFree(Address address, size_t bytes) {
+    ENTER;
+    auto found = reservations.find(address);
+    if (found == reservations.end() || found->second.bytes != bytes || found->second.mapped)
+        return INVALID_VALUE;
+    return munmap(address, bytes + granule()), reservations.erase(found), SUCCESS;
+}
+
+// A handle is its size. Its memory counts as used until it is unmapped.
+EXPORT cuMemCreate(size_t* handle, size_t bytes, const void*, unsigned long long) {
+    ENTER;
+    if (bytes == 0 || bytes % granule()) return INVALID_VALUE;
+    if (bytes > total_bytes() - used_bytes) return OUT_OF_MEMORY;
+    return used_bytes += bytes, *handle = bytes, SUCCESS;
+}
+
+EXPORT cuMemRelease(size_t) { return SUCCESS; }
+
+// Reservations are mapped from their start on, with no gaps.
+EXPORT cuMemMap(Address address, size_t bytes, size_t, size_t handle, unsigned long long) {
+    ENTER;
+    auto found = holder(reservations, address);
+    if (!found || handle != bytes || address != found->first + found->second.mapped) return INVALID_VALUE;
+    trace("mapping");
+    return (found->second.mapped += bytes) <= found->second.bytes ? SUCCESS : INVALID_VALUE;
+}
+
+EXPORT cuMemSetAccess(Address address, size_t bytes, const void*, size_t) {
+    ENTER;
+    auto found = holder(reservations, address);
+    if (!found || address + bytes != found->first + found->second.mapped) return INVALID_VALUE;
+    if (mprotect(address, bytes, PROT_READ | PROT_WRITE)) return OUT_OF_MEMORY;
+    return memset(address, 0xFF, bytes), found->second.accessible += bytes, SUCCESS;
+}
+
+EXPORT cuMemUnmap(Address address, size_t bytes) {
+    ENTER;
+    auto found = reservations.find(address);
+    if (found == reservations.end() || found->second.mapped != bytes) return INVALID_VALUE;
+    return mprotect(address, bytes, PROT_NONE), used_bytes -= bytes, found->second = {found->second.bytes},
+                                                                     SUCCESS;
+}
+
 EXPORT cuMemHostAlloc(Address* address, size_t bytes, unsigned) {
     ENTER;
     return pinned[*address = static_cast<Address>(malloc(bytes))] = bytes, SUCCESS;
@@ -230,6 +324,29 @@ EXPORT cuStreamDestroy_v2(Stream* stream) {
 EXPORT cuStreamSynchronize(Stream* stream) {
     ENTER;
     return finish(stream);
+}
+
+EXPORT cuEventCreate(Event** event, unsigned) {
+    ENTER;
+    return *event = new Event, SUCCESS;
+}
+
+EXPORT cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+
+EXPORT cuEventRecord(Event* event, Stream* stream) {
+    ENTER;
+    return stream->captured ? CAPTURE_UNSUPPORTED : (*event = end_of(stream), SUCCESS);
+}
+
+EXPORT cuEventSynchronize(Event* event) {
+    ENTER;
+    return reach(*event);
+}
+
+EXPORT cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    ENTER;
+    return stream->captured ? CAPTURE_UNSUPPORTED
+                            : enqueue(stream, [point = *event] { return reach(point); });
 }
 
 EXPORT cuCtxSynchronize() {

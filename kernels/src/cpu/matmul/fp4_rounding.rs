@@ -9,7 +9,7 @@ use crate::cpu::{Buffer, Isa};
 
 /// The nearest E2M1 value, and the one with an even code on a tie.
 #[inline(always)]
-fn nearest_element(value: f32) -> f32 {
+pub fn nearest_element(value: f32) -> f32 {
     let size = value.abs();
     let passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5.0];
     let steps =
@@ -18,7 +18,7 @@ fn nearest_element(value: f32) -> f32 {
 }
 
 #[inline(always)]
-fn nearest_scale_code(size: f32) -> i32 {
+pub fn nearest_scale_code(size: f32) -> i32 {
     if size < 1.0 / 64.0 {
         return (size * 512.0).round_ties_even() as i32;
     }

@@ -3,7 +3,7 @@
 pub mod dense;
 pub mod experts;
 mod float;
-mod fp4_rounding;
+pub mod fp4_rounding;
 mod int16;
 mod int8_batch;
 mod int8_single;

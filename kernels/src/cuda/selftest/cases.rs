@@ -3,7 +3,7 @@
 use denforge_formats::{Encoding, Layout};
 
 use super::operations::{Matrices, Operation, Steps, TOP_K};
-use crate::{Activations, DeltaShape, Gating, HeadShape, Pairing, STREAM_WEIGHTS, STREAMS};
+use crate::{Activations, DeltaShape, Gating, HeadShape, KvFormat, KvType, Pairing, STREAM_WEIGHTS, STREAMS};
 
 const ENCODINGS: [(Encoding, &str); 9] = [
     (Encoding::F32, "f32"),
@@ -99,6 +99,13 @@ pub fn ragged() -> Vec<Case> {
     let attention = |heads, kv_heads, head_dim, window, steps| Attention {
         shape: HeadShape { heads, kv_heads, head_dim },
         window,
+        kv: KvFormat::default(),
+        steps,
+    };
+    let packed = |[heads, kv_heads, head_dim]: [usize; 3], window, (kind, tail, sink), steps| Attention {
+        shape: HeadShape { heads, kv_heads, head_dim },
+        window,
+        kv: KvFormat { kind, tail, sink, damaged: false },
         steps,
     };
     let shared = |heads, head_dim, ratio, top_k, steps| SharedAttention {
@@ -139,6 +146,10 @@ pub fn ragged() -> Vec<Case> {
         ("attention, window", attention(3, 3, 10, Some(19), MIXED)),
         ("attention, many sequences", attention(2, 1, 8, None, MANY)),
         ("attention, wide heads", attention(5, 1, 130, None, LATE)),
+        ("attention, k8v4", packed([6, 2, 72], None, (KvType::K8V4, 9, 3), MIXED)),
+        ("attention, nvfp4, window", packed([1, 1, 128], Some(19), (KvType::Nvfp4, 0, 0), MIXED)),
+        ("attention, f16, many sequences", packed([2, 1, 7], None, (KvType::F16, 1, 1), MANY)),
+        ("attention, k8v8, wide heads", packed([2, 1, 192], Some(290), (KvType::K8V8, 70, 20), LATE)),
         ("shared attention", shared(3, 22, 0, None, MIXED)),
         ("shared attention, entries", shared(5, 140, 4, None, LATE)),
         ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
@@ -195,6 +206,8 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let (shape, causal) = (HeadShape { heads: 32, kv_heads: 8, head_dim: 128 }, TOKENS * (TOKENS + 1) / 2);
     let shared =
         |steps| SharedAttention { heads: 64, head_dim: 512, window: 128, ratio: 4, top_k: Some(512), steps };
+    let attention =
+        |kind, steps| Attention { shape, window: None, kv: KvFormat { kind, ..KvFormat::default() }, steps };
     let scan = |steps| Scan { heads: 80, head_dim: 64, groups: 1, state_size: 128, steps };
     let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, steps };
     let others = [
@@ -217,12 +230,10 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("sinkhorn", Sinkhorn([rows, STREAM_WEIGHTS]), Bytes(8 * rows * STREAM_WEIGHTS)),
         ("streams", Streams([rows / 4, width]), Bytes((3 * STREAMS + 2) * rows * width)),
         ("kld", Divergence([256, 131_072]), passes(2)),
-        ("attention, prefill", Attention { shape, window: None, steps: PROMPT }, Flops(4 * causal * width)),
-        (
-            "attention, decode",
-            Attention { shape, window: None, steps: (2047, &[&[1]]) },
-            Bytes(2048 * 8 * 1024),
-        ),
+        ("attention, prefill", attention(KvType::F32, PROMPT), Flops(4 * causal * width)),
+        ("attention, decode", attention(KvType::F32, (2047, &[&[1]])), Bytes(2048 * 8 * 1024)),
+        ("attention, nvfp4, prefill", attention(KvType::Nvfp4, PROMPT), Flops(4 * causal * width)),
+        ("attention, nvfp4, decode", attention(KvType::Nvfp4, (2047, &[&[1]])), Bytes(2048 * 8 * 148)),
         ("shared attention, prefill", shared((4096, &[&[128]])), Flops(4 * 128 * 640 * 64 * 512)),
         ("shared attention, decode", shared((4096, &[&[1]])), Flops(4 * 640 * 64 * 512)),
         ("convolution", Convolve { channels: 5376, steps: PROMPT }, Bytes(8 * TOKENS * 5376)),

@@ -5,8 +5,8 @@ use denforge_formats::{Encoding, Result};
 use super::inputs::{Inputs, batches, rope};
 use super::{with_memory, with_weights};
 use crate::{
-    Activations, Backend, Batch, DeltaShape, Gate, Gating, HeadShape, HyperConnection, Norm, Pairing, Rope,
-    Router, Routes, STREAM_WEIGHTS, STREAMS,
+    Activations, Backend, Batch, DeltaShape, Gate, Gating, HeadShape, HyperConnection, KvFormat, Norm,
+    Pairing, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
 };
 
 /// Sequences that start at a position, and their lengths in each batch.
@@ -71,6 +71,7 @@ pub enum Operation {
     Attention {
         shape: HeadShape,
         window: Option<usize>,
+        kv: KvFormat,
         steps: Steps,
     },
     SharedAttention {
@@ -158,6 +159,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
                     results.keep(&backend.select_rows(&x, &[rows - 1, 0, 1])?)?;
                     results.keep(&backend.select_rows(&x, &[1, 2])?)?;
                     backend.grow(&mut copy, rows + 3)?;
+                    copy = backend.select_rows(&copy, &Vec::from_iter(0..rows + 3))?;
                 }
                 results.keep(&copy)
             }))

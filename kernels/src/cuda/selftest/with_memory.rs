@@ -5,7 +5,8 @@ use denforge_formats::Result;
 use super::inputs::{Inputs, rope};
 use super::operations::{Job, Operation};
 use crate::{
-    Backend, Batch, Compressor, Convolution, DeltaRule, Indexer, Scan, SharedAttention, SharedCache, padded,
+    Backend, Batch, Compressor, Convolution, DeltaRule, Indexer, Placement, Scan, SharedAttention,
+    SharedCache, padded,
 };
 
 const TAPS: usize = 4;
@@ -33,13 +34,14 @@ pub fn prepare<'a, B: Backend>(
         batches.iter().map(draw).collect::<Result<Vec<_>>>()
     };
     Ok(match operation {
-        Operation::Attention { shape, window, steps: (start, _) } => {
+        Operation::Attention { shape, window, kv, steps: (start, _) } => {
             let (widths, scale) =
                 ([shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim), 0.1);
             // Too short a plan makes the caches grow.
             let planned = if start == 0 { 3 } else { length };
+            let placed = backend.with_placement(Placement { kv, ..Placement::default() });
             let mut caches = (0..sequences)
-                .map(|_| backend.kv_cache(shape, window, planned))
+                .map(|_| placed.kv_cache(shape, window, planned))
                 .collect::<Result<Vec<_>>>()?;
             for cache in caches.iter_mut().filter(|_| start > 0) {
                 let (mut prompt, [q, k, v]) =

@@ -1,7 +1,9 @@
 //! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
 
+mod attention;
+
 use denforge_formats::{Encoding, Layout, Tensor};
-use denforge_kernels::{Activations, Backend, Batch, Cpu, HeadShape, Isa, Norm, Pairing, Rope, Routes};
+use denforge_kernels::{Activations, Backend, Batch, Cpu, Isa, Norm, Pairing, Rope, Routes};
 use fastrand::Rng;
 use half::{bf16, f16};
 
@@ -193,71 +195,6 @@ fn each_slot_meets_its_own_expert() {
                 Routes { experts: cpu.upload(&chosen, 3).unwrap(), weights: cpu.zeros(tokens, 3).unwrap() };
             let [found] = cpu.expert_matmul(&cpu.upload(&x, columns).unwrap(), &routes, [&stack]).unwrap();
             assert_close(&found, &expected, 2e-5, &format!("{isa} {encoding} {tokens}"));
-        }
-    }
-}
-
-fn plain_attention(shape: HeadShape, window: usize, [q, k, v]: &[Vec<f32>; 3], scale: f64) -> Vec<f64> {
-    let size = shape.head_dim;
-    let head = |(index, query): (usize, &[f32])| {
-        let (token, kv_head) = (index / shape.heads, index % shape.heads / (shape.heads / shape.kv_heads));
-        let at = |position: usize| (position * shape.kv_heads + kv_head) * size;
-        let weights: Vec<f64> = (0..=token)
-            .map(|position| {
-                (scale * dot(query, &k[at(position)..][..size])).exp() * f64::from(token - position < window)
-            })
-            .collect();
-        let total: f64 = weights.iter().sum();
-        let mixed = |channel| {
-            weights
-                .iter()
-                .enumerate()
-                .map(|(position, weight)| weight * f64::from(v[at(position) + channel]))
-                .sum::<f64>()
-        };
-        (0..size).map(|channel| mixed(channel) / total).collect::<Vec<_>>()
-    };
-    q.chunks(size).enumerate().flat_map(head).collect()
-}
-
-#[test]
-fn attention_is_causal_across_windows_pages_spans_and_sequences() {
-    let random = &mut Rng::with_seed(3);
-    for (heads, kv_heads, head_dim, window) in [
-        (3, 1, 64, None),
-        (2, 2, 80, None),
-        (14, 2, 6, None),
-        (2, 1, 16, Some(1)),
-        (3, 3, 8, Some(64)),
-        (1, 1, 8, Some(130)),
-    ] {
-        let shape = HeadShape { heads, kv_heads, head_dim };
-        let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
-        // What two sequences are fed in each call.
-        let calls = [[70, 1], [1, 63], [500, 1], [1, 2]];
-        let sequences = [572, 67].map(|length| widths.map(|width| values(random, length * width)));
-        let expected =
-            sequences.each_ref().map(|qkv| plain_attention(shape, window.unwrap_or(usize::MAX), qkv, 1.5));
-        for (isa, cpu) in each_cpu(Activations::F32) {
-            let (mut caches, mut fed) =
-                ([0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap()), [0, 0]);
-            for counts in calls {
-                let rows = |sequence: usize, width: usize| {
-                    fed[sequence] * width..(fed[sequence] + counts[sequence]) * width
-                };
-                let qkv = [0, 1, 2].map(|part| {
-                    let joined = [0, 1]
-                        .map(|sequence| &sequences[sequence][part][rows(sequence, widths[part])])
-                        .concat();
-                    cpu.upload(&joined, widths[part]).unwrap()
-                });
-                let mut batch = Batch::default();
-                (0..2).for_each(|sequence| batch.push(&vec![0; counts[sequence]], fed[sequence]));
-                let found = cpu.attention(qkv.each_ref(), 1.5, &batch, &mut caches.each_mut());
-                let wanted = [0, 1].map(|sequence| &expected[sequence][rows(sequence, widths[0])]).concat();
-                assert_close(&found.unwrap(), &wanted, 1e-5, &format!("{isa} {shape:?} {counts:?}"));
-                fed = [fed[0] + counts[0], fed[1] + counts[1]];
-            }
         }
     }
 }

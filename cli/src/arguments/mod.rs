@@ -1,5 +1,7 @@
 //! The command line.
 
+mod running;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -9,6 +11,10 @@ use denforge_convert::{Format, Method};
 use denforge_formats::{ContainerKind, Encoding};
 use denforge_kernels::{Activations, Isa, MAX_GUESSES};
 use denforge_quantize::parse_type;
+
+pub use running::{GateName, Gates, Holding};
+
+pub const MAX_CONTEXT: u64 = 1 << 24;
 
 /// Turns a Hugging Face checkpoint into a verified NVFP4 file, and runs it.
 #[derive(Parser)]
@@ -75,6 +81,8 @@ pub enum Command {
     Bench(Bench),
     /// Write raw logits for given token ids
     Logits(Logits),
+    /// Judge a model as it runs: its cache, its text, its memory and its speed
+    Gate(Gates),
     /// Compare every CUDA kernel with the CPU, and measure its speed
     Selftest(Selftest),
 }
@@ -148,7 +156,7 @@ pub struct Gate {
     #[arg(long, value_name = "FILE", help_heading = "Gate")]
     pub text: Option<PathBuf>,
     /// Tokens in a window, of which the second half is scored [default: 512]
-    #[arg(long, value_name = "N", value_parser = count(3..=1 << 24), help_heading = "Gate")]
+    #[arg(long, value_name = "N", value_parser = count(3..=MAX_CONTEXT), help_heading = "Gate")]
     pub ctx: Option<usize>,
     /// The most windows to score [default: the whole text]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Gate")]
@@ -211,6 +219,11 @@ pub struct Run {
     /// A smaller model with the same tokenizer, to guess with
     #[arg(long, value_name = "FILE")]
     pub draft_model: Option<PathBuf>,
+    /// The most tokens in all; the cache takes memory only as they come [default: the model's context]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_CONTEXT))]
+    pub ctx: Option<usize>,
+    #[command(flatten)]
+    pub holding: Holding,
 }
 
 #[derive(Args)]
@@ -220,6 +233,11 @@ pub struct Bench {
     /// Timed runs to average, after one warm-up
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1..=1000))]
     pub repetitions: usize,
+    /// Tokens in the cache before each timed run
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0..=MAX_CONTEXT))]
+    pub depth: usize,
+    #[command(flatten)]
+    pub holding: Holding,
 }
 
 #[derive(Args)]
@@ -231,7 +249,7 @@ pub struct Logits {
     #[arg(long, value_name = "IDS.i32")]
     pub tokens: PathBuf,
     /// Tokens in a window; each window starts from an empty state
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=1 << 24))]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=MAX_CONTEXT))]
     pub ctx: usize,
     /// One row of raw float32 logits for each token
     #[arg(short, long, value_name = "OUT.f32")]
@@ -242,6 +260,8 @@ pub struct Logits {
     /// Write the draft head's logits; it has none for the first token of a window
     #[arg(long, conflicts_with = "token_by_token")]
     pub draft_head: bool,
+    #[command(flatten)]
+    pub holding: Holding,
 }
 
 #[derive(Args)]

@@ -1,0 +1,64 @@
+//! Quantizes twice and computes logits twice, the second time on another number of threads.
+
+use denforge_convert::{Calibration, Format, Gate, GateOptions, Job, Method, Types, scratch_folder};
+use denforge_formats::{ContainerKind, Encoding, Error, Fault, Result, file};
+use denforge_kernels::Backend;
+use denforge_quantize::TypeRules;
+use denforge_runtime::Progress;
+use denforge_runtime::suite::{Subject, repro};
+use serde_json::json;
+
+use super::finding::Finding;
+use crate::arguments::Gates;
+use crate::terminal::Terminal;
+
+/// Enough to take every path of calibration.
+const CALIBRATION_TOKENS: usize = 1024;
+
+/// The CRC-32 of the file that `quantize` writes from this one.
+fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal: &Terminal) -> Result<u32> {
+    let folder = scratch_folder()?;
+    let job = Job {
+        source: subject.model.path.clone(),
+        tokenizer: options.tokenizer.clone(),
+        output: folder.path().join("repro.den"),
+        format: Format::Container(ContainerKind::Den),
+        types: Types { rules: TypeRules::new(Some(Encoding::NVFP4), &[])?, saved_plan: None, size: None },
+        save_plan: None,
+        calibration: (options.method == Method::Best)
+            .then_some(Calibration { file: None, tokens: Some(CALIBRATION_TOKENS) }),
+        gate: Gate::Never,
+        gate_options: GateOptions::default(),
+        dry_run: false,
+        force: false,
+    };
+    let backend = subject.with_exact_cache().backend;
+    let written = job.run(&backend, terminal, |_| ())?.written.map_or(job.output, |(_, path)| path);
+    Ok(crc32fast::hash(&file::map(&written)?))
+}
+
+pub fn repro<B: Backend>(
+    subject: &Subject<B>,
+    tokens: &[u32],
+    options: &Gates,
+    terminal: &Terminal,
+) -> Result<Finding> {
+    let run = || -> Result<[u32; 2]> {
+        let written = written_checksum(subject, options, terminal)?;
+        terminal.begin("computing logits", 0);
+        Ok([written, repro::logits_checksum(subject, tokens)?])
+    };
+    let other = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads() + 1).build();
+    let other = other
+        .map_err(|error| Error::environment(format!("cannot start threads ({error}); lower --threads")))?;
+    let (first, second, mut finding) = (run()?, other.install(run)?, Finding::default());
+    for (index, (label, field)) in
+        [("written bytes", "file_checksums"), ("logits", "logit_checksums")].into_iter().enumerate()
+    {
+        let both = [first[index], second[index]].map(|checksum| format!("{checksum:08x}"));
+        finding.faults.extend((both[0] != both[1]).then(|| Fault::new(label, "the two runs differ")));
+        finding.facts.push((label, format!("CRC-32 {}", both.join(" and "))));
+        finding.json[field] = json!(both);
+    }
+    Ok(finding)
+}

@@ -1,0 +1,313 @@
+//! Experts that do not all fit on the card. Each product takes one of three ways:
+//!
+//! - *Resident* matrices stay on the card. One that is used far more than another takes that one's place,
+//!   and travels while the card goes on computing.
+//! - Others with enough tokens are *staged* in waves, of which the next uploads while this one computes.
+//! - The rest are computed on the *host*, which reads a matrix no slower than it could send it.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Mutex;
+
+use denforge_formats::{Encoding, Result, Tensor, TensorInfo, ensure};
+
+use super::event::Event;
+use super::weights::{Weights, check_matrices, pitch};
+use super::{Buffer, Cuda, all, lock};
+use crate::{Activations, Backend, Cpu, Isa, Offload, Routes};
+
+/// From this many tokens on, the host's arithmetic takes longer than an upload.
+const STAGED_TOKENS: usize = 6;
+const MAX_WAVE_BYTES: usize = 64 << 20;
+/// What a use still counts for, one token later.
+const DECAY: f32 = 1.0 - 1.0 / 256.0;
+/// A batch may promote one matrix, and another for each run of this many tokens.
+const TOKENS_PER_PROMOTION: usize = 16;
+
+/// What a stack has beside its resident matrices.
+pub struct Overflow {
+    /// Every expert.
+    matrices: Vec<Tensor>,
+    residents: Mutex<Residents>,
+    /// The last promotions have arrived.
+    promoted: Event,
+}
+
+struct Residents {
+    /// The expert at each place on the card.
+    experts: Vec<usize>,
+    /// How much each expert has been used of late.
+    heat: Vec<f32>,
+}
+
+impl Residents {
+    /// Notes a batch's uses, and gives places to the experts that have earned them.
+    fn promote(&mut self, slots_of: &[Vec<usize>], tokens: usize) -> Vec<(usize, usize)> {
+        let (Self { experts, heat }, kept) = (self, DECAY.powi(tokens as i32));
+        heat.iter_mut().zip(slots_of).for_each(|(heat, slots)| *heat = *heat * kept + slots.len() as f32);
+        let mut promote = || {
+            let place = (0..experts.len()).min_by(|&a, &b| heat[experts[a]].total_cmp(&heat[experts[b]]))?;
+            let missed =
+                (0..heat.len()).filter(|expert| !slots_of[*expert].is_empty() && !experts.contains(expert));
+            let hottest = missed.max_by(|&a, &b| heat[a].total_cmp(&heat[b]))?;
+            // The margin keeps experts of like use from trading places.
+            (heat[hottest] > 1.5 * heat[experts[place]] + 2.0).then(|| {
+                experts[place] = hottest;
+                (place, hottest)
+            })
+        };
+        (0..=tokens / TOKENS_PER_PROMOTION).map_while(|_| promote()).collect()
+    }
+}
+
+/// Room for one wave of matrices.
+pub struct Wave {
+    weights: Weights,
+    /// The last product with it has ended.
+    spent: Event,
+}
+
+/// Two waves for each type and shape of matrix, which all layers share.
+pub type Waves = HashMap<(Encoding, usize, usize), [Wave; 2]>;
+
+fn wave_matrices(experts: usize, matrix_bytes: usize) -> usize {
+    (experts / 8).min(MAX_WAVE_BYTES / matrix_bytes).max(1)
+}
+
+impl Offload {
+    /// Keeps the largest share of experts that fits in `budget`, beside the other `tensors` and `working` bytes.
+    /// Each tensor comes with its block, if it is a stack of experts.
+    pub fn within(
+        self,
+        budget: u64,
+        tensors: &[(TensorInfo, Option<usize>)],
+        working: usize,
+    ) -> Result<Self> {
+        let (mut fixed, mut movable, mut waves) = (working, 0, HashMap::new());
+        for (info, block) in tensors {
+            let bytes = info.elements() / info.columns() * pitch(info.encoding, info.columns());
+            match block {
+                // An allocation is rounded up, and has its scales.
+                None => fixed += bytes + 1024,
+                Some(block) => {
+                    let (experts, matrix) = (info.shape[0], bytes / info.shape[0]);
+                    waves.insert(
+                        (info.encoding, &info.shape[1..]),
+                        2 * wave_matrices(experts, matrix) * matrix,
+                    );
+                    fixed += 4 * experts + 1024;
+                    movable += if *block < self.host_blocks { 0 } else { bytes };
+                }
+            }
+        }
+        let least = fixed + waves.values().sum::<usize>();
+        let all_fit = self.host_blocks == 0 && (fixed + movable) as u64 <= budget;
+        ensure!(
+            all_fit || least as u64 <= budget,
+            "needs about {least} bytes on the card with no expert there, and --vram gives {budget}; raise that, or \
+             choose a shorter context or a smaller --kv"
+        );
+        let share = if all_fit { 1.0 } else { (budget - least as u64) as f64 / movable.max(1) as f64 };
+        Ok(Self { share: share.min(1.0), budget: Some(budget), ..self })
+    }
+}
+
+/// Some of a product's slots, each with the number of its matrix in its tier.
+#[derive(Default)]
+struct Share {
+    slots: Vec<usize>,
+    matrices: Vec<f32>,
+}
+
+impl Share {
+    fn add(&mut self, slots: &[usize], matrix: usize) {
+        self.slots.extend(slots);
+        self.matrices.resize(self.slots.len(), matrix as f32);
+    }
+}
+
+/// One product's inputs, and the slots that chose each expert.
+struct Routed<'a> {
+    x: &'a Buffer,
+    /// Downloaded once the host needs it.
+    on_host: Option<Vec<f32>>,
+    slots: usize,
+    tokens: usize,
+    slots_of: Vec<Vec<usize>>,
+}
+
+impl Routed<'_> {
+    fn input_rows(&self, share: &Share) -> Vec<usize> {
+        share.slots.iter().map(|slot| slot / (self.slots / self.x.rows)).collect()
+    }
+}
+
+impl Cuda {
+    pub(super) fn upload_experts(&self, matrices: Vec<Tensor>, block: usize) -> Result<Weights> {
+        let resident = self.placement.offload.resident(block, matrices.len());
+        if resident == matrices.len() {
+            return self.upload_weights(&matrices);
+        }
+        check_matrices(&matrices)?;
+        let mut weights = self.room_for(&matrices[0], resident)?;
+        self.fill_and_wait(&weights, &matrices[..resident])?;
+        let residents =
+            Mutex::new(Residents { experts: (0..resident).collect(), heat: vec![0.0; matrices.len()] });
+        weights.overflow =
+            Some(Box::new(Overflow { matrices, residents, promoted: Event::new(&self.device.card)? }));
+        Ok(weights)
+    }
+
+    pub(super) fn multiply_experts<const N: usize>(
+        &self,
+        x: &Buffer,
+        chosen: &Buffer,
+        stacks: [&Weights; N],
+    ) -> Result<[Buffer; N]> {
+        let mut routed = None;
+        all(stacks.map(|stack| {
+            let Some(overflow) = &stack.overflow else {
+                lock(&self.device.hits).resident += chosen.len() as u64;
+                return self.multiply(x, stack, Some(chosen));
+            };
+            let routed = match &mut routed {
+                Some(routed) => routed,
+                None => routed.insert(self.read_routes(x, chosen, overflow.matrices.len())?),
+            };
+            self.multiply_in_tiers(routed, stack, overflow)
+        }))
+    }
+
+    fn read_routes<'a>(&self, x: &'a Buffer, chosen: &Buffer, experts: usize) -> Result<Routed<'a>> {
+        // The launches now depend on the routes.
+        self.replayable_before(0);
+        let mut slots_of = vec![Vec::new(); experts];
+        for (slot, expert) in self.receive::<f32>(chosen)?.into_iter().enumerate() {
+            slots_of[(expert as usize).min(experts - 1)].push(slot);
+        }
+        Ok(Routed { x, on_host: None, slots: chosen.len(), tokens: chosen.rows, slots_of })
+    }
+
+    fn multiply_in_tiers(&self, routed: &mut Routed, stack: &Weights, overflow: &Overflow) -> Result<Buffer> {
+        let (stream, residents) = (&self.device.stream, &mut *lock(&overflow.residents));
+        let (mut resident, mut staged, mut host) = (Share::default(), Vec::new(), Share::default());
+        for (expert, slots) in routed.slots_of.iter().enumerate().filter(|(_, slots)| !slots.is_empty()) {
+            match residents.experts.iter().position(|&other| other == expert) {
+                Some(place) => resident.add(slots, place),
+                None if slots.len() >= STAGED_TOKENS => staged.push(expert),
+                None => host.add(slots, expert),
+            }
+        }
+        // Before the card gets more work, which a download would wait for.
+        if !host.slots.is_empty() && routed.on_host.is_none() {
+            routed.on_host = Some(self.receive(routed.x)?);
+        }
+
+        // Each tier's rows follow the last one's, and `places` has each slot's.
+        let (sorted, mut places, mut filled) =
+            (self.buffer(routed.slots, stack.view.rows)?, vec![0; routed.slots], 0);
+        let mut keep = |share: &Share, rows: Buffer| {
+            let first = filled;
+            filled += share.slots.len();
+            share.slots.iter().zip(first..).for_each(|(&slot, place)| places[slot] = place);
+            let to = (sorted.at(first * rows.columns), rows.columns);
+            self.copy_columns(self.shape(&rows), (rows.address, rows.columns), to)
+        };
+        let on_card = |share: &Share, weights: &Weights| {
+            let x = self.gather(routed.x, &routed.input_rows(share))?;
+            self.multiply(&x, weights, Some(&self.send(&share.matrices, 1)?))
+        };
+        if !resident.slots.is_empty() {
+            overflow.promoted.precede(stream)?;
+            keep(&resident, on_card(&resident, stack)?)?;
+        }
+        self.stage(&staged, overflow, |experts, weights| {
+            let mut share = Share::default();
+            experts
+                .iter()
+                .enumerate()
+                .for_each(|(place, &expert)| share.add(&routed.slots_of[expert], place));
+            keep(&share, on_card(&share, weights)?)
+        })?;
+        if !host.slots.is_empty() {
+            keep(&host, self.on_host(routed, &host, overflow)?)?;
+        }
+
+        let promotions = residents.promote(&routed.slots_of, routed.tokens);
+        if !promotions.is_empty() {
+            let uploader = &mut *lock(&self.device.uploader);
+            // Queued products may still read the places that change.
+            overflow.promoted.record(stream)?;
+            overflow.promoted.precede(&uploader.stream)?;
+            for &(place, expert) in &promotions {
+                stack.fill(uploader, place, &[&overflow.matrices[expert]])?;
+            }
+            overflow.promoted.record(&uploader.stream)?;
+        }
+        let hits = &mut *lock(&self.device.hits);
+        hits.resident += resident.slots.len() as u64;
+        hits.staged += (routed.slots - resident.slots.len() - host.slots.len()) as u64;
+        hits.host += host.slots.len() as u64;
+        hits.promoted += promotions.len() as u64;
+        self.gather(&sorted, &places)
+    }
+
+    /// Has `multiply` queue the work on each wave of these experts.
+    fn stage(
+        &self,
+        experts: &[usize],
+        overflow: &Overflow,
+        mut multiply: impl FnMut(&[usize], &Weights) -> Result<()>,
+    ) -> Result<()> {
+        if experts.is_empty() {
+            return Ok(());
+        }
+        let (like, stream, all_waves) =
+            (&overflow.matrices[0], &self.device.stream, &mut *lock(&self.device.waves));
+        let waves = match all_waves.entry((like.encoding(), like.rows(), like.columns())) {
+            Entry::Occupied(waves) => waves.into_mut(),
+            Entry::Vacant(vacant) => {
+                let count = wave_matrices(
+                    overflow.matrices.len(),
+                    like.rows() * pitch(like.encoding(), like.columns()),
+                );
+                let wave = || -> Result<_> {
+                    Ok(Wave { weights: self.room_for(like, count)?, spent: Event::new(&self.device.card)? })
+                };
+                vacant.insert([wave()?, wave()?])
+            }
+        };
+        let uploader = &mut *lock(&self.device.uploader);
+        for experts in experts.chunks(waves[0].weights.view.matrices) {
+            waves.swap(0, 1);
+            let Wave { weights, spent } = &waves[0];
+            spent.precede(&uploader.stream)?;
+            weights.fill(
+                uploader,
+                0,
+                &experts.iter().map(|&expert| &overflow.matrices[expert]).collect::<Vec<_>>(),
+            )?;
+            // A wait is for the event as it stands, so the same one can mark the upload's end.
+            spent.record(&uploader.stream)?;
+            spent.precede(stream)?;
+            multiply(experts, weights)?;
+            spent.record(stream)?;
+        }
+        Ok(())
+    }
+
+    fn on_host(&self, routed: &Routed, share: &Share, overflow: &Overflow) -> Result<Buffer> {
+        // The CPU's own fast activations stand in for the card's.
+        let activations =
+            if self.activations == Activations::Half { Activations::Int8 } else { self.activations };
+        let cpu = Cpu::new(Isa::best(), activations);
+        let all = cpu.upload(routed.on_host.as_deref().unwrap_or_default(), routed.x.columns)?;
+        let routes = Routes { experts: cpu.upload(&share.matrices, 1)?, weights: cpu.zeros(0, 1)? };
+        let [rows] = cpu.expert_matmul(
+            &cpu.select_rows(&all, &routed.input_rows(share))?,
+            &routes,
+            [&overflow.matrices],
+        )?;
+        self.send(&rows, rows.columns())
+    }
+}
