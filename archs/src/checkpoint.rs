@@ -124,7 +124,12 @@ impl Checkpoint {
 
     /// A view of a plain tensor, or a copy of one whose scales lie apart.
     pub(crate) fn load(&self, name: &str) -> Result<Tensor> {
-        self.read(name, |tensor| tensor, |split| split.join())
+        self.read(name, |tensor| tensor, |split| split.join(None))
+    }
+
+    /// As [`Self::load`], for some rows of a matrix.
+    pub(crate) fn load_rows(&self, name: &str, rows: std::ops::Range<usize>) -> Result<Tensor> {
+        self.read(name, |tensor| tensor.slice(rows.clone()), |split| split.join(Some(rows.clone())))
     }
 
     /// Whether a head that the config ties is really the embedding. As in transformers, a stored head
@@ -132,7 +137,13 @@ impl Checkpoint {
     pub(crate) fn repeats(&self, head: &str, embedding: &str) -> bool {
         match (self.raw(head), self.raw(embedding)) {
             (Ok(head), Ok(embedding)) => {
-                std::ptr::eq(head.data(), embedding.data()) || head.data() == embedding.data()
+                let is_equal = |((_, left), (_, right)): ((_, Tensor), (_, Tensor))| {
+                    let is_equal = left.data() == right.data();
+                    [left, right].iter().for_each(Tensor::release);
+                    is_equal
+                };
+                std::ptr::eq(head.data(), embedding.data())
+                    || (head.shape() == embedding.shape() && head.runs().zip(embedding.runs()).all(is_equal))
             }
             _ => !self.has(head),
         }

@@ -1,6 +1,8 @@
 //! An architecture's tensor table, and how each row is read from a checkpoint.
 
-use denforge_formats::{Context, Encoding, Result, Tensor, TensorInfo, ensure};
+use std::ops::Range;
+
+use denforge_formats::{Context, Encoding, Result, Tensor, TensorInfo, ensure, row_runs};
 
 use crate::Checkpoint;
 use crate::fused::Fused;
@@ -190,6 +192,21 @@ impl TensorSpec {
         if matches!(self.role, Role::Experts { .. }) { self.shape[0] } else { 1 }
     }
 
+    /// The rows in which each part streams. `None` stands for all of a part that is small, or cannot be cut.
+    pub fn runs(&self) -> Vec<Option<Range<usize>>> {
+        let unit = match self.origin {
+            _ if self.transposition.is_some() || matches!(self.role, Role::Lookup { .. }) => {
+                return vec![None];
+            }
+            Origin::InterleavedHeads { head_dim, .. } => head_dim,
+            Origin::Copied(_) | Origin::Stacked(_) => 1,
+            _ => return vec![None],
+        };
+        let part = &self.shape[usize::from(matches!(self.role, Role::Experts { .. }))..];
+        let &[rows, columns] = part else { return vec![None] };
+        row_runs(rows, columns, unit).map(|run| (run.len() < rows).then_some(run)).collect()
+    }
+
     /// How many matrices have inputs of their own.
     pub fn matrices(&self) -> usize {
         if let Role::Grouped { parts, .. } = self.role { parts } else { self.parts() }
@@ -283,6 +300,14 @@ impl TensorSpec {
         }
     }
 
+    /// Whether loading it gives the checkpoint's own bytes.
+    pub fn is_view_of(&self, checkpoint: &Checkpoint) -> bool {
+        let is_plain = matches!(self.origin, Origin::Copied(_) | Origin::Stacked(_) | Origin::Reshaped(..));
+        is_plain
+            && self.transposition.is_none()
+            && self.sources().all(|(name, _)| checkpoint.scale_names(&name).is_empty())
+    }
+
     /// Undoes GGUF's order of the rows.
     pub fn in_source_order(&self, tensor: &Tensor) -> Tensor {
         let Origin::InterleavedHeads { head_dim, .. } = self.origin else { return tensor.clone() };
@@ -292,17 +317,27 @@ impl TensorSpec {
         })
     }
 
-    /// One part with its rows in the checkpoint's order, for messages that point at a weight.
-    pub fn stored_in(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
+    /// As [`Self::load_from`], with the rows in the checkpoint's order, for messages that point at a weight.
+    pub fn stored_in(
+        &self,
+        checkpoint: &Checkpoint,
+        part: usize,
+        run: Option<Range<usize>>,
+    ) -> Result<Tensor> {
         match &self.origin {
-            Origin::InterleavedHeads { source, .. } => checkpoint.load(source),
-            _ => self.derive_from(checkpoint, part),
+            Origin::InterleavedHeads { source, .. } => load_run(checkpoint, source, run),
+            _ => self.derive_from(checkpoint, part, run),
         }
     }
 
-    /// One part, in GGUF's conventions.
-    pub fn load_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
-        let mut tensor = self.derive_from(checkpoint, part)?;
+    /// One of the [runs](Self::runs) of one part, in GGUF's conventions.
+    pub fn load_from(
+        &self,
+        checkpoint: &Checkpoint,
+        part: usize,
+        run: Option<Range<usize>>,
+    ) -> Result<Tensor> {
+        let mut tensor = self.derive_from(checkpoint, part, run)?;
         if let Some(factors) = &self.factors {
             let scale = tensor.scale_of_row(0) * checkpoint.load(factors)?.to_f32()[part];
             let name = checkpoint.stored_name(factors);
@@ -312,7 +347,7 @@ impl TensorSpec {
         self.transposition.map_or_else(|| Ok(tensor.clone()), |transposition| transposition.apply(&tensor))
     }
 
-    fn derive_from(&self, checkpoint: &Checkpoint, part: usize) -> Result<Tensor> {
+    fn derive_from(&self, checkpoint: &Checkpoint, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
         let shape = || self.shape.clone();
         let Some((source, _)) = self.source(part) else {
             return match &self.origin {
@@ -320,7 +355,7 @@ impl TensorSpec {
                 _ => Tensor::from_f32(shape(), &vec![0.0; self.shape.iter().product()]),
             };
         };
-        let stored = checkpoint.load(&source)?;
+        let stored = load_run(checkpoint, &source, run)?;
         if let Role::Lookup { experts } = self.role {
             check_expert_numbers(&stored, experts).within(checkpoint.stored_name(&source))?;
             let numbers = stored.to_f32().into_iter().flat_map(|number| (number as i32).to_le_bytes());
@@ -330,10 +365,14 @@ impl TensorSpec {
             Tensor::from_f32(shape(), &stored.to_f32().into_iter().map(map).collect::<Vec<_>>())
         };
         match self.origin {
-            Origin::InterleavedHeads { head_dim, .. } => Ok(stored.reordered(|row| {
-                let within = row % head_dim;
-                row - within + within / 2 + within % 2 * (head_dim / 2)
-            })),
+            Origin::InterleavedHeads { head_dim, .. } => {
+                let interleaved = stored.reordered(|row| {
+                    let within = row % head_dim;
+                    row - within + within / 2 + within % 2 * (head_dim / 2)
+                });
+                stored.release();
+                Ok(interleaved)
+            }
             Origin::Reshaped(..) => stored.reshaped(shape()),
             Origin::SideBySide([_, ref right], [_, columns]) => {
                 let (left, right) = (stored.to_f32(), checkpoint.load(right)?.to_f32());
@@ -345,6 +384,10 @@ impl TensorSpec {
             _ => Ok(stored),
         }
     }
+}
+
+fn load_run(checkpoint: &Checkpoint, name: &str, run: Option<Range<usize>>) -> Result<Tensor> {
+    run.map_or_else(|| checkpoint.load(name), |rows| checkpoint.load_rows(name, rows))
 }
 
 pub(crate) fn check_expert_numbers(table: &Tensor, experts: usize) -> Result<()> {

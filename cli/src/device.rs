@@ -5,7 +5,9 @@ use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
 use denforge_runtime::Progress;
 
 use crate::arguments::{Arguments, Command, Device};
-use crate::commands::{bench, gate, inspect, logits, run, selftest, verify, write};
+use crate::commands::{
+    bench, completions, diff, edit, gate, inspect, logits, merge, run, selftest, verify, write,
+};
 use crate::report::Report;
 use crate::terminal::Terminal;
 
@@ -20,6 +22,9 @@ pub fn dispatch(arguments: &Arguments, terminal: &Terminal) -> Result<Report> {
         (Command::Inspect { file, tokenizer }, _) => {
             return inspect::inspect(file, tokenizer.as_deref(), terminal);
         }
+        (Command::Edit(options), _) => return edit::edit(options, terminal),
+        (Command::Diff(options), _) => return diff::diff(options, terminal),
+        (&Command::Completions { shell }, _) => return Ok(completions::completions(shell)),
         (Command::Selftest(options), device) => {
             ensure!(device != Device::Cpu, "selftest compares a card with the CPU; leave out --device cpu");
             let index = if let Device::Cuda(index) = device { index } else { 0 };
@@ -59,10 +64,15 @@ fn compute<B: Backend>(
         Command::Quantize(options) => write::quantize(&exact, options, terminal),
         Command::Convert(options) => write::convert(&exact, options, terminal),
         Command::Verify(options) => verify::verify(&exact, options, terminal),
+        Command::Merge(options) => merge::merge(&exact, options, terminal),
         Command::Logits(options) => logits::logits(&exact, options, terminal),
         Command::Run(options) => run::run(&fast, options, !arguments.json, terminal),
         Command::Bench(options) => bench::bench(&fast, isa, options, terminal),
         Command::Gate(options) => gate::gate([&exact, &fast], options, terminal),
-        Command::Inspect { .. } | Command::Selftest(_) => unreachable!("these run no model"),
+        Command::Inspect { .. }
+        | Command::Selftest(_)
+        | Command::Edit(_)
+        | Command::Diff(_)
+        | Command::Completions { .. } => unreachable!("these run no model"),
     }
 }

@@ -11,6 +11,7 @@ use crate::terminal::one_line;
 
 const MAX_FAULTS_SHOWN: usize = 12;
 
+#[derive(Debug)]
 pub struct Report {
     pub passed: bool,
     pub text: String,

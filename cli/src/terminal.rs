@@ -44,15 +44,28 @@ pub fn print(text: &str) -> Result<()> {
 #[derive(Default)]
 pub struct Terminal {
     bar: Mutex<Option<ProgressBar>>,
+    /// For the library, which prints nothing and hands these to its caller.
+    warnings: Option<Mutex<Vec<String>>>,
 }
 
 impl Terminal {
+    pub fn silent() -> Self {
+        Self { warnings: Some(Mutex::default()), ..Self::default() }
+    }
+
+    pub fn into_warnings(self) -> Vec<String> {
+        self.warnings.and_then(|warnings| warnings.into_inner().ok()).unwrap_or_default()
+    }
+
     fn bar(&self) -> MutexGuard<'_, Option<ProgressBar>> {
         self.bar.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Writes a line to stderr.
     pub fn note(&self, text: &str) {
+        if self.warnings.is_some() {
+            return;
+        }
         let write = || drop(writeln!(io::stderr(), "{}", printable(text)));
         self.bar().as_ref().map_or_else(write, |bar| bar.suspend(write));
     }
@@ -67,7 +80,7 @@ impl Terminal {
 impl Progress for Terminal {
     fn begin(&self, label: &str, total: u64) {
         self.finish();
-        if !io::stderr().is_terminal() {
+        if self.warnings.is_some() || !io::stderr().is_terminal() {
             return self.note(&format!("{label}..."));
         }
         let template = if total == 0 {
@@ -89,6 +102,9 @@ impl Progress for Terminal {
     }
 
     fn warn(&self, message: &str) {
+        if let Some(warnings) = &self.warnings {
+            warnings.lock().unwrap_or_else(PoisonError::into_inner).push(message.to_owned());
+        }
         self.note(&format!("warning: {}", one_line(message)));
     }
 }

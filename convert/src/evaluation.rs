@@ -1,11 +1,13 @@
 //! Gets the gate's text ready, so that a problem with it shows before any long work.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use denforge_formats::Result;
 use denforge_runtime::Model;
 use denforge_runtime::gate::{Text, Trial};
 use denforge_runtime::tokenizer::Tokenizer;
+
+use crate::memory::{self, Work};
 
 const DEFAULT_WINDOW: usize = 512;
 
@@ -22,11 +24,14 @@ pub struct GateOptions {
 }
 
 impl GateOptions {
-    /// An upper bound on the tokens that the gate will take.
-    pub(crate) fn most_tokens(&self) -> usize {
+    /// For a dry run, which reads no text: the tokens in a window, and an upper bound on those in all.
+    pub(crate) fn most_tokens(&self) -> (usize, usize) {
         const EMBEDDED_TOKENS: usize = 16_384;
-        let in_text = if self.text.is_some() { usize::MAX } else { EMBEDDED_TOKENS };
-        self.windows.unwrap_or(usize::MAX).saturating_mul(self.window.unwrap_or(DEFAULT_WINDOW)).min(in_text)
+        let (window, in_text) = (
+            self.window.unwrap_or(DEFAULT_WINDOW),
+            if self.text.is_some() { 1 << 32 } else { EMBEDDED_TOKENS },
+        );
+        (window, self.windows.unwrap_or(usize::MAX).saturating_mul(window).min(in_text))
     }
 }
 
@@ -49,8 +54,27 @@ impl Evaluation {
         })
     }
 
-    pub fn trial<'a>(&'a self, reference: &'a Model) -> Trial<'a> {
+    /// The tokens in a window, and in all.
+    pub(crate) fn tokens(&self) -> (usize, usize) {
+        (self.windows.first().map_or(0, Vec::len), self.windows.iter().map(Vec::len).sum())
+    }
+
+    /// Fits the judging of these files into the memory that there is.
+    pub fn trial_of<'a>(
+        &'a self,
+        reference: &'a Model,
+        files: &[&Path],
+        max_memory: Option<u64>,
+    ) -> Result<Trial<'a>> {
+        // One that does not open is never run.
+        let judged: Vec<Model> = files.iter().filter_map(|path| Model::open(path).ok()).collect();
+        let work = Work { judged: &judged, gate: Some(self.tokens()), ..Work::default() };
+        Ok(self.trial(reference, memory::allot(reference, &work, max_memory, true)?.held_tokens))
+    }
+
+    pub(crate) fn trial<'a>(&'a self, reference: &'a Model, held_tokens: usize) -> Trial<'a> {
         Trial {
+            held_tokens,
             reference,
             windows: &self.windows,
             text: &self.text.content,

@@ -10,6 +10,10 @@ use crate::Located;
 impl Located {
     pub fn open_with(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
         let model = self.open()?;
+        model
+            .shards()
+            .and_then(|shards| shards.passed_over(&self.path))
+            .inspect(|warning| progress.warn(warning));
         match tokenizer {
             Some(source) => model.with_tokenizer(&Self::find_tokenizer(source, progress)?.path),
             None => Ok(model),

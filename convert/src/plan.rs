@@ -1,6 +1,7 @@
 //! Everything about the output that is known before a weight is read.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use denforge_formats::{
     CompatWriter, ContainerKind, Context, Metadata, Result, Source, TensorInfo, Writer, bail,
@@ -40,6 +41,12 @@ pub struct Plan {
     pub bytes: u64,
     /// An estimate, for the CPU.
     pub peak_memory: u64,
+    /// How many files it is split into.
+    pub shards: usize,
+    /// The stages that it holds: all, unless it is a part. The last part has the carried tensors too.
+    pub(crate) stages: RangeInclusive<usize>,
+    /// The stage of each choice.
+    staged: Vec<usize>,
 }
 
 impl Plan {
@@ -69,8 +76,17 @@ impl Plan {
         let carried =
             model.extra_tensors().map(|name| Ok(model.tensor(name)?.info(name))).collect::<Result<_>>()?;
         let method = choices.iter().any(Choice::is_searched).then_some(guidance.method());
-        let mut plan =
-            Self { choices, carried, dropped: model.dropped.clone(), method, bytes: 0, peak_memory: 0 };
+        let mut plan = Self {
+            choices,
+            carried,
+            dropped: model.dropped.clone(),
+            method,
+            bytes: 0,
+            peak_memory: 0,
+            shards: 1,
+            stages: 0..=usize::MAX,
+            staged: model.specs.iter().map(|spec| spec.stage).collect(),
+        };
 
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !plan.choices.iter().all(Choice::is_copy) {
@@ -100,7 +116,8 @@ impl Plan {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &TensorInfo> {
-        self.choices.iter().map(|choice| &choice.target).chain(&self.carried)
+        let own = self.choices.iter().zip(&self.staged).filter(|(_, stage)| self.stages.contains(stage));
+        own.map(|(choice, _)| &choice.target).chain(&self.carried)
     }
 
     pub fn rounds(&self) -> bool {

@@ -9,15 +9,23 @@ use denforge_quantize::{Choice, parse_type};
 use denforge_runtime::Model;
 use serde_json::json;
 
+use crate::workspace::Workspace;
 use crate::write_whole;
 
 const VERSION: u32 = 1;
+const SAVED: &str = "saved-plan";
 
 fn is_planned(role: Role) -> bool {
     !matches!(role, Role::Float | Role::Lookup { .. })
 }
 
-pub fn save(path: &Path, model: &Model, choices: &[Choice]) -> Result<()> {
+/// Whether this is the plan that a stopped job for `output` saved, which that job may save again.
+pub fn was_saved_by(path: &Path, output: &Path) -> bool {
+    let saved = Workspace::shelf_for(output).recall::<String>(SAVED);
+    saved.is_some_and(|saved| path.is_file() && file::read(path).is_ok_and(|found| found == saved.as_bytes()))
+}
+
+pub fn save(path: &Path, model: &Model, choices: &[Choice], workspace: Option<&Workspace>) -> Result<()> {
     // Written by hand to keep the model's order, one line for each matrix.
     let matrices = model.specs.iter().zip(choices).filter(|(spec, _)| is_planned(spec.role));
     let lines: Vec<String> = matrices
@@ -26,6 +34,7 @@ pub fn save(path: &Path, model: &Model, choices: &[Choice]) -> Result<()> {
         })
         .collect();
     let text = format!("{{\n  \"version\": {VERSION},\n  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
+    workspace.map(|workspace| workspace.shelf.remember(SAVED, &text)).transpose()?;
     write_whole(path, text.as_bytes())
 }
 

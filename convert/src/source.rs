@@ -6,7 +6,8 @@ use denforge_formats::{Result, file};
 use denforge_runtime::{Model, Progress};
 use tempfile::TempDir;
 
-use crate::hub::{Need, Repository, Snapshot};
+use crate::hub::{self, Need, Repository, Snapshot};
+use crate::output::folder_of;
 
 /// A source on this disk, with the name that a file made from it records.
 pub struct Located {
@@ -15,7 +16,10 @@ pub struct Located {
     pub name: String,
     pub revision: Option<String>,
     /// Deletes `path` when dropped.
-    _temporary: Option<TempDir>,
+    temporary: Option<TempDir>,
+    /// Where weights are still to be downloaded to, and their bytes.
+    download: Option<(PathBuf, u64)>,
+    is_id: bool,
 }
 
 impl Located {
@@ -30,25 +34,50 @@ impl Located {
     }
 
     /// As [`Self::find`], for planning: weights that the cache lacks read as zeros, from a folder that lasts
-    /// as long as the result. PyTorch weights are downloaded whole.
-    pub fn find_headers(source: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::with(source, Need::Headers, progress)
+    /// as long as the result. PyTorch weights are downloaded whole. If the `weights_follow`, the small files go
+    /// into the cache, and its room is checked.
+    pub fn find_headers(source: &Path, weights_follow: bool, progress: &dyn Progress) -> Result<Self> {
+        Self::with(source, Need::Headers { weights_follow }, progress)
     }
 
     fn with(source: &Path, need: Need, progress: &dyn Progress) -> Result<Self> {
         if let Some(repository) = source.to_str().filter(|_| !looks_local(source)).and_then(Repository::parse)
         {
-            let Snapshot { folder, commit, temporary } = repository.fetch(need, progress)?;
-            return Ok(Self {
-                path: folder,
-                name: repository.id,
-                revision: Some(commit),
-                _temporary: temporary,
-            });
+            let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
+            let (name, revision) = (repository.id, Some(commit));
+            return Ok(Self { path: folder, name, revision, temporary, download, is_id: true });
         }
-        let absolute = std::path::absolute(source).unwrap_or_default();
-        let name = absolute.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { path: source.to_owned(), name, revision: None, _temporary: None })
+        let path = hub::snapshot_in(source)?.unwrap_or_else(|| source.to_owned());
+        // The name of `..` is that of the folder it leads to.
+        let absolute = std::path::absolute(&path).ok().filter(|path| path.file_name().is_some());
+        let absolute = absolute.or_else(|| path.canonicalize().ok()).unwrap_or_default();
+        let plain = || (absolute.file_name().unwrap_or_default().to_string_lossy().into_owned(), None);
+        let (name, revision) =
+            hub::origin_of(&absolute).map_or_else(plain, |(id, commit)| (id, Some(commit)));
+        Ok(Self { path, name, revision, temporary: None, download: None, is_id: false })
+    }
+
+    pub(crate) fn lacks_weights(&self) -> bool {
+        self.temporary.is_some()
+    }
+
+    /// The bytes that are still to be downloaded to the disk that `output` is on.
+    pub(crate) fn download_beside(&self, output: &Path) -> u64 {
+        #[cfg(unix)]
+        let disk =
+            |path: &Path| path.metadata().ok().map(|status| std::os::unix::fs::MetadataExt::dev(&status));
+        #[cfg(not(unix))]
+        let disk = |path: &Path| path.canonicalize().ok()?.ancestors().last().map(Path::to_owned);
+        let same_disk = self.download.as_ref().filter(|(cache, _)| disk(cache) == disk(folder_of(output)));
+        same_disk.map_or(0, |(_, bytes)| *bytes)
+    }
+
+    /// An argument that finds it again, from any folder.
+    pub(crate) fn argument(&self) -> String {
+        match &self.revision {
+            Some(commit) if self.is_id => format!("{}@{commit}", self.name),
+            _ => std::path::absolute(&self.path).unwrap_or_default().to_string_lossy().into_owned(),
+        }
     }
 
     pub fn open(&self) -> Result<Model> {

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use indexmap::IndexMap;
 
 use crate::integrity::Checksum;
 use crate::{
-    Context, Encoding, Fault, Layout, Metadata, Result, Source, Tensor, bail, den, ensure, file, gguf,
-    invalid,
+    Context, Encoding, Fault, Layout, Metadata, Result, Source, Tensor, bail, den, differential, ensure,
+    file, gguf, invalid, shards,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +50,14 @@ pub struct Container {
     pub kind: ContainerKind,
     /// Whether it is a `.den` with no extension, as Den's own are.
     pub is_bare: bool,
-    /// With those of its companion.
+    /// With those of its companion, its other shards or its parents.
     pub bytes: u64,
+    /// Its shards in order, or itself and then its parents.
+    pub files: Vec<PathBuf>,
+    /// The first tensor of each shard after the first.
+    pub shard_starts: Vec<String>,
+    /// How many differential files lie between it and a whole one.
+    pub depth: usize,
     pub metadata: Metadata,
     /// In file order. A `.scale` is part of its weight, not a tensor of its own.
     pub tensors: IndexMap<String, Tensor>,
@@ -60,24 +66,47 @@ pub struct Container {
     pub(crate) checksums: HashMap<String, Checksum>,
 }
 
+const REMEDY: &str = "download or convert the file again";
+
 impl Container {
+    /// Opens the whole model: with its other shards, its companion or its parent.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut container = Self::parse(file::map(path)?).within(path.display())?;
-        if container.is_bare {
+        differential::open(path, 0)
+    }
+
+    /// As [`Self::open`], but a differential file is left as it is stored.
+    pub fn open_unresolved(path: &Path) -> Result<Self> {
+        let mut container = Self::listed(path)?;
+        if container.kind == ContainerKind::Gguf {
+            container = shards::join(path, container)?;
+            gguf::complete(&mut container).within(path.display()).remedy(REMEDY)?;
+        } else if container.is_bare {
             den::bare::merge_companion(path, &mut container)?;
         }
         Ok(container)
     }
 
-    /// Recognises the container by content.
+    pub(crate) fn listed(path: &Path) -> Result<Self> {
+        Ok(Self { files: vec![path.to_owned()], ..Self::list(&file::map(path)?).within(path.display())? })
+    }
+
+    /// One file's bytes, with no other file.
     pub fn parse(bytes: impl Into<Bytes>) -> Result<Self> {
-        let bytes = bytes.into();
+        let mut container = Self::list(&bytes.into())?;
+        if container.kind == ContainerKind::Gguf {
+            gguf::complete(&mut container).remedy(REMEDY)?;
+        }
+        Ok(container)
+    }
+
+    /// Recognises the container by content.
+    fn list(bytes: &Bytes) -> Result<Self> {
         let parsed = match bytes.get(..4) {
-            Some(magic) if magic == gguf::MAGIC => gguf::read(&bytes),
-            Some(magic) if magic == den::MAGIC => den::read(&bytes),
+            Some(magic) if magic == gguf::MAGIC => gguf::read(bytes),
+            Some(magic) if magic == den::MAGIC => den::read(bytes),
             _ => bail!("is neither GGUF nor .den; for a Hugging Face checkpoint, name its folder"),
         };
-        parsed.and_then(Self::refuse_overlaps).remedy("download or convert the file again")
+        parsed.and_then(Self::refuse_overlaps).remedy(REMEDY)
     }
 
     pub(crate) fn empty(kind: ContainerKind, file: &Bytes) -> Self {
@@ -85,6 +114,9 @@ impl Container {
             kind,
             is_bare: false,
             bytes: file.len() as u64,
+            files: Vec::new(),
+            shard_starts: Vec::new(),
+            depth: 0,
             metadata: Metadata::default(),
             tensors: IndexMap::new(),
             header_faults: Vec::new(),

@@ -81,7 +81,7 @@ impl Encoding {
         }
     }
 
-    pub(crate) fn from_ggml_id(id: u32) -> Option<Self> {
+    pub fn from_ggml_id(id: u32) -> Option<Self> {
         Self::SUPPORTED
             .into_iter()
             .chain([Self::Mxfp4])
@@ -89,7 +89,7 @@ impl Encoding {
             .find(|e| e.ggml_id() == id)
     }
 
-    pub(crate) fn ggml_id(self) -> u32 {
+    pub fn ggml_id(self) -> u32 {
         self.ggml_type().id
     }
 

@@ -88,3 +88,12 @@ pub fn read_optional_json(path: &Path) -> Result<Value> {
 pub fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
+
+/// In order. A folder that cannot be read has none.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut names: Vec<String> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}

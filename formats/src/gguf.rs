@@ -38,7 +38,7 @@ fn read_keys<'a>(file: &'a [u8], metadata: &mut Metadata) -> Result<(Reader<'a>,
         matches!(version, 2 | VERSION),
         "GGUF version {version} is not supported, only little-endian 2 and 3"
     );
-    let (tensor_count, key_count) = (reader.count(24)?, reader.count(13)?);
+    let (tensor_count, key_count) = (reader.tensor_count()?, reader.key_count()?);
     for _ in 0..key_count {
         reader.entry(metadata)?;
     }
@@ -50,12 +50,13 @@ pub fn read_metadata(file: &[u8]) -> Result<Metadata> {
     read_keys(file, &mut metadata).map(|_| metadata)
 }
 
+/// The file as it is listed. It is [completed](complete) once it has been joined to its shards, if any.
 pub fn read(file: &Bytes) -> Result<Container> {
     let mut container = Container::empty(ContainerKind::Gguf, file);
     let (mut reader, tensor_count) = read_keys(file, &mut container.metadata)?;
     let mut listed = Vec::new();
     for _ in 0..tensor_count {
-        let name = reader.string()?;
+        let name = reader.name()?;
         listed.push((read_tensor_info(&mut reader).within(&name)?, name));
     }
     let data_start = (reader.position as u64).next_multiple_of(alignment(&container.metadata)?);
@@ -63,9 +64,12 @@ pub fn read(file: &Bytes) -> Result<Container> {
         container
             .insert(name, Tensor::within_file(encoding, shape, file, data_start.saturating_add(offset)))?;
     }
-    attach_scales(&mut container)?;
-    take_checksums(&mut container)?;
     Ok(container)
+}
+
+pub fn complete(container: &mut Container) -> Result<()> {
+    attach_scales(container)?;
+    take_checksums(container)
 }
 
 fn read_tensor_info(reader: &mut Reader) -> Result<(Vec<usize>, Encoding, u64)> {
@@ -113,24 +117,27 @@ pub fn take_checksums(container: &mut Container) -> Result<()> {
 
 /// A GGUF with no tensors, and the checksums of another file's.
 pub fn keys_alone(metadata: &Metadata, checksummed: &[Entry]) -> Result<Vec<u8>> {
-    front(metadata, checksummed, &[])
+    header(metadata, checksummed, &[])
+}
+
+/// As GGUF counts them, with each scale a tensor of its own.
+pub fn tensor_count(entries: &[Entry]) -> usize {
+    entries.len() + entries.iter().filter(|entry| entry.info.scaled).count()
 }
 
 /// Everything before the data, padded to the alignment.
-pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
-    front(metadata, entries, entries)
-}
-
-fn front(metadata: &Metadata, checksummed: &[Entry], entries: &[Entry]) -> Result<Vec<u8>> {
+pub fn header(metadata: &Metadata, checksummed: &[Entry], entries: &[Entry]) -> Result<Vec<u8>> {
     let mut out = MAGIC.to_vec();
     out.u32(VERSION);
-    out.u64((entries.len() + entries.iter().filter(|entry| entry.info.scaled).count()) as u64);
-    out.u64(metadata.iter().len() as u64 + 1);
+    out.u64(tensor_count(entries) as u64);
+    out.u64(metadata.iter().len() as u64 + u64::from(!checksummed.is_empty()));
     metadata.iter().for_each(|(key, value)| out.entry(key, value));
     let lines = checksummed.iter().map(|Entry { info, checksum, .. }| {
         format!("{:08x} {:08x} {} {}", checksum.data, checksum.scales, info.encoding, info.name)
     });
-    out.entry(CHECKSUMS_KEY, &Value::array(ValueType::String, lines));
+    if !checksummed.is_empty() {
+        out.entry(CHECKSUMS_KEY, &Value::array(ValueType::String, lines));
+    }
 
     let mut describe = |name: &str, shape: &[usize], encoding: Encoding, offset: u64| -> Result<()> {
         ensure!(name.len() <= MAX_NAME_BYTES, "the name {name} is too long for GGUF; write a .den");

@@ -10,7 +10,6 @@ use crate::{Container, Encoding, Layout, Q8_BLOCK_BYTES, Tensor, fp4};
 
 /// Work is cut into pieces that stay in a core's cache between being checked, summed and written.
 const PIECE_BYTES: usize = 256 << 10;
-const LARGE_TENSOR_BYTES: usize = 256 << 20;
 
 /// One failed check.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +33,7 @@ impl fmt::Display for Fault {
 
 /// CRC-32 of a tensor's stored bytes and of its tensor scales.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Checksum {
+pub struct Checksum {
     pub data: u32,
     pub scales: u32,
 }
@@ -63,6 +62,15 @@ pub(crate) fn join_crcs<'a>(pieces: impl IntoIterator<Item = &'a crc32fast::Hash
     let mut whole = crc32fast::Hasher::new();
     pieces.into_iter().for_each(|piece| whole.combine(piece));
     whole.finalize()
+}
+
+pub(crate) fn data_crc(tensor: &Tensor) -> u32 {
+    let mut crcs = Vec::new();
+    for (_, run) in tensor.runs() {
+        crcs.par_extend(pieces(&run).map(|(_, piece)| crc_of(piece)));
+        run.release();
+    }
+    join_crcs(&crcs)
 }
 
 /// Whether rows hold only finite numbers. No early exit, so that the loops vectorise.
@@ -142,21 +150,14 @@ fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Opti
             format!("the tensor scale of {name} changed after the file was written (checksum mismatch)");
         return Some(Fault::new(scale_name(name), problem));
     }
-    let checked: Vec<_> = pieces(tensor)
-        .map(|(row, piece)| {
-            let found = (
-                is_finite(tensor.encoding(), piece),
-                stray_tile_norm(tensor, row, piece),
-                recorded.map(|_| crc_of(piece)),
-            );
-            // Every thread may be in a tensor of its own, and large ones must not add up.
-            if tensor.data().len() > LARGE_TENSOR_BYTES {
-                crate::mapping::release(piece);
-            }
-            found
-        })
-        .collect();
-    tensor.release();
+    let mut checked = Vec::new();
+    for (first, run) in tensor.runs() {
+        checked.par_extend(pieces(&run).map(|(row, piece)| {
+            let stray = stray_tile_norm(tensor, first + row, piece);
+            (is_finite(tensor.encoding(), piece), stray, recorded.map(|_| crc_of(piece)))
+        }));
+        run.release();
+    }
     let problem = if checked.iter().any(|piece| !piece.0) {
         describe_non_finite(tensor)
     } else if let Some(tile) = checked.iter().find_map(|piece| piece.1) {
@@ -177,12 +178,9 @@ pub fn check_values(name: &str, tensor: &Tensor) -> Option<Fault> {
 impl Container {
     /// Reads the whole file and checks its values and checksums.
     pub fn check(&self) -> Vec<Fault> {
-        let tensors: Vec<_> = self.tensors.iter().collect();
-        let check = |(name, tensor): &(&String, &Tensor)| {
-            check_tensor(name, tensor, self.checksums.get(*name).copied())
+        let check = |(name, tensor): (&String, &Tensor)| {
+            check_tensor(name, tensor, self.checksums.get(name).copied())
         };
-        let mut faults = self.header_faults.clone();
-        faults.par_extend(tensors.par_iter().filter_map(check));
-        faults
+        self.header_faults.iter().cloned().chain(self.tensors.iter().filter_map(check)).collect()
     }
 }

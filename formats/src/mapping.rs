@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
@@ -10,6 +11,12 @@ use memmap2::Mmap;
 /// Below this, mapping pages again costs more than their memory is worth.
 const MIN_RELEASED_BYTES: usize = 256 << 10;
 
+/// When this much has been passed over as too small, every mapping is released whole.
+const MAX_UNRELEASED_BYTES: usize = 16 << 20;
+/// One fault may map this much, so a read brings back the end of what was released just before it.
+const FOLIO_BYTES: usize = 2 << 20;
+
+static UNRELEASED: AtomicUsize = AtomicUsize::new(0);
 static LIVE: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
 
 struct Shared(Arc<Mmap>);
@@ -21,7 +28,7 @@ impl AsRef<[u8]> for Shared {
 }
 
 pub fn map(file: &File) -> io::Result<Bytes> {
-    // SAFETY: the mapping is read-only, and denforge never writes to a file that it reads. Like every
+    // SAFETY: the mapping is read-only, and denforge never writes to a file that it has mapped. Like every
     // program that maps models, it requires that others leave the file alone while it runs.
     let mapping = Arc::new(unsafe { Mmap::map(file) }?);
     let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
@@ -32,20 +39,28 @@ pub fn map(file: &File) -> io::Result<Bytes> {
 
 /// Takes mapped bytes out of the resident set. They stay readable; other bytes are left alone.
 pub fn release(bytes: &[u8]) {
-    if bytes.len() < MIN_RELEASED_BYTES {
+    let is_small = bytes.len() < MIN_RELEASED_BYTES;
+    if is_small && UNRELEASED.fetch_add(bytes.len(), Ordering::Relaxed) < MAX_UNRELEASED_BYTES {
         return;
     }
-    let holds = |mapping: &Arc<Mmap>| mapping.as_ptr_range().contains(&bytes.as_ptr());
-    let found =
-        LIVE.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).find(holds);
-    #[cfg(unix)]
-    if let Some(mapping) = found {
+    let live: Vec<_> =
+        LIVE.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
+    if is_small {
+        UNRELEASED.store(0, Ordering::Relaxed);
+        live.iter().for_each(|mapping| drop_pages(mapping, 0..mapping.len()));
+    } else if let Some(mapping) = live.iter().find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr()))
+    {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
-        // SAFETY: the range lies in a read-only mapping of a file, so its pages come back unchanged.
-        let _ = unsafe {
-            mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len())
-        };
+        drop_pages(mapping, offset - offset % FOLIO_BYTES..offset + bytes.len());
     }
+}
+
+fn drop_pages(mapping: &Mmap, range: std::ops::Range<usize>) {
+    #[cfg(unix)]
+    // SAFETY: the range lies in a read-only mapping of a file, so its pages come back unchanged.
+    let _ = unsafe {
+        mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len())
+    };
     #[cfg(not(unix))]
-    drop(found);
+    drop((mapping, range));
 }

@@ -1,6 +1,8 @@
 //! Checkpoints keep a quantized matrix's codes and scales in tensors of their own. This joins them, and
 //! takes NVFP4 apart again. Neither rounds anything.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use memmap2::MmapMut;
 use rayon::prelude::*;
@@ -81,7 +83,7 @@ impl<'a> Split<'a> {
         }
     }
 
-    fn tensor_scale(&self) -> Result<Vec<f32>> {
+    fn tensor_scale(&self, block_scales: &Tensor) -> Result<Vec<f32>> {
         let scales = match &self.tensor_scale {
             None => return Ok(Vec::new()),
             Some(TensorScale::Factor(scale)) => scale.to_f32(),
@@ -92,19 +94,23 @@ impl<'a> Split<'a> {
             "its tensor scale is not one finite number other than zero"
         );
         ensure!(
-            self.scales.data().iter().all(|&code| code <= fp4::MAX_SCALE_CODE),
+            block_scales.data().iter().all(|&code| code <= fp4::MAX_SCALE_CODE),
             "it has a block scale that is negative or not a number"
         );
         Ok(scales)
     }
 
-    /// The same numbers with each scale beside its codes.
-    pub fn join(&self) -> Result<Tensor> {
+    /// The same numbers with each scale beside its codes, for these rows or for all.
+    pub fn join(&self, rows: Option<Range<usize>>) -> Result<Tensor> {
+        let wanted = rows.unwrap_or(0..self.shape[0]);
+        let info = TensorInfo { shape: vec![wanted.len(), self.shape[1]], ..self.info("") };
         // The heap would keep these pages after a layer's experts are dropped; a mapping gives them back.
-        let mut data = MmapMut::map_anon(self.info("").byte_len()?).map_err(|error| {
+        let mut data = MmapMut::map_anon(info.byte_len()?).map_err(|error| {
             Error::environment(format!("out of memory ({error}); free some and try again"))
         })?;
-        let (row_bytes, codes, scales) = (data.len() / self.shape[0], self.codes, self.scales);
+        let (row_bytes, codes) = (data.len() / wanted.len(), &self.codes.slice(wanted.clone()));
+        let is_fp8 = matches!(self.encoding, Encoding::Fp8 { .. });
+        let scales = &if is_fp8 { self.scales.clone() } else { self.scales.slice(wanted.clone()) };
         let rows = data.par_chunks_exact_mut(row_bytes).with_min_len(64).enumerate();
         match self.encoding {
             Encoding::Mxfp4 => rows.for_each(|(row, out)| {
@@ -126,7 +132,7 @@ impl<'a> Split<'a> {
             _ => {
                 let (scales, [height, width]) = (scales.to_f32(), self.block);
                 rows.for_each(|(row, out)| {
-                    let scales = &scales[row / height * self.shape[1].div_ceil(width)..];
+                    let scales = &scales[(wanted.start + row) / height * self.shape[1].div_ceil(width)..];
                     for (block, (out, codes)) in out
                         .chunks_exact_mut(FP8_BLOCK_BYTES)
                         .zip(codes.row(row).chunks(FP8_BLOCK))
@@ -138,8 +144,8 @@ impl<'a> Split<'a> {
                 });
             }
         }
-        let joined = Tensor::new(self.encoding, self.shape.to_vec(), Bytes::from_owner(data))?
-            .with_scales(self.tensor_scale()?);
+        let joined = Tensor::new(self.encoding, info.shape, Bytes::from_owner(data))?
+            .with_scales(self.tensor_scale(scales)?);
         [codes, scales].into_iter().for_each(Tensor::release);
         joined
     }

@@ -1,10 +1,21 @@
 //! Tensors as cheap, validated views of mapped or owned bytes.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use crate::{Encoding, Result, decode_row, ensure, invalid};
 
 const MAX_DIMENSIONS: usize = 4;
+const MAX_DIMENSION: usize = 1 << 31;
+/// Large tensors stream in runs of about this many values.
+const RUN_VALUES: usize = 4 << 20;
+
+/// Cuts a matrix into runs of rows, each but the last a multiple of `unit`.
+pub fn row_runs(rows: usize, columns: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+    let step = RUN_VALUES.div_ceil(columns).next_multiple_of(unit);
+    (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
+}
 
 /// Anything that hands out tensors under their GGUF names and conventions.
 pub trait Source: Sync {
@@ -64,6 +75,10 @@ pub(crate) fn byte_len(encoding: Encoding, shape: &[usize]) -> Result<usize> {
     let impossible = || invalid!("its shape {shape:?} is impossible");
     ensure!((1..=MAX_DIMENSIONS).contains(&shape.len()), "it has {} dimensions, not 1 to 4", shape.len());
     let elements = elements.filter(|&count| count > 0).ok_or_else(impossible)?;
+    ensure!(
+        shape.iter().all(|&size| size <= MAX_DIMENSION),
+        "its shape {shape:?} has a dimension over the limit of {MAX_DIMENSION}"
+    );
     let columns = shape[shape.len() - 1];
     let row =
         encoding.row_bytes(columns).ok_or_else(|| invalid!("{encoding} cannot hold rows of {columns}"))?;
@@ -195,13 +210,22 @@ impl Tensor {
     }
 
     /// A view of some rows of one matrix.
-    pub fn slice(&self, rows: std::ops::Range<usize>) -> Self {
+    pub fn slice(&self, rows: Range<usize>) -> Self {
         Self {
             encoding: self.encoding,
             shape: vec![rows.len(), self.columns()],
             scales: self.scales.first().map(|_| self.scale_of_row(rows.start)).into_iter().collect(),
             data: self.data.slice(rows.start * self.row_bytes()..rows.end * self.row_bytes()),
         }
+    }
+
+    /// Views of its rows in order, each with the index of its first. None is large, or spans two matrices.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, Self)> {
+        let height = self.rows() / matrix_count(&self.shape).max(self.scales.len());
+        (0..self.rows()).step_by(height).flat_map(move |first| {
+            row_runs(height, self.columns(), 1)
+                .map(move |run| (first + run.start, self.slice(first + run.start..first + run.end)))
+        })
     }
 
     /// The same bytes under a shape of the same size, with no tensor scale.

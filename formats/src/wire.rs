@@ -3,8 +3,13 @@
 use crate::{Context, Metadata, Result, Value, ValueType, bail, ensure, invalid};
 
 const MAX_NESTING: usize = 4;
-/// Sixty times the largest released vocabulary.
-const MAX_ITEMS: u64 = 1 << 24;
+/// In all lists together, at 32 bytes of memory each: eight times what the largest released tokenizer takes.
+const MAX_ITEMS: usize = 1 << 23;
+const MAX_KEYS: usize = 1 << 16;
+const MAX_TENSORS: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = (1 << 16) - 1;
+/// Some files hold a whole tokenizer.json.
+const MAX_TEXT_BYTES: usize = 64 << 20;
 
 /// Each type with its size in bytes (the least, for strings and arrays), indexed by its number.
 const TYPES: [(ValueType, usize); 13] = {
@@ -29,11 +34,12 @@ const TYPES: [(ValueType, usize); 13] = {
 pub struct Reader<'a> {
     bytes: &'a [u8],
     pub position: usize,
+    items_read: usize,
 }
 
 impl<'a> Reader<'a> {
     pub fn at(bytes: &'a [u8], position: usize) -> Self {
-        Self { bytes, position }
+        Self { bytes, position, items_read: 0 }
     }
 
     pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
@@ -67,22 +73,36 @@ impl<'a> Reader<'a> {
         Ok(usize::try_from(self.u64()?).unwrap_or(usize::MAX))
     }
 
+    pub fn key_count(&mut self) -> Result<usize> {
+        self.count(13, MAX_KEYS, "keys")
+    }
+
+    pub fn tensor_count(&mut self) -> Result<usize> {
+        self.count(24, MAX_TENSORS, "tensors")
+    }
+
     /// A count of items, each at least `item_bytes` long, that the rest of the file can hold.
-    pub fn count(&mut self, item_bytes: usize) -> Result<usize> {
+    pub fn count(&mut self, item_bytes: usize, limit: usize, items: &str) -> Result<usize> {
         let count = self.u64()?;
         let room = (self.bytes.len() - self.position) / item_bytes;
         ensure!(
             count <= room as u64,
             "the file is cut short or damaged: it has no room for a list of {count}"
         );
-        ensure!(count <= MAX_ITEMS, "a list of {count} items is over the limit of {MAX_ITEMS}");
+        ensure!(count <= limit as u64, "a list of {count} {items} is over the limit of {limit}");
         Ok(count as usize)
     }
 
-    pub fn string(&mut self) -> Result<String> {
+    /// Of a key or a tensor.
+    pub fn name(&mut self) -> Result<String> {
+        self.string(MAX_NAME_BYTES)
+    }
+
+    fn string(&mut self, limit: usize) -> Result<String> {
         let length = self.size()?;
-        let start = self.position;
-        let text = str::from_utf8(self.take(length)?);
+        let (start, bytes) = (self.position, self.take(length)?);
+        ensure!(length <= limit, "the text at byte {start} has {length} bytes, over the limit of {limit}");
+        let text = str::from_utf8(bytes);
         Ok(text.map_err(|_| invalid!("the text at byte {start} is not UTF-8"))?.to_owned())
     }
 
@@ -97,11 +117,17 @@ impl<'a> Reader<'a> {
             F32 => Value::F32(self.f32()?),
             F64 => Value::F64(f64::from_bits(self.u64()?)),
             Bool => Value::Bool(self.take(1)?[0] != 0),
-            String => Value::String(self.string()?),
+            String => Value::String(self.string(MAX_TEXT_BYTES)?),
             Array => {
                 ensure!(depth < MAX_NESTING, "lists are nested more than {MAX_NESTING} deep");
                 let item = self.value_type()?;
-                let items = (0..self.count(item.1)?).map(|_| self.value(item, depth + 1));
+                let count = self.count(item.1, MAX_ITEMS, "items")?;
+                self.items_read += count;
+                ensure!(
+                    self.items_read <= MAX_ITEMS,
+                    "its lists are over the limit of {MAX_ITEMS} items in all"
+                );
+                let items = (0..count).map(|_| self.value(item, depth + 1));
                 Value::Array(item.0, items.collect::<Result<_>>()?)
             }
             U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 => {
@@ -116,7 +142,7 @@ impl<'a> Reader<'a> {
 
     /// Reads one key and its value into `metadata`, and returns the key.
     pub fn entry(&mut self, metadata: &mut Metadata) -> Result<String> {
-        let key = self.string()?;
+        let key = self.name()?;
         ensure!(metadata.value(&key).is_none(), "the key {key} appears twice");
         let value = self.value_type().and_then(|kind| self.value(kind, 0)).within(&key)?;
         metadata.set(key.clone(), value);

@@ -1,29 +1,50 @@
 //! Writes either container: sizes are fixed up front, tensors arrive in any order, the header goes last.
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
 
-use crate::integrity::{Checksum, crc_of, describe_non_finite, is_finite, pieces, scale_bytes};
+use crate::integrity::{Checksum, crc_of, describe_non_finite, is_finite, join_crcs, pieces, scale_bytes};
+use crate::positioned::{crc_at, write_at};
 use crate::{
     ContainerKind, Context, Encoding, Error, Metadata, Result, Tensor, TensorInfo, bail, den, ensure, fp4,
-    gguf, invalid,
+    gguf, invalid, shards,
 };
 
-/// A tensor's place in the file. Offsets count from the start of the data.
+/// A tensor's place in its file. Offsets count from the start of the data.
 pub(crate) struct Entry {
     pub info: TensorInfo,
     pub offset: u64,
     pub length: u64,
     pub scales_offset: u64,
     pub checksum: Checksum,
-    /// What has arrived so far.
+    /// With its scales and padding.
+    room: u64,
+    shard: usize,
+    /// What has arrived so far: how many rows, and each piece's CRC by its first row.
     rows: usize,
-    crc: crc32fast::Hasher,
+    crcs: BTreeMap<usize, crc32fast::Hasher>,
     scales: Vec<f32>,
+}
+
+impl Entry {
+    fn all_rows(&self) -> usize {
+        self.info.elements() / self.info.columns()
+    }
+
+    fn is_whole(&self) -> bool {
+        self.rows == self.all_rows()
+    }
+}
+
+struct Shard {
+    entries: Range<usize>,
+    data_start: u64,
+    data_length: u64,
 }
 
 pub struct Writer {
@@ -32,8 +53,8 @@ pub struct Writer {
     bare: bool,
     pub(crate) metadata: Metadata,
     pub(crate) entries: Vec<Entry>,
-    data_start: u64,
-    data_length: u64,
+    by_name: HashMap<String, usize>,
+    shards: Vec<Shard>,
 }
 
 impl Writer {
@@ -60,133 +81,216 @@ impl Writer {
             ContainerKind::Gguf => gguf::alignment(&metadata)?,
             ContainerKind::Den => den::TENSOR_ALIGNMENT,
         };
-        let (mut entries, mut end) = (Vec::new(), 0);
-        let mut reserve = |length: u64| {
-            let start = end;
-            end += length.next_multiple_of(alignment);
-            start
-        };
-        for info in tensors {
+        let entry = |info: TensorInfo| {
             let info = TensorInfo { encoding: kind.stores_as(info.encoding), ..info };
             let length = info.byte_len().within(&info.name)? as u64;
-            let (offset, scales_offset) =
-                (reserve(length), reserve(if bare { 0 } else { 4 * info.scale_count() as u64 }));
-            entries.push(Entry {
-                info,
-                offset,
+            let scales_offset = length.next_multiple_of(alignment);
+            let scales_length = if bare { 0 } else { 4 * info.scale_count() as u64 };
+            Ok(Entry {
+                offset: 0,
                 length,
                 scales_offset,
                 checksum: Checksum::default(),
+                room: scales_offset + scales_length.next_multiple_of(alignment),
+                shard: 0,
                 rows: 0,
-                crc: crc32fast::Hasher::new(),
-                scales: Vec::new(),
-            });
-        }
-        let mut writer = Self { kind, bare, metadata, entries, data_start: 0, data_length: end };
-        writer.data_start = writer.header()?.len() as u64;
-        Ok(writer)
+                crcs: BTreeMap::new(),
+                scales: vec![1.0; info.scale_count()],
+                info,
+            })
+        };
+        let entries: Vec<Entry> = tensors.into_iter().map(entry).collect::<Result<_>>()?;
+        let by_name = entries.iter().map(|entry| entry.info.name.clone()).zip(0..).collect();
+        Self { kind, bare, metadata, entries, by_name, shards: Vec::new() }.cut_before(&[])
     }
 
-    /// The size of the finished file.
+    /// Starts a new shard at each of these entries.
+    fn cut_before(mut self, cuts: &[usize]) -> Result<Self> {
+        ensure!(cuts.len() < shards::MAX_SHARDS, "GGUF takes at most {} shards", shards::MAX_SHARDS);
+        let bounds = [&[0], cuts, &[self.entries.len()]].concat();
+        self.shards.clear();
+        for (shard, bounds) in bounds.windows(2).enumerate() {
+            let mut end = 0;
+            for entry in &mut self.entries[bounds[0]..bounds[1]] {
+                entry.scales_offset = entry.scales_offset - entry.offset + end;
+                (entry.offset, entry.shard) = (end, shard);
+                end += entry.room;
+            }
+            self.shards.push(Shard { entries: bounds[0]..bounds[1], data_start: 0, data_length: end });
+        }
+        for shard in 0..self.shards.len() {
+            self.shards[shard].data_start = self.header(shard)?.len() as u64;
+        }
+        Ok(self)
+    }
+
+    /// Cuts a GGUF into files of at most `bytes`. A tensor that is larger has a file to itself.
+    pub fn split(self, bytes: u64) -> Result<Self> {
+        // Enough for a shard's keys, and for the lines of a tensor and its scale.
+        const LISTING_BYTES: u64 = 256;
+        if self.bytes() <= bytes {
+            return Ok(self);
+        }
+        let overhead = LISTING_BYTES + gguf::alignment(&self.metadata)?;
+        let (mut cuts, mut used) = (Vec::new(), self.shards[0].data_start + overhead);
+        for (index, entry) in self.entries.iter().enumerate() {
+            // Where the first tensor does not fit beside the keys, they have a file to themselves.
+            if used + LISTING_BYTES + entry.room > bytes {
+                cuts.push(index);
+                used = overhead;
+            }
+            used += LISTING_BYTES + entry.room;
+        }
+        self.cut_before(&cuts)
+    }
+
+    /// Cuts a GGUF where [another](crate::Container::shard_starts) is cut.
+    pub fn split_at(self, names: &[String]) -> Result<Self> {
+        let cuts: Vec<usize> = names.iter().filter_map(|name| self.by_name.get(name).copied()).collect();
+        self.cut_before(&cuts)
+    }
+
+    /// What it was [made](Self::new) from.
+    pub fn contents(&self) -> (ContainerKind, &Metadata, Vec<TensorInfo>) {
+        (self.kind, &self.metadata, self.entries.iter().map(|entry| entry.info.clone()).collect())
+    }
+
+    /// The size of each finished file.
+    pub fn file_bytes(&self) -> Vec<u64> {
+        self.shards.iter().map(|shard| shard.data_start + shard.data_length).collect()
+    }
+
     pub fn bytes(&self) -> u64 {
-        self.data_start + self.data_length
+        self.file_bytes().iter().sum()
     }
 
-    fn header(&self) -> Result<Vec<u8>> {
+    fn header(&self, index: usize) -> Result<Vec<u8>> {
+        let (shard, count) = (&self.shards[index], self.shards.len());
         match self.kind {
-            ContainerKind::Gguf => gguf::header(&self.metadata, &self.entries),
-            ContainerKind::Den => den::header(&self.metadata, &self.entries, self.data_length, self.bare),
+            ContainerKind::Den => den::header(&self.metadata, &self.entries, shard.data_length, self.bare),
+            ContainerKind::Gguf if count == 1 => gguf::header(&self.metadata, &self.entries, &self.entries),
+            ContainerKind::Gguf => gguf::header(
+                &shards::keys(&self.metadata, index, count, gguf::tensor_count(&self.entries)),
+                if index == 0 { &self.entries } else { &[] },
+                &self.entries[shard.entries.clone()],
+            ),
         }
     }
 
-    /// Stores a planned tensor, or the next of its matrices, in `file`, which errors call `path`.
-    /// Non-finite values are refused.
-    pub fn put(&mut self, file: &File, path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
-        let entry = self.entries.iter_mut().find(|entry| entry.info.name == name);
-        let entry = entry.ok_or_else(|| invalid!("{name} is not in the plan"))?;
+    fn index_of(&self, name: &str) -> Result<usize> {
+        self.by_name.get(name).copied().ok_or_else(|| invalid!("{name} is not in the plan"))
+    }
+
+    /// Stores the next rows of a planned tensor in `files`, which errors call `path`. Non-finite values are
+    /// refused.
+    pub fn put(&mut self, files: &[File], path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
+        self.put_at(files, path, (name, self.entries[self.index_of(name)?].rows), tensor)
+    }
+
+    /// As [`Self::put`], for rows that start at `first` and have not come before.
+    pub(crate) fn put_at(
+        &mut self,
+        files: &[File],
+        path: &Path,
+        (name, first): (&str, usize),
+        tensor: &Tensor,
+    ) -> Result<()> {
+        let index = self.index_of(name)?;
+        let entry = &mut self.entries[index];
         let given = TensorInfo { encoding: self.kind.stores_as(tensor.encoding()), ..tensor.info(name) };
-        let all_rows = entry.info.elements() / entry.info.columns();
         let whole = TensorInfo { shape: entry.info.shape.clone(), ..given.clone() };
-        let fits = entry.info.shape.ends_with(&given.shape) && entry.rows + tensor.rows() <= all_rows;
+        let fits =
+            given.columns() == whole.columns() && first.max(entry.rows) + tensor.rows() <= entry.all_rows();
         ensure!(fits && whole == entry.info, "{name} was planned as {:?} but is {given:?}", entry.info);
 
-        let row_bytes = entry.length as usize / all_rows;
-        let start = self.data_start + entry.offset + (entry.rows * row_bytes) as u64;
+        let (row_bytes, data_start) =
+            (entry.length as usize / entry.all_rows(), self.shards[entry.shard].data_start);
+        let (file, start) = (&files[entry.shard], data_start + entry.offset);
         let write = |bytes: &[u8], offset| {
             write_at(file, bytes, offset).map_err(|error| Error::writing(path, &error))
         };
-        let crcs = pieces(tensor).map(|(first_row, rows)| {
-            if !is_finite(tensor.encoding(), rows) {
-                bail!(
-                    "{name}: {}; the source is damaged, so get an intact copy",
-                    describe_non_finite(tensor)
-                );
+        for (run_start, run) in tensor.runs() {
+            let crcs = pieces(&run).map(|(row, rows)| {
+                if !is_finite(run.encoding(), rows) {
+                    bail!(
+                        "{name}: {}; the source is damaged, so get an intact copy",
+                        describe_non_finite(tensor)
+                    );
+                }
+                let (stored, row) = (arrange(&run, rows, given.encoding, row_bytes), first + run_start + row);
+                let crc = crc_of(&stored);
+                write(&stored, start + (row * row_bytes) as u64).map(|()| (row, crc))
+            });
+            entry.crcs.extend(crcs.collect::<Result<Vec<_>>>()?);
+            if let Some(&scale) = run.scales().first() {
+                let height = entry.all_rows() / entry.scales.len();
+                entry.scales[(first + run_start) / height] = scale;
             }
-            let stored = arrange(tensor, first_row, rows, given.encoding, row_bytes);
-            let crc = crc_of(&stored);
-            write(&stored, start + (first_row * row_bytes) as u64)?;
-            Ok(crc)
-        });
-        crcs.collect::<Result<Vec<_>>>()?.iter().for_each(|crc| entry.crc.combine(crc));
-        tensor.release();
-        entry.rows += tensor.rows();
-        entry.scales.extend(tensor.scales());
-        // Tiles cannot tell a scale of one from none.
-        let is_lost = self.bare && entry.scales.iter().all(|&scale| scale == 1.0);
-        let scales = if is_lost { Vec::new() } else { scale_bytes(&entry.scales) };
-        if !self.bare {
-            write(&scales, self.data_start + entry.scales_offset)?;
+            run.release();
         }
-        entry.checksum = Checksum { data: entry.crc.clone().finalize(), scales: crc32fast::hash(&scales) };
+        entry.rows += tensor.rows();
+        if entry.is_whole() {
+            // Tiles cannot tell a scale of one from none.
+            let is_lost = self.bare && entry.scales.iter().all(|&scale| scale == 1.0);
+            let scales = if is_lost { Vec::new() } else { scale_bytes(&entry.scales) };
+            if !self.bare {
+                write(&scales, data_start + entry.scales_offset)?;
+            }
+            let data = join_crcs(std::mem::take(&mut entry.crcs).values());
+            entry.checksum = Checksum { data, scales: crc32fast::hash(&scales) };
+        }
         Ok(())
     }
 
-    /// Writes the header. Until then the file has no magic number, so nothing mistakes it for a model.
-    pub fn finish(self, file: &File, path: &Path) -> Result<()> {
-        if let Some(entry) =
-            self.entries.iter().find(|entry| entry.rows * entry.info.columns() < entry.info.elements())
+    /// `None` until the whole tensor has been stored.
+    pub fn receipt(&self, name: &str) -> Option<Checksum> {
+        Some(&self.entries[*self.by_name.get(name)?])
+            .filter(|entry| entry.is_whole())
+            .map(|entry| entry.checksum)
+    }
+
+    /// Takes a tensor as stored by an earlier run, if `files` still match its receipt.
+    pub fn recall(&mut self, files: &[File], name: &str, receipt: Checksum) {
+        let Ok(index) = self.index_of(name) else { return };
+        let entry = &mut self.entries[index];
+        let start = self.shards[entry.shard].data_start;
+        let crc = |offset, length| crc_at(&files[entry.shard], start + offset, length).ok();
+        if crc(entry.offset, entry.length) == Some(receipt.data)
+            && (self.bare || crc(entry.scales_offset, 4 * entry.scales.len() as u64) == Some(receipt.scales))
         {
+            (entry.rows, entry.checksum) = (entry.all_rows(), receipt);
+        }
+    }
+
+    /// Writes the headers. Until then a file has no magic number, so nothing mistakes it for a model.
+    pub fn finish(self, files: &[File], path: &Path) -> Result<()> {
+        if let Some(entry) = self.entries.iter().find(|entry| !entry.is_whole()) {
             bail!("{} was planned but never written", entry.info.name);
         }
-        let header = self.header()?;
-        file.set_len(self.bytes())
-            .and_then(|()| write_at(file, &header, 0))
-            .map_err(|error| Error::writing(path, &error))
+        for (index, (file, bytes)) in files.iter().zip(self.file_bytes()).enumerate().rev() {
+            let header = self.header(index)?;
+            file.set_len(bytes)
+                .and_then(|()| write_at(file, &header, 0))
+                .map_err(|error| Error::writing(path, &error))?;
+        }
+        Ok(())
     }
 }
 
-/// Rows in the target's layout. Tiles are always rebuilt, so that they carry the tensor scale.
-fn arrange<'a>(
-    tensor: &Tensor,
-    first_row: usize,
+/// Rows of one matrix in the target's layout. Tiles are always rebuilt, so that they carry the tensor scale.
+pub(crate) fn arrange<'a>(
+    matrix: &Tensor,
     rows: &'a [u8],
     target: Encoding,
     row_bytes: usize,
 ) -> Cow<'a, [u8]> {
-    let (Encoding::Nvfp4(from), Encoding::Nvfp4(to)) = (tensor.encoding(), target) else {
+    let (Encoding::Nvfp4(from), Encoding::Nvfp4(to)) = (matrix.encoding(), target) else {
         return rows.into();
     };
-    let sources = rows.chunks_exact(tensor.row_bytes());
+    let sources = rows.chunks_exact(matrix.row_bytes());
     let mut out = vec![0; sources.len() * row_bytes];
-    for (row, (source, target)) in (first_row..).zip(sources.zip(out.chunks_exact_mut(row_bytes))) {
-        fp4::relayout_row((source, from), (target, to), tensor.columns(), tensor.scale_of_row(row));
+    for (source, target) in sources.zip(out.chunks_exact_mut(row_bytes)) {
+        fp4::relayout_row((source, from), (target, to), matrix.columns(), matrix.scale_of_row(0));
     }
     out.into()
-}
-
-#[cfg(unix)]
-fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
-}
-
-#[cfg(windows)]
-fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset)?;
-        if written == 0 {
-            return Err(io::ErrorKind::WriteZero.into());
-        }
-        (bytes, offset) = (&bytes[written..], offset + written as u64);
-    }
-    Ok(())
 }

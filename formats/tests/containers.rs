@@ -1,50 +1,17 @@
 //! Seeded property tests of both containers, and `.den` files built by hand from the layout notes.
 
-use std::io::{Read, Seek};
-use std::path::Path;
+mod samples;
 
-use denforge_formats::{
-    Container, ContainerKind, Encoding, Layout, Metadata, Tensor, Value, ValueType, Writer,
-};
+use denforge_formats::{Container, ContainerKind, Encoding, Layout, Metadata, Tensor, Value, ValueType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use samples::{random_tensors, write};
 
 const KINDS: [ContainerKind; 2] = [ContainerKind::Gguf, ContainerKind::Den];
-
-fn write(kind: ContainerKind, metadata: &Metadata, tensors: &[(String, Tensor)]) -> Vec<u8> {
-    let (mut file, path) = (tempfile::tempfile().unwrap(), Path::new("test"));
-    let mut writer =
-        Writer::new(kind, metadata.clone(), tensors.iter().map(|(name, tensor)| tensor.info(name))).unwrap();
-    let planned = writer.bytes();
-    tensors.iter().rev().for_each(|(name, tensor)| writer.put(&file, path, name, tensor).unwrap());
-    writer.finish(&file, path).unwrap();
-    let mut bytes = Vec::new();
-    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
-    assert_eq!(bytes.len() as u64, planned);
-    bytes
-}
 
 fn rewrite(kind: ContainerKind, bytes: Vec<u8>) -> Vec<u8> {
     let container = Container::parse(bytes).unwrap();
     write(kind, &container.metadata, &container.tensors.into_iter().collect::<Vec<_>>())
-}
-
-fn random_tensors(seed: u64) -> Vec<(String, Tensor)> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    let tensor = |(index, encoding): (usize, Encoding)| {
-        let columns = if encoding.row_bytes(64).is_some() { 64 * random.usize(1..10) } else { 256 };
-        let shape = vec![random.usize(1..3), random.usize(1..5), columns];
-        let length = shape[0] * shape[1] * encoding.row_bytes(shape[2]).unwrap();
-        // Bytes this small are finite in every type.
-        let data: Vec<u8> = (0..length).map(|_| random.u8(..0x7C)).collect();
-        let scales = (0..if random.bool() { shape[0] } else { 0 }).map(|_| 0.1 + random.f32()).collect();
-        (
-            format!("blk.{index}.ffn_up.weight"),
-            Tensor::new(encoding, shape, data).unwrap().with_scales(scales).unwrap(),
-        )
-    };
-    // The last is one that upstream's index lists, so that every reader notices a cut.
-    Encoding::SUPPORTED.into_iter().rev().enumerate().map(tensor).collect()
 }
 
 fn any_metadata() -> impl Strategy<Value = Metadata> {

@@ -33,14 +33,16 @@ fn write(path: &Path, random: &mut Rng) -> [Tensor; 3] {
         Tensor::new(encoding, shape.clone(), data).unwrap().with_scales(scales.collect()).unwrap()
     });
     let infos: Vec<_> = stacks.iter().zip(STACKS).map(|(stack, name)| stack.info(name)).collect();
-    let (mut writer, file) = (CompatWriter::new(metadata(), &infos).unwrap(), File::create(path).unwrap());
-    let (planned, mut order, mut written) = (writer.bytes(), [0, 1, 2].repeat(3), [0; 3]);
+    let mut writer = CompatWriter::new(metadata(), &infos).unwrap();
+    let files = [path, &companion_path(path)].map(|path| File::create(path).unwrap());
+    let (planned, mut order, mut written) =
+        (writer.file_bytes().iter().sum::<u64>(), [0, 1, 2].repeat(3), [0; 3]);
     random.shuffle(&mut order);
     for stack in order {
-        writer.put(&file, path, STACKS[stack], &stacks[stack].matrix(written[stack])).unwrap();
+        writer.put(&files, path, STACKS[stack], &stacks[stack].matrix(written[stack])).unwrap();
         written[stack] += 1;
     }
-    fs::write(companion_path(path), writer.finish(&file, path).unwrap()).unwrap();
+    writer.finish(&files, path).unwrap();
     assert_eq!(Container::open(path).unwrap().bytes, planned);
     stacks
 }

@@ -1,5 +1,7 @@
 //! Encoders that need no data.
 
+use std::ops::Range;
+
 use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail};
 use denforge_runtime::{Model, Progress};
@@ -10,11 +12,11 @@ use crate::rounding::{self, Guide};
 use crate::rows::{encode_rows, largest_magnitude, row_peaks};
 use crate::{Choice, Imatrix, mxfp4};
 
-/// Receives a tensor's parts in order.
+/// Receives a tensor's rows in order.
 pub type Sink<'a> = dyn FnMut(&str, &Tensor) -> Result<()> + 'a;
 
-/// Hands `sink` one tensor, a part at a time, rounded with no forward pass.
-pub fn encode_parts(
+/// Hands `sink` one tensor, a run of rows at a time, rounded with no forward pass.
+pub fn encode_runs(
     model: &Model,
     spec: &TensorSpec,
     choice: &Choice,
@@ -22,28 +24,48 @@ pub fn encode_parts(
     progress: &dyn Progress,
     sink: &mut Sink,
 ) -> Result<()> {
-    let mut inexact = 0;
-    for index in 0..spec.parts() {
-        let source = model.part(spec, index)?;
-        let (part, exact) = if choice.repacks_mxfp4() {
+    // Repacking chooses the tensor scale from all the blocks of a matrix.
+    let runs = if choice.repacks_mxfp4() { vec![None] } else { spec.runs() };
+    encode_in(model, (spec, &runs), choice, imatrix, progress, sink)
+}
+
+/// The largest weight of one part.
+pub(crate) fn peak_of(model: &Model, spec: &TensorSpec, part: usize) -> Result<f32> {
+    spec.runs().into_iter().try_fold(0.0_f32, |peak, run| {
+        let rows = model.run(spec, part, run)?;
+        let peak = peak.max(rounding::peak(&rows));
+        rows.release();
+        Ok(peak)
+    })
+}
+
+pub(crate) fn encode_in(
+    model: &Model,
+    (spec, runs): (&TensorSpec, &[Option<Range<usize>>]),
+    choice: &Choice,
+    imatrix: Option<&Imatrix>,
+    progress: &dyn Progress,
+    sink: &mut Sink,
+) -> Result<()> {
+    let (mut inexact, mut choice) = (0, choice.clone());
+    if runs.len() > 1 && choice.target.scaled && choice.is_searched() && choice.shared_peaks.is_empty() {
+        choice.shared_peaks =
+            (0..spec.parts()).map(|part| peak_of(model, spec, part)).collect::<Result<_>>()?;
+    }
+    for (index, run) in (0..spec.parts()).flat_map(|index| runs.iter().map(move |run| (index, run))) {
+        let source = model.run(spec, index, run.clone())?;
+        let (rows, exact) = if choice.repacks_mxfp4() {
             mxfp4::repack(&source)?
         } else {
             // A grouped matrix has several sets of inputs, which one importance cannot serve.
             let importance = imatrix
                 .filter(|_| spec.matrices() == spec.parts())
                 .and_then(|imatrix| imatrix.of(&spec.name, index, source.columns()));
-            (
-                encode_guided(
-                    source.clone(),
-                    choice,
-                    index,
-                    importance.map_or(Guide::Nothing, Guide::Importance),
-                )?,
-                true,
-            )
+            let guide = importance.map_or(Guide::Nothing, Guide::Importance);
+            (encode_guided(source.clone(), &choice, index, guide)?, true)
         };
         inexact += usize::from(!exact);
-        sink(&spec.name, &part)?;
+        sink(&spec.name, &rows)?;
         source.release();
     }
     model.release(spec);
@@ -119,22 +141,27 @@ impl Choice {
         }
     }
 
-    /// Refuses weights that the chosen type would turn into infinities or clip.
-    pub fn check_range(&self, tensor: &Tensor) -> Result<()> {
+    /// Refuses weights that the chosen type would turn into infinities or clip. `runs` are one matrix's rows.
+    pub fn check_range(&self, runs: impl IntoIterator<Item = Result<Tensor>>) -> Result<()> {
+        let Some((limit, remedy)) = self.range() else { return Ok(()) };
+        let (mut first, mut count, mut start) = (None, 0, 0);
+        for run in runs {
+            let run = run?;
+            if !row_peaks(&run).all(|peak| peak <= limit) {
+                for found in
+                    (start..).zip(run.to_f32()).filter(|(_, value)| value.is_nan() || value.abs() > limit)
+                {
+                    (first, count) = (first.or(Some(found)), count + 1);
+                }
+            }
+            start += run.rows() * run.columns();
+            run.release();
+        }
+        let Some((index, value)) = first else { return Ok(()) };
         let (name, encoding) = (&self.target.name, self.target.encoding);
-        let Some((limit, remedy)) =
-            self.range().filter(|&(limit, _)| !row_peaks(tensor).all(|peak| peak <= limit))
-        else {
-            return Ok(());
-        };
-        let values = tensor.to_f32();
-        let mut outside =
-            values.iter().enumerate().filter(|(_, value)| value.is_nan() || value.abs() > limit);
-        let Some((index, value)) = outside.next() else { return Ok(()) };
         bail!(
-            "{name}: {} value(s) do not fit {encoding}, the first ({value}) at index {index}; use {remedy} for it, \
-             with --type or --tensor-type",
-            1 + outside.count()
+            "{name}: {count} value(s) do not fit {encoding}, the first ({value}) at index {index}; use {remedy} for it, \
+             with --type or --tensor-type"
         )
     }
 }

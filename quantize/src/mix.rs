@@ -86,6 +86,12 @@ impl<'a> Mix<'a> {
         self.types(self.free.iter().map(|(_, candidates)| smallest(candidates)))
     }
 
+    /// The most tokens that sensitivity is measured on.
+    pub fn tokens(model: &Model) -> usize {
+        let floats = model.arch.stage_names().len() * model.arch.dimensions().stream_width * WINDOW_TOKENS;
+        WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(2, WINDOWS)
+    }
+
     /// Spends up to `spare` bytes more than [`Self::smallest`] takes.
     pub fn best<B: Backend>(
         mut self,
@@ -112,6 +118,7 @@ impl<'a> Mix<'a> {
                 sensitivity::squared_errors(model, spec, &types)?,
                 added.get(&spec.name).copied().unwrap_or(0.0),
             );
+            model.release(spec);
             ensure!(
                 kld.is_finite(),
                 "{}: the logits are not finite; check it with `denforge verify`",
@@ -134,8 +141,7 @@ impl<'a> Mix<'a> {
 fn text(model: &Model) -> Result<Batch> {
     let (dimensions, tokenizer) = (model.arch.dimensions(), model.tokenizer()?);
     let all = embedded_text().windows(&tokenizer, WINDOW_TOKENS.min(dimensions.context).max(2), None)?;
-    let room = STREAM_FLOATS / (model.arch.stage_names().len() * dimensions.stream_width * WINDOW_TOKENS);
-    let (count, mut batch) = (room.clamp(2, WINDOWS), Batch::default());
+    let (count, mut batch) = (Mix::tokens(model) / WINDOW_TOKENS, Batch::default());
     (0..count).for_each(|index| batch.push(&all[index * all.len() / count], 0));
     Ok(batch)
 }

@@ -6,7 +6,10 @@ use denforge_archs::TensorSpec;
 use denforge_formats::{Result, Source, Tensor};
 use denforge_runtime::{Model, Progress};
 
-use crate::{Choice, encode_parts};
+use crate::encode::encode_in;
+use crate::{Choice, Shelf};
+
+const MIN_SPILLED_BYTES: usize = 1 << 20;
 
 pub struct Overlay<'a> {
     pub model: &'a Model,
@@ -15,10 +18,18 @@ pub struct Overlay<'a> {
 }
 
 impl Overlay<'_> {
-    /// Puts a tensor in place, rounded without data.
-    pub fn encode(&mut self, spec: &TensorSpec, choice: &Choice, progress: &dyn Progress) -> Result<()> {
-        encode_parts(self.model, spec, choice, None, progress, &mut |name, part| {
-            self.finished.entry(name.to_owned()).or_default().push(part.clone());
+    /// Puts a tensor in place, rounded without data. With a shelf, a large one lies on disk.
+    pub fn encode(
+        &mut self,
+        spec: &TensorSpec,
+        choice: &Choice,
+        progress: &dyn Progress,
+        shelf: Option<&Shelf>,
+    ) -> Result<()> {
+        encode_in(self.model, (spec, &[None]), choice, None, progress, &mut |name, part| {
+            let shelf = shelf.filter(|_| part.data().len() >= MIN_SPILLED_BYTES && !choice.is_copy());
+            let part = shelf.map_or_else(|| Ok(part.clone()), |shelf| shelf.spill(part))?;
+            self.finished.entry(name.to_owned()).or_default().push(part);
             Ok(())
         })
     }

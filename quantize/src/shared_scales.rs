@@ -7,7 +7,8 @@ use denforge_formats::Result;
 use denforge_runtime::Model;
 
 use crate::Choice;
-use crate::rounding::{PEAK_OVER_SCALE, peak};
+use crate::encode::peak_of;
+use crate::rounding::PEAK_OVER_SCALE;
 
 /// The scales are powers of two, so their reciprocals are exact, and so is every weight in BF16.
 pub fn share_scales(model: &Model, choices: &mut [Choice]) -> Result<()> {
@@ -19,7 +20,7 @@ pub fn share_scales(model: &Model, choices: &mut [Choice]) -> Result<()> {
     let mut peaks = HashMap::new();
     for &index in &scaled {
         let shared: &mut f32 = peaks.entry(input(index)).or_insert(1e-12);
-        *shared = shared.max(peak(&model.part(&model.specs[index], 0)?));
+        *shared = shared.max(peak_of(model, &model.specs[index], 0)?);
         model.release(&model.specs[index]);
     }
     for index in scaled {

@@ -92,8 +92,9 @@ fn weights_outside_a_types_range_are_refused_with_index_and_count() {
     (values[70], values[90]) = (1e7, -1e7);
     let tensor = Tensor::from_f32(vec![2, 64], &values).unwrap();
     for encoding in [Encoding::F16, Encoding::Q8_0, Encoding::NVFP4] {
-        let message = choice(&tensor, encoding, false).check_range(&tensor).unwrap_err().to_string();
+        let message =
+            choice(&tensor, encoding, false).check_range([Ok(tensor.clone())]).unwrap_err().to_string();
         assert!(message.contains("2 value(s)") && message.contains("index 70"), "{message}");
     }
-    assert!(choice(&tensor, Encoding::NVFP4, true).check_range(&tensor).is_ok());
+    assert!(choice(&tensor, Encoding::NVFP4, true).check_range([Ok(tensor.clone())]).is_ok());
 }

@@ -15,7 +15,7 @@ mod vocabulary;
 
 pub use drafter::Drafter;
 pub use generator::{Generator, Tally};
-pub use model::Model;
-pub use progress::Progress;
+pub use model::{Model, PART_COUNT_KEY, PART_INDEX_KEY, part_of};
+pub use progress::{Progress, Silent};
 pub use sampling::Sampler;
 pub use session::{Mark, Sequence, Session};

@@ -1,6 +1,7 @@
 //! A checkpoint folder, a GGUF or a `.den`, behind one set of names.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -11,11 +12,19 @@ use denforge_formats::{
     companion_path, ensure, file, invalid,
 };
 use denforge_kernels::Backend;
-use rayon::prelude::*;
 
 use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Tokenizer};
 use crate::vocabulary;
+
+pub const PART_INDEX_KEY: &str = "denforge.part.index";
+pub const PART_COUNT_KEY: &str = "denforge.part.count";
+
+/// Which part of how many, from 1, if the file holds only a range of a model's blocks.
+pub fn part_of(file: &Container) -> Option<(u32, u32)> {
+    let [index, count] = [PART_INDEX_KEY, PART_COUNT_KEY].map(|key| file.metadata.get(key).ok().flatten());
+    index.zip(count)
+}
 
 enum Storage {
     Checkpoint { checkpoint: Checkpoint, config: serde_json::Value },
@@ -26,6 +35,8 @@ pub struct Model {
     pub path: PathBuf,
     /// Where the tokenizer is: `path`, unless another was named.
     pub tokenizer_path: PathBuf,
+    /// llama.cpp's name for the splitter, where the user chose it.
+    pub splitter: Option<String>,
     pub arch: Architecture,
     /// In the order of the stages.
     pub specs: Vec<TensorSpec>,
@@ -56,6 +67,7 @@ impl Model {
         Self {
             path: path.to_owned(),
             tokenizer_path: path.to_owned(),
+            splitter: None,
             arch,
             specs,
             dropped: Vec::new(),
@@ -67,11 +79,14 @@ impl Model {
 
     fn from_checkpoint(folder: &Path) -> Result<Self> {
         let config_path = folder.join("config.json");
-        ensure!(
-            file::is_present(&config_path),
-            "{}: has no config.json; name the folder of a Hugging Face checkpoint",
-            folder.display()
-        );
+        if !file::is_present(&config_path) {
+            let has = |name| file::is_present(&folder.join(name));
+            // These say more about what the folder is.
+            if has("adapter_config.json") || has("params.json") {
+                Shards::open(folder)?;
+            }
+            bail!("{}: has no config.json; name the folder of a Hugging Face checkpoint", folder.display());
+        }
         let config = file::read_json(&config_path)?;
         Architecture::recognise(&config).within(config_path.display())?;
         let shards = Shards::open(folder)?;
@@ -85,6 +100,9 @@ impl Model {
 
     /// Errors do not name the file.
     pub fn from_container(path: &Path, container: Container) -> Result<Self> {
+        if let Some((index, count)) = part_of(&container) {
+            bail!("is part {index} of {count} of a model; join the parts with `denforge merge`");
+        }
         let dropped = container.unnamed().map(|name| (name.to_owned(), "Den skips its slot")).collect();
         let (arch, is_bare) = (Architecture::from_container(&container)?, container.is_bare);
         let model = Self { dropped, ..Self::new(path, arch, Storage::File(container)) };
@@ -133,6 +151,17 @@ impl Model {
         Ok(Self { tokenizer_path: path.to_owned(), imported: OnceLock::new(), ..self })
     }
 
+    pub fn with_splitter(self, name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else { return Ok(self) };
+        ensure!(
+            self.container().is_none(),
+            "{}: holds its own tokenizer; leave out --splitter, or change it with `denforge edit`",
+            self.path.display()
+        );
+        tokenizer::splitters::named(name)?;
+        Ok(Self { splitter: Some(name.to_owned()), imported: OnceLock::new(), ..self })
+    }
+
     /// `gguf`, `den`, `safetensors` or `pytorch`.
     pub fn format(&self) -> String {
         match &self.storage {
@@ -170,7 +199,7 @@ impl Model {
     pub fn weight_files(&self) -> &[PathBuf] {
         match &self.storage {
             Storage::Checkpoint { checkpoint, .. } => &checkpoint.shards.files,
-            Storage::File(_) => std::slice::from_ref(&self.path),
+            Storage::File(container) => &container.files,
         }
     }
 
@@ -184,19 +213,42 @@ impl Model {
 
     /// One of a tensor's [parts](TensorSpec::parts).
     pub fn part(&self, spec: &TensorSpec, index: usize) -> Result<Tensor> {
+        self.run(spec, index, None)
+    }
+
+    /// One of the [runs](TensorSpec::runs) of a part.
+    pub fn run(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
         match &self.storage {
             Storage::Checkpoint { checkpoint, .. } => {
-                spec.load_from(checkpoint, index).within(self.path.display())
+                spec.load_from(checkpoint, part, run).within(self.path.display())
             }
-            Storage::File(container) => spec.part_in_file(container, index),
+            Storage::File(container) => {
+                let part = spec.part_in_file(container, part)?;
+                Ok(run.map_or_else(|| part.clone(), |rows| part.slice(rows)))
+            }
         }
     }
 
-    /// As [`Self::part`], with the rows as they lie on disk.
-    pub fn stored_part(&self, spec: &TensorSpec, index: usize) -> Result<Tensor> {
+    /// As [`Self::run`], with the rows as they lie on disk.
+    pub fn stored_run(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
         match &self.storage {
-            Storage::Checkpoint { checkpoint, .. } => spec.stored_in(checkpoint, index),
-            Storage::File(_) => self.part(spec, index),
+            Storage::Checkpoint { checkpoint, .. } => spec.stored_in(checkpoint, part, run),
+            Storage::File(_) => self.run(spec, part, run),
+        }
+    }
+
+    pub fn shards(&self) -> Option<&Shards> {
+        match &self.storage {
+            Storage::Checkpoint { checkpoint, .. } => Some(&checkpoint.shards),
+            Storage::File(_) => None,
+        }
+    }
+
+    /// Whether running it needs a copy of this tensor, and not merely the mapped file.
+    pub fn is_copied(&self, spec: &TensorSpec) -> bool {
+        match &self.storage {
+            Storage::Checkpoint { checkpoint, .. } => !spec.is_view_of(checkpoint),
+            Storage::File(_) => false,
         }
     }
 
@@ -205,7 +257,8 @@ impl Model {
     }
 
     fn imported(&self, config: &serde_json::Value) -> Result<&tokenizer::Imported> {
-        let import = || vocabulary::read(&self.tokenizer_path, config, self.arch.dimensions().vocabulary);
+        let rows = self.arch.dimensions().vocabulary;
+        let import = || vocabulary::read(&self.tokenizer_path, config, rows, self.splitter.as_deref());
         self.imported.get_or_init(import).as_ref().map_err(Clone::clone)
     }
 
@@ -247,14 +300,24 @@ impl Model {
 
     /// Reads every weight and refuses damage.
     pub fn check_values(&self) -> Result<()> {
-        self.first_fault()
+        self.check_stages(&(0..=usize::MAX))
+    }
+
+    /// As [`Self::check_values`]. Of a checkpoint, it reads only these stages.
+    pub fn check_stages(&self, stages: &RangeInclusive<usize>) -> Result<()> {
+        self.first_fault_in(stages)
             .map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
     }
 
     pub fn first_fault(&self) -> Option<Fault> {
+        self.first_fault_in(&(0..=usize::MAX))
+    }
+
+    fn first_fault_in(&self, stages: &RangeInclusive<usize>) -> Option<Fault> {
+        let mut specs = self.specs.iter().filter(|spec| stages.contains(&spec.stage));
         match &self.storage {
             Storage::File(container) => container.check().into_iter().next(),
-            Storage::Checkpoint { checkpoint, .. } => self.specs.par_iter().find_map_first(|spec| {
+            Storage::Checkpoint { checkpoint, .. } => specs.find_map(|spec| {
                 let check =
                     |name: &String| check_values(checkpoint.stored_name(name), &checkpoint.raw(name).ok()?);
                 spec.source_names(checkpoint).iter().find_map(check)
@@ -304,7 +367,7 @@ impl Source for Model {
             (Storage::File(file), Some(spec)) if spec.parts() == 1 => spec.part_in_file(file, 0),
             (Storage::File(container), _) => container.tensor(name),
             (Storage::Checkpoint { checkpoint, .. }, Some(spec)) if spec.parts() == 1 => {
-                spec.load_from(checkpoint, 0)
+                spec.load_from(checkpoint, 0, None)
             }
             _ => bail!("the tensor {name} is missing"),
         }

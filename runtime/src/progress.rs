@@ -6,3 +6,12 @@ pub trait Progress: Sync {
     fn advance(&self, steps: u64);
     fn warn(&self, message: &str);
 }
+
+/// Tells nothing.
+pub struct Silent;
+
+impl Progress for Silent {
+    fn begin(&self, _: &str, _: u64) {}
+    fn advance(&self, _: u64) {}
+    fn warn(&self, _: &str) {}
+}

@@ -11,7 +11,7 @@ pub const CHUNK_TOKENS: usize = 1024;
 /// Values of residual stream that one sweep holds for a model. Longer texts take several sweeps.
 const STREAM_FLOATS: usize = 64 << 20;
 /// Logits held at once for a model, whatever the vocabulary and the context.
-const LOGIT_FLOATS: usize = 12 << 20;
+pub const LOGIT_FLOATS: usize = 12 << 20;
 
 /// Groups windows, each a sequence of its own, into batches.
 pub fn batches(windows: &[Vec<u32>]) -> Vec<Batch> {

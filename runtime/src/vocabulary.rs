@@ -12,10 +12,16 @@ pub fn is_present(path: &Path) -> bool {
 }
 
 /// `path` is a folder, a GGUF or a `.den`, and `rows` the size of the embedding.
-pub fn read(path: &Path, config: &serde_json::Value, rows: usize) -> Result<Imported> {
+pub fn read(
+    path: &Path,
+    config: &serde_json::Value,
+    rows: usize,
+    splitter: Option<&str>,
+) -> Result<Imported> {
     if path.is_dir() {
-        return tokenizer::import(path, config, rows);
+        return tokenizer::import(path, config, rows, splitter);
     }
+    ensure!(splitter.is_none(), "{}: names its own splitter; leave out --splitter", path.display());
     let (container, mut metadata) = (Container::open(path)?, Metadata::default());
     let kinds = container.metadata.get::<Vec<u32>>(TYPES)?.unwrap_or_default();
     let used = kinds.iter().rposition(|&kind| kind != kind::UNUSED).map_or(0, |last| last + 1);

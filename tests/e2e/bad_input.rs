@@ -173,7 +173,7 @@ fn inputs_are_never_overwritten_and_outputs_only_with_force() {
 
 #[cfg(unix)]
 #[test]
-fn an_interrupted_job_leaves_nothing() {
+fn a_job_that_is_interrupted_before_it_finishes_anything_leaves_nothing() {
     use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
 

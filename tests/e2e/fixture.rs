@@ -173,6 +173,36 @@ impl Scratch {
         command
     }
 
+    /// As [`Self::command`], under the shell's `ulimit` with these arguments.
+    pub fn limited(&self, limit: &str, line: &str) -> Command {
+        let (inner, mut shell) = (self.command(line), Command::new("bash"));
+        shell
+            .args(["-c", &format!("ulimit {limit} && exec \"$@\""), "-"])
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        for (name, value) in inner.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        shell.current_dir(self.0.path());
+        shell
+    }
+
+    /// Flips a bit of the byte that lies this far before a file's end.
+    pub fn flip(&self, name: &str, from_end: usize) {
+        let mut bytes = self.read(name);
+        let at = bytes.len() - from_end;
+        bytes[at] ^= 1;
+        self.write(name, bytes);
+    }
+
+    #[track_caller]
+    pub fn assert_same(&self, found: &str, expected: &str) {
+        assert!(self.read(found) == self.read(expected), "{found} differs from {expected}");
+    }
+
     #[track_caller]
     pub fn run(&self, line: &str, code: i32) -> Output {
         Output::of(&mut self.command(line), code)

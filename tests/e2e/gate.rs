@@ -33,8 +33,11 @@ fn miswrite(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) 
         File::create(&path).unwrap(),
         Writer::new(container.kind, container.metadata.clone(), infos).unwrap(),
     );
-    container.tensors.iter().for_each(|(name, tensor)| writer.put(&out, &path, name, tensor).unwrap());
-    writer.finish(&out, &path).unwrap();
+    container
+        .tensors
+        .iter()
+        .for_each(|(name, tensor)| writer.put(std::slice::from_ref(&out), &path, name, tensor).unwrap());
+    writer.finish(&[out], &path).unwrap();
     name
 }
 

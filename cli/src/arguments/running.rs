@@ -6,7 +6,8 @@ use clap::{Args, ValueEnum};
 use denforge_convert::Method;
 use denforge_kernels::KvType;
 
-use super::{MAX_CONTEXT, count, one_of, parse_method, parse_non_negative, parse_probability, parse_size};
+use super::MAX_CONTEXT;
+use super::values::{count, one_of, parse_method, parse_non_negative, parse_probability, parse_size};
 
 #[derive(Args)]
 #[command(next_help_heading = "Cache and experts")]

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use denforge_convert::{Located, PendingFile, check_destination};
+use denforge_convert::{Located, check_destination, write_large};
 use denforge_formats::{Context, Error, Result, ensure, file};
 use denforge_kernels::Backend;
 use denforge_runtime::{Session, sweep};
@@ -48,24 +48,23 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
 
     let vocabulary = model.arch.dimensions().vocabulary;
     let rows = tokens.len() - if options.draft_head { tokens.len().div_ceil(options.ctx) } else { 0 };
-    let pending = PendingFile::beside(&options.output, (4 * rows * vocabulary) as u64)?;
-    let write = |logits: &[f32]| {
-        let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
-        pending.file().write_all(&bytes).map_err(|error| Error::writing(&options.output, &error))
-    };
     let windows: Vec<Vec<u32>> = tokens.chunks(options.ctx).map(<[u32]>::to_vec).collect();
-    if options.token_by_token {
+    write_large(&options.output, (4 * rows * vocabulary) as u64, terminal, |mut file| {
+        let mut write = |logits: &[f32]| {
+            let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+            file.write_all(&bytes).map_err(|error| Error::writing(&options.output, &error))
+        };
+        if !options.token_by_token {
+            return sweep::all_logits(backend, &model, &windows, options.draft_head, terminal, write);
+        }
         let session = Session::load(backend, &model)?;
-        for window in &windows {
+        windows.iter().try_for_each(|window| {
             let mut sequence = session.sequence(window.len())?;
             window
                 .chunks(1)
-                .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))?;
-        }
-    } else {
-        sweep::all_logits(backend, &model, &windows, options.draft_head, terminal, write)?;
-    }
-    pending.keep_as(&options.output)?;
+                .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))
+        })
+    })?;
     let (usage, mut text) =
         (backend.usage()?, format!("{}: {rows} rows of {vocabulary} logits\n", options.output.display()));
     let rates = options.holding.hit_rates(usage.experts);

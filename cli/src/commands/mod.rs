@@ -1,7 +1,11 @@
 pub mod bench;
+pub mod completions;
+pub mod diff;
+pub mod edit;
 pub mod gate;
 pub mod inspect;
 pub mod logits;
+pub mod merge;
 pub mod run;
 pub mod selftest;
 pub mod verify;

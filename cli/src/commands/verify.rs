@@ -58,10 +58,12 @@ pub fn verify(backend: &impl Backend, options: &Verify, terminal: &Terminal) -> 
             })?;
             let reference =
                 Located::find(source, terminal)?.open_with(options.tokenizer.as_deref(), terminal)?;
+            let reference = reference.with_splitter(options.splitter.as_deref())?;
             let evaluation =
                 Evaluation::prepare(&reference, &reference.tokenizer()?, &options.gate.options())?;
+            let trial = evaluation.trial_of(&reference, &paths, options.gate.max_memory)?;
             reference.check_values()?;
-            gate::verify(backend, &paths, Some(&evaluation.trial(&reference)), terminal)?
+            gate::verify(backend, &paths, Some(&trial), terminal)?
         }
     };
     let judged = || paths.iter().copied().zip(&verdicts);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use denforge_convert::{Calibration, Format, Gate, Job, Method, Plan, Size, Types};
+use denforge_convert::{Calibration, Format, Gate, Job, Method, Part, Plan, Size, Types};
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::Backend;
 use denforge_quantize::{Choice, Coverage, MIN_TOKENS, TypeRules};
@@ -50,6 +50,7 @@ fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job>
     Ok(Job {
         source: options.source.clone(),
         tokenizer: options.tokenizer.clone(),
+        splitter: options.splitter.clone(),
         output: options.output.clone(),
         format: format(options)?,
         types: Types {
@@ -61,6 +62,9 @@ fn job(options: &Convert, encoding: Option<Encoding>, gate: Gate) -> Result<Job>
         calibration: None,
         gate: if options.no_verify { Gate::Never } else { gate },
         gate_options: options.gate.options(),
+        part: options.part,
+        split_size: options.split_size,
+        max_memory: options.gate.max_memory,
         dry_run: options.dry_run,
         force: options.force,
     })
@@ -100,6 +104,7 @@ fn run(backend: &impl Backend, job: &Job, options: &Convert, terminal: &Terminal
         report.text += &line("time", format!("{seconds:.1} s"));
     }
     report.json["method"] = json!(plan.method.map(|method| method.to_string()));
+    report.json["shards"] = json!(plan.shards);
     report.json["seconds"] = json!(seconds);
     Ok(report)
 }
@@ -107,6 +112,12 @@ fn run(backend: &impl Backend, job: &Job, options: &Convert, terminal: &Terminal
 fn plan_text(job: &Job, plan: &Plan) -> String {
     let mut text = format!("Plan for {}\n", job.output.display());
     text += &line("size", format!("{}, {:.2} bits per weight", size(plan.bytes), plan.bits_per_weight()));
+    if plan.shards > 1 {
+        text += &line("shards", plan.shards.to_string());
+    }
+    if let Some(Part { index, count }) = job.part {
+        text += &line("part", format!("{index} of {count}; `denforge merge` joins and gates the parts"));
+    }
     text += &line("tensors", type_counts(plan.tensors()));
     text += &line("peak memory", format!("about {}", size(plan.peak_memory)));
     if let Some(method) = plan.method {

@@ -1,20 +1,26 @@
 //! Downloads checkpoints into the cache that Hugging Face's own clients use, under their settings.
 
 mod client;
+mod layout;
 mod remote;
 mod settings;
+mod transfer;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use denforge_formats::safetensors::WeightFiles;
-use denforge_formats::{Context, Error, Result};
+use denforge_formats::{Context, Error, Result, file};
 use denforge_runtime::Progress;
 use denforge_runtime::tokenizer::VOCABULARY_FILES;
 use tempfile::TempDir;
 
+pub use layout::{origin_of, snapshot_in};
 use remote::Remote;
 pub use remote::TOKENIZER_SETTINGS;
+
+use crate::output::check_space;
+use crate::{scratch_folder, write_whole};
 
 /// The part of a repository that a command needs.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +28,9 @@ pub enum Need {
     Everything,
     Tokenizer,
     /// Everything but the values of the weights.
-    Headers,
+    Headers {
+        weights_follow: bool,
+    },
 }
 
 impl Need {
@@ -31,11 +39,11 @@ impl Need {
         if self == Self::Tokenizer {
             return VOCABULARY_FILES.into_iter().any(has);
         }
-        WeightFiles::among(has).is_some_and(|weights| has_every_shard(folder, weights))
+        WeightFiles::in_folder(folder).is_ok_and(|weights| has_every_shard(folder, &weights))
     }
 }
 
-fn has_every_shard(folder: &Path, weights: WeightFiles) -> bool {
+fn has_every_shard(folder: &Path, weights: &WeightFiles) -> bool {
     weights.shards(folder).is_ok_and(|shards| shards.iter().all(|name| folder.join(name).exists()))
 }
 
@@ -45,6 +53,8 @@ pub struct Snapshot {
     pub commit: String,
     /// Owns `folder` where it holds headers without their weights, which must never enter the cache.
     pub temporary: Option<TempDir>,
+    /// Where those weights would go, and the bytes that are not there yet.
+    pub download: Option<(PathBuf, u64)>,
 }
 
 pub struct Repository {
@@ -81,6 +91,7 @@ impl Repository {
             folder: self.folder().join("snapshots").join(commit),
             commit: commit.to_owned(),
             temporary: None,
+            download: None,
         }
     }
 
@@ -118,22 +129,17 @@ impl Repository {
 
     fn download(&self, remote: &Remote, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
         let snapshot = self.snapshot(&remote.commit);
-        let missing = remote.weights().filter(|&weights| !has_every_shard(&snapshot.folder, weights));
+        let missing = remote.weights().ok().filter(|weights| !has_every_shard(&snapshot.folder, weights));
         match need {
             Need::Tokenizer => remote.download_tokenizer(&snapshot.folder)?,
-            Need::Headers if missing.is_some_and(|weights| !weights.is_pytorch()) => {
-                let temporary = tempfile::Builder::new().prefix("denforge-headers-").tempdir();
-                let temporary = temporary.map_err(|error| Error::writing(&std::env::temp_dir(), &error))?;
-                remote.download_headers(temporary.path())?;
-                return Ok(Snapshot {
-                    folder: temporary.path().to_owned(),
-                    temporary: Some(temporary),
-                    ..snapshot
-                });
+            Need::Headers { weights_follow }
+                if missing.as_ref().is_some_and(|weights| !weights.is_pytorch()) =>
+            {
+                return outline(remote, snapshot, weights_follow);
             }
-            Need::Headers | Need::Everything => {
+            Need::Headers { .. } | Need::Everything => {
                 let shards = remote.download_small_files(&snapshot.folder)?;
-                if need == Need::Headers && missing.is_some() {
+                if need == (Need::Headers { weights_follow: false }) && missing.is_some() {
                     progress.warn(&format!(
                         "{}: its PyTorch weights have no single header, so they are downloaded whole",
                         self.id
@@ -145,8 +151,37 @@ impl Repository {
         // A newer tokenizer alone must not hide an older, whole checkpoint from offline use.
         let hides_weights = need == Need::Tokenizer && self.cached(Need::Everything).is_some();
         if self.revision != remote.commit && !hides_weights {
-            client::store(&self.reference_file(), remote.commit.as_bytes(), 0, progress)?;
+            transfer::make_folder_for(&self.reference_file())?;
+            write_whole(&self.reference_file(), remote.commit.as_bytes())?;
         }
         Ok(snapshot)
     }
+}
+
+/// A temporary folder with the small files, and with headers in place of the weights.
+fn outline(remote: &Remote, snapshot: Snapshot, weights_follow: bool) -> Result<Snapshot> {
+    let (cache, temporary) = (snapshot.folder, scratch_folder(&settings::cache())?);
+    let folder = temporary.path().to_owned();
+    let shards = remote.download_small_files(if weights_follow { &cache } else { &folder })?;
+    if weights_follow {
+        for name in remote.small_files().into_iter().filter(|name| file::is_present(&cache.join(name))) {
+            fs::copy(cache.join(name), folder.join(name)).map_err(|error| Error::writing(&folder, &error))?;
+        }
+    }
+    remote.download_headers(&shards, &folder)?;
+    let size = |path: PathBuf| path.metadata().map_or(0, |status| status.len());
+    let left = |name: &String| {
+        size(folder.join(name))
+            .saturating_sub(size(cache.join(name)) + size(transfer::incomplete_path(&cache.join(name))))
+    };
+    let bytes = shards.iter().map(left).sum();
+    if weights_follow {
+        check_space(&cache, bytes).remedy("HF_HOME moves the cache")?;
+    }
+    Ok(Snapshot {
+        folder,
+        temporary: Some(temporary),
+        download: Some((cache, bytes)),
+        commit: snapshot.commit,
+    })
 }

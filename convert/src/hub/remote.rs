@@ -11,10 +11,11 @@ use denforge_archs::Architecture;
 use denforge_formats::safetensors::{MAX_HEADER_BYTES, WeightFiles};
 use denforge_formats::{Context, Error, Result, ensure, file, invalid};
 use denforge_runtime::Progress;
-use denforge_runtime::tokenizer::VOCABULARY_FILES;
+use denforge_runtime::tokenizer::{MERGES_FILE, VOCABULARY_FILES};
 
-use super::Repository;
-use super::client::Client;
+use super::client::{Client, retrying};
+use super::{Repository, transfer};
+use crate::card::CARD_FILE;
 
 const CONFIG_FILE: &str = "config.json";
 pub const TOKENIZER_SETTINGS: [&str; 6] = [
@@ -41,7 +42,7 @@ pub struct Remote<'a> {
 impl<'a> Remote<'a> {
     pub fn open(repository: &'a Repository, progress: &'a dyn Progress) -> Result<Self> {
         let client = Client::new();
-        let (commit, files) = client.list(repository)?;
+        let (commit, files) = client.list(repository, progress)?;
         Ok(Self { commit, id: &repository.id, files, client, progress })
     }
 
@@ -49,22 +50,37 @@ impl<'a> Remote<'a> {
         self.files.iter().any(|file| file == name)
     }
 
-    pub fn weights(&self) -> Option<WeightFiles> {
-        WeightFiles::among(|name| self.has(name))
+    pub fn weights(&self) -> Result<WeightFiles> {
+        WeightFiles::among(&self.files)
     }
 
     fn address(&self, name: &str) -> String {
-        format!("{}/resolve/{}/{name}", self.id, self.commit)
+        let escape = |byte: u8| match byte {
+            _ if byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) => char::from(byte).to_string(),
+            _ => format!("%{byte:02X}"),
+        };
+        format!("{}/resolve/{}/{}", self.id, self.commit, name.bytes().map(escape).collect::<String>())
     }
 
     pub fn download(&self, name: &str, folder: &Path) -> Result<()> {
-        self.client.download(&self.address(name), &folder.join(name), self.progress).within(name)
+        transfer::download(&self.client, &self.address(name), &folder.join(name), self.progress).within(name)
     }
 
     /// The vocabulary comes last, and the preferred one first, since it marks a cached tokenizer as whole.
+    fn tokenizer_files(&self) -> impl Iterator<Item = &'static str> {
+        let [usual @ .., legacy] = VOCABULARY_FILES;
+        let legacy = (!usual.iter().any(|name| self.has(name))).then_some([MERGES_FILE, legacy]);
+        let names = [CONFIG_FILE].into_iter().chain(TOKENIZER_SETTINGS).chain(usual);
+        names.chain(legacy.into_iter().flatten()).filter(|name| self.has(name))
+    }
+
     fn download_tokenizer_files(&self, folder: &Path) -> Result<()> {
-        let names = [CONFIG_FILE].into_iter().chain(TOKENIZER_SETTINGS).chain(VOCABULARY_FILES);
-        names.filter(|name| self.has(name)).try_for_each(|name| self.download(name, folder))
+        self.tokenizer_files().try_for_each(|name| self.download(name, folder))
+    }
+
+    pub fn small_files(&self) -> Vec<&'static str> {
+        let index = self.weights().ok().and_then(|weights| weights.index());
+        self.tokenizer_files().chain(index).chain([CARD_FILE]).collect()
     }
 
     pub fn download_tokenizer(&self, folder: &Path) -> Result<()> {
@@ -81,25 +97,26 @@ impl<'a> Remote<'a> {
         ensure!(self.has(CONFIG_FILE), "has no {CONFIG_FILE}; name a transformers checkpoint");
         self.download(CONFIG_FILE, folder)?;
         Architecture::recognise(&file::read_json(&folder.join(CONFIG_FILE))?)?;
-        let weights = self.weights().ok_or_else(|| {
-            invalid!("has neither safetensors nor PyTorch weights; name a repository that does")
-        })?;
+        let weights = self.weights()?;
         self.download_tokenizer_files(folder)?;
+        if let Some(Err(error)) = self.has(CARD_FILE).then(|| self.download(CARD_FILE, folder)) {
+            self.progress.warn(&format!("{error}. The model card is left out"));
+        }
         if let Some(index) = weights.index() {
             self.download(index, folder)?;
         }
         weights.shards(folder)
     }
 
-    /// The small files, and for each safetensors file a sparse one with the same header and size.
-    pub fn download_headers(&self, folder: &Path) -> Result<()> {
-        let shards = Vec::from_iter(self.download_small_files(folder)?);
+    /// For each safetensors file, a sparse one with the same header and size.
+    pub fn download_headers(&self, shards: &BTreeSet<String>, folder: &Path) -> Result<()> {
+        let shards = Vec::from_iter(shards.iter().cloned());
         self.progress.begin("fetching headers", shards.len() as u64);
         let fetch = |names: &[String]| {
             names.iter().try_for_each(|name| self.download_header(name, folder).within(name))
         };
         thread::scope(|scope| {
-            let shares = shards.chunks(shards.len().div_ceil(CONNECTIONS));
+            let shares = shards.chunks(shards.len().div_ceil(CONNECTIONS).max(1));
             let workers: Vec<_> = shares.map(|names| scope.spawn(|| fetch(names))).collect();
             workers
                 .into_iter()
@@ -109,13 +126,15 @@ impl<'a> Remote<'a> {
 
     fn download_header(&self, name: &str, folder: &Path) -> Result<()> {
         let (address, target) = (self.address(name), folder.join(name));
-        let (mut start, size) = self.client.start_of(&address, USUAL_HEADER_BYTES)?;
+        let start_of = |count| retrying(self.progress, || 0, || self.client.start_of(&address, count));
+        let (mut start, size) = start_of(USUAL_HEADER_BYTES)?;
+        transfer::make_folder_for(&target)?;
         let header_end = (start.first_chunk().map(|&length| u64::from_le_bytes(length)))
             .filter(|&length| length <= MAX_HEADER_BYTES as u64)
             .ok_or_else(|| invalid!("is not a safetensors file; name another repository or revision"))?
             + 8;
         if header_end > USUAL_HEADER_BYTES {
-            start = self.client.start_of(&address, header_end)?.0;
+            start = start_of(header_end)?.0;
         }
         start.truncate(header_end as usize);
         File::create(&target)

@@ -1,11 +1,15 @@
 //! Writes only what Den's own loader reads: a `.den` with no extension, and the GGUF that goes beside it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
 
 use super::{index, slots};
-use crate::{Encoding, Metadata, Result, Tensor, TensorInfo, Writer, bail, ensure, fp4, gguf};
+use crate::positioned::write_at;
+use crate::{
+    Checksum, Container, Encoding, Error, Metadata, Result, Tensor, TensorInfo, Writer, bail, ensure, fp4,
+    gguf,
+};
 
 const HALVES: [&str; 2] = ["ffn_gate_exps.weight", "ffn_up_exps.weight"];
 
@@ -18,10 +22,14 @@ fn fused(name: &str) -> Option<(String, usize)> {
         .find_map(|(prefix, half)| Some((format!("{}{}", (*prefix)?, slots::FUSED_EXPERTS), half)))
 }
 
+fn stored_name(name: &str) -> String {
+    fused(name).map_or_else(|| name.to_owned(), |(whole, _)| whole)
+}
+
 pub struct CompatWriter {
     writer: Writer,
-    /// For each fused tensor, the matrices of either half that wait for their partners.
-    waiting: HashMap<String, [VecDeque<Tensor>; 2]>,
+    /// For each half of a fused tensor, the rows of one matrix and the rows that have come.
+    halves: HashMap<String, (usize, usize)>,
     companion_bytes: u64,
 }
 
@@ -40,12 +48,13 @@ impl CompatWriter {
     pub fn new(metadata: Metadata, tensors: &[TensorInfo]) -> Result<Self> {
         let architecture: &str = metadata.require("general.architecture")?;
         let layers = metadata.require(&format!("{architecture}.block_count"))?;
-        let mut slotted: Vec<TensorInfo> = Vec::new();
+        let (mut slotted, mut halves) = (Vec::<TensorInfo>::new(), HashMap::new());
         for info in tensors {
             ensure!(Self::can_hold(info), "Den cannot read {} as {}", info.name, info.encoding);
             let mut whole = info.clone();
             if let Some((name, _)) = fused(&info.name) {
                 // As a matrix of its own, each half keeps its tensor scale.
+                halves.insert(info.name.clone(), (info.shape.iter().rev().nth(1).copied().unwrap_or(1), 0));
                 whole.name = name;
                 whole.shape.insert(whole.shape.len().saturating_sub(2), 2);
             }
@@ -72,31 +81,52 @@ impl CompatWriter {
         );
         let writer = Writer::bare_den(metadata, slotted)?;
         let companion_bytes = gguf::keys_alone(&writer.metadata, &writer.entries)?.len() as u64;
-        Ok(Self { writer, waiting: HashMap::new(), companion_bytes })
+        Ok(Self { writer, halves, companion_bytes })
     }
 
-    /// The size of both files.
-    pub fn bytes(&self) -> u64 {
-        self.writer.bytes() + self.companion_bytes
+    /// The sizes of the file and of its companion.
+    pub fn file_bytes(&self) -> Vec<u64> {
+        vec![self.writer.bytes(), self.companion_bytes]
     }
 
-    /// As [`Writer::put`]. A stack of experts comes one matrix at a time.
-    pub fn put(&mut self, file: &File, path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
-        let Some((name, half)) = fused(name) else { return self.writer.put(file, path, name, tensor) };
-        let halves = self.waiting.entry(name.clone()).or_default();
-        halves[half].push_back(tensor.clone());
-        if halves.iter().any(VecDeque::is_empty) {
-            return Ok(());
+    /// As [`Writer::put`].
+    pub fn put(&mut self, files: &[File], path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
+        let Some(((whole, half), (height, arrived))) = fused(name).zip(self.halves.get_mut(name)) else {
+            return self.writer.put(files, path, name, tensor);
+        };
+        for (_, run) in tensor.runs() {
+            let first = (*arrived / *height * 2 + half) * *height + *arrived % *height;
+            self.writer.put_at(files, path, (&whole, first), &run)?;
+            *arrived += run.rows();
         }
-        halves
-            .iter_mut()
-            .filter_map(VecDeque::pop_front)
-            .try_for_each(|matrix| self.writer.put(file, path, &name, &matrix))
+        Ok(())
     }
 
-    /// Writes the header, and returns the bytes of the [companion](crate::companion_path).
-    pub fn finish(self, file: &File, path: &Path) -> Result<Vec<u8>> {
+    /// As [`Writer::receipt`]. The halves of a fused tensor share one.
+    pub fn receipt(&self, name: &str) -> Option<Checksum> {
+        self.writer.receipt(&stored_name(name))
+    }
+
+    pub fn recall(&mut self, files: &[File], name: &str, receipt: Checksum) {
+        self.writer.recall(files, &stored_name(name), receipt);
+    }
+
+    /// Writes the header to the first file, and the [companion](crate::companion_path) to the second.
+    pub fn finish(self, files: &[File], path: &Path) -> Result<()> {
         let companion = gguf::keys_alone(&self.writer.metadata, &self.writer.entries)?;
-        self.writer.finish(file, path).map(|()| companion)
+        write_at(&files[1], &companion, 0).map_err(|error| Error::writing(path, &error))?;
+        self.writer.finish(files, path)
+    }
+
+    /// The companion of a bare file, with these keys in place of its own.
+    pub fn companion(file: &Container, metadata: Metadata) -> Result<Vec<u8>> {
+        let sealed = file.tensors.iter().filter(|(name, _)| file.checksums.contains_key(*name));
+        let mut writer =
+            Writer::bare_den(metadata, sealed.map(|(name, tensor)| tensor.info(name)).collect())?;
+        for entry in &mut writer.entries {
+            entry.checksum = file.checksums[&entry.info.name];
+            entry.info.encoding = file.tensors[&entry.info.name].encoding();
+        }
+        gguf::keys_alone(&writer.metadata, &writer.entries)
     }
 }

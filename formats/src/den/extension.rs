@@ -74,7 +74,7 @@ pub fn read(file: &Bytes, data_start: u64, container: &mut Container) -> Result<
     let front = Reader::at(file, 0).take(start.saturating_add(length))?;
 
     let mut reader = Reader::at(front, start);
-    for _ in 0..reader.count(17)? {
+    for _ in 0..reader.key_count()? {
         let entry_start = reader.position;
         let key = reader.entry(&mut container.metadata)?;
         if crc32fast::hash(&front[entry_start..reader.position]) != reader.u32()? {
@@ -84,24 +84,28 @@ pub fn read(file: &Bytes, data_start: u64, container: &mut Container) -> Result<
     if container.header_faults.is_empty() && crc(front) != recorded {
         container.header_faults.push(Fault::new("header or index", CHANGED));
     }
-    for _ in 0..reader.count(52)? {
-        let name = reader.string()?;
-        let tensor = read_tensor(&mut reader, file, data_start).within(&name)?;
+    let mut room = file.len();
+    for _ in 0..reader.tensor_count()? {
+        let name = reader.name()?;
+        let tensor = read_tensor(&mut reader, file, data_start, &mut room).within(&name)?;
         container.checksums.insert(name.clone(), Checksum { data: reader.u32()?, scales: reader.u32()? });
         container.insert(name, Ok(tensor))?;
     }
     Ok(())
 }
 
-fn read_tensor(reader: &mut Reader, file: &Bytes, data_start: u64) -> Result<Tensor> {
+fn read_tensor(reader: &mut Reader, file: &Bytes, data_start: u64, room: &mut usize) -> Result<Tensor> {
     let tier = reader.u32()?;
-    let shape = (0..reader.count(8)?).map(|_| reader.size()).collect::<Result<_>>()?;
+    let shape = (0..reader.count(8, 4, "dimensions")?).map(|_| reader.size()).collect::<Result<_>>()?;
     let (offset, scales_offset) =
         (data_start.saturating_add(reader.u64()?), data_start.saturating_add(reader.u64()?));
     let tensor = Tensor::within_file(encoding_at(tier, file, offset)?, shape, file, offset)?;
     match reader.size()? {
         0 => Ok(tensor),
         count => {
+            // Tensors may share their data until overlaps are refused, and must not add up to more than the file.
+            *room = room.saturating_sub(tensor.data().len());
+            ensure!(*room > 0 && count <= tensor.rows(), "it overlaps another, or has too many scales");
             tensor.with_scales(Tensor::within_file(Encoding::F32, vec![count], file, scales_offset)?.to_f32())
         }
     }

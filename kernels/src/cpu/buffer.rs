@@ -22,11 +22,20 @@ const MIN_RESERVED_FLOATS: usize = 64 << 10;
 struct Pool {
     idle: BTreeMap<usize, Vec<Vec<f32>>>,
     idle_floats: usize,
+    limit: usize,
 }
 
 fn pool() -> MutexGuard<'static, Pool> {
-    static POOL: Mutex<Pool> = Mutex::new(Pool { idle: BTreeMap::new(), idle_floats: 0 });
+    static POOL: Mutex<Pool> =
+        Mutex::new(Pool { idle: BTreeMap::new(), idle_floats: 0, limit: MAX_IDLE_FLOATS });
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Bounds the buffers that wait to be reused, for the whole process. Returns the bound that holds.
+pub fn limit_idle_bytes(bytes: usize) -> usize {
+    let mut pool = pool();
+    pool.limit = MAX_IDLE_FLOATS.min(bytes / size_of::<f32>());
+    pool.limit * size_of::<f32>()
 }
 
 enum Storage {
@@ -192,12 +201,12 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let Storage::Pooled(values, _) = &mut self.storage else { return };
         let (mut pool, length) = (pool(), values.len());
-        if pool.idle_floats + length > MAX_IDLE_FLOATS {
+        if pool.idle_floats + length > pool.limit {
             // The sizes in use have moved on, so start afresh.
             pool.idle.clear();
             pool.idle_floats = 0;
         }
-        if (1..=MAX_IDLE_FLOATS).contains(&length) {
+        if (1..=pool.limit).contains(&length) {
             pool.idle_floats += length;
             pool.idle.entry(length).or_default().push(std::mem::take(values));
         }

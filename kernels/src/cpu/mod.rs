@@ -37,7 +37,7 @@ use crate::{
     HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
     Usage,
 };
-pub use buffer::Buffer;
+pub use buffer::{Buffer, limit_idle_bytes};
 pub use cache::KvCache;
 pub use reservation::process_bytes;
 pub use simd::Isa;

@@ -7,17 +7,19 @@ use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use faer::MatRef;
+use serde::{Deserialize, Serialize};
 
 use super::routed::RoutedInputs;
 use super::statistics::{Statistics, Sums};
-use crate::Choice;
 use crate::encode::encode_guided;
 use crate::rounding::{Guide, Inputs, Solver, group_size};
+use crate::{Choice, Shelf};
 
 /// With fewer tokens than this, a matrix is rounded by the data-free search.
 pub const MIN_TOKENS: usize = 32;
 
 /// How well calibration reached a stack of experts.
+#[derive(Serialize, Deserialize)]
 pub struct Coverage {
     pub tensor: String,
     /// For each expert.
@@ -34,6 +36,7 @@ enum Seen<'a, B: Backend> {
 pub struct Group<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
+    shelf: &'a Shelf,
     members: &'a [(&'a TensorSpec, &'a Choice)],
     seen: Seen<'a, B>,
 }
@@ -41,7 +44,7 @@ pub struct Group<'a, B: Backend> {
 impl<'a, B: Backend> Group<'a, B> {
     pub fn new(
         backend: &'a B,
-        model: &'a Model,
+        (model, shelf): (&'a Model, &'a Shelf),
         members: &'a [(&'a TensorSpec, &'a Choice)],
     ) -> Result<Self> {
         let (spec, choice) = members[0];
@@ -51,39 +54,42 @@ impl<'a, B: Backend> Group<'a, B> {
             }
             _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
         };
-        Ok(Self { backend, model, members, seen })
+        Ok(Self { backend, model, shelf, members, seen })
     }
 
     pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
         match &mut self.seen {
             Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
-            Seen::Routed(inputs) => inputs.add(self.backend, expected, found),
+            Seen::Routed(inputs) => inputs.add(self.backend, self.shelf, expected, found),
         }
     }
 
     /// Each member's parts.
     pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
-        let Self { backend, model, members, seen } = self;
+        let Self { backend, model, shelf, members, seen } = self;
         let mut encoded = vec![Vec::new(); members.len()];
-        let mut encode_matrix = |part: usize,
-                                 weights: Vec<Tensor>,
-                                 statistics: Option<Statistics<B>>|
-         -> Result<bool> {
-            let solved = statistics
-                .map(|statistics| solve(backend, members, part, &weights, statistics))
-                .transpose()?
-                .flatten();
-            let calibrated = solved.is_some();
-            let plain = || {
-                weights
-                    .into_iter()
-                    .zip(members)
-                    .map(|(weight, (_, choice))| encode_guided(weight, choice, part, Guide::Nothing))
-                    .collect()
+        let mut encode_matrix =
+            |part: usize, weights: Vec<Tensor>, statistics: Option<Statistics<B>>| -> Result<bool> {
+                let solved = statistics
+                    .map(|statistics| solve(backend, members, part, &weights, statistics))
+                    .transpose()?
+                    .flatten();
+                let calibrated = solved.is_some();
+                let plain = || {
+                    weights
+                        .into_iter()
+                        .zip(members)
+                        .map(|(weight, (_, choice))| encode_guided(weight, choice, part, Guide::Nothing))
+                        .collect()
+                };
+                for ((parts, matrix), (spec, _)) in
+                    encoded.iter_mut().zip(solved.map_or_else(plain, Ok)?).zip(members)
+                {
+                    parts.push(if spec.parts() > 1 { shelf.spill(&matrix)? } else { matrix });
+                    model.release(spec);
+                }
+                Ok(calibrated)
             };
-            encoded.iter_mut().zip(solved.map_or_else(plain, Ok)?).for_each(|(parts, part)| parts.push(part));
-            Ok(calibrated)
-        };
         let (mut tokens, mut data_free) = (Vec::new(), Vec::new());
         match seen {
             Seen::Shared(statistics) => {

@@ -1,13 +1,14 @@
 //! Inputs of a stack of matrices, each of which sees its own tokens.
 //!
-//! A Gram matrix for every expert would not fit in memory, so the inputs are kept instead, and the
-//! experts are solved one at a time.
+//! A Gram matrix for every expert would not fit in memory, so the inputs are kept on disk instead, and
+//! the experts are solved one at a time.
 
 use denforge_archs::Tapped;
-use denforge_formats::{Result, Tensor};
+use denforge_formats::{Encoding, Result, Tensor};
 use denforge_kernels::Backend;
 
 use super::statistics::Statistics;
+use crate::Shelf;
 
 const ROWS_PER_PRODUCT: usize = 1024;
 
@@ -24,7 +25,7 @@ struct Visit {
 pub struct RoutedInputs {
     width: usize,
     /// For each batch, the source's rows and the quantized model's.
-    rows: Vec<[Vec<f32>; 2]>,
+    rows: Vec<[Tensor; 2]>,
     visits: Vec<Vec<Visit>>,
 }
 
@@ -33,10 +34,23 @@ impl RoutedInputs {
         Self { width, rows: Vec::new(), visits: (0..matrices).map(|_| Vec::new()).collect() }
     }
 
-    pub fn add<B: Backend>(&mut self, backend: &B, expected: Tapped<B>, found: &Tapped<B>) -> Result<()> {
-        let rows =
-            [backend.download(&expected.input)?.into_owned(), backend.download(&found.input)?.into_owned()];
-        let (batch, count, matrices) = (self.rows.len(), rows[1].len() / self.width, self.visits.len());
+    pub fn add<B: Backend>(
+        &mut self,
+        backend: &B,
+        shelf: &Shelf,
+        expected: Tapped<B>,
+        found: &Tapped<B>,
+    ) -> Result<()> {
+        let spill = |input: &B::Buf| {
+            let values = backend.download(input)?;
+            shelf.spill_bytes(
+                Encoding::F32,
+                vec![values.len() / self.width, self.width],
+                bytemuck::cast_slice(&values),
+            )
+        };
+        let rows = [spill(&expected.input)?, spill(&found.input)?];
+        let (batch, count, matrices) = (self.rows.len(), rows[1].rows(), self.visits.len());
         self.rows.push(rows);
         let Some((source, routes)) = expected.routes.zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
@@ -83,15 +97,15 @@ impl RoutedInputs {
                     let (side, row) =
                         visit.expected.filter(|_| source).map_or((1, visit.found), |row| (0, row));
                     let weight = visit.weight;
-                    self.rows[visit.batch][side][row * self.width..][..self.width]
-                        .iter()
-                        .map(move |value| value * weight)
+                    let values = self.rows[visit.batch][side].row(row).as_chunks().0;
+                    values.iter().map(move |&bytes| f32::from_le_bytes(bytes) * weight)
                 };
                 let input =
                     backend.upload(&visits.iter().flat_map(weighted).collect::<Vec<_>>(), self.width)?;
                 Ok::<_, denforge_formats::Error>(Tapped { input, stream: None, routes: None })
             };
             statistics.add(gather(true)?, &gather(false)?, &[])?;
+            self.rows.iter().flatten().for_each(Tensor::release);
         }
         Ok(statistics)
     }

@@ -7,6 +7,7 @@ use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress};
 
 use super::writer::{self, RUN_TOKENS};
+use crate::Shelf;
 
 const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 16_384;
@@ -26,10 +27,7 @@ pub struct CalibrationText {
 }
 
 pub fn embedded_text() -> Text {
-    Text {
-        name: "the embedded text".to_owned(),
-        content: include_str!("../../texts/calibration.txt").to_owned(),
-    }
+    Text::embedded(include_str!("../../texts/calibration.txt"))
 }
 
 impl CalibrationText {
@@ -42,9 +40,15 @@ impl CalibrationText {
         model.parameters() <= MAX_SAMPLED_PARAMETERS
     }
 
-    /// The memory that the model takes while it writes.
-    pub fn sampling_bytes(model: &Model) -> usize {
+    /// While the model writes: the bytes of its weights, which lie on disk, and those held for each run.
+    pub fn sampling_bytes(model: &Model) -> (usize, usize) {
         writer::bytes_held(model)
+    }
+
+    /// How many runs may be sampled together, at the least and at the most.
+    pub fn sampled_together(model: &Model, tokens: usize) -> [usize; 2] {
+        let most = writer::runs_together(model).min(tokens.div_ceil(RUN_TOKENS));
+        [most.min(2 * writer::MIN_RUNS - 1), most]
     }
 
     /// The given text's share, in windows.
@@ -66,15 +70,21 @@ impl CalibrationText {
         &self,
         windows: &mut Vec<Vec<u32>>,
         backend: &B,
-        model: &Model,
-        tokenizer: &Tokenizer,
+        (model, tokenizer): (&Model, &Tokenizer),
+        (most_runs, shelf): (usize, &Shelf),
         progress: &dyn Progress,
     ) -> Result<()> {
         let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
         let is_sampled = Self::is_sampled(model);
         let mut tokens = embedded_runs(tokenizer, if is_sampled { count / EMBEDDED_ONE_IN } else { count })?;
         if is_sampled {
-            tokens.extend(writer::write(backend, model, tokenizer, count - tokens.len(), progress)?);
+            tokens.extend(writer::write(
+                backend,
+                model,
+                tokenizer,
+                (count - tokens.len(), most_runs, shelf),
+                progress,
+            )?);
         }
         if tokens.len() < count {
             progress.warn(&format!(

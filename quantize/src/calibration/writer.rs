@@ -1,6 +1,7 @@
 //! The model writes calibration text. It does so in plain NVFP4, which is faster and fits in memory.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Result, TensorInfo};
@@ -9,8 +10,8 @@ use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress, Sampler, Session};
 use rayon::prelude::*;
 
-use crate::Choice;
 use crate::overlay::Overlay;
+use crate::{Choice, Shelf};
 
 /// Short runs from many starts cover more subjects than a few long ones.
 pub const RUN_TOKENS: usize = 128;
@@ -23,7 +24,7 @@ const COMMON_WORDS: usize = 4000;
 /// Values of cache that the runs sampled together may hold.
 const STATE_FLOATS: usize = 384 << 20;
 
-fn runs_together(model: &Model) -> usize {
+pub fn runs_together(model: &Model) -> usize {
     (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128)
 }
 
@@ -39,20 +40,29 @@ fn shrunk(model: &Model, spec: &TensorSpec) -> Option<Choice> {
     shrinks.then_some(Choice { target, source, instead_of: None, shared_peaks: Vec::new() })
 }
 
-/// The weights and the cache that writing holds.
-pub fn bytes_held(model: &Model) -> usize {
+/// With fewer, products take another kernel, whose last bits differ.
+pub const MIN_RUNS: usize = 16;
+
+/// The weights that writing maps, and the memory that it holds for each run.
+pub fn bytes_held(model: &Model) -> (usize, usize) {
     let bytes =
         |spec| shrunk(model, spec).map(|choice| choice.target).or(model.info(spec).ok())?.byte_len().ok();
-    model.specs.iter().filter_map(bytes).sum::<usize>()
-        + 4 * runs_together(model) * model.arch.state_floats(RUN_TOKENS)
+    let for_each_run = model.arch.state_floats(RUN_TOKENS) + 2 * model.arch.dimensions().vocabulary;
+    (model.specs.iter().filter_map(bytes).sum(), 4 * for_each_run)
 }
 
-fn shrink<'a>(model: &'a Model, progress: &dyn Progress) -> Result<Overlay<'a>> {
+fn shrink<'a>(model: &'a Model, shelf: &Shelf, progress: &dyn Progress) -> Result<Overlay<'a>> {
     let mut overlay = Overlay { model, finished: HashMap::new() };
     for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, shrunk(model, spec)?))) {
-        overlay.encode(spec, &choice, progress)?;
+        overlay.encode(spec, &choice, progress, Some(shelf))?;
     }
     Ok(overlay)
+}
+
+/// Cuts runs into as few groups of about `most` as will do, with at least [`MIN_RUNS`] in each.
+fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = runs.div_ceil(most.max(1)).min(runs / MIN_RUNS).max(1);
+    (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
 fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
@@ -66,11 +76,12 @@ fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
     (0..runs).map(|_| words[random.u32(..words.len() as u32) as usize]).collect()
 }
 
+/// The text does not depend on `most_runs`, which bounds the runs that are sampled together.
 pub fn write<B: Backend>(
     backend: &B,
     model: &Model,
     tokenizer: &Tokenizer,
-    count: usize,
+    (count, most_runs, shelf): (usize, usize, &Shelf),
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
     let dimensions = model.arch.dimensions();
@@ -79,15 +90,19 @@ pub fn write<B: Backend>(
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let backend = &backend.with_activations(Activations::Int8);
-    let session = Session::load_from(backend, model, &shrink(model, progress)?)?;
+    let session = Session::load_from(backend, model, &shrink(model, shelf, progress)?)?;
     let mut tokens = Vec::new();
-    for starts in starts.chunks(runs_together(model)) {
+    let together = runs_together(model);
+    let batches = starts.chunks(together).enumerate().flat_map(|(batch, starts)| {
+        let seed = SEED + (batch * together * RUN_TOKENS) as u64;
+        groups(starts.len(), most_runs).map(move |group| (seed + group.start as u64, &starts[group]))
+    });
+    for (first_seed, starts) in batches {
         let mut sequences =
             starts.iter().map(|_| session.sequence(RUN_TOKENS)).collect::<Result<Vec<_>>>()?;
         if let Some(leading) = tokenizer.leading_token() {
             session.step(&mut sequences, &vec![leading; starts.len()])?;
         }
-        let first_seed = SEED + tokens.len() as u64;
         let mut runs: Vec<_> = (first_seed..)
             .zip(starts)
             .map(|(seed, &start)| (Sampler::new(TEMPERATURE, TOP_P, seed), vec![start]))
@@ -104,6 +119,7 @@ pub fn write<B: Backend>(
         }
         tokens.extend(runs.into_iter().flat_map(|(_, run)| run));
     }
+    model.specs.iter().for_each(|spec| model.release(spec));
     tokens.truncate(count);
     Ok(tokens)
 }

@@ -78,7 +78,7 @@ fn score<B: Backend>(
 pub fn measure<B: Backend>(
     (exact, reference): (&B, &Model),
     (backend, candidates): (&B, &[&Model]),
-    windows: &[Vec<u32>],
+    (windows, held_tokens): (&[Vec<u32>], usize),
     progress: &dyn Progress,
 ) -> Result<Vec<Scored>> {
     let (dimensions, steps) = (reference.arch.dimensions(), sweep::steps_per_token(reference));
@@ -93,7 +93,7 @@ pub fn measure<B: Backend>(
 
     let mut scored = vec![Scored::default(); candidates.len()];
     let rows_per_call = sweep::rows_per_head_call(reference);
-    let per_sweep = 2 * sweep::windows_per_sweep(reference, windows.first().map_or(1, Vec::len)) / models;
+    let per_sweep = held_tokens / models / windows.first().map_or(1, Vec::len);
     for windows in windows.chunks(per_sweep.max(1)) {
         let batches = sweep::batches(windows);
         let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;
@@ -119,6 +119,10 @@ pub fn measure<B: Backend>(
             let head = sweep::through_draft_head(exact, reference, &batches, &mut expected)?;
             let batches: Vec<Batch> = batches.iter().map(sweep::shifted).collect();
             score(backend, (&batches, rows_per_call), (head, &expected), endings, drop)?;
+        }
+        // A tied head belongs to the first stage.
+        for model in candidates.iter().chain([&reference]) {
+            [0, steps as usize].into_iter().for_each(|stage| model.release_stage(stage));
         }
     }
     ensure!(

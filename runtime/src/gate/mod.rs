@@ -3,6 +3,7 @@
 mod details;
 mod divergence;
 mod locate;
+mod records;
 mod tensors;
 mod text;
 mod tokens;
@@ -14,7 +15,7 @@ use denforge_formats::{Container, Encoding, Fault, Metadata, Result, ensure};
 use denforge_kernels::{Activations, Backend, Divergence};
 
 use crate::tokenizer::keys::CHAT_TEMPLATE;
-use crate::{Model, Progress};
+use crate::{Model, Progress, part_of};
 pub use details::{Details, WorstToken};
 pub(crate) use divergence::summarise;
 pub use divergence::{Distribution, Perplexity, Scores};
@@ -33,6 +34,8 @@ pub struct Trial<'a> {
     pub max_kld: Option<f64>,
     /// Whether to fill in every part of the [`Details`].
     pub detailed: bool,
+    /// The most tokens whose residual streams, of all the models together, are held at once.
+    pub held_tokens: usize,
 }
 
 #[derive(Default)]
@@ -53,6 +56,18 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Checks the values and checksums alone.
+    pub fn of_container(container: &Container) -> Self {
+        let weights: usize = container.tensors.values().map(|tensor| tensor.rows() * tensor.columns()).sum();
+        Self {
+            faults: container.check(),
+            bytes: container.bytes,
+            bits_per_weight: 8.0 * container.bytes as f64 / weights.max(1) as f64,
+            checksummed: container.is_sealed(),
+            ..Self::default()
+        }
+    }
+
     pub fn passed(&self) -> bool {
         self.faults.is_empty()
     }
@@ -104,7 +119,12 @@ pub fn verify<B: Backend>(
             continue;
         }
         let models: Vec<&Model> = files.iter().map(|(_, candidate)| &candidate.model).collect();
-        let scored = divergence::measure((&exact, trial.reference), (backend, &models), windows, progress)?;
+        let scored = divergence::measure(
+            (&exact, trial.reference),
+            (backend, &models),
+            (windows, trial.held_tokens),
+            progress,
+        )?;
         for ((verdict, Candidate { model, suspects }), scored) in files.into_iter().zip(scored) {
             let divergence::Scored { model: tokens, draft_head } = scored;
             verdict.draft_scores = (!draft_head.is_empty()).then(|| divergence::summarise(&draft_head));
@@ -130,23 +150,21 @@ fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
     let model = Model::open(path)?;
     let bytes =
         model.weight_files().iter().filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum();
-    let (faults, bits_per_weight) =
-        (model.first_fault().into_iter().collect(), 8.0 * bytes as f64 / model.parameters() as f64);
-    let verdict = Verdict { faults, bytes, bits_per_weight, ..Verdict::default() };
+    let changed = model.shards().map(|shards| shards.check()).unwrap_or_default();
+    let verdict = Verdict {
+        faults: model.first_fault().into_iter().chain(changed).collect(),
+        bytes,
+        bits_per_weight: 8.0 * bytes as f64 / model.parameters() as f64,
+        checksummed: model.shards().is_some_and(|shards| shards.is_sealed()),
+        ..Verdict::default()
+    };
     let readable = verdict.passed();
     Ok((verdict, Some(model).filter(|_| readable)))
 }
 
 fn open_file(path: &Path, must_run: bool, progress: &dyn Progress) -> Result<(Verdict, Option<Model>)> {
     let container = Container::open(path)?;
-    let weights: usize = container.tensors.values().map(|tensor| tensor.rows() * tensor.columns()).sum();
-    let mut verdict = Verdict {
-        faults: container.check(),
-        bytes: container.bytes,
-        bits_per_weight: 8.0 * container.bytes as f64 / weights.max(1) as f64,
-        checksummed: container.is_sealed(),
-        ..Verdict::default()
-    };
+    let mut verdict = Verdict::of_container(&container);
     if let Some(reason) = why_not_runnable(&container) {
         ensure!(!must_run, "{}: {reason}; leave out --reference to check its structure only", path.display());
         progress.warn(&format!("{reason}, so only the container and its values were checked"));
@@ -161,8 +179,22 @@ fn open_file(path: &Path, must_run: bool, progress: &dyn Progress) -> Result<(Ve
     Ok((verdict, model.ok()))
 }
 
+/// What is wrong with a file's keys, shapes and tokenizer. No weight is read.
+pub fn check_structure(path: &Path, container: Container) -> Vec<Fault> {
+    if why_not_runnable(&container).is_some() {
+        return Vec::new();
+    }
+    match Model::from_container(path, container) {
+        Ok(model) => tokens::check_alone(&model).into_iter().collect(),
+        Err(error) => vec![Fault::new("structure", error.to_string())],
+    }
+}
+
 /// Limits of denforge, as opposed to faults of the file.
 fn why_not_runnable(container: &Container) -> Option<String> {
+    if let Some((index, count)) = part_of(container) {
+        return Some(format!("it is part {index} of {count}, which `denforge merge` joins and gates"));
+    }
     let architecture = container.metadata.get::<&str>("general.architecture").ok().flatten();
     if let Some(name) = architecture.filter(|name| !Architecture::gguf_names().contains(name)) {
         return Some(format!("denforge cannot run the architecture {name}"));

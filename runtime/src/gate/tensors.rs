@@ -126,9 +126,12 @@ pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) ->
         if encoding.bits() < comparison.coarsest.bits() {
             comparison.coarsest = encoding;
         }
-        let difference = (0..spec.parts()).try_fold(Difference::default(), |so_far, part| -> Result<_> {
-            let pair = [reference.part(spec, part)?, candidate.part(spec, part)?];
-            let sum = difference(so_far, part * pair[0].rows(), &pair[0], &pair[1]);
+        let (runs, mut first_row) = (spec.runs(), 0);
+        let mut runs = (0..spec.parts()).flat_map(|part| runs.iter().map(move |run| (part, run)));
+        let difference = runs.try_fold(Difference::default(), |so_far, (part, run)| -> Result<_> {
+            let pair = [reference.run(spec, part, run.clone())?, candidate.run(spec, part, run.clone())?];
+            let sum = difference(so_far, first_row, &pair[0], &pair[1]);
+            first_row += pair[0].rows();
             pair.iter().for_each(Tensor::release);
             Ok(sum)
         })?;

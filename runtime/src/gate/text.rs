@@ -2,33 +2,74 @@
 
 use std::path::Path;
 
-use denforge_formats::{Result, ensure, file};
+use denforge_formats::{Context, Result, ensure, file};
 
+use super::records::{self, Record};
 use crate::Progress;
 use crate::tokenizer::{Specials, Tokenizer};
 
 pub struct Text {
     /// What messages call it.
     pub name: String,
+    /// With any conversations in no template.
     pub content: String,
+    /// Empty unless it has a conversation.
+    records: Vec<Record>,
 }
 
+const BETWEEN_RECORDS: &str = "\n\n";
+
 impl Text {
-    /// A file, or else the embedded text: prose, code, chat and several languages.
-    pub fn evaluation(path: Option<&Path>) -> Result<Self> {
-        let embedded = || Self {
-            name: "the embedded text".to_owned(),
-            content: include_str!("../../texts/evaluation.txt").to_owned(),
-        };
-        path.map_or_else(|| Ok(embedded()), Self::read)
+    pub fn embedded(content: &str) -> Self {
+        Self { name: "the embedded text".to_owned(), content: content.to_owned(), records: Vec::new() }
     }
 
+    /// A file, or else the embedded text: prose, code, chat and several languages.
+    pub fn evaluation(path: Option<&Path>) -> Result<Self> {
+        path.map_or_else(|| Ok(Self::embedded(include_str!("../../texts/evaluation.txt"))), Self::read)
+    }
+
+    /// Plain text, JSON or JSON Lines.
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { name: path.display().to_string(), content: file::read_text(path)? })
+        let (name, mut content) = (path.display().to_string(), file::read_text(path)?);
+        let mut records = records::read(path, &content)?.unwrap_or_default();
+        if !records.is_empty() {
+            content = records.iter().map(Record::plain).collect::<Vec<_>>().join(BETWEEN_RECORDS);
+        }
+        if records.iter().all(|record| matches!(record, Record::Document(_))) {
+            records.clear();
+        }
+        Ok(Self { name, content, records })
+    }
+
+    /// Conversations are put in the model's template.
+    fn tokens_of_records(&self, tokenizer: &Tokenizer, wanted: usize) -> Result<Vec<u32>> {
+        let mut tokens = Vec::from_iter(tokenizer.leading_token());
+        for (record, number) in self.records.iter().zip(1_usize..) {
+            if tokens.len() >= wanted {
+                break;
+            }
+            let ids = match record {
+                Record::Document(text) => {
+                    tokenizer.encode(&(text.clone() + BETWEEN_RECORDS), Specials::AsText)?
+                }
+                Record::Chat(messages) => tokenizer
+                    .encode_messages(messages, false)
+                    .within(format!("{}: the model cannot take record {number}", self.name))
+                    .remedy("correct or remove that record")?,
+            };
+            let repeats_leading = tokens.len() == 1 && ids.first() == tokens.first();
+            tokens.extend(&ids[usize::from(repeats_leading)..]);
+        }
+        tokens.truncate(wanted);
+        Ok(tokens)
     }
 
     /// The ids of the text, or at least its first `wanted`, behind the model's leading token.
     pub fn tokens(&self, tokenizer: &Tokenizer, wanted: usize) -> Result<Vec<u32>> {
+        if !self.records.is_empty() && tokenizer.has_template() {
+            return self.tokens_of_records(tokenizer, wanted);
+        }
         // A cut changes only the tokens next to it, so a generous prefix saves tokenizing a whole corpus.
         let mut bytes = wanted.saturating_add(64).saturating_mul(8);
         loop {

@@ -18,6 +18,16 @@ pub fn check_alone(candidate: &Model) -> Option<Fault> {
         let (metadata, rows) = (candidate.vocabulary()?, candidate.arch.dimensions().vocabulary);
         let tokens = metadata.require::<Vec<&str>>(keys::TOKENS)?.len();
         ensure!(tokens == rows, "{} has {tokens} tokens, but the embedding has {rows} rows", keys::TOKENS);
+        let stops = metadata.get::<Vec<u32>>(keys::STOP_IDS)?.unwrap_or_default();
+        ensure!(
+            stops.iter().all(|&id| (id as usize) < rows),
+            "{} has an id past the last token",
+            keys::STOP_IDS
+        );
+        for key in [keys::BOS, keys::UNKNOWN].into_iter().chain(keys::STOPS) {
+            let id = metadata.get::<u32>(key)?.unwrap_or(0);
+            ensure!((id as usize) < rows, "{key} is {id}, past the last of {rows} tokens");
+        }
         Ok(())
     };
     check().err().map(|error| Fault::new(SUBJECT, error.to_string()))
@@ -50,6 +60,12 @@ pub fn compare(reference: &Model, candidate: &Model, text: &str) -> Result<Optio
                 .is_some_and(|(ours, theirs)| ours != theirs) =>
             {
                 Some(format!("{} differs from the source's", keys::MERGES))
+            }
+            // The source's own splitter was overridden on purpose.
+            None if reference.splitter.is_some()
+                && reference.splitter.as_deref() == candidate.vocabulary()?.get(keys::SPLITTER)? =>
+            {
+                None
             }
             None => differing_ids(reference, &source, &built, text)?,
         },

@@ -45,7 +45,7 @@ fn touch_weights(model: &Model) -> Result<()> {
         for part in 0..spec.parts() {
             black_box(
                 model
-                    .stored_part(spec, part)?
+                    .stored_run(spec, part, None)?
                     .data()
                     .iter()
                     .step_by(SYSTEM_PAGE)

@@ -1,5 +1,7 @@
 //! The metadata keys that describe a tokenizer.
 
+use denforge_formats::{Metadata, Value, ValueType};
+
 pub const MODEL: &str = "tokenizer.ggml.model";
 pub const SPLITTER: &str = "tokenizer.ggml.pre";
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -19,10 +21,27 @@ pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
 pub const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
 pub const CHAT_TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
+/// The keys that llama.cpp has for stop tokens.
+pub const STOPS: [&str; 3] = [EOS, END_OF_TURN, END_OF_MESSAGE];
 /// Every id that ends generation; llama.cpp has keys for three.
 pub const STOP_IDS: &str = "tokenizer.denforge.stop_token_ids";
 /// `first` or `always`, for a Metaspace tokenizer; llama.cpp has no key for it.
 pub const PREPEND_SCHEME: &str = "tokenizer.denforge.prepend_scheme";
+
+/// Makes these the stop tokens. The first is the EOS.
+pub fn set_stops(metadata: &mut Metadata, ids: &[u32]) {
+    for (index, key) in STOPS.into_iter().enumerate() {
+        match ids.get(index) {
+            Some(&id) => metadata.set(key, id),
+            None => drop(metadata.remove(key)),
+        }
+    }
+    if ids.len() > STOPS.len() {
+        metadata.set(STOP_IDS, Value::array(ValueType::U32, ids.iter().copied()));
+    } else {
+        metadata.remove(STOP_IDS);
+    }
+}
 
 /// The values of [`MODEL`].
 pub const BYTE_LEVEL: &str = "gpt2";

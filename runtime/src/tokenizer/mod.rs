@@ -1,16 +1,18 @@
 //! Text to token ids and back, from GGUF-style metadata alone.
 
 mod chat;
+mod confined;
 mod import;
 pub mod keys;
 mod library;
 mod sentencepiece;
-mod splitters;
+pub(crate) mod splitters;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use denforge_formats::{Metadata, Result, bail, ensure, invalid};
+use denforge_formats::{Context, Metadata, Result, bail, ensure, invalid};
 
-pub use import::{Imported, VOCABULARY_FILES, import};
+pub use chat::{Message, check_template};
+pub use import::{Imported, MERGES_FILE, VOCABULARY_FILES, import};
 use keys::kind;
 pub(crate) use library::LibraryTokenizer;
 
@@ -147,11 +149,20 @@ impl Tokenizer {
 
     /// The ids of a user's message in the model's chat format, up to where the answer starts.
     pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
-        let template =
-            self.template.as_deref().ok_or_else(|| invalid!("it has no chat template; leave out --chat"))?;
-        let text_of = |id: Option<u32>| id.map_or("", |id| &self.tokens[id as usize]);
-        // As in transformers, the template alone decides whether there is a BOS.
-        self.encode(&chat::render(template, message, text_of(self.bos), text_of(self.eos))?, Specials::Parse)
+        ensure!(self.has_template(), "it has no chat template; leave out --chat");
+        self.encode_messages(&[Message::new("user", message)], true)
+            .remedy("leave out --chat and format the prompt yourself")
+    }
+
+    pub(crate) fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// As in transformers, the template alone decides whether there is a BOS.
+    pub(crate) fn encode_messages(&self, messages: &[Message], prompts: bool) -> Result<Vec<u32>> {
+        let ends = [self.bos, self.eos].map(|id| id.map_or("", |id| &self.tokens[id as usize]));
+        let template = self.template.as_deref().unwrap_or_default();
+        self.encode(&chat::render(template, messages, ends, prompts)?, Specials::Parse)
     }
 
     pub fn is_stop(&self, id: u32) -> bool {

@@ -66,3 +66,13 @@ pub fn all() -> Vec<Splitter> {
         splitter(&["deepseek-v3", "joyai-llm"], &[r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", &deepseek], false),
     ]
 }
+
+pub fn named(name: &str) -> denforge_formats::Result<Splitter> {
+    all().into_iter().find(|known| known.names.contains(&name)).ok_or_else(|| {
+        denforge_formats::invalid!("--splitter {name}: is not a splitter; use one of {}", names())
+    })
+}
+
+pub fn names() -> String {
+    all().iter().map(|known| known.names[0]).collect::<Vec<_>>().join(", ")
+}

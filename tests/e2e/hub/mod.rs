@@ -48,14 +48,48 @@ fn a_sharded_model_is_downloaded_once_and_then_works_offline() {
 }
 
 #[test]
-fn refusals_and_broken_downloads_are_told_apart_and_cache_nothing_partial() {
+fn gated_missing_and_offline_models_are_told_apart() {
     let scratch = Scratch::new();
-    let hub = Hub::serve(&scratch, Quirk::CutsWeights);
-    hub.run_with_token(&scratch, "wrong", "inspect org/tiny", 2).says(&["org/tiny", "401", "HF_TOKEN"]);
-    hub.run(&scratch, "inspect org/other", 2).says(&["org/other", "404"]);
-    hub.run(&scratch, "convert org/tiny -o a.gguf", 3).says(&["model.safetensors", "broke off"]);
-    let cached = scratch.path(&format!("hf/hub/models--org--tiny/snapshots/{COMMIT}")).read_dir().unwrap();
-    assert!(cached.flatten().all(|entry| entry.path().extension().unwrap() == "json"));
+    let hub = Hub::serve(&scratch, Quirk::None);
+    hub.run_with_token(&scratch, "wrong", "inspect org/tiny", 2).says(&["org/tiny", "gated", "HF_TOKEN"]);
+    hub.run(&scratch, "inspect org/other", 2).says(&["org/other", "not found"]);
+    hub.run(&scratch, "inspect org/tiny@v2", 2).says(&["no such revision"]);
+    scratch.run("inspect org/tiny", 3).says(&["HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn a_download_goes_on_from_where_it_broke_off() {
+    for quirk in [Quirk::Flaky, Quirk::IgnoresRanges] {
+        let scratch = Scratch::new();
+        let (whole, cached) =
+            (scratch.read("tiny/model.safetensors"), format!("hf/hub/models--org--tiny/snapshots/{COMMIT}"));
+        let broken = Hub::serve(&scratch, Quirk::CutsWeights);
+        broken.run(&scratch, "convert org/tiny -o a.gguf", 3).says(&[
+            "model.safetensors",
+            "broke off",
+            "trying again",
+        ]);
+        assert!(!scratch.path(&format!("{cached}/model.safetensors")).exists());
+        scratch.run("convert org/tiny -o a.gguf", 3).says(&["not in the cache"]);
+
+        let hub = Hub::serve(&scratch, quirk);
+        hub.run(&scratch, "convert org/tiny -o a.gguf", 0);
+        assert!(scratch.read(&format!("{cached}/model.safetensors")) == whole);
+        assert!(quirk != Quirk::Flaky || hub.bytes_served(".safetensors") < whole.len() / 2 + 70_000);
+        assert_eq!(scratch.path(&cached).read_dir().unwrap().count(), 4);
+    }
+}
+
+#[test]
+fn a_job_that_would_fail_does_so_before_the_weights_are_downloaded() {
+    let scratch = Scratch::new();
+    let hub = Hub::serve(&scratch, Quirk::None);
+    scratch.write("short.txt", "Too short.");
+    hub.run(&scratch, "quantize org/tiny -o a.gguf --text short.txt", 2).says(&["short.txt"]);
+    hub.run(&scratch, "quantize org/tiny -o a.gguf --max-memory 1MB", 2).says(&["--max-memory"]);
+    scratch.edit_weights(|weights| drop(weights.remove("lm_head.weight")));
+    hub.run(&scratch, "quantize org/tiny -o a.gguf", 2).says(&["lm_head.weight is missing"]);
+    assert_eq!(hub.bytes_served(".safetensors"), 3 * 65_536);
 }
 
 #[test]

@@ -15,8 +15,10 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Quirk {
     None,
-    /// Safetensors files stop halfway.
+    /// No answer goes past the middle of a safetensors file.
     CutsWeights,
+    /// Every other request for a file fails, and a long answer stops after 200 kB.
+    Flaky,
     IgnoresRanges,
 }
 
@@ -30,6 +32,13 @@ pub struct Hub {
     served: Arc<Mutex<Vec<(String, usize)>>>,
 }
 
+fn send(mut stream: TcpStream, status: u16, header: &str, body: &[u8], length: usize) {
+    let head =
+        format!("HTTP/1.1 {status} -\r\n{header}Content-Length: {length}\r\nConnection: close\r\n\r\n");
+    // A client that has what it wants may hang up early.
+    let _ = stream.write_all(&[head.as_bytes(), body].concat());
+}
+
 impl Hub {
     pub fn serve(scratch: &Scratch, quirk: Quirk) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -40,17 +49,21 @@ impl Hub {
         hub
     }
 
-    fn answer(&self, mut stream: TcpStream) {
+    fn answer(&self, stream: TcpStream) {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
         let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let path = request[0].split(' ').nth(1).unwrap();
-        let last_byte =
-            request.iter().find_map(|line| line.to_lowercase().strip_prefix("range: bytes=0-")?.parse().ok());
+        let range = request.iter().find_map(|line| {
+            let (first, last) = line.split_once(": bytes=")?.1.split_once('-')?;
+            Some((first.parse().unwrap(), last.parse().ok()))
+        });
+        let code = |status, code: &str| (status, format!("X-Error-Code: {code}\r\n"), Vec::new());
         let (status, header, body) = match path.split('/').collect::<Vec<_>>()[1..] {
-            _ if !request.iter().any(|line| line.ends_with("Bearer secret")) => {
-                (401, String::new(), Vec::new())
+            ["api", "models", "org", model, ..] if !self.root.join(model).is_dir() => {
+                code(401, "RepoNotFound")
             }
-            ["api", "models", "org", model, "revision", "main"] if self.root.join(model).is_dir() => {
+            _ if !request.iter().any(|line| line.ends_with("Bearer secret")) => code(401, "GatedRepo"),
+            ["api", "models", "org", model, "revision", "main"] => {
                 let files = self.root.join(model).read_dir().unwrap().flatten();
                 let names: Vec<_> =
                     files.map(|file| json!({ "rfilename": file.file_name().to_str() })).collect();
@@ -60,28 +73,34 @@ impl Hub {
             ["org", model, "resolve", COMMIT, name] => {
                 (302, format!("Location: /store/{model}/{name}\r\n"), Vec::new())
             }
-            ["store", model, name] => self.file(model, name, last_byte),
+            ["api", ..] => code(404, "RevisionNotFound"),
+            ["store", model, name] => return self.send_file(stream, model, name, range),
             _ => (404, String::new(), Vec::new()),
         };
-        let is_cut = self.quirk == Quirk::CutsWeights && path.ends_with(".safetensors");
-        let head = format!(
-            "HTTP/1.1 {status} -\r\n{header}Content-Length: {}\r\nConnection: close\r\n\r\n",
-            body.len()
-        );
-        // A client that has what it wants may hang up early.
-        let _ = stream.write_all(&[head.as_bytes(), &body[..body.len() >> u8::from(is_cut)]].concat());
+        send(stream, status, &header, &body, body.len());
     }
 
-    fn file(&self, model: &str, name: &str, last_byte: Option<usize>) -> (u16, String, Vec<u8>) {
-        let Ok(mut body) = fs::read(self.root.join(model).join(name)) else {
-            return (404, String::new(), Vec::new());
+    fn send_file(&self, stream: TcpStream, model: &str, name: &str, range: Option<(usize, Option<usize>)>) {
+        let Ok(file) = fs::read(self.root.join(model).join(name)) else {
+            return send(stream, 404, "", &[], 0);
         };
-        let (size, range) = (body.len(), last_byte.filter(|_| self.quirk != Quirk::IgnoresRanges));
-        body.truncate(range.map_or(size, |last| last + 1));
-        self.served.lock().unwrap().push((format!("{model}/{name}"), body.len()));
+        let (size, range, mut served) =
+            (file.len(), range.filter(|_| self.quirk != Quirk::IgnoresRanges), self.served.lock().unwrap());
+        let (first, end) =
+            range.map_or((0, size), |(first, last)| (first, last.map_or(size, |last| size.min(last + 1))));
+        let fails = self.quirk == Quirk::Flaky && served.len() % 2 == 1;
+        let sent = match self.quirk {
+            _ if fails => first,
+            Quirk::CutsWeights if name.ends_with(".safetensors") => end.min(size / 2).max(first),
+            Quirk::Flaky => end.min(first + 200_000),
+            _ => end,
+        };
+        served.push((format!("{model}/{name}"), sent - first));
+        let header = format!("Content-Range: bytes {first}-{}/{size}\r\n", end.saturating_sub(1));
         match range {
-            Some(_) => (206, format!("Content-Range: bytes 0-{}/{size}\r\n", body.len() - 1), body),
-            None => (200, String::new(), body),
+            _ if fails => send(stream, 503, "", &[], 0),
+            Some(_) => send(stream, 206, &header, &file[first..sent], end - first),
+            None => send(stream, 200, "", &file[..sent], size),
         }
     }
 

@@ -17,10 +17,11 @@ const CALIBRATION_TOKENS: usize = 1024;
 
 /// The CRC-32 of the file that `quantize` writes from this one.
 fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal: &Terminal) -> Result<u32> {
-    let folder = scratch_folder()?;
+    let folder = scratch_folder(".".as_ref())?;
     let job = Job {
         source: subject.model.path.clone(),
         tokenizer: options.tokenizer.clone(),
+        splitter: None,
         output: folder.path().join("repro.den"),
         format: Format::Container(ContainerKind::Den),
         types: Types { rules: TypeRules::new(Some(Encoding::NVFP4), &[])?, saved_plan: None, size: None },
@@ -29,6 +30,9 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
             .then_some(Calibration { file: None, tokens: Some(CALIBRATION_TOKENS) }),
         gate: Gate::Never,
         gate_options: GateOptions::default(),
+        part: None,
+        split_size: None,
+        max_memory: None,
         dry_run: false,
         force: false,
     };

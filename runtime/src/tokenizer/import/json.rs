@@ -107,16 +107,15 @@ fn merge_pair(merge: &Value) -> Result<(&str, &str)> {
     pair.ok_or_else(|| invalid!("the merge {merge} is not a pair; download the file again"))
 }
 
-fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> Result<()> {
-    let normalizers = steps(&json["normalizer"]);
-    ensure!(
-        normalizers.iter().all(|step| step["type"] == "NFC"),
-        "its normalizer is {}; {UNSUPPORTED}",
-        json["normalizer"]
-    );
-
-    let unknown =
-        || invalid!("its splitter is not one that llama.cpp knows: {}; {UNSUPPORTED}", json["pre_tokenizer"]);
+/// The splitter that has the same expressions.
+fn recognise_splitter(json: &Value) -> Result<splitters::Splitter> {
+    let unknown = || {
+        invalid!(
+            "its splitter is not one that llama.cpp knows: {}; if one of {} is close enough, name it with --splitter",
+            json["pre_tokenizer"],
+            splitters::names()
+        )
+    };
     let (mut patterns, mut mapped) = (Vec::new(), false);
     for step in steps(&json["pre_tokenizer"]) {
         match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
@@ -141,8 +140,17 @@ fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> 
             _ => return Err(unknown()),
         }
     }
-    let splitter =
-        splitters::all().into_iter().find(|known| known.patterns == patterns).ok_or_else(unknown)?;
+    splitters::all().into_iter().find(|known| known.patterns == patterns).ok_or_else(unknown)
+}
+
+fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> Result<()> {
+    let normalizers = steps(&json["normalizer"]);
+    ensure!(
+        normalizers.iter().all(|step| step["type"] == "NFC"),
+        "its normalizer is {}; {UNSUPPORTED}",
+        json["normalizer"]
+    );
+    let splitter = draft.splitter.as_deref().map_or_else(|| recognise_splitter(json), splitters::named)?;
     match (json["model"]["ignore_merges"] == true, splitter.whole_words) {
         (true, false) => bail!("it sets ignore_merges, which llama.cpp does not do with this splitter; {UNSUPPORTED}"),
         (false, true) => draft.warnings.push(format!(
@@ -153,7 +161,7 @@ fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> 
     }
 
     draft.metadata.set(keys::MODEL, keys::BYTE_LEVEL);
-    draft.metadata.set(keys::SPLITTER, splitter.names[0]);
+    draft.metadata.set(keys::SPLITTER, draft.splitter.as_deref().unwrap_or(splitter.names[0]));
     if !normalizers.is_empty() {
         draft.metadata.set(keys::NFC, true);
     }

@@ -1,6 +1,7 @@
 //! Turns a checkpoint's tokenizer files into GGUF metadata.
 
 mod json;
+mod legacy;
 mod proto;
 mod roles;
 
@@ -11,8 +12,11 @@ use denforge_formats::{Context, Metadata, Result, Value, ValueType, bail, ensure
 use super::keys::{self, kind};
 
 const JSON_FILE: &str = "tokenizer.json";
-/// The first that is present wins, as in transformers. The last is Mistral's name for a SentencePiece model.
-pub const VOCABULARY_FILES: [&str; 3] = [JSON_FILE, "tokenizer.model", "tokenizer.model.v3"];
+const LEGACY_FILE: &str = "vocab.json";
+/// Goes with vocab.json.
+pub const MERGES_FILE: &str = "merges.txt";
+/// The first that is present wins, as in transformers. The third is Mistral's name for a SentencePiece model.
+pub const VOCABULARY_FILES: [&str; 4] = [JSON_FILE, "tokenizer.model", "tokenizer.model.v3", LEGACY_FILE];
 
 pub struct Imported {
     pub metadata: Metadata,
@@ -35,6 +39,8 @@ struct Draft {
     /// Every key but the token lists.
     metadata: Metadata,
     warnings: Vec<String>,
+    /// In place of the one that the file describes.
+    splitter: Option<String>,
 }
 
 impl Draft {
@@ -81,13 +87,19 @@ impl Draft {
 }
 
 /// `rows` is the size of the embedding.
-pub fn import(folder: &Path, config: &serde_json::Value, rows: usize) -> Result<Imported> {
+pub fn import(
+    folder: &Path,
+    config: &serde_json::Value,
+    rows: usize,
+    splitter: Option<&str>,
+) -> Result<Imported> {
     let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
     let mut draft = Draft {
         tokens: vec![None; rows],
         overflow: Vec::new(),
         metadata: Metadata::default(),
         warnings: Vec::new(),
+        splitter: splitter.map(str::to_owned),
     };
     let mut paths = VOCABULARY_FILES.into_iter().map(|name| folder.join(name));
     let Some(path) = paths.find(|path| file::is_present(path)) else {
@@ -105,10 +117,19 @@ pub fn import(folder: &Path, config: &serde_json::Value, rows: usize) -> Result<
     };
     if path.ends_with(JSON_FILE) {
         json::read(&file::read_json(&path)?, &mut draft).within(path.display())?;
+    } else if path.ends_with(LEGACY_FILE) {
+        let (json, splitter) = legacy::read(&path, &settings, splitter)?;
+        draft.splitter = Some(splitter);
+        json::read(&json, &mut draft).within(path.display())?;
     } else {
         let added = file::read_optional_json(&folder.join("added_tokens.json"))?;
         proto::read(&file::read(&path)?, &settings, &added, &mut draft).within(path.display())?;
     }
+    ensure!(
+        splitter.is_none() || draft.metadata.get(keys::MODEL)? == Some(keys::BYTE_LEVEL),
+        "{}: is not byte-level BPE, so it has no splitter; leave out --splitter",
+        path.display()
+    );
     draft.overflow.sort_unstable();
     draft.overflow.dedup();
     ensure!(
@@ -140,7 +161,7 @@ mod tests {
     #[test]
     fn only_a_mamba_ssm_checkpoint_is_pointed_to_gpt_neox() {
         for (config, is_named) in [(json!({ "ssm_cfg": { "layer": "Mamba2" } }), true), (json!({}), false)] {
-            let error = super::import("no-such-folder".as_ref(), &config, 1).err().unwrap().to_string();
+            let error = super::import("no-such-folder".as_ref(), &config, 1, None).err().unwrap().to_string();
             assert!(error.contains("--tokenizer SRC"), "{error}");
             assert_eq!(error.contains("EleutherAI/gpt-neox-20b"), is_named, "{error}");
         }

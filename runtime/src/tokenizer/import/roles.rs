@@ -55,12 +55,7 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
             stops.push(id);
         }
     }
-    for (key, &id) in [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE].into_iter().zip(&stops) {
-        draft.metadata.set(key, id);
-    }
-    if stops.len() > 3 {
-        draft.metadata.set(keys::STOP_IDS, Stored::array(ValueType::U32, stops));
-    }
+    keys::set_stops(&mut draft.metadata, &stops);
     read_templates(folder, settings, draft)
 }
 

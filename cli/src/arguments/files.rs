@@ -1,0 +1,191 @@
+//! The options of the commands that write and judge files.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use denforge_convert::{Format, Method, Part};
+use denforge_formats::Encoding;
+use denforge_quantize::parse_type;
+
+use super::MAX_CONTEXT;
+use super::values::{count, parse_format, parse_method, parse_non_negative, parse_part, parse_size};
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub convert: Convert,
+    /// How values under eight bits are chosen: best (calibrated) or fast (no data)
+    #[arg(long, default_value = "best", value_parser = parse_method)]
+    pub method: Method,
+    /// A calibration text to mix with the one that the model writes, or a llama.cpp importance matrix
+    #[arg(long, value_name = "FILE")]
+    pub calib: Option<PathBuf>,
+    /// Calibration tokens [default: 32768 up to a billion parameters, else 16384]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
+    pub calib_tokens: Option<usize>,
+    /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "bits")]
+    pub target_size: Option<u64>,
+    /// The same, with the size in bits for each weight
+    #[arg(long, value_name = "X", value_parser = parse_non_negative)]
+    pub bits: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A Hugging Face id (org/name[@revision]), a checkpoint folder, a GGUF or a .den
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// The file to write, ending in .gguf or .den
+    #[arg(short, long, value_name = "OUT")]
+    pub output: PathBuf,
+    /// gguf, den, or compressed-tensors, which makes OUT a folder [default: by OUT's extension]
+    #[arg(long, value_parser = parse_format)]
+    pub format: Option<Format>,
+    /// Write only what Den's own loader reads: a Qwen3.5 .den with no extension, and a .vocab.gguf beside it
+    #[arg(long, conflicts_with = "format")]
+    pub den_compat: bool,
+    /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC")]
+    pub tokenizer: Option<PathBuf>,
+    /// llama.cpp's name for the splitter, for a tokenizer whose own it does not know
+    #[arg(long, value_name = "NAME")]
+    pub splitter: Option<String>,
+    /// nvfp4, f32, f16, bf16, q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl or iq4_xs [default: nvfp4 for quantize, the source's for convert]
+    #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
+    pub encoding: Option<Encoding>,
+    /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
+    #[arg(long, value_name = "REGEX=TYPE")]
+    pub tensor_type: Vec<String>,
+    /// Take each matrix's type from a saved plan
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Save each matrix's type as JSON, to edit and replay with --plan
+    #[arg(long, value_name = "FILE")]
+    pub save_plan: Option<PathBuf>,
+    /// Cut the GGUF into files of at most this size, named as llama.cpp names them
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub split_size: Option<u64>,
+    /// Do only the Ith of N ranges of blocks; `denforge merge` joins and gates the parts
+    #[arg(long, value_name = "I/N", value_parser = parse_part, conflicts_with_all = ["split_size", "report"])]
+    pub part: Option<Part>,
+    /// Skip the KLD gate; the structure is still checked
+    #[arg(long)]
+    pub no_verify: bool,
+    /// Show the plan and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub gate: Gate,
+}
+
+#[derive(Args)]
+pub struct Gate {
+    /// Evaluation text [default: an embedded one]
+    #[arg(long, value_name = "FILE", help_heading = "Gate")]
+    pub text: Option<PathBuf>,
+    /// Tokens in a window, of which the second half is scored [default: 512]
+    #[arg(long, value_name = "N", value_parser = count(3..=MAX_CONTEXT), help_heading = "Gate")]
+    pub ctx: Option<usize>,
+    /// The most windows to score [default: the whole text]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Gate")]
+    pub windows: Option<usize>,
+    /// Limit on the mean KLD [default: 1e-4 for 16 bits and more, 0.02 for 8, 0.5 below]
+    #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Gate")]
+    pub max_kld: Option<f64>,
+    /// Write a report, as one page of HTML or as Markdown
+    #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Gate")]
+    pub report: Option<PathBuf>,
+    /// Keep the whole command within this much memory, such as 2GB, or refuse at once
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_memory: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// GGUF or .den files, or quantized checkpoint folders; several share one pass of the reference
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    /// Replace an existing report
+    #[arg(long)]
+    pub force: bool,
+    /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC")]
+    pub reference: Option<PathBuf>,
+    /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
+    #[arg(long, value_name = "SRC", requires = "reference")]
+    pub tokenizer: Option<PathBuf>,
+    /// llama.cpp's name for the splitter, for a tokenizer whose own it does not know
+    #[arg(long, value_name = "NAME", requires = "reference")]
+    pub splitter: Option<String>,
+    #[command(flatten)]
+    pub gate: Gate,
+}
+
+#[derive(Args)]
+pub struct Merge {
+    /// Every file that one job made with --part, in any order
+    #[arg(value_name = "PART", required = true)]
+    pub parts: Vec<PathBuf>,
+    /// The file to write, in the parts' container
+    #[arg(short, long, value_name = "OUT")]
+    pub output: PathBuf,
+    /// The source to gate against [default: the one that the parts were made from]
+    #[arg(long, value_name = "SRC")]
+    pub reference: Option<PathBuf>,
+    /// Cut the GGUF into files of at most this size, named as llama.cpp names them
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub split_size: Option<u64>,
+    /// Skip the KLD gate; the structure is still checked
+    #[arg(long, conflicts_with_all = ["reference", "report"])]
+    pub no_verify: bool,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub gate: Gate,
+}
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+pub struct Edit {
+    /// A GGUF, any shard of one, or a .den
+    pub file: PathBuf,
+    /// Write here, and leave FILE as it is [default: replace FILE]
+    #[arg(short, long, value_name = "OUT")]
+    pub output: Option<PathBuf>,
+    /// Take the chat template from a Jinja file, or from a tokenizer_config.json
+    #[arg(long, value_name = "FILE", group = "change")]
+    pub chat_template: Option<PathBuf>,
+    /// A token's text or id; may be repeated. They replace the stop tokens, and the first is the EOS
+    #[arg(long, value_name = "TOKEN", group = "change")]
+    pub stop_token: Vec<String>,
+    /// A key keeps its type, and a list is JSON; str:, bool:, u32:, i32:, u64: or f32: before VALUE sets the type
+    #[arg(long, value_name = "KEY=VALUE", group = "change")]
+    pub set: Vec<String>,
+    /// Remove a key; may be repeated
+    #[arg(long, value_name = "KEY", group = "change")]
+    pub remove: Vec<String>,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The old GGUF or .den
+    #[arg(value_name = "A")]
+    pub old: PathBuf,
+    /// The new one
+    #[arg(value_name = "B")]
+    pub new: PathBuf,
+    /// Write a .den of the changes alone, which opens as B while A lies beside it
+    #[arg(short, long, value_name = "OUT.den")]
+    pub output: Option<PathBuf>,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+}

@@ -1,0 +1,86 @@
+//! Parsers for the values of options.
+
+use std::ops::RangeInclusive;
+
+use clap::builder::RangedU64ValueParser;
+use denforge_convert::{Format, Method, Part};
+use denforge_formats::ContainerKind;
+use denforge_kernels::{Activations, Isa};
+
+use super::Device;
+
+pub fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+pub fn one_of<T: ToString>(text: &str, options: Vec<T>) -> Result<T, String> {
+    let names: Vec<String> = options.iter().map(T::to_string).collect();
+    let found = options.into_iter().find(|option| option.to_string().eq_ignore_ascii_case(text));
+    found.ok_or_else(|| format!("use one of {}", names.join(", ")))
+}
+
+pub fn parse_activations(text: &str) -> Result<Activations, String> {
+    one_of(text, Activations::ALL.to_vec())
+}
+
+pub fn parse_method(text: &str) -> Result<Method, String> {
+    one_of(text, vec![Method::Best, Method::Fast])
+}
+
+pub fn parse_isa(text: &str) -> Result<Isa, String> {
+    one_of(text, Isa::available()).map_err(|hint| format!("on this processor, {hint}"))
+}
+
+pub fn parse_device(text: &str) -> Result<Device, &'static str> {
+    match text {
+        "auto" => Ok(Device::Auto),
+        "cpu" => Ok(Device::Cpu),
+        "cuda" => Ok(Device::Cuda(0)),
+        _ => text
+            .strip_prefix("cuda:")
+            .and_then(|index| index.parse().ok())
+            .map(Device::Cuda)
+            .ok_or("use auto, cpu or cuda[:N]"),
+    }
+}
+
+pub fn parse_format(text: &str) -> Result<Format, &'static str> {
+    match text {
+        "gguf" => Ok(Format::Container(ContainerKind::Gguf)),
+        "den" => Ok(Format::Container(ContainerKind::Den)),
+        "compressed-tensors" => Ok(Format::CompressedTensors),
+        _ => Err("use gguf, den or compressed-tensors"),
+    }
+}
+
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let unit = text[number.len()..].strip_suffix('b').unwrap_or(&text[number.len()..]);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0_f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| (number * base.powi(power as i32)).round());
+    bytes
+        .filter(|bytes| (1.0..1e18).contains(bytes))
+        .map(|bytes| bytes as u64)
+        .ok_or("use bytes, or a size such as 4.2GB or 900MiB")
+}
+
+pub fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..1e30).contains(number)).ok_or("use a number that is zero or more")
+}
+
+pub fn parse_probability(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("use a number from 0 to 1")
+}
+
+pub fn parse_part(text: &str) -> Result<Part, &'static str> {
+    let numbers = text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
+    let part = numbers.map(|(index, count)| Part { index, count });
+    part.filter(|part| (1..=part.count).contains(&part.index)).ok_or("use I/N, with I from 1 to N")
+}

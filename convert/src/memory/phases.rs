@@ -1,0 +1,192 @@
+//! What each phase of a job holds, by the shapes of the tensors.
+
+use denforge_archs::{Role, TensorSpec};
+use denforge_quantize::{CalibrationText, Choice, Mix};
+use denforge_runtime::{Model, sweep};
+
+use super::Allotment;
+
+const PROGRAM_BYTES: usize = 48 << 20;
+const THREAD_BYTES: usize = 3 << 20;
+/// For each token of the vocabulary: its JSON and its keys; and with the tokenizers that run too.
+const TOKEN_BYTES: [usize; 2] = [800, 2000];
+const FLOAT: usize = size_of::<f32>();
+
+#[derive(Default)]
+pub struct Work<'a> {
+    /// One for each spec, if the job writes.
+    pub choices: &'a [Choice],
+    /// Or else the files that it judges.
+    pub judged: &'a [Model],
+    /// The tokens in one of the gate's windows, and in all of them.
+    pub gate: Option<(usize, usize)>,
+    pub calibration_tokens: usize,
+    pub mixes: bool,
+}
+
+pub struct Phase {
+    pub name: &'static str,
+    /// The rest of a remedy.
+    pub way_out: &'static str,
+    pub held: usize,
+    pub mapped: usize,
+    /// The fewest and the most of something that it takes at once, the bytes of each, and where to note it.
+    pub units: [usize; 2],
+    pub unit_bytes: usize,
+    pub set: fn(&mut Allotment, usize),
+}
+
+/// One stage's bytes.
+#[derive(Clone, Copy, Default)]
+struct Stage {
+    source: usize,
+    /// The part of `source` that is rearranged as it loads, and so is held.
+    copied: usize,
+    /// The largest of the files, or for a head, which they load together, all of them.
+    target: usize,
+    activations: usize,
+    is_head: bool,
+    /// The largest solver's matrices.
+    solver: usize,
+}
+
+fn bytes(model: &Model, spec: &TensorSpec) -> usize {
+    model.info(spec).and_then(|info| info.byte_len()).unwrap_or(0)
+}
+
+fn target_bytes(choice: &Choice) -> usize {
+    choice.target.byte_len().unwrap_or(0)
+}
+
+fn stages(model: &Model, work: &Work) -> Vec<Stage> {
+    let specs: Vec<_> = model.specs.iter().enumerate().collect();
+    let stage = |specs: &[(usize, &TensorSpec)]| {
+        let is_head = specs.iter().any(|(_, spec)| matches!(spec.role, Role::Head | Role::Embedding));
+        let sum =
+            |size: &dyn Fn(&TensorSpec) -> usize| specs.iter().map(|(_, spec)| size(spec)).sum::<usize>();
+        let chosen = || specs.iter().filter_map(|&(index, spec)| Some((spec, work.choices.get(index)?)));
+        let judged = work.judged.iter().map(|file| sum(&|spec| bytes(file, spec)));
+        let solver = chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding);
+        let solver = solver.map(|(spec, Choice { target, .. })| {
+            FLOAT * (4 * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
+        });
+        let widest = specs.iter().map(|(_, spec)| spec.widest_row()).max().unwrap_or(0);
+        Stage {
+            source: sum(&|spec| bytes(model, spec)),
+            copied: sum(&|spec| if model.is_copied(spec) { bytes(model, spec) } else { 0 }),
+            target: chosen().map(|(_, choice)| target_bytes(choice)).sum::<usize>()
+                + if is_head { judged.sum() } else { judged.max().unwrap_or(0) },
+            activations: FLOAT * 4 * widest,
+            is_head,
+            solver: solver.max().unwrap_or(0),
+        }
+    };
+    specs.chunk_by(|a, b| a.1.stage == b.1.stage).map(stage).collect()
+}
+
+/// The most that one run of rows takes: in the source's type and the target's, and twice over in between.
+fn streaming_bytes(model: &Model, work: &Work) -> usize {
+    let run = |(index, spec): (usize, &TensorSpec)| {
+        let choice = work.choices.get(index);
+        let whole = 2 * bytes(model, spec) + choice.map_or(0, target_bytes);
+        let runs = if choice.is_some_and(Choice::repacks_mxfp4) { 1 } else { spec.runs().len() };
+        whole / spec.parts() / (runs - 1).max(1)
+    };
+    model.specs.iter().enumerate().map(run).max().unwrap_or(0)
+}
+
+/// `idle` is the bound on buffers that wait to be reused.
+pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
+    let (dimensions, stages) = (model.arch.dimensions(), stages(model, work));
+    let computes = work.gate.is_some() || work.calibration_tokens > 0 || work.mixes;
+    let fixed = PROGRAM_BYTES
+        + THREAD_BYTES * rayon::current_num_threads()
+        + dimensions.vocabulary * TOKEN_BYTES[usize::from(computes)];
+    let phase = |name, way_out, (held, mapped): (usize, usize)| Phase {
+        name,
+        way_out,
+        // Buffers that wait were in use before.
+        held: fixed + held + if computes { idle.min(held) } else { 0 },
+        mapped,
+        units: [0, 0],
+        unit_bytes: 0,
+        set: |_, _| (),
+    };
+    let worst = |need: &dyn Fn(&Stage) -> (usize, usize)| {
+        let (held, all) = stages
+            .iter()
+            .map(need)
+            .fold((0, 0), |most, (held, mapped)| (most.0.max(held), most.1.max(held + mapped)));
+        (held, all - held)
+    };
+    let (stream, mut phases) = (FLOAT * dimensions.stream_width, Vec::new());
+    let logits = |rows: usize| FLOAT * sweep::LOGIT_FLOATS.min(rows * dimensions.vocabulary);
+    phases.push(phase("streaming its tensors", "", (streaming_bytes(model, work), 0)));
+
+    if let Some((window, tokens)) = work.gate {
+        let (models, chunk) = (1 + work.judged.len().max(1), window.max(sweep::CHUNK_TOKENS).min(tokens));
+        let need = |stage: &Stage| match stage.is_head {
+            true => (stage.copied + 2 * logits(chunk), stage.source + stage.target),
+            false => (stage.copied + chunk * stage.activations, stage.source.max(stage.target)),
+        };
+        let most = (2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);
+        let way_out =
+            if work.choices.is_empty() { "" } else { ", or add --no-verify and verify the file elsewhere" };
+        phases.push(Phase {
+            units: [models * window, most],
+            unit_bytes: stream,
+            set: |allotment, tokens| allotment.held_tokens = tokens,
+            ..phase("the gate", way_out, worst(&need))
+        });
+    }
+    if work.mixes {
+        let tokens = Mix::tokens(model);
+        let need = |stage: &Stage| {
+            let working = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
+            (stage.copied + stage.source / 2 + working + (stages.len() + 3) * tokens * stream, stage.source)
+        };
+        phases.push(phase("measuring sensitivity", ", or give the types with --plan", worst(&need)));
+    }
+    if work.calibration_tokens > 0 {
+        const WAY_OUT: &str = ", or use --method fast";
+        let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
+        let need = |stage: &Stage| {
+            (
+                stage.copied + stage.solver + chunk * (2 * stage.activations + 4 * stream),
+                stage.source + stage.target,
+            )
+        };
+        phases.push(phase("calibration", WAY_OUT, worst(&need)));
+        if CalibrationText::is_sampled(model) {
+            let (weights, unit_bytes) = CalibrationText::sampling_bytes(model);
+            phases.push(Phase {
+                units: CalibrationText::sampled_together(model, work.calibration_tokens),
+                unit_bytes,
+                set: |allotment, runs| allotment.sampled_runs = runs,
+                ..phase(
+                    "writing calibration text",
+                    WAY_OUT,
+                    (worst(&|stage| (stage.copied + stage.source / 2, 0)).0, weights),
+                )
+            });
+        }
+    }
+    phases
+}
+
+/// The disk that calibration takes beside the output: streams, one layer's inputs, and rounded weights.
+pub fn scratch_bytes(model: &Model, work: &Work) -> u64 {
+    if work.calibration_tokens == 0 {
+        return 0;
+    }
+    let inputs = |(spec, choice): (&TensorSpec, &Choice)| {
+        let rows = if spec.matrices() > 1 { 2 * TensorSpec::SLOTS_PER_TOKEN } else { 1 };
+        if choice.is_searched() { rows * choice.target.columns() } else { 0 }
+    };
+    let widest = model.specs.iter().zip(work.choices).map(inputs).max().unwrap_or(0);
+    let rows = FLOAT * work.calibration_tokens * (5 * model.arch.dimensions().stream_width + widest);
+    let stage = stages(model, work).iter().map(|stage| stage.target).max().unwrap_or(0);
+    let sampling =
+        if CalibrationText::is_sampled(model) { CalibrationText::sampling_bytes(model).0 } else { 0 };
+    sampling.max(rows + stage) as u64
+}

@@ -1,0 +1,87 @@
+//! Limits on memory. The heap is capped by the shell; nothing here is timed.
+#![cfg(target_os = "linux")]
+
+use std::fs::File;
+use std::io::Write;
+
+use denforge_formats::Container;
+use serde_json::json;
+
+use crate::fixture::{Output, QUICK, Scratch, weights};
+
+/// Gives the checkpoint a tied embedding of this many rows. Those past the fixture's are a hole in the file.
+fn with_vocabulary(width: usize, rows: usize) -> Scratch {
+    let scratch = Scratch::with_width(width);
+    scratch.edit_json("tiny/config.json", |config| {
+        (config["vocab_size"], config["tie_word_embeddings"]) = (json!(rows), json!(true));
+    });
+    let mut rest = weights(width);
+    let embedding = rest.remove("model.embed_tokens.weight").unwrap().1;
+    rest.remove("lm_head.weight");
+    scratch.save("tiny/model-00001-of-00002.safetensors", &rest);
+    std::fs::remove_file(scratch.path("tiny/model.safetensors")).unwrap();
+
+    let bytes = 4 * rows * width;
+    let header = json!({ "model.embed_tokens.weight": { "dtype": "F32", "shape": [rows, width], "data_offsets": [0, bytes] } });
+    let header = format!("{:256}", header.to_string());
+    let mut file = File::create(scratch.path("tiny/model-00002-of-00002.safetensors")).unwrap();
+    let values: Vec<u8> = embedding.iter().flat_map(|value| value.to_le_bytes()).collect();
+    file.write_all(&[&256_u64.to_le_bytes(), header.as_bytes(), &values].concat()).unwrap();
+    file.set_len(264 + bytes as u64).unwrap();
+    scratch
+}
+
+#[test]
+fn a_tensor_of_two_gigabytes_streams_through_a_small_heap() {
+    let scratch = with_vocabulary(8192, 65_536);
+    let line = "quantize tiny -o a.gguf --method fast --no-verify --max-memory 200MB --threads 2";
+    Output::of(&mut scratch.limited("-d 200000", line), 0);
+    Output::of(&mut scratch.limited("-d 200000", "verify a.gguf --threads 2"), 0);
+}
+
+#[test]
+fn logits_do_not_grow_with_vocabulary_times_context() {
+    // Whole, they would take 8 GB for each model.
+    let scratch = with_vocabulary(32, 250_000);
+    let line = "verify tiny --reference tiny --ctx 8192 --windows 1 --threads 2";
+    Output::of(&mut scratch.limited("-d 1000000", line), 0).says(&["4095"]);
+}
+
+#[test]
+fn a_tensor_in_runs_is_rounded_as_if_it_were_whole() {
+    let scratch = Scratch::with_width(16_384);
+    scratch.run("convert tiny -o source.gguf", 0);
+    scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
+    let [source, written] =
+        ["source.gguf", "a.gguf"].map(|name| Container::open(&scratch.path(name)).unwrap());
+    let (source, written) = (&source.tensors["output.weight"], &written.tensors["blk.0.ffn_up.weight"]);
+    assert!(source.runs().count() > 1 && written.runs().count() > 1);
+    let expected = &weights(16_384)["model.layers.0.mlp.up_proj.weight"].1;
+    let peak =
+        expected.iter().fold(0.0_f32, |peak, value| peak.max(half::bf16::from_f32(*value).to_f32().abs()));
+    assert_eq!(written.scales(), [peak / (6.0 * 224.0)]);
+    assert!(
+        written.to_f32().iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 0.3 * peak)
+    );
+}
+
+#[test]
+fn a_limit_changes_no_result_and_one_too_small_is_refused_at_once() {
+    let scratch = Scratch::new();
+    let line = format!("quantize tiny --calib-tokens 16384 --threads 2 {QUICK}");
+    let free = scratch.json(&format!("{line} -o free.gguf"), 0);
+    let planned = |flags: &str| {
+        scratch.json(&format!("{line} -o a.gguf --dry-run{flags}"), 0)["peak_memory_bytes"].clone()
+    };
+    let limit = planned("").as_u64().unwrap() - 20_000_000;
+    assert!(planned(&format!(" --max-memory {limit}")).as_u64().unwrap() <= limit);
+    assert_eq!(scratch.json(&format!("{line} -o a.gguf --max-memory {limit}"), 0)["kld"], free["kld"]);
+    scratch.assert_same("a.gguf", "free.gguf");
+
+    let files = scratch.files();
+    for line in ["convert tiny -o b.gguf", "verify a.gguf --reference tiny"] {
+        scratch.run(&format!("{line} --max-memory 10MB"), 2).says(&["needs about", "--max-memory"]);
+    }
+    Output::of(&mut scratch.limited("-d 40000", "quantize tiny -o b.gguf --threads 1"), 3).says(&["memory"]);
+    assert_eq!(scratch.files(), files);
+}

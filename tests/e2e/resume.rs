@@ -1,0 +1,208 @@
+//! Jobs that are killed, interrupted or run out of disk, and are then run again.
+#![cfg(unix)]
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::fixture::{Output, QUICK, Scratch};
+
+const POINTS: u32 = 12;
+const CALIBRATED: &str = "quantize tiny -o out/a.gguf --calib-tokens 8192";
+const WORKSPACE: &str = "out/.denforge-a.gguf.partial";
+
+/// Every file under a folder, by its path from there.
+fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut found = BTreeMap::new();
+    for entry in folder.read_dir().unwrap().flatten() {
+        let name = PathBuf::from(entry.file_name());
+        if entry.path().is_dir() {
+            found.extend(contents(&entry.path()).into_iter().map(|(path, bytes)| (name.join(path), bytes)));
+        } else {
+            found.insert(name, fs::read(entry.path()).unwrap());
+        }
+    }
+    found
+}
+
+fn start_afresh(scratch: &Scratch) {
+    let _ = fs::remove_dir_all(scratch.path("out"));
+    fs::create_dir(scratch.path("out")).unwrap();
+}
+
+fn uninterrupted(scratch: &Scratch, line: &str) -> (BTreeMap<PathBuf, Vec<u8>>, Duration) {
+    start_afresh(scratch);
+    let started = Instant::now();
+    scratch.run(line, 0);
+    let result = (contents(&scratch.path("out")), started.elapsed());
+    start_afresh(scratch);
+    result
+}
+
+fn spawn(scratch: &Scratch, line: &str) -> Child {
+    scratch.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+}
+
+fn signal(job: &Child, name: &str) {
+    Command::new("sh").args(["-c", &format!("kill -{name} {}", job.id())]).status().unwrap();
+}
+
+/// Kills at points all through the time that the command takes, and each time once more in the run after.
+#[track_caller]
+fn survives_kills(scratch: &Scratch, line: &str) {
+    let (expected, duration) = uninterrupted(scratch, line);
+    let mut stopped = 0;
+    for point in 0..POINTS {
+        start_afresh(scratch);
+        let mut is_done = false;
+        for delay in [duration * point / POINTS, duration / 5] {
+            let mut job = spawn(scratch, line);
+            sleep(delay);
+            if point % 3 == 2 {
+                signal(&job, "INT")
+            } else {
+                job.kill().unwrap()
+            }
+            job.wait().unwrap();
+            let mut visible = contents(&scratch.path("out"));
+            visible.retain(|path, _| !path.to_string_lossy().starts_with('.'));
+            is_done = expected
+                .keys()
+                .filter(|path| !path.ends_with("plan.json"))
+                .all(|path| visible.contains_key(path));
+            assert!(
+                visible.iter().all(|(path, bytes)| expected.get(path) == Some(bytes)),
+                "{line}: at point {point}"
+            );
+            if is_done {
+                break;
+            }
+            stopped += 1;
+        }
+        if !is_done {
+            scratch.run(line, 0);
+            assert!(contents(&scratch.path("out")) == expected, "{line}: at point {point}");
+        }
+    }
+    assert!(stopped > 0, "{line}: was never stopped");
+}
+
+#[test]
+fn calibration_survives_kills() {
+    let scratch = Scratch::new();
+    survives_kills(&scratch, &format!("quantize tiny -o out/a.gguf --calib-tokens 1024 {QUICK}"));
+    survives_kills(
+        &scratch,
+        "quantize tiny -o out/a.den --calib-tokens 256 --bits 6 --save-plan out/plan.json --no-verify",
+    );
+    survives_kills(
+        &scratch,
+        "quantize tiny -o out/a --format compressed-tensors --calib-tokens 256 --no-verify",
+    );
+    survives_kills(&scratch, "quantize tiny -o out/a.gguf --part 2/2 --calib-tokens 256 --no-verify");
+}
+
+#[test]
+fn calibration_of_experts_survives_kills() {
+    survives_kills(
+        &Scratch::of("qwen35moe"),
+        "quantize tiny -o out/a.den --den-compat --calib-tokens 256 --no-verify",
+    );
+}
+
+#[test]
+fn the_other_commands_survive_kills() {
+    let scratch = Scratch::with_width(2048);
+    scratch.run("convert tiny -o wide.den --type f32", 0);
+    scratch.run("convert tiny -o narrow.den", 0);
+    scratch.run("convert tiny -o 1.gguf --part 1/2", 0);
+    scratch.run("convert tiny -o 2.gguf --part 2/2", 0);
+    scratch.write("ids.i32", [7, 0, 0, 0].repeat(64));
+    for line in [
+        "convert tiny -o out/a.gguf --type f32",
+        "quantize tiny -o out/a.gguf --method fast --split-size 1MB --no-verify",
+        "merge 1.gguf 2.gguf -o out/a.gguf --ctx 16 --windows 1",
+        "edit wide.den --set general.name=other -o out/a.den",
+        "diff narrow.den wide.den -o out/a.den",
+        "logits tiny --tokens ids.i32 -o out/a.f32",
+    ] {
+        survives_kills(&scratch, line);
+    }
+}
+
+/// Leaves the job frozen, with the embedding's stage and some of the blocks finished.
+fn freeze_midway(scratch: &Scratch) -> Child {
+    let mut job = spawn(scratch, CALIBRATED);
+    while !(1..8).any(|stage| scratch.path(&format!("{WORKSPACE}/stage-{stage}")).exists()) {
+        assert!(job.try_wait().unwrap().is_none(), "it ended before it could be stopped");
+        sleep(Duration::from_millis(1));
+    }
+    signal(&job, "STOP");
+    job
+}
+
+fn kill_midway(scratch: &Scratch) {
+    start_afresh(scratch);
+    let mut job = freeze_midway(scratch);
+    job.kill().unwrap();
+    job.wait().unwrap();
+}
+
+#[test]
+fn finished_work_is_not_done_again_unless_it_is_damaged_or_out_of_date() {
+    let scratch = Scratch::new();
+    let quick = format!("{CALIBRATED} {QUICK}");
+    let expected = uninterrupted(&scratch, &quick).0;
+    let finish = |line: &str| (scratch.run(line, 0).stderr, contents(&scratch.path("out")));
+
+    let mut job = freeze_midway(&scratch);
+    scratch.run(&quick, 2).says(&["another denforge is writing it"]);
+    ["INT", "CONT"].iter().for_each(|name| signal(&job, name));
+    assert_eq!(job.wait().unwrap().code(), Some(130));
+    let (said, found) = finish(&quick);
+    assert!(said.contains("resuming") && !said.contains("calibration text") && found == expected, "{said}");
+
+    for spoiled in ["output.partial", "source-", "quantized-", "stage-", "windows", "receipts"] {
+        kill_midway(&scratch);
+        for entry in scratch.path(WORKSPACE).read_dir().unwrap().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(spoiled) {
+                let mut bytes = fs::read(entry.path()).unwrap();
+                bytes.iter_mut().step_by(97).for_each(|byte| *byte ^= 1);
+                fs::write(entry.path(), bytes).unwrap();
+            }
+        }
+        assert!(finish(&quick).1 == expected, "with {spoiled} damaged");
+    }
+
+    let other = format!("quantize tiny -o out/a.gguf --calib-tokens 512 {QUICK}");
+    kill_midway(&scratch);
+    let (said, found) = finish(&other);
+    assert!(said.contains("have changed") && found == uninterrupted(&scratch, &other).0, "{said}");
+    kill_midway(&scratch);
+    scratch.edit_weights(|weights| weights.get_mut("model.embed_tokens.weight").unwrap().1[0] = 1.0);
+    let (said, found) = finish(&quick);
+    assert!(said.contains("have changed") && found == uninterrupted(&scratch, &quick).0, "{said}");
+}
+
+/// A limit on file sizes fails a write as a full disk does, and needs no privilege.
+#[test]
+fn a_full_disk_keeps_the_older_output_and_the_work_so_far() {
+    let scratch = Scratch::new();
+    let line = format!("quantize tiny -o out/a.gguf --calib-tokens 1024 --force {QUICK}");
+    let expected = uninterrupted(&scratch, &line).0;
+    scratch.write("out/a.gguf", "older");
+
+    let early = Output::of(&mut scratch.limited("-f 100", &line), 3);
+    assert!(!early.says(&["a.gguf", "free space"]).stderr.contains("calibration text"));
+    assert_eq!(contents(&scratch.path("out")).len(), 1);
+
+    // The output fits under this, and a batch of activations does not.
+    Output::of(&mut scratch.limited("-f 400", &line), 3).says(&["free space", "the same command goes on"]);
+    assert_eq!(scratch.read("out/a.gguf"), b"older");
+    scratch.run(&format!("verify {WORKSPACE}/output.partial"), 2);
+    scratch.run(&line, 0).says(&["resuming"]);
+    assert!(contents(&scratch.path("out")) == expected);
+}
