@@ -27,11 +27,11 @@ if [ ! -e llama.cpp ]; then
 fi
 # The build is for this processor, so it is made again when the folder moves to another.
 processor=$(c++ -march=native -dM -E - </dev/null | grep -E 'AVX|AMX|FMA|ARM_FEATURE' | sort | cksum)
-if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-imatrix ]; then
+if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-gguf-split ]; then
     rm -rf build
     cmake -S llama.cpp/ -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SUPPRESS_REGENERATION=ON \
         -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,UI,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_CURL=OFF >/dev/null
-    ninja -C build --quiet -j"$(nproc)" llama-{quantize,imatrix,perplexity,bench,tokenize,completion}
+    ninja -C build --quiet -j"$(nproc)" llama-{quantize,gguf-split,imatrix,perplexity,bench,tokenize,completion}
     echo "$processor" >built-for
 fi
 for program in llama_logits llama_draft ggml_indexer; do
