@@ -268,8 +268,18 @@ impl Writer {
             bail!("{} was planned but never written", entry.info.name);
         }
         for (index, (file, bytes)) in files.iter().zip(self.file_bytes()).enumerate().rev() {
-            let header = self.header(index)?;
+            let (header, shard) = (self.header(index)?, &self.shards[index]);
+            // No receipt covers the padding, and an earlier run may have left anything there.
+            let mut gaps = self.entries[shard.entries.clone()].iter().flat_map(|entry| {
+                let scales_end =
+                    entry.scales_offset + if self.bare { 0 } else { 4 * entry.scales.len() as u64 };
+                [entry.offset + entry.length..entry.scales_offset, scales_end..entry.offset + entry.room]
+            });
+            let clear = |gap: Range<u64>| {
+                write_at(file, &vec![0; (gap.end - gap.start) as usize], shard.data_start + gap.start)
+            };
             file.set_len(bytes)
+                .and_then(|()| gaps.try_for_each(clear))
                 .and_then(|()| write_at(file, &header, 0))
                 .map_err(|error| Error::writing(path, &error))?;
         }

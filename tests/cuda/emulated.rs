@@ -56,7 +56,8 @@ fn a_step_is_captured_once_and_only_its_logits_leave_the_card() {
         let events = ["embed", "capturing", "replaying", "downloading"].map(|event| count(&output, event));
         // DeepSeek V4 also looks up one layer's experts by token, and Gemma 4 each layer's input.
         let tables = if ["deepseek4", "gemma4"].contains(&architecture) { 2 } else { 1 };
-        assert_eq!(events, [2 * tables, 1, 7, 8], "{architecture}");
+        // The last download is the count of packed entries, for the report.
+        assert_eq!(events, [2 * tables, 1, 7, 8 + 1], "{architecture}");
     }
 }
 
@@ -111,6 +112,8 @@ fn a_long_context_fits_a_small_card_until_it_is_used() {
     // Each layer's cache would take 134 MB.
     let (scratch, run) =
         (Scratch::new(), "run tiny -p a -n 140 --temp 0 --seed 1 --ctx 262144 --device cuda");
+    // With no stop token, it writes all of them.
+    scratch.write("tiny/tokenizer_config.json", "{}");
     let mapped = emulator.run(&scratch, "TRACE=1 MEMORY=3000000", run, 0);
     assert_eq!([count(&mapped, "mapping"), count(&mapped, "capturing")], [2 * 2, 2]);
     assert_eq!(emulator.run(&scratch, "GRANULE=0 MEMORY=3000000", run, 0).stdout, mapped.stdout);

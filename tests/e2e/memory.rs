@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::Write;
 
 use denforge_formats::Container;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::fixture::{Output, QUICK, Scratch, weights};
+use crate::fixture::{Output, Scratch, weights};
 
 /// Gives the checkpoint a tied embedding of this many rows. Those past the fixture's are a hole in the file.
 fn with_vocabulary(width: usize, rows: usize) -> Scratch {
@@ -65,18 +65,31 @@ fn a_tensor_in_runs_is_rounded_as_if_it_were_whole() {
     );
 }
 
+/// Runs within as little memory as the command says that it needs.
+fn tightly(scratch: &Scratch, line: &str) -> Value {
+    let mut megabytes = "1".to_owned();
+    loop {
+        let output = scratch.command(&format!("{line} --max-memory {megabytes}MB --json")).output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let Some(error) = report["error"].as_str() else { return report };
+        let needed = error.split_once("needs about ").unwrap().1.split_once(' ').unwrap().0;
+        assert_ne!(needed, megabytes);
+        megabytes = needed.to_owned();
+    }
+}
+
 #[test]
 fn a_limit_changes_no_result_and_one_too_small_is_refused_at_once() {
     let scratch = Scratch::new();
-    let line = format!("quantize tiny --calib-tokens 16384 --threads 2 {QUICK}");
-    let free = scratch.json(&format!("{line} -o free.gguf"), 0);
-    let planned = |flags: &str| {
-        scratch.json(&format!("{line} -o a.gguf --dry-run{flags}"), 0)["peak_memory_bytes"].clone()
-    };
-    let limit = planned("").as_u64().unwrap() - 20_000_000;
-    assert!(planned(&format!(" --max-memory {limit}")).as_u64().unwrap() <= limit);
-    assert_eq!(scratch.json(&format!("{line} -o a.gguf --max-memory {limit}"), 0)["kld"], free["kld"]);
+    let line = "quantize tiny --calib-tokens 16384 --no-verify -o";
+    let planned = format!("{line} a.gguf --dry-run");
+    let peak = |report: Value| report["peak_memory_bytes"].as_u64().unwrap();
+    assert!(peak(tightly(&scratch, &planned)) + 2_000_000 < peak(scratch.json(&planned, 0)));
+    scratch.run(&format!("{line} free.gguf"), 0);
+    tightly(&scratch, &format!("{line} a.gguf"));
     scratch.assert_same("a.gguf", "free.gguf");
+    let verify = "verify a.gguf --reference tiny";
+    assert_eq!(tightly(&scratch, verify)["kld"], scratch.json(verify, 0)["kld"]);
 
     let files = scratch.files();
     for line in ["convert tiny -o b.gguf", "verify a.gguf --reference tiny"] {

@@ -339,7 +339,7 @@ impl Builder {
         if is_sparse {
             add_experts(&mut text, "num_experts_per_tok");
         }
-        json!({ "model_type": if is_sparse { "qwen35moe" } else { "qwen3_5" }, "text_config": text })
+        json!({ "model_type": if is_sparse { "qwen3_5_moe" } else { "qwen3_5" }, "text_config": text })
     }
 }
 

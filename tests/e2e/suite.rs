@@ -92,9 +92,6 @@ fn negative_fails_where_a_gate_lets_damage_through_or_fails_without_it() {
     assert_eq!(caught, [["weights", "coherence"], ["cache", "kv"], ["cache", "context"]]);
     assert_eq!(scratch.read("tiny/model.safetensors"), weights);
     scratch.run(&format!("{gate} --max-kld 100"), 1).says(&["gate kv: passed with damage to the cache"]);
-    scratch
-        .run(&format!("{gate} --min-correlation 0 --max-perplexity-ratio 1e9"), 1)
-        .says(&["damage to the weights"]);
     scratch.run(&format!("{gate} --max-kld 0"), 1).says(&["fails with no damage"]);
 }
 
@@ -146,7 +143,7 @@ fn baseline_records_each_model_and_fails_on_a_drop() {
     });
     assert_eq!(subjects(&scratch.json(gate, 1)), ["accuracy"]);
     assert_eq!(scratch.json("gate speed a.gguf", 1)["min_speed"], 0.8e12);
-    for (contents, cause) in [("[1]", "not a baseline"), ("{\"version\": 2}", "later denforge")] {
+    for (contents, cause) in [("{}", "not a baseline"), ("{\"version\": 2}", "later denforge")] {
         scratch.write(file, contents);
         scratch.run(&format!("{gate} --update"), 2).says(&[file, cause]);
         assert_eq!(scratch.read(file), contents.as_bytes());

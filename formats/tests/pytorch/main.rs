@@ -60,7 +60,7 @@ fn impossible_views_and_other_formats_are_named() {
     let with = |class, view| archive(&save::pickle(class, &[view]), false);
     refused(&with("FloatStorage", ("a", 0, 1, &[12], &[1])), "past the end of its storage");
     refused(&with("FloatStorage", ("a", 0, 0, &[5], &[1 << 62])), "past the end of its storage");
-    refused(&with("FloatStorage", ("a", 0, 0, &[1 << 40], &[0])), "repeats its storage");
+    refused(&with("FloatStorage", ("a", 0, 0, &[1 << 30], &[0])), "repeats its storage");
     refused(&with("FloatStorage", ("a", 2, 0, &[1], &[1])), "data/2: it is missing");
     refused(&with("DoubleStorage", ("a", 0, 0, &[1], &[1])), "DoubleStorage is not supported");
     refused(&archive(b"\x80\x02}.", false), "no tensors");

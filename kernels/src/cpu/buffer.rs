@@ -105,6 +105,11 @@ impl Buffer {
         Ok(())
     }
 
+    /// The rows that it has, or is expected to grow to.
+    pub(crate) fn room(&self) -> usize {
+        self.planned.max(self.rows)
+    }
+
     pub(crate) fn resident_bytes(&self) -> usize {
         match &self.storage {
             Storage::Pooled(values, _) => size_of_val(&**values),

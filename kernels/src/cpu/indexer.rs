@@ -136,7 +136,7 @@ pub(super) fn select(
         let visible = |row: usize| (run.position_of(row) + 1) / ratio;
         // Sized by the cache's room, not its contents, so that every step reuses the same scratch.
         let [mut all, mut masks] =
-            [(); 2].map(|()| Buffer::new(run.rows.len().min(QUERIES_PER_TILE), entries.rows()));
+            [(); 2].map(|()| Buffer::new(run.rows.len().min(QUERIES_PER_TILE), entries.room()));
         for rows in spans(run.rows.clone(), QUERIES_PER_TILE) {
             let length = visible(rows.end - 1).max(1);
             let all = &mut all[..rows.len() * length];

@@ -150,6 +150,7 @@ pub fn ragged() -> Vec<Case> {
         ("attention, nvfp4, window", packed([1, 1, 128], Some(19), (KvType::Nvfp4, 0, 0), MIXED)),
         ("attention, f16, many sequences", packed([2, 1, 7], None, (KvType::F16, 1, 1), MANY)),
         ("attention, k8v8, wide heads", packed([2, 1, 192], Some(290), (KvType::K8V8, 70, 20), LATE)),
+        ("attention, nvfp4, wide heads", packed([2, 1, 160], None, (KvType::Nvfp4, 5, 2), MIXED)),
         ("shared attention", shared(3, 22, 0, None, MIXED)),
         ("shared attention, entries", shared(5, 140, 4, None, LATE)),
         ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
