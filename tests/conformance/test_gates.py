@@ -39,7 +39,9 @@ def test_needle_fails_on_a_file_that_has_lost_its_attention(smol, tmp_path):
 def test_the_figures_of_kv_and_baseline_follow_from_the_logits_of_transformers(smol, tmp_path):
     ids = AutoTokenizer.from_pretrained(smol)(EVALUATION_TEXT.read_text()).input_ids[:256]
     logits, cache = Logits(tmp_path, ids, 256), ["--kv", "nvfp4", *SHORT[2:]]
-    exact, packed = (torch.tensor(rows).double() for rows in (logits.transformers(smol), logits.denforge(smol, *cache)))
+    exact, packed = (
+        torch.tensor(rows).double() for rows in (logits.transformers(smol), logits.denforge(smol, *cache))
+    )
 
     report = denforge("gate", "kv", smol, "--ctx", 256, *cache, "--max-kld", 1)
     p, q = exact[20:-1].log_softmax(-1), packed[20:-1].log_softmax(-1)
@@ -47,7 +49,11 @@ def test_the_figures_of_kv_and_baseline_follow_from_the_logits_of_transformers(s
     cosine = torch.cosine_similarity(exact[20:-1], packed[20:-1]).mean().item()
     assert report["cosine"]["mean"] == pytest.approx(cosine, abs=1e-4)
 
-    report = denforge("gate", "baseline", smol, "--ctx", 256, "--kv", "f32", "--baseline", tmp_path / "b.json")
+    report = denforge(
+        "gate", "baseline", smol, "--ctx", 256, "--kv", "f32", "--baseline", tmp_path / "b.json"
+    )
     rows, following = exact[128:-1], torch.tensor(ids[129:])
-    assert report["perplexity"] == pytest.approx(torch.nn.functional.cross_entropy(rows, following).exp().item(), rel=1e-4)
+    assert report["perplexity"] == pytest.approx(
+        torch.nn.functional.cross_entropy(rows, following).exp().item(), rel=1e-4
+    )
     assert report["accuracy"] == pytest.approx((rows.argmax(-1) == following).double().mean().item())

@@ -45,10 +45,24 @@ def test_an_edit_keeps_every_tensor_of_another_tools_file(tiny, logits, tmp_path
 
 
 def test_a_job_array_on_slurm_gives_the_bytes_of_a_single_run(tiny, tmp_path, monkeypatch):
-    checkpoint, single, merged = tiny(num_hidden_layers=3), tmp_path / "single.gguf", tmp_path / "on slurm.gguf"
+    checkpoint, single, merged = (
+        tiny(num_hidden_layers=3),
+        tmp_path / "single.gguf",
+        tmp_path / "on slurm.gguf",
+    )
     denforge("quantize", checkpoint, "-o", single, *FAST)
     monkeypatch.setenv("DENFORGE", str(DENFORGE))
-    submit = [ROOT / "scripts/slurm/quantize.sh", checkpoint, merged, 3, "--method", "fast", "--", "--windows", 2]
+    submit = [
+        ROOT / "scripts/slurm/quantize.sh",
+        checkpoint,
+        merged,
+        3,
+        "--method",
+        "fast",
+        "--",
+        "--windows",
+        2,
+    ]
     wait = '"$@" && while [ -n "$(squeue --noheader)" ]; do sleep 0.5; done'
     run(ROOT / "scripts/slurm/with-one-node.sh", "timeout", 300, "sh", "-c", wait, "-", *submit)
     (folder,) = tmp_path.glob("*.parts-*")

@@ -68,7 +68,11 @@ def main() -> None:
     }
     projections = {"ffn_gate": [width, ffn], "ffn_up": [width, ffn], "ffn_down": [ffn, width]}
     if options.experts:
-        sizes |= {"expert_count": EXPERTS, "expert_used_count": USED_EXPERTS, "expert_feed_forward_length": ffn}
+        sizes |= {
+            "expert_count": EXPERTS,
+            "expert_used_count": USED_EXPERTS,
+            "expert_feed_forward_length": ffn,
+        }
         block |= {"attn_q_norm": [HEAD_DIM], "attn_k_norm": [HEAD_DIM], "ffn_gate_inp": [width, EXPERTS]}
         projections = {f"{stem}_exps": [*shape, EXPERTS] for stem, shape in projections.items()}
     block |= projections

@@ -7,7 +7,9 @@ use crate::models::ARCHITECTURES;
 
 #[test]
 fn merged_parts_equal_a_single_run() {
-    for (architecture, container) in ARCHITECTURES.into_iter().zip(["gguf", "den"].into_iter().cycle()) {
+    // The others' fixtures have one block.
+    let deep = ARCHITECTURES.into_iter().filter(|name| !["qwen2", "qwen3", "qwen3moe"].contains(name));
+    for (architecture, container) in deep.zip(["gguf", "den"].into_iter().cycle()) {
         let scratch = Scratch::of(architecture);
         let quantize = |name: &str, flags: &str| {
             scratch.run(&format!("quantize tiny -o {name}.{container} --method fast {flags}"), 0);
