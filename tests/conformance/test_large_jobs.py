@@ -73,7 +73,9 @@ def test_a_job_array_on_slurm_gives_the_bytes_of_a_single_run(tiny, tmp_path, mo
 
 def test_the_archive_runs_the_main_job_from_an_empty_folder(tiny, tmp_path, monkeypatch):
     checkpoint, empty = tiny(), tmp_path / "empty"
-    shutil.unpack_archive(run(ROOT / "scripts/package.sh", tmp_path).stdout.strip(), tmp_path / "unpacked")
+    shutil.unpack_archive(
+        run(ROOT / "scripts/package.sh", tmp_path).stdout.strip(), tmp_path / "unpacked", filter="data"
+    )
     (root,) = (tmp_path / "unpacked").iterdir()
     run("bash", "-n", root / "completions/denforge.bash")
     empty.mkdir()
