@@ -62,6 +62,7 @@ fn a_bad_change_or_a_damaged_file_changes_nothing() {
         scratch.run(&format!("edit a.gguf {change}"), 2).says(&[cause]);
         assert!(scratch.read("a.gguf") == before && scratch.files() == files);
     }
+    scratch.run("edit a.gguf --set tokenizer.ggml.bos_token_id=i32:-1", 0);
     scratch.flip("a.gguf", 1000);
     scratch.run("edit a.gguf --set a=b", 2).says(&["checksum"]);
 }

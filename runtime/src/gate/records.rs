@@ -57,7 +57,8 @@ fn record(json: &Value) -> Option<Record> {
         return chat(messages);
     }
     let text = |names: &[&str]| field(json, names)?.as_str();
-    if let Some(text) = json.as_str().or(text(&["text", "content"])) {
+    let null = json.get("text").filter(|text| text.is_null()).map(|_| "");
+    if let Some(text) = json.as_str().or(text(&["text", "content"])).or(null) {
         return Some(Record::Document(text.to_owned()));
     }
     let exchange = || {

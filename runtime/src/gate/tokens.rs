@@ -24,8 +24,9 @@ pub fn check_alone(candidate: &Model) -> Option<Fault> {
             "{} has an id past the last token",
             keys::STOP_IDS
         );
-        for key in [keys::BOS, keys::UNKNOWN].into_iter().chain(keys::STOPS) {
-            let id = metadata.get::<u32>(key)?.unwrap_or(0);
+        for key in [keys::BOS].into_iter().chain(keys::STOPS) {
+            // Some converters write -1, signed or not, for none.
+            let id = metadata.get::<u32>(key).ok().flatten().filter(|&id| id != u32::MAX).unwrap_or(0);
             ensure!((id as usize) < rows, "{key} is {id}, past the last of {rows} tokens");
         }
         Ok(())
