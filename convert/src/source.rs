@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_formats::{Result, file};
+use denforge_formats::{Error, Result, file};
 use denforge_runtime::{Model, Progress};
 use tempfile::TempDir;
 
@@ -59,6 +59,11 @@ impl Located {
 
     pub(crate) fn lacks_weights(&self) -> bool {
         self.temporary.is_some()
+    }
+
+    /// Puts the id in place of a temporary folder's name.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if self.lacks_weights() { error.renaming(&self.path, &self.name) } else { error }
     }
 
     /// The bytes that are still to be downloaded to the disk that `output` is on.

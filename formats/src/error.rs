@@ -31,6 +31,11 @@ impl Error {
         Self { kind: ErrorKind::Environment, message: message.into() }
     }
 
+    /// For a file that the user knows by another name.
+    pub fn renaming(self, path: &Path, name: &str) -> Self {
+        Self { message: self.message.replace(&*path.to_string_lossy(), name), ..self }
+    }
+
     pub fn reading(path: &Path, cause: &io::Error) -> Self {
         use io::ErrorKind::{IsADirectory, NotADirectory, NotFound, PermissionDenied};
         let path = path.display();

@@ -75,11 +75,14 @@ impl Job {
         let mut source = Located::find_headers(&self.source, needs_weights, progress)?;
         if needs_weights && source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
-            self.check(backend, (&source, &self.open(&source, &Silent)?, &guidance), &Silent)?;
+            let check = |model| self.check(backend, (&source, &model, &guidance), &Silent).map(drop);
+            self.open(&source, &Silent).and_then(check).map_err(|error| source.explain(error))?;
             source = Located::find(&self.source, progress)?;
         }
-        let model = self.open(&source, progress)?;
-        let (checked, draft) = self.check(backend, (&source, &model, &guidance), progress)?;
+        let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
+        let (checked, draft) = self
+            .check(backend, (&source, &model, &guidance), progress)
+            .map_err(|error| source.explain(error))?;
         if self.dry_run {
             let (plan, _) = self.settle(backend, (&checked, draft), None, progress)?;
             announce(&plan);

@@ -88,7 +88,8 @@ fn a_job_that_would_fail_does_so_before_the_weights_are_downloaded() {
     hub.run(&scratch, "quantize org/tiny -o a.gguf --text short.txt", 2).says(&["short.txt"]);
     hub.run(&scratch, "quantize org/tiny -o a.gguf --max-memory 1MB", 2).says(&["--max-memory"]);
     scratch.edit_weights(|weights| drop(weights.remove("lm_head.weight")));
-    hub.run(&scratch, "quantize org/tiny -o a.gguf", 2).says(&["lm_head.weight is missing"]);
+    hub.run(&scratch, "quantize org/tiny -o a.gguf", 2)
+        .says(&["error: org/tiny: the tensor lm_head.weight is missing"]);
     assert_eq!(hub.bytes_served(".safetensors"), 3 * 65_536);
 }
 
