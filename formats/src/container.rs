@@ -87,7 +87,10 @@ impl Container {
     }
 
     pub(crate) fn listed(path: &Path) -> Result<Self> {
-        Ok(Self { files: vec![path.to_owned()], ..Self::list(&file::map(path)?).within(path.display())? })
+        let bytes = file::map(path)?;
+        let listed = Self::list(&bytes).within(path.display())?;
+        crate::mapping::release(&bytes);
+        Ok(Self { files: vec![path.to_owned()], ..listed })
     }
 
     /// One file's bytes, with no other file.

@@ -178,9 +178,11 @@ pub fn check_values(name: &str, tensor: &Tensor) -> Option<Fault> {
 impl Container {
     /// Reads the whole file and checks its values and checksums.
     pub fn check(&self) -> Vec<Fault> {
-        let check = |(name, tensor): (&String, &Tensor)| {
-            check_tensor(name, tensor, self.checksums.get(name).copied())
-        };
-        self.header_faults.iter().cloned().chain(self.tensors.iter().filter_map(check)).collect()
+        let faults = self.tensors.keys().filter_map(|name| self.check_one(name));
+        self.header_faults.iter().cloned().chain(faults).collect()
+    }
+
+    pub fn check_one(&self, name: &str) -> Option<Fault> {
+        check_tensor(name, self.tensors.get(name)?, self.checksums.get(name).copied())
     }
 }

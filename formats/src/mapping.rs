@@ -13,7 +13,7 @@ const MIN_RELEASED_BYTES: usize = 256 << 10;
 
 /// When this much has been passed over as too small, every mapping is released whole.
 const MAX_UNRELEASED_BYTES: usize = 16 << 20;
-/// One fault may map this much, so a read brings back the end of what was released just before it.
+/// One fault may map this much, so a read brings in its neighbours on both sides.
 const FOLIO_BYTES: usize = 2 << 20;
 
 static UNRELEASED: AtomicUsize = AtomicUsize::new(0);
@@ -51,7 +51,8 @@ pub fn release(bytes: &[u8]) {
     } else if let Some(mapping) = live.iter().find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr()))
     {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
-        drop_pages(mapping, offset - offset % FOLIO_BYTES..offset + bytes.len());
+        let end = (offset + bytes.len()).next_multiple_of(FOLIO_BYTES).min(mapping.len());
+        drop_pages(mapping, offset - offset % FOLIO_BYTES..end);
     }
 }
 

@@ -110,13 +110,14 @@ impl Shards {
         let files: Vec<_> = weights.shards(folder)?.iter().map(|name| folder.join(name)).collect();
         let (mut tensors, mut checksums) = (BTreeMap::new(), Vec::new());
         for (shard, path) in files.iter().enumerate() {
+            let bytes = file::map(path)?;
             let listed = if weights.is_pytorch() {
-                pytorch::read_shard(&file::map(path)?).within(path.display())?
+                pytorch::read_shard(&bytes).within(path.display())?
             } else {
-                read_shard(&file::map(path)?, &mut checksums)
-                    .within(path.display())
-                    .remedy("download it again")?
+                read_shard(&bytes, &mut checksums).within(path.display()).remedy("download it again")?
             };
+            // The pages around each header would add up over hundreds of shards.
+            crate::mapping::release(&bytes);
             for (name, tensor) in listed {
                 if let Some((other, _)) = tensors.insert(name.clone(), (shard, tensor)) {
                     let (first, second) = (files[other].display(), path.display());

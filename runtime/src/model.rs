@@ -1,7 +1,7 @@
 //! A checkpoint folder, a GGUF or a `.den`, behind one set of names.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -300,28 +300,35 @@ impl Model {
 
     /// Reads every weight and refuses damage.
     pub fn check_values(&self) -> Result<()> {
-        self.check_stages(&(0..=usize::MAX))
+        self.refuse(self.first_fault())
     }
 
-    /// As [`Self::check_values`]. Of a checkpoint, it reads only these stages.
-    pub fn check_stages(&self, stages: &RangeInclusive<usize>) -> Result<()> {
-        self.first_fault_in(stages)
-            .map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
+    /// As [`Self::check_values`], for one tensor of the table or of the file.
+    pub fn check_tensor(&self, name: &str) -> Result<()> {
+        self.refuse(self.fault_in(name))
+    }
+
+    fn refuse(&self, fault: Option<Fault>) -> Result<()> {
+        fault.map_or(Ok(()), |fault| Err(invalid!("{}: {fault}; get an intact copy", self.path.display())))
     }
 
     pub fn first_fault(&self) -> Option<Fault> {
-        self.first_fault_in(&(0..=usize::MAX))
-    }
-
-    fn first_fault_in(&self, stages: &RangeInclusive<usize>) -> Option<Fault> {
-        let mut specs = self.specs.iter().filter(|spec| stages.contains(&spec.stage));
         match &self.storage {
             Storage::File(container) => container.check().into_iter().next(),
-            Storage::Checkpoint { checkpoint, .. } => specs.find_map(|spec| {
+            Storage::Checkpoint { .. } => self.specs.iter().find_map(|spec| self.fault_in(&spec.name)),
+        }
+    }
+
+    fn fault_in(&self, name: &str) -> Option<Fault> {
+        match &self.storage {
+            Storage::File(file) => {
+                file.check_one(self.spec(name).map_or(name, |spec| spec.name_in_file(file)))
+            }
+            Storage::Checkpoint { checkpoint, .. } => {
                 let check =
                     |name: &String| check_values(checkpoint.stored_name(name), &checkpoint.raw(name).ok()?);
-                spec.source_names(checkpoint).iter().find_map(check)
-            }),
+                self.spec(name)?.source_names(checkpoint).iter().find_map(check)
+            }
         }
     }
 
