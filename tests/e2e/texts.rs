@@ -26,7 +26,7 @@ fn records_score_and_calibrate_as_their_plain_text_does() {
     assert_eq!(score(&scratch, "no-extension", &lines(records())), plain);
     assert_eq!(score(&scratch, "a.json", &format!("\u{FEFF}{:#}", json!(documents()))), plain);
     let with = |text: Value| {
-        score(&scratch, "a.jsonl", &lines([json!({ "text": text })].into_iter().chain(records())))
+        score(&scratch, "gaps.jsonl", &lines([json!({ "text": text })].into_iter().chain(records())))
     };
     assert_eq!(with(Value::Null), with(json!("")));
     assert_ne!(score(&scratch, "json.txt", &lines(records())), plain);
