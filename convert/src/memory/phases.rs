@@ -126,8 +126,10 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     if let Some((window, tokens)) = work.gate {
         let (models, chunk) = (1 + work.judged.len().max(1), window.max(sweep::CHUNK_TOKENS).min(tokens));
         let need = |stage: &Stage| match stage.is_head {
-            true => (stage.copied + 2 * logits(chunk), stage.source + stage.target),
-            false => (stage.copied + chunk * stage.activations, stage.source.max(stage.target)),
+            true => (stage.copied + 2 * logits(chunk), stage.source - stage.copied + stage.target),
+            false => {
+                (stage.copied + chunk * stage.activations, stage.source.max(stage.target) - stage.copied)
+            }
         };
         let most = (2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);
         let way_out =
@@ -143,7 +145,10 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let tokens = Mix::tokens(model);
         let need = |stage: &Stage| {
             let working = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
-            (stage.copied + stage.source / 2 + working + (stages.len() + 3) * tokens * stream, stage.source)
+            (
+                stage.copied + stage.source / 2 + working + (stages.len() + 3) * tokens * stream,
+                stage.source - stage.copied,
+            )
         };
         phases.push(phase("measuring sensitivity", ", or give the types with --plan", worst(&need)));
     }
@@ -153,7 +158,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let need = |stage: &Stage| {
             (
                 stage.copied + stage.solver + chunk * (2 * stage.activations + 4 * stream),
-                stage.source + stage.target,
+                stage.source - stage.copied + stage.target,
             )
         };
         phases.push(phase("calibration", WAY_OUT, worst(&need)));
