@@ -10,7 +10,7 @@ use denforge_formats::{Error, Result, ensure, file};
 use fs4::fs_std::FileExt;
 use tempfile::TempDir;
 
-/// Every file and folder that was started, and whether it holds work that the next run can go on from.
+/// Every folder that was started, and whether it holds work that the next run can go on from.
 /// Those that were finished no longer exist under these names.
 pub(crate) fn started() -> MutexGuard<'static, BTreeMap<PathBuf, bool>> {
     static STARTED: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
@@ -25,7 +25,7 @@ pub fn abandon_pending_files(exit_code: i32, tell: impl Fn(&str)) -> ! {
     for (path, &is_kept) in started.iter() {
         if is_kept {
             tell(&kept_note(path));
-        } else if std::fs::remove_file(path).is_err() {
+        } else {
             // Other threads may still add files, until the folder is gone.
             (0..8).any(|_| std::fs::remove_dir_all(path).is_ok());
         }

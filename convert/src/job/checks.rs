@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_formats::{ContainerKind, Digest, Metadata, Result, companion_path, ensure};
+use denforge_formats::{Digest, Metadata, Result, companion_path, ensure};
 use denforge_kernels::Backend;
 use denforge_quantize::TypeRules;
 use denforge_runtime::tokenizer::{Tokenizer, check_template};
 use denforge_runtime::{Model, Progress, gate};
 
-use super::{Gate, Job};
+use super::{Gate, Job, check_can_split};
 use crate::guidance::Guidance;
 use crate::memory::{self, Allotment, Work};
 use crate::output::check_folder_destination;
@@ -31,10 +31,9 @@ pub struct Checked<'a> {
 
 impl Job {
     pub(super) fn check_options(&self) -> Result<()> {
-        ensure!(
-            self.split_size.is_none() || self.format == Format::Container(ContainerKind::Gguf),
-            "--split-size cuts a GGUF; leave it out, or write a .gguf"
-        );
+        if self.split_size.is_some() {
+            check_can_split(self.format)?;
+        }
         ensure!(
             self.part.is_none() || matches!(self.format, Format::Container(_)),
             "--part writes a GGUF or a .den; leave out --den-compat and --format compressed-tensors"

@@ -51,12 +51,17 @@ pub struct Outcome {
     pub coverage: Vec<Coverage>,
 }
 
-pub(crate) fn split(writer: Writer, size: Option<u64>) -> Result<Writer> {
-    let Some(bytes) = size else { return Ok(writer) };
+fn check_can_split(format: Format) -> Result<()> {
     ensure!(
-        writer.contents().0 == ContainerKind::Gguf,
+        format == Format::Container(ContainerKind::Gguf),
         "--split-size cuts a GGUF; leave it out, or write a .gguf"
     );
+    Ok(())
+}
+
+pub(crate) fn split(writer: Writer, size: Option<u64>) -> Result<Writer> {
+    let Some(bytes) = size else { return Ok(writer) };
+    check_can_split(Format::Container(writer.contents().0))?;
     writer.split(bytes)
 }
 

@@ -18,10 +18,8 @@ pub fn run(work: impl FnOnce() -> Rendered) -> Rendered {
     const MEGABYTES: u64 = 256;
 
     let (mut from_child, mut to_parent) = std::io::pipe().map_err(|error| error.to_string())?;
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let in_use =
-        status.lines().find_map(|line| line.strip_prefix("VmData:")?.split_whitespace().next()?.parse().ok());
-    let bytes = in_use.map_or(libc::RLIM_INFINITY, |kilobytes: u64| (kilobytes << 10) + (MEGABYTES << 20));
+    let in_use = denforge_kernels::cpu::process_bytes("VmData");
+    let bytes = in_use.map_or(libc::RLIM_INFINITY, |bytes| bytes + (MEGABYTES << 20));
     // SAFETY: the child only allocates, which the C library allows after a fork, and leaves by `_exit`. If it
     // meets a lock that another thread held, its alarm ends it.
     let child = unsafe { libc::fork() };
