@@ -68,6 +68,17 @@ impl<B: Backend> Attention<B> {
         cache(backend, self.heads, self.window, planned)
     }
 
+    /// Queries and keys as they are before they are rotated, from their layers' outputs.
+    fn unrotated(&self, backend: &B, [mut q, k]: [B::Buf; 2]) -> Result<[B::Buf; 2]> {
+        if self.gated {
+            q = backend.select_columns(&q, 0..self.heads.head_dim, 2 * self.heads.head_dim)?;
+        }
+        match &self.norms {
+            Some([q_norm, k_norm]) => Ok([q_norm.apply(backend, &q)?, k_norm.apply(backend, &k)?]),
+            None => Ok([q, k]),
+        }
+    }
+
     pub fn add_to(
         &self,
         stream: B::Buf,
@@ -76,14 +87,13 @@ impl<B: Backend> Attention<B> {
         states: &mut [&mut State<B>],
     ) -> Flow<B::Buf> {
         let (backend, batch, size) = (pass.backend, pass.batch, self.heads.head_dim);
-        let [mut q, mut k, v] = pass.project(x, [&self.q, &self.k, &self.v])?;
+        if pass.wants_probes(&[&self.q.name, &self.k.name]) {
+            let outputs = self.unrotated(backend, pass.multiply(x, [&self.q, &self.k])?)?;
+            pass.probes = Some(self.probes(backend, batch, outputs)?);
+        }
+        let [q, k, v] = pass.project(x, [&self.q, &self.k, &self.v])?;
         let gates = self.gated.then(|| backend.select_columns(&q, size..2 * size, 2 * size)).transpose()?;
-        if self.gated {
-            q = backend.select_columns(&q, 0..size, 2 * size)?;
-        }
-        if let Some([q_norm, k_norm]) = &self.norms {
-            (q, k) = (q_norm.apply(backend, &q)?, k_norm.apply(backend, &k)?);
-        }
+        let [mut q, mut k] = self.unrotated(backend, [q, k])?;
         if let Some(rope) = &self.rope {
             backend.rope(&mut q, rope, batch)?;
             backend.rope(&mut k, rope, batch)?;

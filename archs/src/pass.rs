@@ -4,7 +4,7 @@ use denforge_formats::{Error, Result};
 use denforge_kernels::{Backend, Batch, Routes};
 
 use crate::blocks::{Linear, Stack};
-use crate::{Journal, State};
+use crate::{Journal, Probes, State};
 
 /// Why a stage returned early.
 pub enum Halt {
@@ -47,12 +47,14 @@ pub struct Pass<'a, B: Backend> {
     /// The weight whose input is wanted, and whether to halt there.
     tap: Option<(&'a str, bool)>,
     pub tapped: Option<Tapped<B>>,
+    /// Set it to ask for the probes of the tapped layer and its neighbours. Most layers have none.
+    pub probes: Option<Vec<Probes>>,
     pub journal: Option<&'a mut Journal<B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
-        Self { backend, batch, tap: None, tapped: None, journal: None }
+        Self { backend, batch, tap: None, tapped: None, probes: None, journal: None }
     }
 
     pub fn tapping(self, weight: &'a str, halt: bool) -> Self {
@@ -68,6 +70,10 @@ impl<'a, B: Backend> Pass<'a, B> {
             Err(Halt::Tapped) => Ok(None),
             Err(Halt::Failed(error)) => Err(error),
         }
+    }
+
+    pub(crate) fn wants_probes(&self, weights: &[&str]) -> bool {
+        self.probes.is_some() && self.tap.is_some_and(|(wanted, _)| weights.contains(&wanted))
     }
 
     fn listen(
@@ -97,7 +103,11 @@ impl<'a, B: Backend> Pass<'a, B> {
         }
     }
 
-    fn multiply<const N: usize>(&mut self, x: &B::Buf, layers: [&Linear<B>; N]) -> Result<[B::Buf; N]> {
+    pub(crate) fn multiply<const N: usize>(
+        &mut self,
+        x: &B::Buf,
+        layers: [&Linear<B>; N],
+    ) -> Result<[B::Buf; N]> {
         let mut outputs = self.products(|backend| backend.matmul(x, layers.map(|layer| &layer.weight)))?;
         for (output, layer) in outputs.iter_mut().zip(layers) {
             if let Some(bias) = &layer.bias {

@@ -20,7 +20,7 @@ pub struct Quantize {
     /// A calibration text to mix with the one that the model writes, or a llama.cpp importance matrix
     #[arg(long, value_name = "FILE")]
     pub calib: Option<PathBuf>,
-    /// Calibration tokens [default: 32768 up to a billion parameters, else 16384]
+    /// Calibration tokens [default: 49152 up to a billion parameters, else 16384]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
     pub calib_tokens: Option<usize>,
     /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB

@@ -68,7 +68,7 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
         let judged = work.judged.iter().map(|file| sum(&|spec| bytes(file, spec)));
         let solver = chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding);
         let solver = solver.map(|(spec, Choice { target, .. })| {
-            FLOAT * (4 * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
+            FLOAT * (5 * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
         });
         let widest = specs.iter().map(|(_, spec)| spec.widest_row()).max().unwrap_or(0);
         Stage {

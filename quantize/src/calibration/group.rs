@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use denforge_archs::{Batch, Role, Tapped, TensorSpec};
+use denforge_archs::{Batch, Probes, Role, Tapped, TensorSpec};
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use faer::MatRef;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::routed::RoutedInputs;
 use super::statistics::{Statistics, Sums};
 use crate::encode::encode_guided;
-use crate::rounding::{Guide, Inputs, Solver, group_size};
+use crate::rounding::{Guide, Inputs, Outputs, Solver, group_size};
 use crate::{Choice, Shelf};
 
 /// With fewer tokens than this, a matrix is rounded by the data-free search.
@@ -39,6 +40,8 @@ pub struct Group<'a, B: Backend> {
     shelf: &'a Shelf,
     members: &'a [(&'a TensorSpec, &'a Choice)],
     seen: Seen<'a, B>,
+    /// By the name of the weight.
+    outputs: BTreeMap<String, Outputs>,
 }
 
 impl<'a, B: Backend> Group<'a, B> {
@@ -54,7 +57,16 @@ impl<'a, B: Backend> Group<'a, B> {
             }
             _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
         };
-        Ok(Self { backend, model, shelf, members, seen })
+        Ok(Self { backend, model, shelf, members, seen, outputs: BTreeMap::new() })
+    }
+
+    pub fn add_probes(&mut self, probes: Vec<Probes>) {
+        for Probes { weight, block, directions } in probes {
+            self.outputs
+                .entry(weight)
+                .or_insert_with(|| Outputs::new(directions.len(), block))
+                .add(&directions);
+        }
     }
 
     pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
@@ -66,12 +78,12 @@ impl<'a, B: Backend> Group<'a, B> {
 
     /// Each member's parts.
     pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
-        let Self { backend, model, shelf, members, seen } = self;
+        let Self { backend, model, shelf, members, seen, outputs } = self;
         let mut encoded = vec![Vec::new(); members.len()];
         let mut encode_matrix =
             |part: usize, weights: Vec<Tensor>, statistics: Option<Statistics<B>>| -> Result<bool> {
                 let solved = statistics
-                    .map(|statistics| solve(backend, members, part, &weights, statistics))
+                    .map(|statistics| solve(backend, members, part, &weights, statistics, &outputs))
                     .transpose()?
                     .flatten();
                 let calibrated = solved.is_some();
@@ -148,6 +160,7 @@ fn solve<B: Backend>(
     part: usize,
     weights: &[Tensor],
     statistics: Statistics<B>,
+    outputs: &BTreeMap<String, Outputs>,
 ) -> Result<Option<Vec<Tensor>>> {
     let Sums { tokens, adds_to_stream, gram, firsts, drifts } = statistics.finish()?;
     let (inputs, gram) = (weights[0].columns(), backend.download(&gram)?);
@@ -158,15 +171,25 @@ fn solve<B: Backend>(
         adds_to_stream,
     };
     // Types with groups of different sizes need the inputs in different orders.
+    let group_of = |choice: &Choice| group_size(choice.target.encoding).unwrap_or(1);
     let mut solvers = BTreeMap::new();
-    let encode_one = |(((_, choice), weight), drift): ((&(_, &Choice), &Tensor), B::Buf)| {
-        let (group, drift) = (group_size(choice.target.encoding).unwrap_or(1), backend.download(&drift)?);
-        let solver = solvers.entry(group).or_insert_with(|| Solver::new(seen, group));
-        let solver = solver.as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
-        let drift = MatRef::from_row_major_slice(&drift, inputs, weight.rows());
+    for (_, choice) in members {
+        solvers.entry(group_of(choice)).or_insert_with_key(|&group| Solver::new(seen, group));
+    }
+    let drifts = drifts.iter().map(|drift| backend.download(drift)).collect::<Result<Vec<_>>>()?;
+    let encode_one = |member: usize| {
+        let ((spec, choice), weight, drift) = (members[member], &weights[member], &drifts[member]);
+        let solver =
+            solvers[&group_of(choice)].as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
+        let (drift, outputs) =
+            (MatRef::from_row_major_slice(drift, inputs, weight.rows()), outputs.get(&spec.name));
         solver
-            .map(|solver| encode_guided(weight.clone(), choice, part, Guide::Compensated(solver, drift)))
+            .map(|solver| {
+                encode_guided(weight.clone(), choice, part, Guide::Compensated { solver, drift, outputs })
+            })
             .transpose()
     };
-    members.iter().zip(weights).zip(drifts).map(encode_one).collect()
+    // Side by side, since feedback across rows leaves a layer with few heads only one task.
+    let encoded: Vec<_> = (0..members.len()).into_par_iter().map(encode_one).collect();
+    encoded.into_iter().collect()
 }

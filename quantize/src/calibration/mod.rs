@@ -1,6 +1,7 @@
 //! `--method best`: the source and the partly quantized model run side by side, one stage at a time.
 
 mod group;
+mod openings;
 mod routed;
 mod side;
 mod statistics;
@@ -21,6 +22,9 @@ use group::Group;
 pub use group::{Coverage, MIN_TOKENS};
 use side::Side;
 pub use text::{CalibrationText, embedded_text};
+
+/// Probes concern one head at a time, for which few tokens are enough.
+const PROBED_BATCHES: usize = 4;
 
 /// Where encoded tensors go.
 pub trait Output {
@@ -102,6 +106,12 @@ pub fn encode_calibrated<B: Backend>(
             let (name, stage) = (&members[0].0.name, model.arch.stage(index, &rounding, &overlay)?);
             let mut group = Group::new(&fine, (model, shelf), members)?;
             let advances = goes_on && position + 1 == groups.len();
+            // Attention's layers come first in their stage. To ask a later group would run most of it again.
+            if position == 0 {
+                for number in (0..batches.len()).step_by(batches.len().div_ceil(PROBED_BATCHES).max(1)) {
+                    group.add_probes(source.probes((index, number), &*source_stage, name)?);
+                }
+            }
             for (number, batch) in batches.iter().enumerate() {
                 let expected = source.tap((index, number), &*source_stage, name, advances)?;
                 let found = quantized.tap((index, number), &*stage, name, false)?;

@@ -1,6 +1,6 @@
 //! One model's residual stream, for each batch, at the start of a stage. It lies on disk.
 
-use denforge_archs::{Batch, Pass, Stage, Tapped};
+use denforge_archs::{Batch, Pass, Probes, Stage, Tapped};
 use denforge_formats::{Result, Tensor, invalid};
 use denforge_kernels::Backend;
 use denforge_runtime::sweep;
@@ -66,6 +66,14 @@ impl<B: Backend> Side<'_, B> {
             self.put_after(place, &out)?;
         }
         pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {weight}"))
+    }
+
+    /// The probes of the layer with this weight and of those that share its input.
+    pub fn probes(&self, place: Place, stage: &dyn Stage<B>, weight: &str) -> Result<Vec<Probes>> {
+        let mut pass = Pass::new(self.backend, &self.batches[place.1]).tapping(weight, true);
+        pass.probes = Some(Vec::new());
+        pass.run_fresh(stage, self.stream(place)?)?;
+        Ok(pass.probes.unwrap_or_default())
     }
 
     pub fn advance(&self, index: usize, stage: &dyn Stage<B>) -> Result<()> {

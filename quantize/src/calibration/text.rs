@@ -11,9 +11,9 @@ use crate::Shelf;
 
 const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 16_384;
-/// Up to this size, a model gets twice as many: they lower its KLD, and cost it only minutes.
+/// Up to this size, a model gets three times as many: they lower its KLD, and cost it only minutes.
 const SMALL_PARAMETERS: usize = 1_000_000_000;
-/// A model seldom writes code or other languages unprompted, so the embedded text gives this share.
+/// The embedded text gives this share. It has kinds and languages that a model may write badly.
 const EMBEDDED_ONE_IN: usize = 4;
 /// Sampling reads every weight for each step, so larger models use the embedded text.
 const MAX_SAMPLED_PARAMETERS: usize = 4_000_000_000;
@@ -32,7 +32,7 @@ pub fn embedded_text() -> Text {
 
 impl CalibrationText {
     pub fn tokens(&self, model: &Model) -> usize {
-        self.tokens.unwrap_or(DEFAULT_TOKENS * if model.parameters() <= SMALL_PARAMETERS { 2 } else { 1 })
+        self.tokens.unwrap_or(DEFAULT_TOKENS * if model.parameters() <= SMALL_PARAMETERS { 3 } else { 1 })
     }
 
     /// Whether the model writes text, or the embedded one stands in for it.

@@ -4,23 +4,22 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{Encoding, Result, TensorInfo};
+use denforge_formats::{Encoding, Error, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress, Sampler, Session};
 use rayon::prelude::*;
 
+use super::openings::openings;
 use crate::overlay::Overlay;
 use crate::{Choice, Shelf};
 
 /// Short runs from many starts cover more subjects than a few long ones.
 pub const RUN_TOKENS: usize = 128;
-/// A little hotter than the model's own taste, to reach the rarer tokens that real text has.
-const TEMPERATURE: f32 = 1.15;
+/// Any hotter, and a run soon turns into gibberish, which leaves much of the model idle.
+const TEMPERATURE: f32 = 1.0;
 const TOP_P: f32 = 0.99;
 const SEED: u64 = 0x6465_6E66;
-/// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
-const COMMON_WORDS: usize = 4000;
 /// Values of cache that the runs sampled together may hold.
 const STATE_FLOATS: usize = 384 << 20;
 
@@ -65,17 +64,6 @@ fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
-fn starting_tokens(tokenizer: &Tokenizer, runs: usize) -> Vec<u32> {
-    let ids = || 0..tokenizer.vocabulary_size().max(1) as u32;
-    let is_word = |id: &u32| matches!(tokenizer.bytes_of(*id).trim_ascii_start(), word if word.len() >= 3 && word.iter().all(u8::is_ascii_alphabetic));
-    let mut words: Vec<u32> = ids().filter(is_word).take(COMMON_WORDS).collect();
-    if words.len() < 64 {
-        words = ids().collect();
-    }
-    let mut random = fastrand::Rng::with_seed(SEED);
-    (0..runs).map(|_| words[random.u32(..words.len() as u32) as usize]).collect()
-}
-
 /// The text does not depend on `most_runs`, which bounds the runs that are sampled together.
 pub fn write<B: Backend>(
     backend: &B,
@@ -85,7 +73,7 @@ pub fn write<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
     let dimensions = model.arch.dimensions();
-    let starts = starting_tokens(tokenizer, count.div_ceil(RUN_TOKENS));
+    let starts = openings(tokenizer, count.div_ceil(RUN_TOKENS), SEED)?;
 
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
@@ -105,19 +93,23 @@ pub fn write<B: Backend>(
         }
         let mut runs: Vec<_> = (first_seed..)
             .zip(starts)
-            .map(|(seed, &start)| (Sampler::new(TEMPERATURE, TOP_P, seed), vec![start]))
+            .map(|(seed, start)| (Sampler::new(TEMPERATURE, TOP_P, seed), start.clone()))
             .collect();
         for step in 0..RUN_TOKENS - 1 {
             let logits =
                 session.step(&mut sequences, &runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
             let logits = backend.download(&logits)?;
             let draw = |((sampler, run), logits): (&mut (Sampler, Vec<u32>), &[f32])| {
-                sampler.sample(logits).map(|token| run.push(token))
+                if run.len() == step + 1 {
+                    run.push(sampler.sample(logits)?);
+                }
+                Ok::<_, Error>(())
             };
             runs.par_iter_mut().zip(logits.par_chunks(dimensions.vocabulary)).try_for_each(draw)?;
             progress.advance(starts.len() as u64);
         }
-        tokens.extend(runs.into_iter().flat_map(|(_, run)| run));
+        // The line break moves to the end, so that windows start on tokens of all sorts.
+        tokens.extend(runs.iter().flat_map(|(_, run)| run[1..RUN_TOKENS].iter().chain(&run[..1])));
     }
     model.specs.iter().for_each(|spec| model.release(spec));
     tokens.truncate(count);

@@ -39,13 +39,13 @@ impl Inputs<'_> {
 
     /// For pushing rounding errors into other weights.
     pub(super) fn feedback_damping(&self) -> Damping {
-        Damping { flat: 0.03, own: (2.0 * self.scarcity()).max(0.1) }
+        Damping { flat: 0.04, own: (2.0 * self.scarcity()).max(0.15) }
     }
 
-    /// For regressing the error from upstream on the inputs. They explain only about a sixteenth of the
-    /// stream's error, or an eighth of their own, and with a weaker ridge the rest is fitted as noise.
+    /// For regressing the error from upstream on the inputs. They explain only a few percent of the
+    /// stream's error, or twice that of their own, and with a weaker ridge the rest is fitted as noise.
     pub(super) fn regression_damping(&self) -> Damping {
-        let ridge = self.scarcity() * if self.adds_to_stream { 16.0 } else { 8.0 };
+        let ridge = self.scarcity() * if self.adds_to_stream { 32.0 } else { 16.0 };
         Damping { flat: 0.75 * ridge, own: 0.25 * ridge }
     }
 
@@ -61,44 +61,67 @@ impl Inputs<'_> {
             .collect()
     }
 
-    /// The lower Cholesky factor, with the inputs in this order.
-    pub(super) fn factor(&self, order: &[usize], Damping { flat, own }: Damping) -> Option<Mat<f32>> {
+    /// The lower triangle of the damped Gram matrix over its mean diagonal, with the inputs in this order.
+    fn damped(&self, order: &[usize], Damping { flat, own }: Damping) -> Mat<f32> {
         let (size, mean) = (order.len(), self.mean_diagonal());
-        let gain = ((MAX_FIRST_SHARE * mean * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0);
+        let gain = ((MAX_FIRST_SHARE * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0 / mean.sqrt());
         let firsts =
             Mat::from_fn(size, self.firsts.nrows(), |at, token| gain * self.firsts[(token, order[at])]);
-        FALLBACKS.into_iter().find_map(|fallback| {
-            let entry = |row: usize, column: usize| match (order[row], order[column]) {
-                _ if row < column => 0.0,
-                (a, b) if a != b => self.gram[(a.min(b), a.max(b))],
-                (a, _) => {
-                    (1.0 + own) * self.gram[(a, a)]
-                        + (flat + fallback) * mean
-                        + FIRST_SHRINKAGE * firsts.row(row).squared_norm_l2()
-                }
-            };
-            cholesky(Mat::from_fn(size, size, entry), firsts.as_ref())
-        })
+        let entry = |row: usize, column: usize| match (order[row], order[column]) {
+            _ if row < column => 0.0,
+            (a, b) if a != b => self.gram[(a.min(b), a.max(b))] / mean,
+            (a, _) => {
+                (1.0 + own) * self.gram[(a, a)] / mean
+                    + flat
+                    + FIRST_SHRINKAGE * firsts.row(row).squared_norm_l2()
+            }
+        };
+        let mut matrix = Mat::from_fn(size, size, entry);
+        triangular::matmul(
+            matrix.as_mut(),
+            TriangularLower,
+            Accum::Add,
+            &firsts,
+            Rectangular,
+            firsts.transpose(),
+            Rectangular,
+            1.0,
+            Par::Seq,
+        );
+        matrix
+    }
+
+    /// What `factor` makes of the first of ever more damped matrices that it accepts.
+    pub(super) fn factored<T>(
+        &self,
+        order: &[usize],
+        Damping { flat, own }: Damping,
+        factor: impl Fn(Mat<f32>) -> Option<T>,
+    ) -> Option<T> {
+        FALLBACKS
+            .into_iter()
+            .find_map(|fallback| factor(self.damped(order, Damping { flat: flat + fallback, own })))
     }
 }
 
-/// The lower factor of `matrix + extra extraᵀ`, of which only the lower triangle is read.
-fn cholesky(mut matrix: Mat<f32>, extra: MatRef<f32>) -> Option<Mat<f32>> {
-    let (out, rows) = (matrix.as_mut(), extra.transpose());
-    triangular::matmul(
-        out,
-        TriangularLower,
-        Accum::Add,
-        extra,
-        Rectangular,
-        rows,
-        Rectangular,
-        1.0,
-        Par::Seq,
-    );
+/// The lower factor of a matrix, of which only the lower triangle is read.
+pub(super) fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
     let mut scratch =
         MemBuffer::new(cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default()));
     let stack = MemStack::new(&mut scratch);
     cholesky_in_place(matrix.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
     Some(matrix)
+}
+
+/// The symmetric matrix with this lower triangle.
+pub(super) fn mirrored(lower: &Mat<f32>) -> Mat<f32> {
+    const TILE: usize = 64;
+    let (size, mut whole) = (lower.nrows(), lower.clone());
+    for first in (0..size).step_by(TILE) {
+        for column in first..size {
+            let rows = first..column.min(first + TILE);
+            rows.for_each(|row| whole[(row, column)] = lower[(column, row)]);
+        }
+    }
+    whole
 }

@@ -1,23 +1,28 @@
 //! Encoders for the types of under eight bits. One search and one error compensation serve them all.
 
+mod descent;
+mod feedback;
 mod grid;
 mod inputs;
 mod integer;
 mod nonlinear;
 mod nvfp4;
+mod outputs;
 mod panel;
 mod search;
 mod solver;
 
 use denforge_formats::{Encoding, Result, Tensor, bail, invalid};
-use faer::MatRef;
+use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
 use crate::rows::row_peaks;
+use feedback::Feedback;
 use grid::Grid;
 pub use inputs::Inputs;
+pub use outputs::Outputs;
 use panel::Panel;
-use search::{Feedback, WIDTH};
+use search::WIDTH;
 pub use solver::Solver;
 
 /// Puts the largest weight's plain group scale at 224, half the largest, so the search has room above it.
@@ -29,9 +34,13 @@ pub enum Guide<'a> {
     Nothing,
     /// The mean square of each.
     Importance(&'a [f32]),
-    /// Their correlations, and the drift: `inputs × outputs`, each quantized-side input times the
-    /// output error that it comes with.
-    Compensated(&'a Solver, MatRef<'a, f32>),
+    Compensated {
+        /// Their correlations.
+        solver: &'a Solver,
+        /// `inputs × outputs`: each quantized-side input times the output error that it comes with.
+        drift: MatRef<'a, f32>,
+        outputs: Option<&'a Outputs>,
+    },
 }
 
 /// The weights that share a scale, in the types that this module writes.
@@ -70,20 +79,33 @@ pub fn round(tensor: &Tensor, encoding: Encoding, scaled_peak: Option<f32>, guid
 
 fn round_as<G: Grid>(tensor: &Tensor, gain: f32, guide: Guide, data: &mut [u8]) {
     let row_bytes = data.len() / tensor.rows();
-    let (costs, peak) = match guide {
-        Guide::Nothing => (Vec::new(), 0.0),
-        Guide::Importance(importance) => (Feedback::of_importance(importance, G::GROUP), 0.0),
-        Guide::Compensated(..) => (Vec::new(), gain * peak(tensor)),
+    let (costs, peak, outputs) = match guide {
+        Guide::Nothing => (Vec::new(), 0.0, None),
+        Guide::Importance(importance) => (Feedback::of_importance(importance, G::GROUP), 0.0, None),
+        Guide::Compensated { outputs, .. } => (Vec::new(), gain * peak(tensor), outputs),
     };
-    data.par_chunks_mut(WIDTH * row_bytes).enumerate().for_each(|(task, out)| {
-        let (first_row, rows) = (task * WIDTH, out.len() / row_bytes);
-        let mut panel = Panel::<G>::new(tensor, first_row..first_row + rows, gain);
-        match guide {
-            Guide::Compensated(solver, drift) => {
-                solver.round(&mut panel, drift.subcols(first_row, rows), gain, peak)
+    let task_rows = outputs.map_or(WIDTH, Outputs::rows_per_task);
+    data.par_chunks_mut(task_rows * row_bytes).with_max_len(1).enumerate().for_each(|(task, out)| {
+        let own = task * task_rows..task * task_rows + out.len() / row_bytes;
+        let mut round = |rows: &[usize], shifts: Option<MatRef<f32>>| {
+            let mut panel = Panel::<G>::new(tensor, rows, gain);
+            let errors = if let Guide::Compensated { solver, drift, .. } = guide {
+                let weights = solver.corrected(&panel, (drift, rows), gain, peak);
+                solver.round(&mut panel, &if let Some(shifts) = shifts { weights + shifts } else { weights })
+            } else {
+                panel.round_in_order(&costs);
+                Mat::new()
+            };
+            for (lane, row) in rows.iter().enumerate() {
+                panel.pack(lane, &mut out[(row - own.start) * row_bytes..][..row_bytes]);
             }
-            _ => panel.round_in_order(&costs),
+            errors
+        };
+        match outputs {
+            Some(outputs) => {
+                outputs.round(own.clone(), tensor.columns(), |rows, shifts| round(rows, Some(shifts)))
+            }
+            None => drop(round(&Vec::from_iter(own.clone()), None)),
         }
-        panel.pack(out.chunks_exact_mut(row_bytes));
     });
 }

@@ -4,43 +4,24 @@
 
 use denforge_kernels::Isa;
 
+use super::feedback::Feedback;
 use super::grid::{Grid, Span, reciprocal};
 
 /// Groups searched side by side.
 pub const WIDTH: usize = 64;
 pub const MAX_GROUP: usize = 32;
+/// Columns that take the pull of the rest of their rows in one product.
+pub const SPAN: usize = 128;
 
 pub type Lanes = [f32; WIDTH];
 /// `[weight within the group][group]`. A type with smaller groups uses the first rows.
 pub type Groups = [Lanes; MAX_GROUP];
 
-/// What errors within a group cost. Its weights are rounded from the last to the first.
-pub struct Feedback {
-    /// For a unit of squared error at each weight.
-    pub cost: [f32; MAX_GROUP],
-    /// `carry[i][j]`, for `j < i`: how far weight `j` should move for each unit of error in weight `i`.
-    pub carry: Option<Box<[[f32; MAX_GROUP]; MAX_GROUP]>>,
-}
-
-impl Feedback {
-    pub const UNIFORM: &Self = &Self { cost: [1.0; MAX_GROUP], carry: None };
-
-    /// Inputs that calibration never excited keep a floor, so that their weights still count.
-    pub fn of_importance(importance: &[f32], group: usize) -> Vec<Self> {
-        let mean =
-            (importance.iter().map(|&value| f64::from(value)).sum::<f64>() / importance.len() as f64) as f32;
-        let cost = |value: Option<&f32>| value.map_or(0.0, |value| value * reciprocal(mean) + 0.01);
-        importance
-            .chunks(group)
-            .map(|values| Self { cost: std::array::from_fn(|j| cost(values.get(j))), carry: None })
-            .collect()
-    }
-}
-
 pub struct Rounded {
     /// Steps and offsets.
     pub scales: [Lanes; 2],
     pub levels: Groups,
+    pub losses: Lanes,
 }
 
 impl Rounded {
@@ -149,7 +130,7 @@ pub fn best_scales<G: Grid>(
                 }
                 if trial + 1 >= G::TRIALS {
                     out.scales = best;
-                    round_groups::<G>(targets, feedback, &mut errors, out);
+                    out.losses = round_groups::<G>(targets, feedback, &mut errors, out);
                 }
             }
         },
