@@ -32,7 +32,8 @@ def denforge(*arguments: object) -> Any:
 
 
 def llama(program: str, *arguments: object) -> str:
-    return run(ORACLES / "build/bin" / program, *arguments).stdout
+    programs = ORACLES / "build/bin"
+    return run("env", f"LD_PRELOAD={programs / 'drain_log.so'}", programs / program, *arguments).stdout
 
 
 def llama_convert(checkpoint: Path, out: Path, kind: str, *flags: str, splitter: str | None = None) -> None:

@@ -2,7 +2,7 @@
 # oracles.sh DIR: install the two outside judges, 10 to 20 minutes on two cores. Safe to run again.
 #   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
 #   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
-#   DIR/build/bin       its programs, llama_logits, llama_draft and ggml_indexer
+#   DIR/build/bin       its programs, llama_logits, llama_draft, ggml_indexer and drain_log.so
 # Needs a C++ compiler, and micromamba or else Python 3.11 or later with venv.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -30,7 +30,8 @@ processor=$(c++ -march=native -dM -E - </dev/null | grep -E 'AVX|AMX|FMA|ARM_FEA
 if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-gguf-split ]; then
     rm -rf build
     cmake -S llama.cpp/ -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SUPPRESS_REGENERATION=ON \
-        -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,UI,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_CURL=OFF >/dev/null
+        -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,UI,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_CURL=OFF \
+        -DCMAKE_{C,CXX}_FLAGS=-w >/dev/null
     ninja -C build --quiet -j"$(nproc)" llama-{quantize,gguf-split,imatrix,perplexity,bench,tokenize,completion}
     echo "$processor" >built-for
 fi
@@ -38,3 +39,4 @@ for program in llama_logits llama_draft ggml_indexer; do
     c++ -std=c++17 -O1 -Wno-deprecated-declarations "$here/$program.cpp" -Illama.cpp/include -Illama.cpp/ggml/include \
         -Lbuild/bin -lllama -lggml-cpu -lggml-base -Wl,-rpath,"$PWD/build/bin" -o "build/bin/$program"
 done
+c++ -shared -fPIC "$here/drain_log.cpp" -o build/bin/drain_log.so
