@@ -11,7 +11,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 root=$stage/$name
 mkdir -p "$root"/{completions,scripts} "$destination"
-cp -r "$program" README.md LICENSE-* docs "$root"
+cp -r "$program" README.md CHANGELOG.md LICENSE-* docs "$root"
 cp -r scripts/slurm "$root/scripts"
 "$program" completions bash >"$root/completions/denforge.bash"
 "$program" completions zsh >"$root/completions/_denforge"

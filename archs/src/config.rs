@@ -1,17 +1,16 @@
 //! Typed access to config.json, with errors that name the key.
 
-use denforge_formats::{Result, ensure, invalid};
-use denforge_kernels::HeadShape;
+use denforge_formats::{Context, Error, Result, ensure, invalid};
 use serde_json::Value;
 
 /// Far above any real size, and small enough that products of sizes cannot overflow.
 pub const MAX_SIZE: usize = 1 << 26;
-pub const MAX_HEAD_DIM: usize = 4096;
 pub const MAX_EXPERTS: usize = 4096;
-const MAX_LAYERS: usize = 4096;
 
 /// The values of `layer_types`, and whether each has a window.
 pub const SLIDING_KINDS: [(&str, bool); 2] = [("sliding_attention", true), ("full_attention", false)];
+/// The two names of one activation.
+pub const SILU: [&str; 2] = ["silu", "swish"];
 
 /// A JSON object in which `null` means absent.
 #[derive(Clone, Copy)]
@@ -38,30 +37,28 @@ impl<'a> Config<'a> {
         }
     }
 
-    pub fn size(self, key: &str) -> Result<Option<usize>> {
-        let size =
-            |value: &Value| value.as_f64().filter(|size| size.fract() == 0.0).map(|size| size as usize);
-        self.read(key, "a positive whole number", |value| {
-            size(value).filter(|size| (1..=MAX_SIZE).contains(size))
-        })
+    /// The value under the first spelling that is there. `ssm_cfg.d_state` is a key inside a section.
+    pub fn first<T>(
+        self,
+        spellings: &[&str],
+        read: impl Fn(Self, &str) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let read_one = |spelling: &&str| match spelling.split_once('.') {
+            Some((section, key)) => read(self.section_or_empty(section)?, key).within(section),
+            None => read(self, spelling),
+        };
+        spellings.iter().map(read_one).find_map(Result::transpose).transpose()
     }
 
-    pub fn required_size(self, key: &str) -> Result<usize> {
-        self.size(key)?.ok_or_else(|| missing(key))
+    pub fn size(self, key: &str) -> Result<Option<usize>> {
+        self.read(key, "a positive whole number", |value| {
+            whole_number(value).filter(|size| (1..=MAX_SIZE).contains(size))
+        })
     }
 
     /// As [`Self::size`], but zero is allowed.
     pub fn count(self, key: &str) -> Result<Option<usize>> {
         if self.0[key].as_f64() == Some(0.0) { Ok(Some(0)) } else { self.size(key) }
-    }
-
-    /// The size under the first of its spellings that is there.
-    pub fn first_size(self, keys: &[&str]) -> Result<Option<usize>> {
-        keys.iter().find_map(|key| self.size(key).transpose()).transpose()
-    }
-
-    pub fn required_first_size(self, keys: &[&str]) -> Result<usize> {
-        self.first_size(keys)?.ok_or_else(|| missing(keys[0]))
     }
 
     pub fn number(self, key: &str) -> Result<Option<f64>> {
@@ -70,17 +67,39 @@ impl<'a> Config<'a> {
         })
     }
 
-    /// Whether the key is there at all, even as `null`.
-    pub fn mentions(self, key: &str) -> bool {
-        self.0.get(key).is_some()
+    pub fn positive(self, key: &str) -> Result<Option<f32>> {
+        self.read(key, "a positive number", |value| {
+            value.as_f64().map(|number| number as f32).filter(is_positive)
+        })
     }
 
-    pub fn keys(self) -> impl Iterator<Item = &'a str> {
-        self.0.as_object().into_iter().flat_map(|object| object.keys()).map(String::as_str)
+    pub fn required_positive(self, key: &str) -> Result<f32> {
+        self.positive(key)?.ok_or_else(|| missing(key))
+    }
+
+    pub fn flag(self, key: &str) -> Result<Option<bool>> {
+        self.read(key, "true or false", Value::as_bool)
+    }
+
+    /// A flag that is off by default.
+    pub fn is_set(self, key: &str) -> Result<bool> {
+        Ok(self.flag(key)? == Some(true))
+    }
+
+    pub fn text(self, key: &str) -> Result<Option<&'a str>> {
+        self.read(key, "text", Value::as_str)
     }
 
     pub fn list(self, key: &str) -> Result<Option<&'a [Value]>> {
         self.read(key, "a list", |value| value.as_array().map(Vec::as_slice))
+    }
+
+    pub fn section(self, key: &str) -> Result<Option<Self>> {
+        self.read(key, "an object", |value| value.is_object().then_some(Self(value)))
+    }
+
+    pub fn section_or_empty(self, key: &str) -> Result<Self> {
+        Ok(self.section(key)?.unwrap_or(Self::EMPTY))
     }
 
     /// What the named option stands for.
@@ -100,45 +119,52 @@ impl<'a> Config<'a> {
         })
     }
 
-    pub fn positive(self, key: &str) -> Result<Option<f32>> {
-        self.read(key, "a positive number", |value| {
-            value.as_f64().map(|number| number as f32).filter(is_positive)
-        })
+    /// How many layers are of the kind `early`. GGUF has only such a count, so `late` ones must follow them.
+    pub fn leading_layers(self, key: &str, layers: usize, early: &str, late: &str) -> Result<Option<usize>> {
+        let Some(is_early) = self.per_layer(key, layers, &[(early, true), (late, false)])? else {
+            return Ok(None);
+        };
+        let leading = is_early.iter().take_while(|&&is_early| is_early).count();
+        ensure!(
+            !is_early[leading..].contains(&true),
+            "{key} has a {early} layer after a {late} one, which GGUF's keys cannot express and llama.cpp \
+             would not compute; use a model whose {early} layers come first"
+        );
+        Ok(Some(leading))
     }
 
-    pub fn required_positive(self, key: &str) -> Result<f32> {
-        self.positive(key)?.ok_or_else(|| missing(key))
+    /// Whether the key is there at all, even as `null`.
+    pub fn mentions(self, key: &str) -> bool {
+        self.0.get(key).is_some()
     }
 
-    pub fn flag(self, key: &str) -> Result<Option<bool>> {
-        self.read(key, "true or false", Value::as_bool)
+    pub fn keys(self) -> impl Iterator<Item = &'a str> {
+        self.0.as_object().into_iter().flat_map(|object| object.keys()).map(String::as_str)
     }
 
-    pub fn text(self, key: &str) -> Result<Option<&'a str>> {
-        self.read(key, "text", Value::as_str)
-    }
-
-    pub fn section(self, key: &str) -> Result<Option<Self>> {
-        self.read(key, "an object", |value| value.is_object().then_some(Self(value)))
+    /// Refuses an option that is set at all.
+    pub fn refuse(self, key: &str) -> Result<()> {
+        let value = &self.0[key];
+        ensure!(value.is_null(), "{key} = {value} is not implemented; use a model without it");
+        Ok(())
     }
 
     /// Refuses an option that is set to anything but the values that the code implements.
-    pub fn only(self, key: &str, implemented: &[Value]) -> Result<()> {
-        let value = &self.0[key];
-        ensure!(
-            value.is_null() || implemented.iter().any(|known| same(known, value)),
-            "{key} = {value} is not implemented; use a model without it"
-        );
-        Ok(())
+    pub fn only(self, key: &str, implemented: impl IntoIterator<Item: Into<Value>>) -> Result<()> {
+        let is_implemented = implemented.into_iter().any(|known| same(&known.into(), &self.0[key]));
+        if is_implemented { Ok(()) } else { self.refuse(key) }
     }
 
     /// Refuses every key but these.
     pub fn only_keys(self, known: &[&str]) -> Result<()> {
-        self.keys().try_for_each(|key| if known.contains(&key) { Ok(()) } else { self.only(key, &[]) })
+        self.keys().filter(|key| !known.contains(key)).try_for_each(|key| self.refuse(key))
     }
 
     pub fn architecture_name(self) -> Result<Option<&'a str>> {
-        Ok(self.0["architectures"][0].as_str().or(self.text("model_type")?))
+        // A model that was saved without its head has a class such as `LlamaModel`.
+        let class = self.0["architectures"][0].as_str();
+        let with_head = class.filter(|class| !class.ends_with("Model"));
+        Ok(with_head.or(self.text("model_type")?).or(class))
     }
 }
 
@@ -159,39 +185,14 @@ fn pick<T: Copy>(value: &Value, options: &[(&str, T)]) -> Option<T> {
     options.iter().find(|(name, _)| value == name).map(|&(_, option)| option)
 }
 
-fn missing(key: &str) -> denforge_formats::Error {
+pub fn whole_number(value: &Value) -> Option<usize> {
+    value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as usize)
+}
+
+pub fn missing(key: &str) -> Error {
     invalid!("{key} is missing; add it")
 }
 
 pub fn is_positive(number: &f32) -> bool {
     number.is_finite() && *number > 0.0
-}
-
-pub fn layer_count(layers: usize) -> Result<usize> {
-    ensure!(layers <= MAX_LAYERS, "{layers} layers are over the limit of {MAX_LAYERS}");
-    Ok(layers)
-}
-
-pub fn check_experts(experts: usize, used: usize) -> Result<()> {
-    ensure!(experts <= MAX_EXPERTS, "{experts} experts are over the limit of {MAX_EXPERTS}");
-    ensure!(used <= experts, "each token uses {used} experts, but there are only {experts}");
-    Ok(())
-}
-
-pub fn head_shape(
-    width: usize,
-    heads: usize,
-    kv_heads: Option<usize>,
-    head_dim: Option<usize>,
-) -> Result<HeadShape> {
-    let (kv_heads, head_dim) = (kv_heads.unwrap_or(heads), head_dim.unwrap_or(width / heads));
-    ensure!(
-        heads.is_multiple_of(kv_heads),
-        "{heads} attention heads cannot share {kv_heads} key-value heads evenly"
-    );
-    ensure!(
-        (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(2),
-        "the head size is {head_dim}, but must be even and at most {MAX_HEAD_DIM}"
-    );
-    Ok(HeadShape { heads, kv_heads, head_dim })
 }

@@ -1,44 +1,25 @@
-//! Model architectures. Each has a folder with its config, its tensor table and its forward pass,
-//! and one line in the registry below.
+//! Model architectures. Each reads its hyperparameters with `params`, puts its stages together from `layers`,
+//! and is listed in `registry`.
 
-mod blocks;
-mod checkpoint;
+mod architecture;
+mod cohere2moe;
 mod config;
-mod draft;
-mod experts;
-mod fused;
-mod journal;
-mod keys;
-mod loader;
+mod deepseek4;
+mod family;
+mod gemma4;
+mod layers;
+mod llama;
+mod mamba2;
 mod multimodal;
+mod params;
 mod pass;
-mod probes;
+mod qwen35;
 mod registry;
-mod rope;
-mod state;
-mod table;
-mod transposition;
+mod stages;
+mod tensors;
 
-pub use checkpoint::Checkpoint;
+pub use architecture::{Architecture, Dimensions};
 pub use denforge_kernels::Batch;
-pub use draft::{DraftHead, Seeds};
-pub use journal::Journal;
-pub use pass::{Flow, Halt, Pass, Stage, Tapped};
-pub use probes::Probes;
-pub use registry::{Arch, Dimensions};
-pub use state::{Few, Snapshot, State};
-pub use table::{Role, TensorSpec};
-
-// rustfmt does not see modules that a macro declares: run `cargo fmt -- archs/src/*/mod.rs`.
-registry::architectures! {
-    llama::Llama,
-    cohere2moe::Cohere2Moe,
-    deepseek4::DeepSeek4,
-    mamba2::Mamba2,
-    mistral::Mistral,
-    qwen2::Qwen2,
-    qwen3::Qwen3,
-    qwen3moe::Qwen3Moe,
-    qwen35::Qwen35,
-    gemma4::Gemma4,
-}
+pub use layers::{DraftHead, Seeds};
+pub use pass::{Few, Flow, Halt, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
+pub use tensors::{Checkpoint, Role, TensorSpec};

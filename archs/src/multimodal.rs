@@ -2,36 +2,30 @@
 
 use denforge_formats::Result;
 
-use crate::Checkpoint;
 use crate::config::Config;
+use crate::params::Params;
 
-pub const SOURCE_EMBEDDING: &str = "model.embed_tokens.weight";
-pub const SOURCE_HEAD: &str = "lm_head.weight";
+pub const VISION_RULE: &str = "the vision tower is not part of the text model";
+const AUDIO_RULE: &str = "the audio tower is not part of the text model";
 
-/// A release of the text model alone has no nesting.
-pub fn text_config(config: Config) -> Result<Config> {
-    Ok(config.section("text_config")?.unwrap_or(config))
+/// Leaves the towers out, and narrows the config to the text model's unless that is all there is.
+/// Gives the whole config.
+pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> Result<Config<'a>> {
+    for tower in ["visual", "vision_tower", "vision_embedder", "embed_vision"] {
+        params.extras.leave_out(&format!("model.{tower}.*"), VISION_RULE);
+    }
+    for tower in ["audio_tower", "embed_audio"] {
+        params.extras.leave_out(&format!("model.{tower}.*"), AUDIO_RULE);
+    }
+    let outer = params.config;
+    params.config = outer.section("text_config")?.unwrap_or(outer);
+    // Releases set the flag on either level of the config, or on both.
+    let flags = [outer.flag("tie_word_embeddings")?, params.config.flag("tie_word_embeddings")?];
+    params.tie_head(flags.contains(&Some(true)) || (tied_by_default && flags == [None; 2]));
+    Ok(outer)
 }
 
 /// The name that a tensor has in a release of the text model alone.
 pub fn text_name(name: &str) -> String {
     name.strip_prefix("model.language_model.").map_or_else(|| name.to_owned(), |rest| format!("model.{rest}"))
-}
-
-/// Releases set the flag on either level of the config, or on both.
-pub fn is_tied(config: Config, checkpoint: &Checkpoint, by_default: bool) -> Result<bool> {
-    const KEY: &str = "tie_word_embeddings";
-    let flags = [config.flag(KEY)?, text_config(config)?.flag(KEY)?];
-    let is_set = flags.contains(&Some(true)) || (by_default && flags == [None; 2]);
-    Ok(is_set && checkpoint.repeats(SOURCE_HEAD, SOURCE_EMBEDDING))
-}
-
-pub fn drop_rule(name: &str, tied: bool) -> Option<&'static str> {
-    match name.strip_prefix("model.").unwrap_or(name).split('.').next()? {
-        "visual" | "vision_tower" | "vision_embedder" | "embed_vision" => {
-            Some("the vision tower is not part of the text model")
-        }
-        "audio_tower" | "embed_audio" => Some("the audio tower is not part of the text model"),
-        _ => (tied && name == SOURCE_HEAD).then_some("the head equals the embedding"),
-    }
 }

@@ -1,78 +1,98 @@
-//! Chooses the device and its activations, and runs the command there.
+//! Chooses the device and the threads, and runs work there.
 
-use denforge_formats::{Result, ensure};
+use denforge_formats::{Error, Result, ensure};
 use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
 use denforge_runtime::Progress;
 
-use crate::arguments::{Arguments, Command, Device};
-use crate::commands::{
-    bench, completions, diff, edit, gate, inspect, logits, merge, run, selftest, verify, write,
-};
-use crate::report::Report;
-use crate::terminal::Terminal;
-
-pub fn dispatch(arguments: &Arguments, terminal: &Terminal) -> Result<Report> {
-    let cpu = Cpu::new(arguments.isa(), Activations::F32);
-    let on_card = |cuda: &Cuda| {
-        let fastest = if cuda.has_fp4() { Activations::Fp4Experts } else { Activations::Half };
-        compute(cuda, fastest, None, arguments, terminal)
-    };
-    let open = |index| Cuda::open(index).map_err(|unavailable| unavailable.error);
-    let obstacle = match (&arguments.command, arguments.device) {
-        (Command::Inspect { file, tokenizer }, _) => {
-            return inspect::inspect(file, tokenizer.as_deref(), terminal);
-        }
-        (Command::Edit(options), _) => return edit::edit(options, terminal),
-        (Command::Diff(options), _) => return diff::diff(options, terminal),
-        (&Command::Completions { shell }, _) => return Ok(completions::completions(shell)),
-        (Command::Selftest(options), device) => {
-            ensure!(device != Device::Cpu, "selftest compares a card with the CPU; leave out --device cpu");
-            let index = if let Device::Cuda(index) = device { index } else { 0 };
-            return selftest::selftest(&open(index)?, &cpu, options, !arguments.json);
-        }
-        (_, Device::Cuda(index)) => return on_card(&open(index)?),
-        (_, Device::Cpu) => None,
-        (_, Device::Auto) => match Cuda::open(0) {
-            Ok(cuda) => match on_card(&cuda) {
-                Err(error) if cuda.cannot_take_the_model() => Some(error),
-                outcome => return outcome,
-            },
-            Err(unavailable) => (!unavailable.absent).then_some(unavailable.error),
-        },
-    };
-    if let Some(error) = obstacle {
-        terminal.warn(&format!("falling back to the CPU: {error}"));
-    }
-    ensure!(
-        arguments.activations != Some(Activations::Half),
-        "--activations half is for a GPU's tensor cores; on the CPU, use f32, int8, fp4 or fp4-experts"
-    );
-    compute(&cpu, Activations::Int8, Some(arguments.isa()), arguments, terminal)
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Device {
+    /// The first NVIDIA card if it will do, or else the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// The card with this index.
+    Cuda(usize),
 }
 
-/// Generation uses the device's `fastest` activations and the rest F32, unless the user chose.
-fn compute<B: Backend>(
-    device: &B,
-    fastest: Activations,
-    isa: Option<Isa>,
-    arguments: &Arguments,
-    terminal: &Terminal,
-) -> Result<Report> {
-    let [exact, fast] = [Activations::F32, fastest]
-        .map(|default| device.with_activations(arguments.activations.unwrap_or(default)));
-    match &arguments.command {
-        Command::Quantize(options) => write::quantize(&exact, options, terminal),
-        Command::Convert(options) => write::convert(&exact, options, terminal),
-        Command::Verify(options) => verify::verify(&exact, options, terminal),
-        Command::Merge(options) => merge::merge(&exact, options, terminal),
-        Command::Logits(options) => logits::logits(&exact, options, terminal),
-        Command::Run(options) => run::run(&fast, options, !arguments.json, terminal),
-        Command::Bench(options) => bench::bench(&fast, isa, options, terminal),
-        Command::Gate(options) => gate::gate([&exact, &fast], options, terminal),
-        Command::Inspect { .. }
-        | Command::Selftest(_)
-        | Command::Edit(_)
-        | Command::Diff(_)
-        | Command::Completions { .. } => unreachable!("these run no model"),
+/// `None` leaves each choice to denforge.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Machine {
+    pub device: Device,
+    pub threads: Option<usize>,
+    pub activations: Option<Activations>,
+    pub isa: Option<Isa>,
+}
+
+/// One device, with the activations that the user chose or else with these.
+pub struct Backends<B> {
+    /// F32, for measuring.
+    pub exact: B,
+    /// The device's fastest, for generating.
+    pub fast: B,
+    /// The CPU's, if that is the device.
+    pub isa: Option<Isa>,
+}
+
+/// Work for any device. A closure cannot be generic.
+pub trait Work: Sync {
+    type Output: Send;
+
+    fn run<B: Backend>(&self, backends: &Backends<B>) -> Result<Self::Output>;
+}
+
+impl Machine {
+    pub fn cpu(&self) -> Cpu {
+        Cpu::new(self.isa.unwrap_or_else(Isa::best), Activations::F32)
     }
+
+    /// Running on a worker makes each parallel step a cheap fork, not a hand-over to the pool.
+    pub fn with_threads<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads.unwrap_or(0)).build();
+        pool.map_err(|error| Error::environment(format!("cannot start threads ({error}); lower --threads")))?
+            .install(work)
+    }
+
+    pub fn run<W: Work>(&self, work: &W, progress: &dyn Progress) -> Result<W::Output> {
+        self.with_threads(|| self.choose(work, progress))
+    }
+
+    fn choose<W: Work>(&self, work: &W, progress: &dyn Progress) -> Result<W::Output> {
+        let on_card = |cuda: &Cuda| {
+            let fastest = if cuda.has_fp4() { Activations::Fp4Experts } else { Activations::Half };
+            work.run(&self.backends(cuda, fastest, None))
+        };
+        let obstacle = match self.device {
+            Device::Cuda(index) => {
+                return on_card(&Cuda::open(index).map_err(|unavailable| unavailable.error)?);
+            }
+            Device::Cpu => None,
+            Device::Auto => match Cuda::open(0) {
+                Ok(cuda) => match on_card(&cuda) {
+                    Err(error) if cuda.cannot_take_the_model() => Some(error),
+                    outcome => return outcome,
+                },
+                Err(unavailable) => (!unavailable.absent).then_some(unavailable.error),
+            },
+        };
+        if let Some(error) = obstacle {
+            progress.warn(&format!("falling back to the CPU: {error}"));
+        }
+        ensure!(
+            self.activations != Some(Activations::Half),
+            "--activations half is for a GPU's tensor cores; on the CPU, use f32, int8, fp4 or fp4-experts"
+        );
+        work.run(&self.backends(&self.cpu(), Activations::Int8, Some(self.isa.unwrap_or_else(Isa::best))))
+    }
+
+    fn backends<B: Backend>(&self, device: &B, fastest: Activations, isa: Option<Isa>) -> Backends<B> {
+        let exact = device.with_activations(self.activations.unwrap_or(Activations::F32));
+        let fast = device.with_activations(self.activations.unwrap_or(fastest));
+        Backends { exact, fast, isa }
+    }
+}
+
+pub fn measured_on(backend: &impl Backend) -> String {
+    format!("{}, {} activations", backend.name(), backend.activations())
 }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use indexmap::IndexMap;
 
-use crate::integrity::Checksum;
-use crate::{
-    Context, Encoding, Fault, Layout, Metadata, Result, Source, Tensor, bail, den, differential, ensure,
-    file, gguf, invalid, shards,
-};
+use crate::integrity::{Checksum, check_tensor};
+use crate::{Context, Encoding, Fault, Layout, Metadata, Result, Source, Tensor, bail, ensure, invalid};
+
+/// Starts the name of a tensor in a slot that Den skips.
+pub(crate) const UNNAMED: &str = "slot_";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ContainerKind {
@@ -66,52 +66,7 @@ pub struct Container {
     pub(crate) checksums: HashMap<String, Checksum>,
 }
 
-const REMEDY: &str = "download or convert the file again";
-
 impl Container {
-    /// Opens the whole model: with its other shards, its companion or its parent.
-    pub fn open(path: &Path) -> Result<Self> {
-        differential::open(path, 0)
-    }
-
-    /// As [`Self::open`], but a differential file is left as it is stored.
-    pub fn open_unresolved(path: &Path) -> Result<Self> {
-        let mut container = Self::listed(path)?;
-        if container.kind == ContainerKind::Gguf {
-            container = shards::join(path, container)?;
-            gguf::complete(&mut container).within(path.display()).remedy(REMEDY)?;
-        } else if container.is_bare {
-            den::bare::merge_companion(path, &mut container)?;
-        }
-        Ok(container)
-    }
-
-    pub(crate) fn listed(path: &Path) -> Result<Self> {
-        let bytes = file::map(path)?;
-        let listed = Self::list(&bytes).within(path.display())?;
-        crate::mapping::release(&bytes);
-        Ok(Self { files: vec![path.to_owned()], ..listed })
-    }
-
-    /// One file's bytes, with no other file.
-    pub fn parse(bytes: impl Into<Bytes>) -> Result<Self> {
-        let mut container = Self::list(&bytes.into())?;
-        if container.kind == ContainerKind::Gguf {
-            gguf::complete(&mut container).remedy(REMEDY)?;
-        }
-        Ok(container)
-    }
-
-    /// Recognises the container by content.
-    fn list(bytes: &Bytes) -> Result<Self> {
-        let parsed = match bytes.get(..4) {
-            Some(magic) if magic == gguf::MAGIC => gguf::read(bytes),
-            Some(magic) if magic == den::MAGIC => den::read(bytes),
-            _ => bail!("is neither GGUF nor .den; for a Hugging Face checkpoint, name its folder"),
-        };
-        parsed.and_then(Self::refuse_overlaps).remedy(REMEDY)
-    }
-
     pub(crate) fn empty(kind: ContainerKind, file: &Bytes) -> Self {
         Self {
             kind,
@@ -134,19 +89,19 @@ impl Container {
         Ok(())
     }
 
-    fn refuse_overlaps(self) -> Result<Self> {
-        let mut spans: Vec<_> =
-            self.tensors.iter().map(|(name, tensor)| (tensor.data().as_ptr_range(), name)).collect();
-        spans.sort_by_key(|(span, _)| span.start);
-        if let Some(pair) = spans.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
-            bail!("the tensors {} and {} overlap", pair[0].1, pair[1].1);
-        }
-        Ok(self)
-    }
-
     /// The tensors in slots that Den skips.
     pub fn unnamed(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str).filter(|name| self.is_bare && name.starts_with(den::UNNAMED))
+        self.tensors.keys().map(String::as_str).filter(|name| self.is_bare && name.starts_with(UNNAMED))
+    }
+
+    /// Reads the whole file and checks its values and checksums.
+    pub fn check(&self) -> Vec<Fault> {
+        let faults = self.tensors.keys().filter_map(|name| self.check_one(name));
+        self.header_faults.iter().cloned().chain(faults).collect()
+    }
+
+    pub fn check_one(&self, name: &str) -> Option<Fault> {
+        check_tensor(name, self.tensors.get(name)?, self.checksums.get(name).copied())
     }
 
     /// Whether every tensor has a checksum, as in a file that denforge was the last to write.
@@ -159,9 +114,4 @@ impl Source for Container {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         self.tensors.get(name).cloned().ok_or_else(|| invalid!("the tensor {name} is missing"))
     }
-}
-
-/// The name under which GGUF stores a weight's tensor scale.
-pub(crate) fn scale_name(weight: &str) -> String {
-    format!("{}.scale", weight.strip_suffix(".weight").unwrap_or(weight))
 }

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::ggml::scalar::decode_each;
 use crate::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES, MX_BLOCK, MX_BLOCK_BYTES, e4m3, e8m0};
 use crate::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, fp4};
 
@@ -57,11 +58,5 @@ fn decode_nibbles<const N: usize>(bytes: &[u8], half_scale: f32, out: &mut [f32]
             Some(whole) => *whole = values,
             None => out.copy_from_slice(&values[..out.len()]),
         }
-    }
-}
-
-pub(crate) fn decode_each<const N: usize>(bytes: &[u8], out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
-    for (value, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
-        *value = decode(*bytes);
     }
 }

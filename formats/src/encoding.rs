@@ -2,24 +2,13 @@
 
 use std::fmt;
 
-use crate::fp4;
+use crate::fp4::{self, Layout};
 use crate::ggml::{self, GgmlType, OTHER_TYPES, ggml};
 use crate::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES, MX_BLOCK, MX_BLOCK_BYTES};
 
 pub const Q8_BLOCK: usize = 32;
 pub const Q8_BLOCK_BYTES: usize = 34;
 const NOT_IN_GGML: u32 = u32::MAX;
-
-/// The three arrangements of the same NVFP4 scales and elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Layout {
-    /// GGUF: 64 weights in 36 bytes.
-    Blocks,
-    /// `.den` layout S: 256 weights in 160 bytes, scales first.
-    TilesS,
-    /// `.den` layout N: 256 weights in 160 bytes, nibbles first.
-    TilesN,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
@@ -82,11 +71,9 @@ impl Encoding {
     }
 
     pub fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::SUPPORTED
-            .into_iter()
-            .chain([Self::Mxfp4])
-            .chain(OTHER_TYPES.iter().map(Self::Other))
-            .find(|e| e.ggml_id() == id)
+        let mut all =
+            Self::SUPPORTED.into_iter().chain([Self::Mxfp4]).chain(OTHER_TYPES.iter().map(Self::Other));
+        all.find(|encoding| encoding.ggml_id() == id)
     }
 
     pub fn ggml_id(self) -> u32 {
@@ -107,7 +94,7 @@ impl Encoding {
     }
 
     pub fn is_integer(self) -> bool {
-        matches!(self.name(), "I8" | "I16" | "I32" | "I64")
+        self.ggml_type().is_integer()
     }
 
     pub fn is_float(self) -> bool {

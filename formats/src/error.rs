@@ -13,6 +13,8 @@ pub enum ErrorKind {
     Input,
     /// The disk, the network or the device failed.
     Environment,
+    /// The caller stopped the work.
+    Cancelled,
 }
 
 /// A message that names the file, the cause and the remedy.
@@ -29,6 +31,10 @@ impl Error {
 
     pub fn environment(message: impl Into<String>) -> Self {
         Self { kind: ErrorKind::Environment, message: message.into() }
+    }
+
+    pub fn cancelled() -> Self {
+        Self { kind: ErrorKind::Cancelled, message: "cancelled".to_owned() }
     }
 
     /// For a file that the user knows by another name.

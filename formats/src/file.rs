@@ -7,7 +7,7 @@ use std::path::Path;
 use bytes::Bytes;
 use serde_json::Value;
 
-use crate::{Context, Error, Result, bail, ensure, invalid};
+use crate::{Context, Error, Result, ensure, invalid};
 
 fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
     ensure!(
@@ -25,7 +25,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
     ensure!(status.is_file(), "{}: is not a regular file; name a file on disk", path.display());
     ensure!(status.len() > 0, "{}: the file is empty; download or write it again", path.display());
     let file = File::open(path).map_err(failed)?;
-    let bytes = crate::mapping::map(&file).map_err(failed)?;
+    let bytes = crate::mapping::map(&file, path).map_err(failed)?;
     refuse_lfs_pointer(path, &bytes)?;
     Ok(bytes)
 }
@@ -49,24 +49,14 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and every line ends in LF.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read(path)?;
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = units.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
-            .ok()
-            .filter(|_| rest.is_empty())
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    let Some(text) = text else { bail!("{}: is not UTF-8 text; save it as UTF-8", path.display()) };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{}: is not UTF-8 text; save it as UTF-8", path.display());
     ensure!(
         !text.contains('\0'),
         "{}: has NUL bytes, so it is not plain text; save it as UTF-8 without them",
         path.display()
     );
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
 }
 
 /// Reads a file that holds one JSON object. Python's `Infinity`, `-Infinity` and `NaN` become strings.

@@ -2,11 +2,10 @@
 
 use bytes::Bytes;
 
-use crate::container::scale_name;
+use crate::entry::Entry;
 use crate::integrity::Checksum;
-use crate::tensor::matrix_count;
+use crate::tensor::{matrix_count, scale_name};
 use crate::wire::{Put, Reader};
-use crate::writer::Entry;
 use crate::{
     Container, ContainerKind, Context, Encoding, Metadata, Result, Tensor, Value, ValueType, ensure, invalid,
 };
@@ -38,7 +37,8 @@ fn read_keys<'a>(file: &'a [u8], metadata: &mut Metadata) -> Result<(Reader<'a>,
         matches!(version, 2 | VERSION),
         "GGUF version {version} is not supported, only little-endian 2 and 3"
     );
-    let (tensor_count, key_count) = (reader.tensor_count()?, reader.key_count()?);
+    let tensor_count = reader.tensor_count()?;
+    let key_count = reader.key_count()?;
     for _ in 0..key_count {
         reader.entry(metadata)?;
     }
@@ -106,9 +106,8 @@ pub fn take_checksums(container: &mut Container) -> Result<()> {
         };
         let parse = |hex| u32::from_str_radix(hex, 16).map_err(|_| damaged());
         if container.tensors.get(name).is_some_and(|tensor| tensor.encoding().name() == encoding) {
-            container
-                .checksums
-                .insert(name.to_owned(), Checksum { data: parse(data)?, scales: parse(scales)? });
+            let checksum = Checksum { data: parse(data)?, scales: parse(scales)? };
+            container.checksums.insert(name.to_owned(), checksum);
         }
     }
     container.metadata.remove(CHECKSUMS_KEY);

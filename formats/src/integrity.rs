@@ -4,9 +4,9 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use crate::container::scale_name;
 use crate::scaled::{FP8_BLOCK_BYTES, MX_BLOCK_BYTES};
-use crate::{Container, Encoding, Layout, Q8_BLOCK_BYTES, Tensor, fp4};
+use crate::tensor::scale_name;
+use crate::{Encoding, Layout, Q8_BLOCK_BYTES, Tensor, fp4};
 
 /// Work is cut into pieces that stay in a core's cache between being checked, summed and written.
 const PIECE_BYTES: usize = 256 << 10;
@@ -45,11 +45,8 @@ pub(crate) fn scale_bytes(scales: &[f32]) -> Vec<u8> {
 /// Runs of whole rows, each with the index of its first.
 pub(crate) fn pieces(tensor: &Tensor) -> impl IndexedParallelIterator<Item = (usize, &[u8])> {
     let rows = PIECE_BYTES.div_ceil(tensor.row_bytes());
-    tensor
-        .data()
-        .par_chunks(rows * tensor.row_bytes())
-        .enumerate()
-        .map(move |(index, piece)| (index * rows, piece))
+    let pieces = tensor.data().par_chunks(rows * tensor.row_bytes());
+    pieces.enumerate().map(move |(index, piece)| (index * rows, piece))
 }
 
 pub(crate) fn crc_of(piece: &[u8]) -> crc32fast::Hasher {
@@ -107,24 +104,21 @@ pub(crate) fn describe_non_finite(tensor: &Tensor) -> String {
     let bad_rows = || (0..tensor.rows()).filter(|&row| !is_finite(tensor.encoding(), tensor.row(row)));
     let row = bad_rows().next().unwrap_or(0);
     if !tensor.encoding().is_float() {
-        return format!(
-            "{} row(s) hold a block scale that is not a number, the first being row {row}",
-            bad_rows().count()
-        );
+        let count = bad_rows().count();
+        return format!("{count} row(s) hold a block scale that is not a number, the first being row {row}");
     }
     let mut values = vec![0.0; tensor.columns()];
-    let count: usize = bad_rows()
-        .map(|row| {
-            tensor.decode_rows(row, &mut values);
-            values.iter().filter(|value| !value.is_finite()).count()
-        })
-        .sum();
+    let mut count = 0;
+    for row in bad_rows() {
+        tensor.decode_rows(row, &mut values);
+        count += values.iter().filter(|value| !value.is_finite()).count();
+    }
     tensor.decode_rows(row, &mut values);
     let column = values.iter().position(|value| !value.is_finite()).unwrap_or(0);
     let index = row * tensor.columns() + column;
+    let value = values[column];
     format!(
-        "{count} value(s) are not finite, the first ({}) at index {index} (row {row}, column {column})",
-        values[column]
+        "{count} value(s) are not finite, the first ({value}) at index {index} (row {row}, column {column})"
     )
 }
 
@@ -141,7 +135,7 @@ pub(crate) fn stray_tile_norm(tensor: &Tensor, first_row: usize, rows: &[u8]) ->
     })
 }
 
-fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Option<Fault> {
+pub(crate) fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Option<Fault> {
     if let Some(scale) = tensor.scales().iter().find(|scale| !scale.is_finite() || **scale == 0.0) {
         return Some(Fault::new(scale_name(name), format!("the tensor scale of {name} is {scale}")));
     }
@@ -161,7 +155,7 @@ fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Opti
     let problem = if checked.iter().any(|piece| !piece.0) {
         describe_non_finite(tensor)
     } else if let Some(tile) = checked.iter().find_map(|piece| piece.1) {
-        format!("the norm of tile {tile} differs from the tensor scale")
+        format!("block {tile} of 256 weights holds another tensor scale than the first")
     } else if recorded.is_some_and(|sum| sum.data != join_crcs(checked.iter().flat_map(|piece| &piece.2))) {
         "its bytes changed after the file was written (checksum mismatch)".to_owned()
     } else {
@@ -173,16 +167,4 @@ fn check_tensor(name: &str, tensor: &Tensor, recorded: Option<Checksum>) -> Opti
 /// Finds infinities, NaNs and invalid scales.
 pub fn check_values(name: &str, tensor: &Tensor) -> Option<Fault> {
     check_tensor(name, tensor, None)
-}
-
-impl Container {
-    /// Reads the whole file and checks its values and checksums.
-    pub fn check(&self) -> Vec<Fault> {
-        let faults = self.tensors.keys().filter_map(|name| self.check_one(name));
-        self.header_faults.iter().cloned().chain(faults).collect()
-    }
-
-    pub fn check_one(&self, name: &str) -> Option<Fault> {
-        check_tensor(name, self.tensors.get(name)?, self.checksums.get(name).copied())
-    }
 }

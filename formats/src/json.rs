@@ -10,8 +10,10 @@ pub fn parse(text: &str) -> serde_json::Result<Value> {
 }
 
 fn quote_non_finite(text: &str) -> String {
-    let (mut quoted, mut copied) = (String::with_capacity(text.len()), 0);
-    let (mut in_string, mut escaped) = (false, false);
+    let mut quoted = String::with_capacity(text.len());
+    let mut copied = 0;
+    let mut in_string = false;
+    let mut escaped = false;
     for (at, byte) in text.bytes().enumerate() {
         match byte {
             _ if escaped => escaped = false,

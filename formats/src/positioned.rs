@@ -15,14 +15,16 @@ pub fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()
         if written == 0 {
             return Err(io::ErrorKind::WriteZero.into());
         }
-        (bytes, offset) = (&bytes[written..], offset + written as u64);
+        bytes = &bytes[written..];
+        offset += written as u64;
     }
     Ok(())
 }
 
 pub fn crc_at(mut file: &File, offset: u64, length: u64) -> io::Result<u32> {
     const PIECE_BYTES: u64 = 256 << 10;
-    let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; length.min(PIECE_BYTES) as usize]);
+    let mut hasher = crc32fast::Hasher::new();
+    let mut buffer = vec![0; length.min(PIECE_BYTES) as usize];
     file.seek(SeekFrom::Start(offset))?;
     for start in (0..length).step_by(PIECE_BYTES as usize) {
         let piece = &mut buffer[..(length - start).min(PIECE_BYTES) as usize];

@@ -46,7 +46,8 @@ impl<'a> Split<'a> {
     /// Tells the format from types and shapes; no value is read.
     pub fn new(codes: &'a Tensor, scales: &'a Tensor, tensor_scale: Option<TensorScale>) -> Result<Self> {
         let &[rows, stored] = codes.shape() else { bail!("its shape {:?} is not a matrix's", codes.shape()) };
-        let (unpacked, found) = ([rows, 2 * stored], scales.shape());
+        let unpacked = [rows, 2 * stored];
+        let found = scales.shape();
         let in_groups = |size: usize| {
             (unpacked[1].is_multiple_of(size) && found == [rows, unpacked[1] / size]).then_some([1, size])
         };
@@ -75,12 +76,8 @@ impl<'a> Split<'a> {
     }
 
     pub fn info(&self, name: &str) -> TensorInfo {
-        TensorInfo {
-            name: name.to_owned(),
-            encoding: self.encoding,
-            shape: self.shape.to_vec(),
-            scaled: self.tensor_scale.is_some(),
-        }
+        let scaled = self.tensor_scale.is_some();
+        TensorInfo { name: name.to_owned(), encoding: self.encoding, shape: self.shape.to_vec(), scaled }
     }
 
     fn tensor_scale(&self, block_scales: &Tensor) -> Result<Vec<f32>> {
@@ -108,7 +105,8 @@ impl<'a> Split<'a> {
         let mut data = MmapMut::map_anon(info.byte_len()?).map_err(|error| {
             Error::environment(format!("out of memory ({error}); free some and try again"))
         })?;
-        let (row_bytes, codes) = (data.len() / wanted.len(), &self.codes.slice(wanted.clone()));
+        let row_bytes = data.len() / wanted.len();
+        let codes = &self.codes.slice(wanted.clone());
         let is_fp8 = matches!(self.encoding, Encoding::Fp8 { .. });
         let scales = &if is_fp8 { self.scales.clone() } else { self.scales.slice(wanted.clone()) };
         let rows = data.par_chunks_exact_mut(row_bytes).with_min_len(64).enumerate();
@@ -121,23 +119,20 @@ impl<'a> Split<'a> {
                 }
             }),
             Encoding::Nvfp4(layout) => rows.for_each(|(row, out)| {
-                for (group, (codes, &scale)) in
-                    codes.row(row).as_chunks::<8>().0.iter().zip(scales.row(row)).enumerate()
-                {
+                let groups = codes.row(row).as_chunks::<8>().0.iter().zip(scales.row(row));
+                for (group, (codes, &scale)) in groups.enumerate() {
                     let (scale_at, elements_at) = layout.group_offsets(group);
                     out[scale_at] = scale;
                     split_halves(codes, &mut out[elements_at..]);
                 }
             }),
             _ => {
-                let (scales, [height, width]) = (scales.to_f32(), self.block);
+                let scales = scales.to_f32();
+                let [height, width] = self.block;
                 rows.for_each(|(row, out)| {
                     let scales = &scales[(wanted.start + row) / height * self.shape[1].div_ceil(width)..];
-                    for (block, (out, codes)) in out
-                        .chunks_exact_mut(FP8_BLOCK_BYTES)
-                        .zip(codes.row(row).chunks(FP8_BLOCK))
-                        .enumerate()
-                    {
+                    let blocks = out.chunks_exact_mut(FP8_BLOCK_BYTES).zip(codes.row(row).chunks(FP8_BLOCK));
+                    for (block, (out, codes)) in blocks.enumerate() {
                         out[..4].copy_from_slice(&scales[block * FP8_BLOCK / width].to_le_bytes());
                         out[4..][..codes.len()].copy_from_slice(codes);
                     }
@@ -155,7 +150,8 @@ impl<'a> Split<'a> {
 #[inline(always)]
 fn split_halves<const N: usize>(codes: &[u8; N], out: &mut [u8]) {
     for (j, pair) in out[..N].as_chunks_mut().0.iter_mut().enumerate() {
-        let (first, second) = (codes[j], codes[j + N / 2]);
+        let first = codes[j];
+        let second = codes[j + N / 2];
         *pair = [first & 0xF | second << 4, first >> 4 | second & 0xF0];
     }
 }
@@ -163,11 +159,11 @@ fn split_halves<const N: usize>(codes: &[u8; N], out: &mut [u8]) {
 /// An NVFP4 matrix's codes and block scales, as checkpoints keep them.
 pub fn take_apart(matrix: &Tensor) -> Result<[Vec<u8>; 2]> {
     let Encoding::Nvfp4(layout) = matrix.encoding() else { bail!("it is {}, not NVFP4", matrix.encoding()) };
-    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    let mut codes = Vec::new();
+    let mut scales = Vec::new();
     for row in matrix.data().chunks_exact(matrix.row_bytes()) {
-        for (scale_at, elements_at) in
-            (0..matrix.columns() / fp4::GROUP).map(|group| layout.group_offsets(group))
-        {
+        for group in 0..matrix.columns() / fp4::GROUP {
+            let (scale_at, elements_at) = layout.group_offsets(group);
             let pairs = row[elements_at..][..8].as_chunks::<2>().0;
             codes.extend(pairs.iter().map(|[even, odd]| even & 0xF | odd << 4));
             codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xF0));

@@ -1,5 +1,6 @@
 //! Tensors as cheap, validated views of mapped or owned bytes.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -66,6 +67,11 @@ pub struct Tensor {
     data: Bytes,
 }
 
+/// The name under which GGUF stores a weight's tensor scale.
+pub(crate) fn scale_name(weight: &str) -> String {
+    format!("{}.scale", weight.strip_suffix(".weight").unwrap_or(weight))
+}
+
 pub(crate) fn matrix_count(shape: &[usize]) -> usize {
     shape.iter().rev().skip(2).product()
 }
@@ -87,12 +93,10 @@ pub(crate) fn byte_len(encoding: Encoding, shape: &[usize]) -> Result<usize> {
 
 impl Tensor {
     pub fn new(encoding: Encoding, shape: Vec<usize>, data: impl Into<Bytes>) -> Result<Self> {
-        let (data, expected) = (data.into(), byte_len(encoding, &shape)?);
-        ensure!(
-            data.len() == expected,
-            "it has {} bytes where {encoding} {shape:?} needs {expected}",
-            data.len()
-        );
+        let data = data.into();
+        let expected = byte_len(encoding, &shape)?;
+        let found = data.len();
+        ensure!(found == expected, "it has {found} bytes where {encoding} {shape:?} needs {expected}");
         Ok(Self { encoding, shape, scales: Vec::new(), data })
     }
 
@@ -104,30 +108,21 @@ impl Tensor {
         offset: u64,
     ) -> Result<Self> {
         let end = u128::from(offset) + byte_len(encoding, &shape)? as u128;
-        ensure!(
-            end <= file.len() as u128,
-            "the file is cut short: it needs {end} bytes and has {}",
-            file.len()
-        );
+        let found = file.len() as u128;
+        ensure!(end <= found, "the file is cut short: it needs {end} bytes and has {found}");
         Self::new(encoding, shape, file.slice(offset as usize..end as usize))
     }
 
     pub fn from_f32(shape: Vec<usize>, values: &[f32]) -> Result<Self> {
-        Self::new(
-            Encoding::F32,
-            shape,
-            values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>(),
-        )
+        let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self::new(Encoding::F32, shape, bytes)
     }
 
     /// Sets one tensor scale for each matrix, or none.
     pub fn with_scales(self, scales: Vec<f32>) -> Result<Self> {
         let matrices = matrix_count(&self.shape);
-        ensure!(
-            scales.is_empty() || scales.len() == matrices,
-            "it has {} scales for {matrices} matrices",
-            scales.len()
-        );
+        let count = scales.len();
+        ensure!(count == 0 || count == matrices, "it has {count} scales for {matrices} matrices");
         Ok(Self { scales, ..self })
     }
 
@@ -226,6 +221,19 @@ impl Tensor {
             row_runs(height, self.columns(), 1)
                 .map(move |run| (first + run.start, self.slice(first + run.start..first + run.end)))
         })
+    }
+
+    /// Some of a matrix's rows in the target's layout. Tiles are always rebuilt, so that they carry the tensor scale.
+    pub(crate) fn arrange<'a>(&self, rows: &'a [u8], target: Encoding, row_bytes: usize) -> Cow<'a, [u8]> {
+        let (Encoding::Nvfp4(from), Encoding::Nvfp4(to)) = (self.encoding, target) else {
+            return rows.into();
+        };
+        let sources = rows.chunks_exact(self.row_bytes());
+        let mut out = vec![0; sources.len() * row_bytes];
+        for (source, target) in sources.zip(out.chunks_exact_mut(row_bytes)) {
+            from.copy_row(source, to, target, self.columns(), self.scale_of_row(0));
+        }
+        out.into()
     }
 
     /// The same bytes under a shape of the same size, with no tensor scale.

@@ -11,25 +11,13 @@ const MAX_NAME_BYTES: usize = (1 << 16) - 1;
 /// Some files hold a whole tokenizer.json.
 const MAX_TEXT_BYTES: usize = 64 << 20;
 
-/// Each type with its size in bytes (the least, for strings and arrays), indexed by its number.
-const TYPES: [(ValueType, usize); 13] = {
+/// Each type, indexed by its number.
+const TYPES: [ValueType; 13] = {
     use ValueType::*;
-    [
-        (U8, 1),
-        (I8, 1),
-        (U16, 2),
-        (I16, 2),
-        (U32, 4),
-        (I32, 4),
-        (F32, 4),
-        (Bool, 1),
-        (String, 8),
-        (Array, 12),
-        (U64, 8),
-        (I64, 8),
-        (F64, 8),
-    ]
+    [U8, I8, U16, I16, U32, I32, F32, Bool, String, Array, U64, I64, F64]
 };
+/// Their sizes in bytes: the least, for strings and arrays.
+const SIZES: [usize; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
 pub struct Reader<'a> {
     bytes: &'a [u8],
@@ -100,18 +88,19 @@ impl<'a> Reader<'a> {
 
     fn string(&mut self, limit: usize) -> Result<String> {
         let length = self.size()?;
-        let (start, bytes) = (self.position, self.take(length)?);
+        let start = self.position;
+        let bytes = self.take(length)?;
         ensure!(length <= limit, "the text at byte {start} has {length} bytes, over the limit of {limit}");
         let text = str::from_utf8(bytes);
         Ok(text.map_err(|_| invalid!("the text at byte {start} is not UTF-8"))?.to_owned())
     }
 
-    fn value_type(&mut self) -> Result<(ValueType, usize)> {
+    fn value_type(&mut self) -> Result<ValueType> {
         let id = self.u32()?;
         TYPES.get(id as usize).copied().ok_or_else(|| invalid!("{id} is not a metadata type"))
     }
 
-    fn value(&mut self, (kind, size): (ValueType, usize), depth: usize) -> Result<Value> {
+    fn value(&mut self, kind: ValueType, depth: usize) -> Result<Value> {
         use ValueType::*;
         Ok(match kind {
             F32 => Value::F32(self.f32()?),
@@ -121,16 +110,17 @@ impl<'a> Reader<'a> {
             Array => {
                 ensure!(depth < MAX_NESTING, "lists are nested more than {MAX_NESTING} deep");
                 let item = self.value_type()?;
-                let count = self.count(item.1, MAX_ITEMS, "items")?;
+                let count = self.count(SIZES[item as usize], MAX_ITEMS, "items")?;
                 self.items_read += count;
                 ensure!(
                     self.items_read <= MAX_ITEMS,
                     "its lists are over the limit of {MAX_ITEMS} items in all"
                 );
                 let items = (0..count).map(|_| self.value(item, depth + 1));
-                Value::Array(item.0, items.collect::<Result<_>>()?)
+                Value::Array(item, items.collect::<Result<_>>()?)
             }
             U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 => {
+                let size = SIZES[kind as usize];
                 let bytes = self.take(size)?;
                 let negative = matches!(kind, I8 | I16 | I32 | I64) && bytes[size - 1] >= 0x80;
                 let mut wide = [if negative { 0xFF } else { 0 }; 16];
@@ -180,7 +170,7 @@ impl Put for Vec<u8> {
 
 fn put_value(out: &mut Vec<u8>, value: &Value) {
     match value {
-        Value::Integer(kind, value) => out.extend(&value.to_le_bytes()[..TYPES[*kind as usize].1]),
+        Value::Integer(kind, value) => out.extend(&value.to_le_bytes()[..SIZES[*kind as usize]]),
         Value::F32(value) => out.u32(value.to_bits()),
         Value::F64(value) => out.u64(value.to_bits()),
         Value::Bool(value) => out.push(u8::from(*value)),

@@ -22,7 +22,8 @@ fn metadata() -> Metadata {
 /// Writes the three stacks with their matrices in any interleaving, and returns them.
 fn write(path: &Path, random: &mut Rng) -> [Tensor; 3] {
     let encoding = [Encoding::NVFP4, Encoding::NVFP4, Encoding::Bf16, Encoding::F32][random.usize(..4)];
-    let (shape, ones) = (vec![3, random.usize(1..4), 256 * random.usize(1..3)], random.bool());
+    let shape = vec![3, random.usize(1..4), 256 * random.usize(1..3)];
+    let ones = random.bool();
     let stacks = STACKS.map(|_| {
         // Bytes this small are finite in every type.
         let data: Vec<u8> =
@@ -35,8 +36,9 @@ fn write(path: &Path, random: &mut Rng) -> [Tensor; 3] {
     let infos: Vec<_> = stacks.iter().zip(STACKS).map(|(stack, name)| stack.info(name)).collect();
     let mut writer = CompatWriter::new(metadata(), &infos).unwrap();
     let files = [path, &companion_path(path)].map(|path| File::create(path).unwrap());
-    let (planned, mut order, mut written) =
-        (writer.file_bytes().iter().sum::<u64>(), [0, 1, 2].repeat(3), [0; 3]);
+    let planned = writer.file_bytes().iter().sum::<u64>();
+    let mut order = [0, 1, 2].repeat(3);
+    let mut written = [0; 3];
     random.shuffle(&mut order);
     for stack in order {
         writer.put(&files, path, STACKS[stack], &stacks[stack].matrix(written[stack])).unwrap();
@@ -49,16 +51,18 @@ fn write(path: &Path, random: &mut Rng) -> [Tensor; 3] {
 
 #[test]
 fn fused_experts_keep_each_halfs_values_and_scale() {
-    let (folder, random) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(1));
+    let folder = tempfile::tempdir().unwrap();
+    let random = &mut Rng::with_seed(1);
     let path = folder.path().join("a.den");
     for _ in 0..40 {
-        let ([gate, up, down], read) = (write(&path, random), Container::open(&path).unwrap());
+        let [gate, up, down] = write(&path, random);
+        let read = Container::open(&path).unwrap();
         assert!(read.is_bare && read.is_sealed() && read.check().is_empty() && read.tensors.len() == 2);
         assert_eq!(read.metadata.get("tokenizer.ggml.pre").unwrap(), Some("qwen35"));
         assert_eq!(read.tensors[STACKS[2]].to_f32(), down.to_f32());
         for expert in 0..3 {
-            let (fused, rows) =
-                (read.tensors["blk.1.ffn_gate_up_exps.weight"].matrix(expert), gate.shape()[1]);
+            let fused = read.tensors["blk.1.ffn_gate_up_exps.weight"].matrix(expert);
+            let rows = gate.shape()[1];
             assert_eq!(fused.slice(0..rows).to_f32(), gate.matrix(expert).to_f32());
             assert_eq!(fused.slice(rows..2 * rows).to_f32(), up.matrix(expert).to_f32());
         }
@@ -67,7 +71,8 @@ fn fused_experts_keep_each_halfs_values_and_scale() {
 
 #[test]
 fn damage_to_either_file_never_panics() {
-    let (folder, random) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(2));
+    let folder = tempfile::tempdir().unwrap();
+    let random = &mut Rng::with_seed(2);
     let path = folder.path().join("a.den");
     let mut refused = 0;
     for _ in 0..600 {

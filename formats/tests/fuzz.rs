@@ -76,8 +76,8 @@ fn mutate(file: &[u8], used: &[usize], random: &mut Rng) -> Vec<u8> {
 
 fn fuzz(name: &str, file: &[u8], open: impl Fn(Vec<u8>) -> denforge_formats::Result<Container>) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (runs, mut random) =
-        (setting("DENFORGE_FUZZ_RUNS", 100_000), Rng::with_seed(setting("DENFORGE_FUZZ_SEED", 1)));
+    let runs = setting("DENFORGE_FUZZ_RUNS", 100_000);
+    let mut random = Rng::with_seed(setting("DENFORGE_FUZZ_SEED", 1));
     let data: usize =
         Container::parse(file.to_vec()).unwrap().tensors.values().map(|tensor| tensor.data().len()).sum();
     let used: Vec<usize> = (0..file.len() - data).filter(|&at| file[at] != 0).collect();
@@ -105,7 +105,7 @@ fn differential(parent: &Container) -> Vec<u8> {
     }
     let new = Container::parse(write(ContainerKind::Gguf, &metadata(), &tensors)).unwrap();
     let changes = Changes::between(parent, &new, |_| ());
-    let contents = changes.differential("parent.gguf").unwrap();
+    let contents = changes.differential("parent.gguf", &[]).unwrap();
     let stored =
         contents.tensors().into_iter().map(|info| (info.name.clone(), contents.tensor(&info.name).unwrap()));
     let file = write(ContainerKind::Den, &contents.metadata, &stored.collect::<Vec<_>>());

@@ -26,7 +26,7 @@ struct Packed {
     const float* records;
     u64* reads;
     int tail, sink;
-    Record record;
+    PackedKvLayout record;
     // The states are rings of records.
     Sequences sequences;
 };

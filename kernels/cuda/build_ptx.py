@@ -17,16 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-# Each source is built for any card, and once more for later ones; modules.rs has the same table.
+# Each source is built for any card, and these once more for one kind of card; modules.rs has the same table.
 SPECIAL = {"matvec": "compute_90a", "gemm_half": "compute_90a", "gemm_fp4": "compute_120a"}
-CARDS = {
-    "compute_80": ["sm_80"],
-    "compute_90": ["sm_90", "sm_120a"],
-    "compute_90a": ["sm_90a"],
-    "compute_120a": ["sm_120a"],
-}
-# The cards that such a special build leaves to the one for any card.
-LEFT_OVER = {"compute_90a": ["sm_120a"], "compute_120a": ["sm_90"]}
+CARDS = ["sm_80", "sm_90", "sm_120a"]
 # `sincosf` reduces large angles in an array of this many bytes. More is an array that left the registers.
 MAX_STACK = 32
 OPTIONS = ["--std=c++17", "--fmad=false", "-default-device"]
@@ -86,8 +79,11 @@ def assemble(ptx: str, name: str, card: str) -> list[str]:
 
 
 def targets(source: Path) -> dict[str, list[str]]:
-    special = SPECIAL.get(source.stem, "compute_90")
-    return {"compute_80": CARDS["compute_80"] + LEFT_OVER.get(special, []), special: CARDS[special]}
+    """Each build of a source, with the cards that run it."""
+    if special := SPECIAL.get(source.stem):
+        card = special.replace("compute", "sm")
+        return {"compute_80": [other for other in CARDS if not card.startswith(other)], special: [card]}
+    return {"compute_80": CARDS}
 
 
 def build(nvrtc: ctypes.CDLL, source: Path, target: str, cards: list[str], check: bool) -> list[str]:

@@ -9,7 +9,7 @@ constexpr int MAX_WIDTH = 512;
 constexpr Shape HEAD = {MAX_WIDTH, MAX_WIDTH * sizeof(float)};
 
 // Returns this thread's value after the Hadamard transform, and leaves all of them in shared memory.
-DEVICE float spread_head(const Record& record, const float* head, int head_dim) {
+DEVICE float spread_head(const PackedKvLayout& record, const float* head, int head_dim) {
     float* values = &shared<float>();
     int own = threadIdx.x;
     float value = own < head_dim ? head[own] : 0;
@@ -82,7 +82,7 @@ DEVICE void pack(u8* record, Entry entry, float value, int width) {
 }
 
 // In place. `blockIdx.x` counts the heads of all rows.
-KERNEL(spread, HEAD, float* x, int head_dim, IN_PLACE Record record) {
+KERNEL(spread, HEAD, float* x, int head_dim, IN_PLACE PackedKvLayout record) {
     wait_for_inputs();
     x += i64(blockIdx.x) * head_dim;
     float value = spread_head(record, x, head_dim);
@@ -96,12 +96,11 @@ struct Packing {
     // A record for each head of each row.
     u32* records;
     int heads, kv_heads, head_dim, sink;
-    float sign;
 };
 
 // `blockIdx.y` goes through the heads of the queries, the keys and the values. A sequence's entries are its
 // sink, in the rows that a ring has.
-KERNEL(spread_and_pack, HEAD, IN_PLACE Packing packing, IN_PLACE Record record,
+KERNEL(spread_and_pack, HEAD, IN_PLACE Packing packing, IN_PLACE PackedKvLayout record,
        IN_PLACE Sequences sequences) {
     wait_for_inputs();
     Run run(sequences);
@@ -116,5 +115,5 @@ KERNEL(spread_and_pack, HEAD, IN_PLACE Packing packing, IN_PLACE Record record,
     if (position < packing.sink && own < size)
         run.entries[((i64(position) * 2 + part - 1) * heads + head) * size + own] = value;
     pack(reinterpret_cast<u8*>(packing.records + index * record.words), part == 1 ? record.key : record.value,
-         packing.sign * value, record.width);
+         value, record.width);
 }

@@ -34,7 +34,7 @@ struct Entry {
     }
 };
 
-struct alignas(8) Record {
+struct alignas(8) PackedKvLayout {
     Entry key, value;
     int width, words, spread;
     float spread_gain;

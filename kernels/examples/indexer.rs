@@ -16,27 +16,34 @@ const DEPTH: usize = 128;
 
 /// The best of the runs that fit in a second.
 fn seconds(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    let (began, mut best, mut runs) = (Instant::now(), f64::INFINITY, 0);
+    let began = Instant::now();
+    let mut best = f64::INFINITY;
+    let mut runs = 0;
     while runs < 3 || began.elapsed().as_secs() < 1 {
         let started = Instant::now();
         work()?;
-        (best, runs) = (best.min(started.elapsed().as_secs_f64()), runs + 1);
+        best = best.min(started.elapsed().as_secs_f64());
+        runs += 1;
     }
     Ok(best)
 }
 
 fn compare(count: usize, length: usize) -> Result<()> {
-    let (isa, mut random) = (Isa::best(), fastrand::Rng::with_seed(1));
+    let isa = Isa::best();
+    let mut random = fastrand::Rng::with_seed(1);
     let [queries, keys, weights] = [count * HEADS * DEPTH, length * DEPTH, count * HEADS]
         .map(|size| (0..size).map(|_| random.f32() - 0.5).collect::<Vec<_>>());
-    let (mask, mut fused) = (vec![f16::ZERO; count * length], vec![0.0; count * length]);
+    let mask = vec![f16::ZERO; count * length];
+    let mut fused = vec![0.0; count * length];
     let inputs = [(&queries, HEADS * DEPTH), (&keys, DEPTH), (&weights, HEADS)]
         .map(|(values, columns)| View::contiguous(values, columns));
     let fused_seconds = seconds(|| scores(isa, inputs, View::contiguous(&mask, length), &mut fused))?;
 
     // Product, ReLU, weights, sum over heads and mask: each a vectorised, threaded pass of its own.
-    let (cpu, mut composed) = (Cpu::new(isa, Activations::F32), vec![0.0; count * length]);
-    let (heads, keys) = (cpu.upload(&queries, DEPTH)?, Tensor::from_f32(vec![length, DEPTH], &keys)?);
+    let cpu = Cpu::new(isa, Activations::F32);
+    let mut composed = vec![0.0; count * length];
+    let heads = cpu.upload(&queries, DEPTH)?;
+    let keys = Tensor::from_f32(vec![length, DEPTH], &keys)?;
     let composed_seconds = seconds(|| {
         let [mut all] = cpu.matmul(&heads, [&keys])?;
         all.par_chunks_mut(length).for_each(|row| {

@@ -21,8 +21,7 @@ pub struct Run {
 impl Batch {
     pub fn push(&mut self, tokens: &[u32], first_position: usize) {
         self.tokens.extend(tokens);
-        self.positions
-            .extend((first_position..first_position + tokens.len()).map(|position| position as u32));
+        self.positions.extend((first_position as u32..).take(tokens.len()));
         self.lengths.push(tokens.len());
     }
 
@@ -34,7 +33,8 @@ impl Batch {
 
     pub fn runs(&self) -> impl Iterator<Item = Run> {
         self.lengths.iter().scan(0, |end, &length| {
-            let (start, first) = (*end, self.positions[*end] as usize);
+            let start = *end;
+            let first = self.positions[start] as usize;
             *end += length;
             Some(Run { rows: start..*end, positions: first..first + length })
         })

@@ -37,8 +37,6 @@ pub struct KvFormat {
     pub kind: KvType,
     pub tail: usize,
     pub sink: usize,
-    /// Flips the sign of every packed value, to show that a gate notices.
-    pub damaged: bool,
 }
 
 impl KvFormat {

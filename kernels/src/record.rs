@@ -1,7 +1,7 @@
 //! A packed cache's record: one head's key and value at one position. Every device lays it out alike.
 //!
 //! It has the key's codes, the value's codes, the key's scales and the value's scales. Heads are padded
-//! with zeros to a multiple of 32 values, and are [spread](Record::spread) before they are packed.
+//! with zeros to a multiple of 32 values, and are [spread](PackedKvLayout::spread) before they are packed.
 
 use denforge_formats::fp4::GROUP;
 
@@ -30,7 +30,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Record {
+pub struct PackedKvLayout {
     pub entries: [Entry; 2],
     /// The padded size of a head.
     pub width: usize,
@@ -41,7 +41,7 @@ pub struct Record {
     pub spread: usize,
 }
 
-impl Record {
+impl PackedKvLayout {
     pub fn new(kind: KvType, head_dim: usize) -> Self {
         let width = head_dim.next_multiple_of(INT8_GROUP);
         let [key, value] = match kind {
@@ -79,7 +79,7 @@ impl KvType {
         if self == Self::F32 {
             32.0
         } else {
-            16.0 * Record::new(self, head_dim).words as f64 / head_dim as f64
+            16.0 * PackedKvLayout::new(self, head_dim).words as f64 / head_dim as f64
         }
     }
 }

@@ -38,7 +38,8 @@ fn scores_match_with_padded_keys_and_a_mask_that_broadcasts() {
             let mut out = vec![f32::NAN; count * length];
             scores(isa, inputs, View::contiguous(&mask, length), &mut out).unwrap();
             for (at, &found) in out.iter().enumerate() {
-                let (found, expected) = (f64::from(found), expected(at / length, at % length));
+                let found = f64::from(found);
+                let expected = expected(at / length, at % length);
                 assert!(
                     found == expected || (found - expected).abs() < 1e-4,
                     "{isa} {heads}x{depth}: {found} for {expected} at {at}"
@@ -50,9 +51,12 @@ fn scores_match_with_padded_keys_and_a_mask_that_broadcasts() {
 
 #[test]
 fn transposed_short_and_mismatched_inputs_are_refused() {
-    let (square, mask) = ([0.5; 16], [f16::ZERO; 16]);
-    let (plain, plain_mask) = (View::contiguous(&square, 4), View::contiguous(&mask, 4));
-    let (weights, transposed) = (View::contiguous(&square[..4], 1), View { strides: [1, 4], ..plain });
+    let square = [0.5; 16];
+    let mask = [f16::ZERO; 16];
+    let plain = View::contiguous(&square, 4);
+    let plain_mask = View::contiguous(&mask, 4);
+    let weights = View::contiguous(&square[..4], 1);
+    let transposed = View { strides: [1, 4], ..plain };
     let refusal =
         |inputs, mask| scores(Isa::best(), inputs, mask, &mut [0.0; 16]).err().map(|error| error.to_string());
     assert_eq!(refusal([plain, plain, weights], plain_mask), None);

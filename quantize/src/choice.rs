@@ -11,12 +11,8 @@ use crate::rounding;
 
 pub fn parse_type(name: &str) -> Result<Encoding> {
     let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
-    found.ok_or_else(|| {
-        invalid!(
-            "{name:?} is not a type; use one of {}",
-            Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase()
-        )
-    })
+    let names = Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase();
+    found.ok_or_else(|| invalid!("{name:?} is not a type; use one of {names}"))
 }
 
 #[derive(Clone)]
@@ -65,20 +61,13 @@ impl Choice {
 }
 
 impl TypeRules {
-    /// Each override reads `REGEX=TYPE`.
-    pub fn new(default: Option<Encoding>, overrides: &[String]) -> Result<Self> {
-        let parse = |rule: &String| {
-            let (pattern, name) = rule
-                .rsplit_once('=')
-                .ok_or_else(|| invalid!("--tensor-type {rule}: write it as REGEX=TYPE"))?;
-            let pattern = Regex::new(pattern).map_err(|error| invalid!("--tensor-type {rule}: {error}"))?;
-            Ok((pattern, parse_type(name)?))
+    /// Each override has a regular expression for the names that it applies to.
+    pub fn new(default: Option<Encoding>, overrides: &[(&str, Encoding)]) -> Result<Self> {
+        let parse = |&(pattern, encoding): &(&str, Encoding)| {
+            Ok((Regex::new(pattern).map_err(|error| invalid!("--tensor-type {pattern}: {error}"))?, encoding))
         };
-        Ok(Self {
-            default,
-            overrides: overrides.iter().map(parse).collect::<Result<_>>()?,
-            pinned: HashMap::new(),
-        })
+        let overrides = overrides.iter().map(parse).collect::<Result<_>>()?;
+        Ok(Self { default, overrides, pinned: HashMap::new() })
     }
 
     pub fn named(&self, name: &str) -> Option<Encoding> {
@@ -98,11 +87,8 @@ impl TypeRules {
             );
         }
         let keeps_all = model.container().is_some() && self.default.is_none();
-        model
-            .specs
-            .iter()
-            .map(|spec| Ok(self.choose_one(spec, model.info(spec)?, container, keeps_all)))
-            .collect()
+        let choose = |spec| Ok(self.choose_one(spec, model.info(spec)?, container, keeps_all));
+        model.specs.iter().map(choose).collect()
     }
 
     fn choose_one(
@@ -122,13 +108,8 @@ impl TypeRules {
 
         let wanted = match (spec.role, self.named(&spec.name), self.default) {
             (Role::Lookup { .. }, ..) => kept,
-            (Role::Float, ..) => {
-                if keeps_all {
-                    kept
-                } else {
-                    Encoding::F32
-                }
-            }
+            (Role::Float, ..) if keeps_all => kept,
+            (Role::Float, ..) => Encoding::F32,
             (_, Some(named), _) => named,
             (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
             (Role::Embedding | Role::Head, _, Some(default)) if default.bits() < 8.0 => Encoding::Q8_0,
@@ -163,11 +144,7 @@ impl TypeRules {
             encoding == Encoding::NVFP4 && spec.takes_scale
         };
         let target = TensorInfo { encoding, scaled, ..stored };
-        Choice {
-            target,
-            source,
-            shared_peaks: Vec::new(),
-            instead_of: (encoding != wanted).then_some(wanted),
-        }
+        let instead_of = (encoding != wanted).then_some(wanted);
+        Choice { target, source, shared_peaks: Vec::new(), instead_of }
     }
 }

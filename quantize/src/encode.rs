@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, bail};
+use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, TensorInfo, bail};
 use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use crate::rounding::rows::{encode_rows, largest_magnitude, row_peaks};
 use crate::rounding::{self, Guide};
-use crate::rows::{encode_rows, largest_magnitude, row_peaks};
 use crate::{Choice, Imatrix, mxfp4};
 
 /// Receives a tensor's rows in order.
@@ -26,7 +26,7 @@ pub fn encode_runs(
 ) -> Result<()> {
     // Repacking chooses the tensor scale from all the blocks of a matrix.
     let runs = if choice.repacks_mxfp4() { vec![None] } else { spec.runs() };
-    encode_in(model, (spec, &runs), choice, imatrix, progress, sink)
+    encode_in(model, spec, &runs, choice, imatrix, progress, sink)
 }
 
 /// The largest weight of one part.
@@ -41,13 +41,15 @@ pub(crate) fn peak_of(model: &Model, spec: &TensorSpec, part: usize) -> Result<f
 
 pub(crate) fn encode_in(
     model: &Model,
-    (spec, runs): (&TensorSpec, &[Option<Range<usize>>]),
+    spec: &TensorSpec,
+    runs: &[Option<Range<usize>>],
     choice: &Choice,
     imatrix: Option<&Imatrix>,
     progress: &dyn Progress,
     sink: &mut Sink,
 ) -> Result<()> {
-    let (mut inexact, mut choice) = (0, choice.clone());
+    let mut inexact = 0;
+    let mut choice = choice.clone();
     if runs.len() > 1 && choice.target.scaled && choice.is_searched() && choice.shared_peaks.is_empty() {
         choice.shared_peaks =
             (0..spec.parts()).map(|part| peak_of(model, spec, part)).collect::<Result<_>>()?;
@@ -144,21 +146,23 @@ impl Choice {
     /// Refuses weights that the chosen type would turn into infinities or clip. `runs` are one matrix's rows.
     pub fn check_range(&self, runs: impl IntoIterator<Item = Result<Tensor>>) -> Result<()> {
         let Some((limit, remedy)) = self.range() else { return Ok(()) };
-        let (mut first, mut count, mut start) = (None, 0, 0);
+        let mut first = None;
+        let mut count = 0;
+        let mut start = 0;
         for run in runs {
             let run = run?;
             if !row_peaks(&run).all(|peak| peak <= limit) {
-                for found in
-                    (start..).zip(run.to_f32()).filter(|(_, value)| value.is_nan() || value.abs() > limit)
-                {
-                    (first, count) = (first.or(Some(found)), count + 1);
+                let values = (start..).zip(run.to_f32());
+                for found in values.filter(|(_, value)| value.is_nan() || value.abs() > limit) {
+                    first = first.or(Some(found));
+                    count += 1;
                 }
             }
             start += run.rows() * run.columns();
             run.release();
         }
         let Some((index, value)) = first else { return Ok(()) };
-        let (name, encoding) = (&self.target.name, self.target.encoding);
+        let TensorInfo { name, encoding, .. } = &self.target;
         bail!(
             "{name}: {count} value(s) do not fit {encoding}, the first ({value}) at index {index}; use {remedy} for it, \
              with --type or --tensor-type"

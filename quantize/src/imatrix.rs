@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use denforge_formats::{Container, Context, Result, bail, ensure, file, invalid};
+use denforge_formats::{Container, Context, Result, Tensor, bail, ensure, file, invalid};
 use denforge_runtime::Model;
 
 use crate::{Choice, MIN_TOKENS};
@@ -40,19 +40,19 @@ impl Imatrix {
         let is_damaged = |entry: &Entry| entry.sums.iter().any(|sum| !(sum.is_finite() && *sum >= 0.0));
         if let Some(name) = entries.iter().filter(|(_, entry)| is_damaged(entry)).map(|(name, _)| name).min()
         {
-            bail!(
-                "{}: {name} has a negative or non-finite importance; run llama-imatrix again",
-                path.display()
-            );
+            let path = path.display();
+            bail!("{path}: {name} has a negative or non-finite importance; run llama-imatrix again");
         }
         Ok(Some(Self { name: path.display().to_string(), checksum: crc32fast::hash(&bytes), entries }))
     }
 
     /// Refuses the matrix of another model. Returns the searched tensors that it does not cover.
     pub fn check<'a>(&self, model: &Model, choices: &'a [Choice]) -> Result<Vec<&'a str>> {
-        let (mut missing, mut covered) = (Vec::new(), 0);
+        let mut missing = Vec::new();
+        let mut covered = 0;
         for choice in choices.iter().filter(|choice| choice.is_searched()) {
-            let (name, columns) = (&choice.target.name, choice.target.columns());
+            let name = &choice.target.name;
+            let columns = choice.target.columns();
             let Some(entry) = self.entries.get(name) else {
                 missing.push(name.as_str());
                 continue;
@@ -84,16 +84,12 @@ impl Imatrix {
 }
 
 fn from_gguf(container: &Container) -> Result<HashMap<String, Entry>> {
-    let entry = |(name, sums): (&String, &denforge_formats::Tensor)| {
-        let name = name.strip_suffix(".in_sum2")?;
-        let counts = container
-            .tensors
-            .get(&format!("{name}.counts"))
-            .map(|counts| counts.to_f32())
-            .unwrap_or_default();
-        Some((name.to_owned(), Entry { sums: sums.to_f32(), counts }))
-    };
-    let entries: HashMap<_, _> = container.tensors.iter().filter_map(entry).collect();
+    let mut entries = HashMap::new();
+    for (name, sums) in &container.tensors {
+        let Some(name) = name.strip_suffix(".in_sum2") else { continue };
+        let counts = container.tensors.get(&format!("{name}.counts")).map_or_else(Vec::new, Tensor::to_f32);
+        entries.insert(name.to_owned(), Entry { sums: sums.to_f32(), counts });
+    }
     ensure!(!entries.is_empty(), "is a GGUF but no importance matrix");
     Ok(entries)
 }
@@ -110,7 +106,8 @@ fn from_legacy(mut bytes: &[u8]) -> Option<HashMap<String, Entry>> {
     let read = |_| {
         let length = number(&mut bytes)?;
         let name = String::from_utf8_lossy(bytes.split_off(..length)?).into_owned();
-        let (_calls, values) = (number(&mut bytes)?, number(&mut bytes)?);
+        let _calls = number(&mut bytes)?;
+        let values = number(&mut bytes)?;
         let sums =
             bytes.split_off(..4 * values)?.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
         Some((name, Entry { sums, counts: Vec::new() }))

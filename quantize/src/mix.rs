@@ -7,7 +7,7 @@ use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress};
 
-use crate::calibration::embedded_text;
+use crate::texts::embedded_text;
 use crate::{TypeRules, sensitivity};
 
 const TYPES: [Encoding; 8] = [
@@ -75,11 +75,8 @@ impl<'a> Mix<'a> {
     }
 
     fn types(&self, chosen: impl IntoIterator<Item = Candidate>) -> HashMap<String, Encoding> {
-        self.free
-            .iter()
-            .zip(chosen)
-            .map(|((spec, _), candidate)| (spec.name.clone(), candidate.encoding))
-            .collect()
+        let names = self.free.iter().map(|(spec, _)| spec.name.clone());
+        names.zip(chosen.into_iter().map(|candidate| candidate.encoding)).collect()
     }
 
     pub fn smallest(&self) -> HashMap<String, Encoding> {
@@ -100,30 +97,18 @@ impl<'a> Mix<'a> {
         calibrated: bool,
         progress: &dyn Progress,
     ) -> Result<HashMap<String, Encoding>> {
-        let (model, specs) = (self.model, self.free.iter().map(|(spec, _)| *spec).collect::<Vec<_>>());
-        let added = sensitivity::measure(
-            &backend.with_activations(Activations::F32),
-            model,
-            &specs,
-            &text(model)?,
-            progress,
-        )?;
+        let model = self.model;
+        let specs = self.free.iter().map(|(spec, _)| *spec).collect::<Vec<_>>();
+        let exact = backend.with_activations(Activations::F32);
+        let added = sensitivity::measure(&exact, model, &specs, &text(model)?, progress)?;
         for (spec, candidates) in &mut self.free {
-            let types: Vec<_> = candidates
-                .iter()
-                .map(|candidate| candidate.encoding)
-                .chain([sensitivity::probe_type(spec)])
-                .collect();
-            let (errors, kld) = (
-                sensitivity::squared_errors(model, spec, &types)?,
-                added.get(&spec.name).copied().unwrap_or(0.0),
-            );
+            let mut types: Vec<_> = candidates.iter().map(|candidate| candidate.encoding).collect();
+            types.push(sensitivity::probe_type(spec));
+            let errors = sensitivity::squared_errors(model, spec, &types)?;
+            let kld = added.get(&spec.name).copied().unwrap_or(0.0);
             model.release(spec);
-            ensure!(
-                kld.is_finite(),
-                "{}: the logits are not finite; check it with `denforge verify`",
-                model.path.display()
-            );
+            let path = model.path.display();
+            ensure!(kld.is_finite(), "{path}: the logits are not finite; check it with `denforge verify`");
             for (candidate, error) in candidates.iter_mut().zip(&errors) {
                 let compensated =
                     calibrated && spec.role != Role::Embedding && candidate.encoding != Encoding::Q8_0;
@@ -139,9 +124,11 @@ impl<'a> Mix<'a> {
 
 /// Windows from all over the embedded text, so that every kind of it counts.
 fn text(model: &Model) -> Result<Batch> {
-    let (dimensions, tokenizer) = (model.arch.dimensions(), model.tokenizer()?);
+    let dimensions = model.arch.dimensions();
+    let tokenizer = model.tokenizer()?;
     let all = embedded_text().windows(&tokenizer, WINDOW_TOKENS.min(dimensions.context).max(2), None)?;
-    let (count, mut batch) = (Mix::tokens(model) / WINDOW_TOKENS, Batch::default());
+    let count = Mix::tokens(model) / WINDOW_TOKENS;
+    let mut batch = Batch::default();
     (0..count).for_each(|index| batch.push(&all[index * all.len() / count], 0));
     Ok(batch)
 }
@@ -184,10 +171,8 @@ mod tests {
         };
         let menus = [menu(10, 1.0), menu(10, 100.0), menu(1, 1.0)];
         let bytes = |spare| {
-            spend(&menus.each_ref().map(|menu| &menu[..]), spare)
-                .iter()
-                .map(|chosen| chosen.bytes)
-                .collect::<Vec<_>>()
+            let chosen = spend(&menus.each_ref().map(|menu| &menu[..]), spare);
+            chosen.iter().map(|chosen| chosen.bytes).collect::<Vec<_>>()
         };
         assert_eq!(
             [0, 19, 22, 88, 1000].map(bytes),

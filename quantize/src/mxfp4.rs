@@ -35,7 +35,7 @@ pub fn repack(matrix: &Tensor) -> Result<(Tensor, bool)> {
     let top = top.unwrap_or(127).max(TOP_POWER + 1);
 
     let mut data = vec![0; matrix.rows() * row_bytes];
-    let repack_row = |(row, out): (&[u8], &mut [u8])| {
+    let repack_row = |row: &[u8], out: &mut [u8]| {
         let mut exact = true;
         for (index, block) in row.as_chunks::<MX_BLOCK_BYTES>().0.iter().enumerate() {
             let below = top.saturating_sub(block[0]);
@@ -43,16 +43,16 @@ pub fn repack(matrix: &Tensor) -> Result<(Tensor, bool)> {
                 let mut codes: [u8; GROUP] = std::array::from_fn(|j| block[1 + j] >> (4 * half) & 0xF);
                 if below >= POWERS {
                     let shrunk = codes.map(|code| shrink(code, (below - POWERS + 1).min(8)));
-                    (codes, exact) =
-                        (shrunk.map(|(code, _)| code), exact && shrunk.iter().all(|&(_, same)| same));
+                    codes = shrunk.map(|(code, _)| code);
+                    exact = exact && shrunk.iter().all(|&(_, same)| same);
                 }
                 fp4::store_group(out, 2 * index + half, scale_code(below.min(POWERS - 1)), &codes);
             }
         }
         exact
     };
-    let exact =
-        rows().zip(data.par_chunks_exact_mut(row_bytes)).map(repack_row).reduce(|| true, |a, b| a & b);
+    let pairs = rows().zip(data.par_chunks_exact_mut(row_bytes));
+    let exact = pairs.map(|(row, out)| repack_row(row, out)).reduce(|| true, |a, b| a & b);
     let scale = e8m0(top - TOP_POWER) * matrix.scale_of_row(0);
     Ok((Tensor::new(Encoding::NVFP4, matrix.shape().to_vec(), data)?.with_scales(vec![scale])?, exact))
 }

@@ -7,7 +7,7 @@ use denforge_formats::{Result, Source, Tensor};
 use denforge_runtime::{Model, Progress};
 
 use crate::encode::encode_in;
-use crate::{Choice, Shelf};
+use crate::{Choice, WorkFiles};
 
 const MIN_SPILLED_BYTES: usize = 1 << 20;
 
@@ -18,17 +18,18 @@ pub struct Overlay<'a> {
 }
 
 impl Overlay<'_> {
-    /// Puts a tensor in place, rounded without data. With a shelf, a large one lies on disk.
+    /// Puts a tensor in place, rounded without data. With a work_files, a large one lies on disk.
     pub fn encode(
         &mut self,
         spec: &TensorSpec,
         choice: &Choice,
         progress: &dyn Progress,
-        shelf: Option<&Shelf>,
+        work_files: Option<&WorkFiles>,
     ) -> Result<()> {
-        encode_in(self.model, (spec, &[None]), choice, None, progress, &mut |name, part| {
-            let shelf = shelf.filter(|_| part.data().len() >= MIN_SPILLED_BYTES && !choice.is_copy());
-            let part = shelf.map_or_else(|| Ok(part.clone()), |shelf| shelf.spill(part))?;
+        encode_in(self.model, spec, &[None], choice, None, progress, &mut |name, part| {
+            let work_files =
+                work_files.filter(|_| part.data().len() >= MIN_SPILLED_BYTES && !choice.is_copy());
+            let part = work_files.map_or_else(|| Ok(part.clone()), |work_files| work_files.spill(part))?;
             self.finished.entry(name.to_owned()).or_default().push(part);
             Ok(())
         })

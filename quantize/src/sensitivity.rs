@@ -33,12 +33,12 @@ pub fn probe_type(spec: &TensorSpec) -> Encoding {
 /// The squared error of each type, without calibration, on rows from all over the matrix.
 pub fn squared_errors(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
     let matrix = model.part(spec, 0)?;
-    let (rows, columns) = (matrix.rows().min(SAMPLE_ROWS), matrix.columns());
+    let rows = matrix.rows().min(SAMPLE_ROWS);
+    let columns = matrix.columns();
     let mut values = vec![0.0; rows * columns];
-    values
-        .chunks_exact_mut(columns)
-        .enumerate()
-        .for_each(|(row, out)| matrix.decode_rows(row * matrix.rows() / rows, out));
+    for (row, out) in values.chunks_exact_mut(columns).enumerate() {
+        matrix.decode_rows(row * matrix.rows() / rows, out);
+    }
     let sample = Tensor::from_f32(vec![rows, columns], &values)?;
     let error = |&encoding: &Encoding| {
         let choice = choice(&sample, encoding, spec.takes_scale);
@@ -67,10 +67,8 @@ struct Probe<'a, B: Backend> {
 impl<B: Backend> Probe<'_, B> {
     fn rounded(&self, spec: &TensorSpec) -> Result<(String, Vec<Tensor>)> {
         let round = |part: Tensor| encode(part.clone(), &choice(&part, probe_type(spec), false));
-        Ok((
-            spec.name.clone(),
-            self.model.matrices(&spec.name)?.into_iter().map(round).collect::<Result<_>>()?,
-        ))
+        let parts = self.model.matrices(&spec.name)?.into_iter().map(round);
+        Ok((spec.name.clone(), parts.collect::<Result<_>>()?))
     }
 
     fn run(&self, index: usize, rounded: &[(String, Vec<Tensor>)], x: &B::Buf) -> Result<B::Buf> {
@@ -88,7 +86,8 @@ pub fn measure<B: Backend>(
     batch: &Batch,
     progress: &dyn Progress,
 ) -> Result<HashMap<String, f64>> {
-    let (probe, stages) = (Probe { backend, model, batch }, sweep::steps_per_token(model) as usize);
+    let probe = Probe { backend, model, batch };
+    let stages = sweep::steps_per_token(model) as usize;
     progress.begin("measuring sensitivity", (stages * (stages + 1) / 2 + 4 * stages) as u64);
     // For each stage so far: the stream with that stage rounded, and its matrices' shares.
     let mut trials: Vec<(B::Buf, Shares)> = Vec::new();
@@ -99,20 +98,18 @@ pub fn measure<B: Backend>(
         trials = trials.into_iter().map(|(x, shares)| Ok((forward(x)?, shares))).collect::<Result<_>>()?;
         let exact = forward(backend.copy(&x)?)?;
         let rounded = specs.iter().filter(|spec| spec.stage == index).map(|spec| probe.rounded(spec));
-        let (rounded, expected) =
-            (rounded.collect::<Result<Vec<_>>>()?, backend.download(&exact)?.into_owned());
+        let rounded = rounded.collect::<Result<Vec<_>>>()?;
+        let expected = backend.download(&exact)?.into_owned();
         let share = |alone: &[(String, _)]| {
             Ok((alone[0].0.clone(), distance(&backend.download(&probe.run(index, alone, &x)?)?, &expected)))
         };
         if !rounded.is_empty() {
-            trials.push((
-                probe.run(index, &rounded, &x)?,
-                rounded.chunks(1).map(share).collect::<Result<_>>()?,
-            ));
+            let stream = probe.run(index, &rounded, &x)?;
+            trials.push((stream, rounded.chunks(1).map(share).collect::<Result<_>>()?));
         }
         x = exact;
         model.release_stage(index);
-        progress.advance(index as u64 + 1);
+        progress.step(index as u64 + 1)?;
     }
 
     // A head that is the embedding adds to the embedding's share.
@@ -120,26 +117,24 @@ pub fn measure<B: Backend>(
     let is_head = |spec: &&&TensorSpec| if own_head { spec.role == Role::Head } else { spec.stage == 0 };
     let rounded_head = specs.iter().find(is_head).map(|spec| probe.rounded(spec)).transpose()?;
     let overlay = Overlay { model, finished: rounded_head.iter().cloned().collect() };
-    let (head, rough_head) = (Head::load(backend, model)?, model.arch.stage(stages, backend, &overlay)?);
-    let (mut klds, mut head_kld) = (vec![0.0; trials.len()], 0.0);
+    let head = Head::load(backend, model)?;
+    let rough_head = model.arch.stage(stages, backend, &overlay)?;
+    let mut klds = vec![0.0; trials.len()];
+    let mut head_kld = 0.0;
     // Every other row halves the heads' cost, and the rows left out still act through attention.
     let scored: Vec<usize> = (1..batch.tokens.len()).step_by(2).collect();
     for rows in scored.chunks(sweep::rows_per_head_call(model)) {
         let expected = head.logits(&x, rows)?;
         let kld = |found: B::Buf| -> Result<f64> {
-            Ok(backend
-                .divergence(&expected, &found, &vec![0; rows.len()])?
-                .iter()
-                .map(|token| token.kld)
-                .sum::<f64>()
-                / scored.len() as f64)
+            let tokens = backend.divergence(&expected, &found, &vec![0; rows.len()])?;
+            Ok(tokens.iter().map(|token| token.kld).sum::<f64>() / scored.len() as f64)
         };
         for (sum, (stream, _)) in klds.iter_mut().zip(&trials) {
             *sum += kld(head.logits(stream, rows)?)?;
         }
         head_kld +=
             kld(sweep::forward(backend, &*rough_head, &Batch::default(), backend.select_rows(&x, rows)?)?)?;
-        progress.advance((4 * stages * rows.len() / scored.len()) as u64);
+        progress.step((4 * stages * rows.len() / scored.len()) as u64)?;
     }
 
     let mut added = HashMap::new();

@@ -7,7 +7,8 @@ use proptest::test_runner::RngSeed;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let mut target = tensor.info("w");
-    (target.encoding, target.scaled) = (encoding, scaled);
+    target.encoding = encoding;
+    target.scaled = scaled;
     Choice { target, source: tensor.encoding(), instead_of: None, shared_peaks: Vec::new() }
 }
 
@@ -89,7 +90,8 @@ fn an_all_zero_tensor_stays_zero() {
 #[test]
 fn weights_outside_a_types_range_are_refused_with_index_and_count() {
     let mut values = [0.5; 128];
-    (values[70], values[90]) = (1e7, -1e7);
+    values[70] = 1e7;
+    values[90] = -1e7;
     let tensor = Tensor::from_f32(vec![2, 64], &values).unwrap();
     for encoding in [Encoding::F16, Encoding::Q8_0, Encoding::NVFP4] {
         let message =

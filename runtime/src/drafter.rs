@@ -80,7 +80,8 @@ impl<'a, B: Backend> Drafter<'a, B> {
     /// Appends up to `count` guesses to the text that it has followed.
     pub(crate) fn guess(&mut self, text: &mut Vec<u32>, count: usize) -> Result<()> {
         let Self { kind, session, sequence, marks, name, .. } = self;
-        let (backend, mut confidence) = (session.backend, 1.0);
+        let backend = session.backend;
+        let mut confidence = 1.0;
         for index in 0..count {
             if index > 0 {
                 marks.push(session.mark_within(sequence, count - index)?);
@@ -89,11 +90,8 @@ impl<'a, B: Backend> Drafter<'a, B> {
                 Kind::Head { seeds, last } => {
                     let Some(mut stream) = last.take() else { return Ok(()) };
                     if index > 0 {
-                        stream = session.absorb(
-                            sequence,
-                            &text[text.len() - 1..],
-                            seeds.of_head(backend, stream)?,
-                        )?;
+                        let seeds = seeds.of_head(backend, stream)?;
+                        stream = session.absorb(sequence, &text[text.len() - 1..], seeds)?;
                     }
                     (session.head.logits(last.insert(stream), &[0])?, usize::MAX)
                 }
@@ -118,7 +116,8 @@ impl<'a, B: Backend> Drafter<'a, B> {
 
 fn shared_vocabulary(model: &Model, other: &Model) -> Result<usize> {
     let shared = model.arch.dimensions().vocabulary.min(other.arch.dimensions().vocabulary);
-    let (ours, theirs) = (model.tokenizer()?, other.tokenizer()?);
+    let ours = model.tokenizer()?;
+    let theirs = other.tokenizer()?;
     let differing = (0..shared as u32).filter(|&id| ours.bytes_of(id) != theirs.bytes_of(id)).count();
     ensure!(
         differing as f64 <= MAX_DIFFERING_SHARE * shared as f64,

@@ -42,7 +42,8 @@ impl<'a, B: Backend> Generator<'a, B> {
         prompt: &[u32],
         planned: usize,
     ) -> Result<Self> {
-        let (session, mut text) = (Session::load(backend, model)?, Vec::with_capacity(planned));
+        let session = Session::load(backend, model)?;
+        let mut text = Vec::with_capacity(planned);
         text.extend(prompt);
         Ok(Self {
             sequence: session.sequence(planned)?,
@@ -65,21 +66,18 @@ impl<'a, B: Backend> Generator<'a, B> {
         if self.delivered == self.text.len() {
             let started = self.sequence.length() > 0;
             self.tally.rounds += usize::from(started);
-            match self.drafter.take() {
-                None => {
-                    let unseen = &self.text[self.sequence.length()..];
-                    let logits = self.session.feed(&mut self.sequence, unseen)?;
-                    let token = self.draw(&self.session.backend.download(&logits)?)?;
-                    self.text.push(token);
+            if let Some(mut drafter) = self.drafter.take() {
+                if started {
+                    self.round(&mut drafter, wanted)?
+                } else {
+                    self.start(&mut drafter)?
                 }
-                Some(mut drafter) => {
-                    if started {
-                        self.round(&mut drafter, wanted)?
-                    } else {
-                        self.start(&mut drafter)?
-                    }
-                    self.drafter = Some(drafter);
-                }
+                self.drafter = Some(drafter);
+            } else {
+                let unseen = &self.text[self.sequence.length()..];
+                let logits = self.session.feed(&mut self.sequence, unseen)?;
+                let token = self.draw(&self.session.backend.download(&logits)?)?;
+                self.text.push(token);
             }
         }
         self.delivered += 1;
@@ -87,12 +85,13 @@ impl<'a, B: Backend> Generator<'a, B> {
     }
 
     fn draw(&mut self, logits: &[f32]) -> Result<u32> {
-        self.sampler.sample(logits).within(&self.name)
+        self.sampler.sample_after(&self.text, logits).within(&self.name)
     }
 
     /// Feeds the prompt in the pieces that it would have with no drafter, which give the same bits.
     fn start(&mut self, drafter: &mut Drafter<B>) -> Result<()> {
-        let (backend, mut fed) = (self.session.backend, 0);
+        let backend = self.session.backend;
+        let mut fed = 0;
         let last = self.session.prefill(&mut self.sequence, &self.text, |length, stream| {
             drafter.follow(&stream, &self.text[std::mem::replace(&mut fed, length) + 1..=length])
         })?;
@@ -105,7 +104,8 @@ impl<'a, B: Backend> Generator<'a, B> {
 
     /// Draws one token more than there are right guesses.
     fn round(&mut self, drafter: &mut Drafter<B>, wanted: usize) -> Result<()> {
-        let (backend, first) = (self.session.backend, self.sequence.length());
+        let backend = self.session.backend;
+        let first = self.sequence.length();
         drafter.guess(&mut self.text, drafter.depth.min(wanted.saturating_sub(1)))?;
         let tried: Few<u32> = self.text[first..].into();
         self.text.truncate(first + 1);

@@ -2,6 +2,7 @@
 
 mod drafter;
 pub mod gate;
+pub mod generation;
 mod generator;
 mod model;
 pub mod placement;
@@ -17,5 +18,5 @@ pub use drafter::Drafter;
 pub use generator::{Generator, Tally};
 pub use model::{Model, PART_COUNT_KEY, PART_INDEX_KEY, part_of};
 pub use progress::{Progress, Silent};
-pub use sampling::Sampler;
+pub use sampling::{Sampler, Sampling};
 pub use session::{Mark, Sequence, Session};

@@ -15,7 +15,7 @@ use denforge_kernels::Backend;
 
 use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Tokenizer};
-use crate::vocabulary;
+use crate::{generation, vocabulary};
 
 pub const PART_INDEX_KEY: &str = "denforge.part.index";
 pub const PART_COUNT_KEY: &str = "denforge.part.count";
@@ -104,11 +104,13 @@ impl Model {
             bail!("is part {index} of {count} of a model; join the parts with `denforge merge`");
         }
         let dropped = container.unnamed().map(|name| (name.to_owned(), "Den skips its slot")).collect();
-        let (arch, is_bare) = (Architecture::from_container(&container)?, container.is_bare);
+        let arch = Architecture::from_container(&container)?;
+        let is_bare = container.is_bare;
         let model = Self { dropped, ..Self::new(path, arch, Storage::File(container)) };
         for spec in &model.specs {
             spec.check_shape(&model.info(spec)?.shape)?;
-            let (name, tensor) = (&spec.name, model.part(spec, 0)?);
+            let name = &spec.name;
+            let tensor = model.part(spec, 0)?;
             spec.check_lookup(&tensor)?;
             let encoding = tensor.encoding();
             ensure!(
@@ -120,9 +122,10 @@ impl Model {
                 "{name} has a tensor scale, which llama.cpp does not accept there"
             );
         }
-        // llama.cpp loads activation scales and does not use them.
-        if let Some(name) =
-            model.extra_tensors().find(|name| !name.ends_with(".input_scale") && !model.arch.tolerates(name))
+        // Scales of activations and of the cache, which llama.cpp loads and exact arithmetic has no use for.
+        let is_scale =
+            |name: &str| [".input_scale", ".k_scale", ".v_scale"].iter().any(|end| name.ends_with(end));
+        if let Some(name) = model.extra_tensors().find(|name| !is_scale(name) && !model.arch.tolerates(name))
         {
             bail!("the tensor {name} has no place in this architecture");
         }
@@ -257,8 +260,13 @@ impl Model {
     }
 
     fn imported(&self, config: &serde_json::Value) -> Result<&tokenizer::Imported> {
-        let rows = self.arch.dimensions().vocabulary;
-        let import = || vocabulary::read(&self.tokenizer_path, config, rows, self.splitter.as_deref());
+        let needs = tokenizer::Needs {
+            config,
+            rows: self.arch.dimensions().vocabulary,
+            splitter: self.splitter.as_deref(),
+            chat_template: self.arch.chat_template(),
+        };
+        let import = || vocabulary::read(&self.tokenizer_path, &needs);
         self.imported.get_or_init(import).as_ref().map_err(Clone::clone)
     }
 
@@ -290,7 +298,16 @@ impl Model {
         let mut metadata =
             if self.container().is_some() { Metadata::default() } else { self.arch.file_metadata() };
         metadata.extend(self.vocabulary()?.clone());
+        metadata.extend(self.generation_keys()?);
         Ok(metadata)
+    }
+
+    /// How its makers want it sampled, under llama.cpp's keys.
+    pub fn generation_keys(&self) -> Result<Metadata> {
+        match self.container() {
+            Some(file) => Ok(generation::keys_in(&file.metadata)),
+            None => generation::read(&self.path, self.arch.dimensions().vocabulary),
+        }
     }
 
     /// The tokenizer that a file's metadata describes, or would describe.
@@ -343,10 +360,8 @@ impl Model {
                 container.tensor(spec.name_in_file(container)).iter().for_each(Tensor::release)
             }
             Storage::Checkpoint { checkpoint, .. } => {
-                spec.source_names(checkpoint)
-                    .iter()
-                    .flat_map(|name| checkpoint.raw(name))
-                    .for_each(|raw| raw.release());
+                let names = spec.source_names(checkpoint);
+                names.iter().flat_map(|name| checkpoint.raw(name)).for_each(|raw| raw.release());
             }
         }
     }
@@ -391,9 +406,10 @@ fn account_for_tensors(arch: &Architecture, checkpoint: &Checkpoint) -> Result<V
     let specs = arch.tensors();
     specs.iter().try_for_each(|spec| spec.info_in(checkpoint).map(drop))?;
     let used: HashSet<String> = specs.iter().flat_map(|spec| spec.source_names(checkpoint)).collect();
-    let rule = |(name, stored): (&str, &str)| match arch.drop_rule(name).or(Checkpoint::drop_rule(name)) {
+    let rule = |name: &str, stored: &str| match arch.drop_rule(name).or(Checkpoint::drop_rule(name)) {
         Some(rule) => Ok((stored.to_owned(), rule)),
         None => Err(invalid!("the tensor {stored} has no place in the model that the config describes")),
     };
-    checkpoint.names().filter(|(name, _)| !used.contains(*name)).map(rule).collect()
+    let unused = checkpoint.names().filter(|(name, _)| !used.contains(*name));
+    unused.map(|(name, stored)| rule(name, stored)).collect()
 }

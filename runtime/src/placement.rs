@@ -31,7 +31,8 @@ pub fn cache_bytes(model: &Model, format: KvFormat, tokens: usize) -> usize {
 }
 
 fn working_bytes(model: &Model, format: KvFormat, needs: &Needs) -> usize {
-    let (dimensions, batch) = (model.arch.dimensions(), needs.tokens.min(PREFILL_TOKENS));
+    let dimensions = model.arch.dimensions();
+    let batch = needs.tokens.min(PREFILL_TOKENS);
     let widest = model.specs.iter().map(TensorSpec::widest_row).max().unwrap_or(0);
     let logits = 2 * batch.min(sweep::rows_per_head_call(model)) * dimensions.vocabulary;
     let beside = if needs.exact_cache { cache_bytes(model, KvFormat::default(), needs.tokens) } else { 0 };
@@ -43,7 +44,8 @@ fn working_bytes(model: &Model, format: KvFormat, needs: &Needs) -> usize {
 /// The device under this placement, with the share of resident experts that its budget leaves room for.
 pub fn place<B: Backend>(backend: &B, mut placement: Placement, needs: &Needs) -> Result<B> {
     if let Some(budget) = placement.offload.budget.filter(|_| B::HAS_OWN_MEMORY) {
-        let (mut tensors, mut working) = (Vec::new(), 0);
+        let mut tensors = Vec::new();
+        let mut working = 0;
         for model in needs.models {
             working += working_bytes(model, placement.kv, needs);
             let is_tied = model.specs.iter().all(|spec| spec.role != Role::Head);

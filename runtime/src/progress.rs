@@ -1,10 +1,22 @@
 //! How long work tells a person what it is doing.
 
+use denforge_formats::{Error, Result};
+
 pub trait Progress: Sync {
     /// Starts a phase of `total` steps, which ends the one before.
     fn begin(&self, label: &str, total: u64);
     fn advance(&self, steps: u64);
     fn warn(&self, message: &str);
+
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+
+    /// Advances, and ends the work if its caller has cancelled it.
+    fn step(&self, steps: u64) -> Result<()> {
+        self.advance(steps);
+        if self.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
 }
 
 /// Tells nothing.

@@ -5,7 +5,7 @@
 
 use std::cell::{RefCell, RefMut};
 
-use denforge_archs::{Batch, Few, Halt, Journal, Pass, Snapshot, Stage, State};
+use denforge_archs::{Batch, Few, Halt, Pass, SavedProducts, Snapshot, Stage, State};
 use denforge_formats::{Context, Result, Source, bail, ensure};
 use denforge_kernels::Backend;
 
@@ -46,7 +46,7 @@ struct Overwritten<B: Backend> {
     stage: usize,
     before: Snapshot<B>,
     input: B::Buf,
-    journal: Journal<B>,
+    products: SavedProducts<B>,
 }
 
 impl<B: Backend> Sequence<B> {
@@ -111,12 +111,8 @@ impl<'a, B: Backend> Session<'a, B> {
 
     /// Forgets the tokens fed since a mark of this sequence. That mark stays good; later ones do not.
     pub fn rewind(&self, sequence: &mut Sequence<B>, mark: &Mark<B>) -> Result<()> {
-        ensure!(
-            mark.length <= sequence.length,
-            "a sequence of {} tokens cannot go back to {}",
-            sequence.length,
-            mark.length
-        );
+        let length = sequence.length;
+        ensure!(mark.length <= length, "a sequence of {length} tokens cannot go back to {}", mark.length);
         sequence.length = mark.length;
         for (stage, snapshot) in mark.snapshots.iter().enumerate() {
             sequence.restore(stage, snapshot.copy(self.backend)?);
@@ -218,15 +214,17 @@ impl<'a, B: Backend> Session<'a, B> {
     pub(crate) fn attempt(&self, sequence: &mut Sequence<B>, tokens: &[u32]) -> Result<(B::Buf, Attempt<B>)> {
         let mut attempt = Attempt { start: sequence.length, overwritten: Vec::new() };
         sequence.recording = Default::default();
-        let (sequences, mut x) = (std::slice::from_mut(sequence), sweep::no_input(self.backend)?);
+        let sequences = std::slice::from_mut(sequence);
+        let mut x = sweep::no_input(self.backend)?;
         let batch = self.extend(sequences, [tokens].into_iter());
         for stage in 0..self.stages.len() {
             let mut pass = Pass::new(self.backend, &batch);
             let before = sequences[0].states[stage].snapshot(self.backend, tokens.len() - 1)?;
             if !before.is_empty() {
-                let (input, journal) = (self.backend.copy(&x)?, Journal::new(tokens.len()));
-                attempt.overwritten.push(Overwritten { stage, before, input, journal });
-                pass.journal = attempt.overwritten.last_mut().map(|last| &mut last.journal);
+                let input = self.backend.copy(&x)?;
+                let products = SavedProducts::new(tokens.len());
+                attempt.overwritten.push(Overwritten { stage, before, input, products });
+                pass.products = attempt.overwritten.last_mut().map(|last| &mut last.products);
             }
             x = self.forward(stage, pass, x, sequences)?;
         }
@@ -241,13 +239,14 @@ impl<'a, B: Backend> Session<'a, B> {
             return Ok(());
         }
         sequence.length = attempt.start;
-        let (sequences, rows) = (std::slice::from_mut(sequence), (0..kept.len()).collect::<Few<_>>());
+        let sequences = std::slice::from_mut(sequence);
+        let rows = (0..kept.len()).collect::<Few<_>>();
         let batch = self.extend(sequences, [kept].into_iter());
-        for Overwritten { stage, before, input, mut journal } in attempt.overwritten {
+        for Overwritten { stage, before, input, mut products } in attempt.overwritten {
             sequences[0].restore(stage, before);
-            journal.replay();
+            products.replay();
             let mut pass = Pass::new(self.backend, &batch);
-            pass.journal = Some(&mut journal);
+            pass.products = Some(&mut products);
             self.forward(stage, pass, self.backend.select_rows(&input, &rows)?, sequences)?;
         }
         Ok(())

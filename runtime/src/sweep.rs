@@ -1,7 +1,7 @@
 //! The stage-by-stage loop: one stage is in memory, and every window goes through it before the next.
 
-use denforge_archs::{Batch, DraftHead, Pass, Stage, TensorSpec};
-use denforge_formats::{Result, ensure, invalid};
+use denforge_archs::{Architecture, Batch, DraftHead, Pass, Stage, TensorSpec};
+use denforge_formats::{Context, Result, Source, bail, invalid};
 use denforge_kernels::Backend;
 
 use crate::{Model, Progress};
@@ -12,6 +12,31 @@ pub const CHUNK_TOKENS: usize = 1024;
 const STREAM_FLOATS: usize = 64 << 20;
 /// Logits held at once for a model, whatever the vocabulary and the context.
 pub const LOGIT_FLOATS: usize = 12 << 20;
+
+/// A model, or other weights in the shape of one.
+pub trait Network: Source {
+    fn model(&self) -> &Model;
+
+    /// What builds this stage from its weights.
+    fn architecture(&self, _stage: usize) -> &Architecture {
+        &self.model().arch
+    }
+
+    /// Lets the pages of a stage's weights leave memory.
+    fn release(&self, stage: usize) {
+        self.model().release_stage(stage);
+    }
+}
+
+impl Network for Model {
+    fn model(&self) -> &Model {
+        self
+    }
+}
+
+pub fn load_stage<B: Backend>(backend: &B, network: &dyn Network, index: usize) -> Result<Box<dyn Stage<B>>> {
+    network.architecture(index).stage(index, backend, network).within(network.model().path.display())
+}
 
 /// Groups windows, each a sequence of its own, into batches.
 pub fn batches(windows: &[Vec<u32>]) -> Vec<Batch> {
@@ -54,23 +79,25 @@ pub fn steps_per_token(model: &Model) -> u64 {
 /// The input of the head, for each batch.
 pub fn hidden_states<B: Backend>(
     backend: &B,
-    model: &Model,
+    network: &dyn Network,
     batches: &[Batch],
     progress: &dyn Progress,
 ) -> Result<Vec<B::Buf>> {
     let mut streams = batches.iter().map(|_| no_input(backend)).collect::<Result<Vec<_>>>()?;
-    let (stages, mut next) = (steps_per_token(model) as usize, None);
+    let stages = steps_per_token(network.model()) as usize;
+    let mut next = None;
     for index in 0..stages {
-        let stage = next.map_or_else(|| model.stage(index, backend), Ok)?;
-        let step = |(x, batch): (B::Buf, &Batch)| {
-            let x = forward(backend, &*stage, batch, x);
-            progress.advance(batch.tokens.len() as u64);
-            x
-        };
-        streams = streams.into_iter().zip(batches).map(step).collect::<Result<_>>()?;
-        model.release_stage(index);
+        let stage = next.map_or_else(|| load_stage(backend, network, index), Ok)?;
+        let outputs = streams.into_iter().zip(batches).map(|(x, batch)| {
+            let output = forward(backend, &*stage, batch, x)?;
+            progress.step(batch.tokens.len() as u64).map(|()| output)
+        });
+        streams = outputs.collect::<Result<_>>()?;
+        network.release(index);
         // A GPU is still at work on this stage. If it has no room for both, the next one loads afterwards.
-        next = (B::QUEUES_WORK && index + 1 < stages).then(|| model.stage(index + 1, backend).ok()).flatten();
+        next = (B::QUEUES_WORK && index + 1 < stages)
+            .then(|| load_stage(backend, network, index + 1).ok())
+            .flatten();
     }
     Ok(streams)
 }
@@ -82,8 +109,9 @@ pub struct Head<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Head<'a, B> {
-    pub fn load(backend: &'a B, model: &Model) -> Result<Self> {
-        Ok(Self::of(backend, model.stage(steps_per_token(model) as usize, backend)?))
+    pub fn load(backend: &'a B, network: &dyn Network) -> Result<Self> {
+        let last = steps_per_token(network.model()) as usize;
+        Ok(Self::of(backend, load_stage(backend, network, last)?))
     }
 
     pub(crate) fn of(backend: &'a B, stage: Box<dyn Stage<B>>) -> Self {
@@ -97,14 +125,11 @@ impl<'a, B: Backend> Head<'a, B> {
 
 pub fn check_tokens(model: &Model, tokens: &[u32]) -> Result<()> {
     let vocabulary = model.arch.dimensions().vocabulary;
-    let outside = tokens.iter().position(|&token| token as usize >= vocabulary);
-    ensure!(
-        outside.is_none(),
-        "token {} has the id {}, outside the vocabulary of {vocabulary}; use ids from this model's tokenizer",
-        outside.unwrap_or(0),
-        tokens[outside.unwrap_or(0)] as i32
-    );
-    Ok(())
+    let Some(index) = tokens.iter().position(|&token| token as usize >= vocabulary) else { return Ok(()) };
+    bail!(
+        "token {index} has the id {}, outside the vocabulary of {vocabulary}; use ids from this model's tokenizer",
+        tokens[index] as i32
+    )
 }
 
 /// The batch that a draft head sees: each sequence without its first token.
@@ -128,8 +153,8 @@ pub(crate) fn through_draft_head<'a, B: Backend>(
     for (hidden, batch) in hidden.iter_mut().zip(batches) {
         let followed: Vec<usize> = batch.runs().flat_map(|run| run.rows.start..run.rows.end - 1).collect();
         if !followed.is_empty() {
-            let (seeds, batch) =
-                (seeds.of_model(backend, backend.select_rows(hidden, &followed)?)?, shifted(batch));
+            let seeds = seeds.of_model(backend, backend.select_rows(hidden, &followed)?)?;
+            let batch = shifted(batch);
             *hidden = stages.iter().try_fold(seeds, |x, stage| forward(backend, &**stage, &batch, x))?;
         }
     }

@@ -5,24 +5,21 @@ use std::path::Path;
 use denforge_formats::{Container, Metadata, Result, Value, ensure, file};
 
 use crate::tokenizer::keys::{SCORES, TOKENS, TYPES, kind};
-use crate::tokenizer::{self, Imported, VOCABULARY_FILES};
+use crate::tokenizer::{self, Imported, Needs, VOCABULARY_FILES};
 
 pub fn is_present(path: &Path) -> bool {
     !path.is_dir() || VOCABULARY_FILES.iter().any(|name| file::is_present(&path.join(name)))
 }
 
-/// `path` is a folder, a GGUF or a `.den`, and `rows` the size of the embedding.
-pub fn read(
-    path: &Path,
-    config: &serde_json::Value,
-    rows: usize,
-    splitter: Option<&str>,
-) -> Result<Imported> {
+/// `path` is a folder, a GGUF or a `.den`.
+pub fn read(path: &Path, needs: &Needs) -> Result<Imported> {
     if path.is_dir() {
-        return tokenizer::import(path, config, rows, splitter);
+        return tokenizer::import(path, needs);
     }
-    ensure!(splitter.is_none(), "{}: names its own splitter; leave out --splitter", path.display());
-    let (container, mut metadata) = (Container::open(path)?, Metadata::default());
+    let Needs { rows, splitter, .. } = *needs;
+    ensure!(splitter.is_none(), "{}: names its own pre-tokenizer; leave out --splitter", path.display());
+    let container = Container::open(path)?;
+    let mut metadata = Metadata::default();
     let kinds = container.metadata.get::<Vec<u32>>(TYPES)?.unwrap_or_default();
     let used = kinds.iter().rposition(|&kind| kind != kind::UNUSED).map_or(0, |last| last + 1);
     ensure!(used > 0, "{}: holds no tokenizer; name another --tokenizer", path.display());

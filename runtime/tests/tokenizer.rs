@@ -8,11 +8,8 @@ use proptest::test_runner::RngSeed;
 
 /// Token 0 is the control token `<|s|>`, then come the bytes, then the words.
 fn tokenizer(model: &str, bytes: Vec<String>, byte_kind: u32, words: &[&str]) -> Tokenizer {
-    let tokens: Vec<String> = ["<|s|>".to_owned()]
-        .into_iter()
-        .chain(bytes)
-        .chain(words.iter().map(|&word| word.to_owned()))
-        .collect();
+    let words = words.iter().map(|&word| word.to_owned());
+    let tokens: Vec<String> = ["<|s|>".to_owned()].into_iter().chain(bytes).chain(words).collect();
     let kinds = (0..tokens.len()).map(|id| [kind::CONTROL, byte_kind, kind::NORMAL][id.div_ceil(256)]);
     let mut metadata = Metadata::default();
     metadata.set(keys::MODEL, model);
@@ -26,19 +23,10 @@ fn tokenizer(model: &str, bytes: Vec<String>, byte_kind: u32, words: &[&str]) ->
 
 fn byte_level() -> Tokenizer {
     let mut spare = '\u{100}'..;
-    let spell = |byte: u8| {
-        if byte.is_ascii_graphic() || (byte > 0xA0 && byte != 0xAD) {
-            byte.into()
-        } else {
-            spare.next().unwrap()
-        }
-    };
-    tokenizer(
-        keys::BYTE_LEVEL,
-        (0..=255).map(spell).map(String::from).collect(),
-        kind::NORMAL,
-        &["ab", "Ġab"],
-    )
+    let is_printable = |byte: u8| byte.is_ascii_graphic() || (byte > 0xA0 && byte != 0xAD);
+    let spell = |byte: u8| if is_printable(byte) { byte.into() } else { spare.next().unwrap() };
+    let bytes = (0..=255).map(spell).map(String::from).collect();
+    tokenizer(keys::BYTE_LEVEL, bytes, kind::NORMAL, &["ab", "Ġab"])
 }
 
 fn sentencepiece() -> Tokenizer {

@@ -28,7 +28,19 @@ def denforge_logits(folder: Path, window: Any) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         tokens, out = Path(scratch, "tokens.i32"), Path(scratch, "logits.f32")
         window.int().numpy().tofile(tokens)
-        denforge("logits", folder, "--tokens", tokens, "--ctx", WINDOW, "--activations", "f32", "-o", out)
+        denforge(
+            "logits",
+            folder,
+            "--tokens",
+            tokens,
+            "--ctx",
+            WINDOW,
+            "--activations",
+            "f32",
+            "-o",
+            out,
+            "--force",
+        )
         return torch.from_numpy(np.fromfile(out, np.float32)).view(WINDOW, -1)
 
 

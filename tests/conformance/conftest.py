@@ -1,6 +1,6 @@
 import json
+import os
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -8,17 +8,16 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, GemmaTokenizer
 
-from judges import LLAMA_SOURCE, ROOT, denforge, download, llama
+from judges import ROOT, denforge, download, llama
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_tiny import LLAMA, make_tiny
-
-# gguf-py comes from the same llama.cpp as the programs.
-sys.path.insert(0, str(LLAMA_SOURCE / "gguf-py"))
 
 TRAINING_TEXT = ROOT / "quantize/texts/calibration.txt"
 EVALUATION_TEXT = ROOT / "runtime/texts/evaluation.txt"
 VOCABULARY = 2048
 TOLERANCE = 2e-3
+# llama.cpp's kernels for AMX crash on some tiny models. The benchmarks leave them on.
+os.environ["LLAMA_ARG_REPACK"] = "0"
 
 
 def train_byte_level(folder, splitter, settings=None, **model_options):
@@ -63,6 +62,7 @@ class Logits:
             return torch.cat([model(window[None]).logits[0] for window in windows]).numpy()
 
     def denforge(self, source, *flags):
+        self.out.unlink(missing_ok=True)
         denforge("logits", source, "--tokens", self.tokens, "--ctx", self.window, "-o", self.out, *flags)
         return self.read()
 

@@ -14,14 +14,26 @@ LLAMA_SOURCE = ORACLES / "llama.cpp"
 DENFORGE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/denforge"
 # The judges run on the CPU, so denforge must too, whatever cards the machine has.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# What each of the SmolLM2 releases has.
+CHECKPOINT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "README.md",
+    "model.safetensors",
+]
+# gguf-py comes from the same llama.cpp as the programs.
+sys.path.insert(0, str(LLAMA_SOURCE / "gguf-py"))
 
 
-def run(*command: object) -> subprocess.CompletedProcess[str]:
+def run(*command: object, codes: tuple[int, ...] = (0,)) -> subprocess.CompletedProcess[str]:
     words = [str(word) for word in command]
     done = subprocess.run(
         words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
     )
-    if done.returncode != 0:
+    if done.returncode not in codes:
         shown = " ".join(words)[:500]
         raise RuntimeError(f"{shown} exited with {done.returncode}\n{done.stdout}{done.stderr[-3000:]}")
     return done
@@ -29,6 +41,12 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
 
 def denforge(*arguments: object) -> Any:
     return json.loads(run(DENFORGE, *arguments, "--json").stdout)
+
+
+def verdict(file: Path, reference: Path, *flags: object) -> Any:
+    """What `verify` reports, whether the file passes or fails."""
+    done = run(DENFORGE, "verify", file, "--reference", reference, *flags, "--json", codes=(0, 1))
+    return json.loads(done.stdout)
 
 
 def llama(program: str, *arguments: object) -> str:
@@ -67,9 +85,11 @@ def llama_kld(model: Path, logits: Path, *flags: object) -> float:
 
 
 def download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    """Fetches files by name, since not every mirror of the hub can list a repository's tree."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
+    paths = [Path(hf_hub_download(model, name)) for name in CHECKPOINT_FILES]
+    return paths[0].parent
 
 
 def checkpoint_folder(model: str) -> Path:

@@ -22,6 +22,8 @@ static void require(bool ok, const char * what) {
 static llama_context * open(const char * path, size_t tokens, bool drafts) {
     llama_model_params loading = llama_model_default_params();
     loading.n_gpu_layers = 0;
+    // Its kernels for AMX crash on some tiny models.
+    loading.use_extra_bufts = false;
     loading.load_mtp = drafts;
     llama_model * model = llama_model_load_from_file(path, loading);
     require(model != nullptr, "load a model");

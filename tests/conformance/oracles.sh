@@ -12,13 +12,13 @@ cd "$1"
 if [ ! -x py/bin/python ]; then
     if command -v micromamba >/dev/null; then
         # conda-forge has a PyTorch without CUDA, which saves gigabytes.
-        micromamba create -y -q -p "$PWD/py" -c conda-forge python=3.12 'pytorch=*=cpu_mkl*' pip
+        micromamba create -y -q -p "$PWD/py" -c conda-forge python=3.12 'pytorch=2.13.0=cpu_mkl*' numpy=2.5.4 pip
     else
         python3 -m venv py
     fi
 fi
 export PATH="$PWD/py/bin:$PATH"
-pip install -q --root-user-action=ignore -r "$here/requirements.txt"
+pip install -q --root-user-action=ignore -r "$here/requirements.txt" -c "$here/constraints.txt"
 
 if [ ! -e llama.cpp ]; then
     pip download -q --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38

@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file
@@ -172,3 +174,12 @@ def test_a_file_shaped_like_those_of_ds4(tiny_dsv4, logits, tmp_path):
         for path in (ds4, tmp_path / "back.gguf")
     )
     assert before == after
+
+
+def test_a_vision_tower_is_left_out(tiny_dsv4, logits, tmp_path):
+    checkpoint, twin = tiny_dsv4("plain")
+    tower = {name: torch.ones(4, 4) for name in ["vision.blocks.0.attn.wqkv.weight", "aligner.w1.weight"]}
+    save_file(load_file(checkpoint / "model.safetensors") | tower, checkpoint / "model.safetensors")
+    plan = denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf", "--dry-run")
+    assert tower.keys() <= {entry["name"] for entry in plan["dropped"]}
+    assert_close(logits.transformers(twin), {"text model": logits.denforge(checkpoint)})

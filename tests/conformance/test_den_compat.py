@@ -105,11 +105,10 @@ def test_the_reader_recovers_every_tensor(checkpoint: Path, short: Logits, tmp_p
     for name, values in expected.items():
         # The three factors are multiplied in another order.
         np.testing.assert_allclose(read.tensors[name], values, rtol=2e-7, err_msg=name)
-    assert {
-        kind
-        for name, kind in read.types.items()
-        if "ffn_" in name and "inp" not in name and "down_shexp" not in name
-    } == {"NVFP4"}
+    # Den's prefill would lose the tensor scale of the others.
+    for name, kind in read.types.items():
+        if "ffn_" in name and "inp" not in name:
+            assert kind == ("BF16" if "_shexp" in name or "ffn_down." in name else "NVFP4"), name
     assert read.types["blk.0.ssm_out.weight"] == read.types["token_embd.weight"] == "BF16"
     assert_close(short.llama(as_gguf(den)), {"ours": short.denforge(den)})
 

@@ -58,7 +58,7 @@ def chained(model: Path, head: Path, logits: Logits, depth: int) -> Floats:
 
 
 def ours(source: Path, logits: Logits) -> Floats:
-    denforge("logits", source, "--tokens", logits.tokens, "-o", logits.out, "--draft-head")
+    denforge("logits", source, "--tokens", logits.tokens, "-o", logits.out, "--draft-head", "--force")
     return np.fromfile(logits.out, np.float32).reshape(len(logits.ids) - 1, -1)
 
 

@@ -1,5 +1,6 @@
 """Checkpoints that other tools quantized, and ours as they load it."""
 
+import re
 import shutil
 
 import gguf
@@ -136,3 +137,12 @@ def test_what_cannot_be_carried_over_is_refused(tiny, tmp_path, suffix, value, m
     save_file(tensors, source / "model.safetensors")
     with pytest.raises(RuntimeError, match=f"(?s)exited with 2.*up_proj.*{message}"):
         denforge("convert", source, "-o", tmp_path / "ours.gguf")
+
+
+def test_the_hint_for_fp8_beside_nvfp4_gives_the_size_that_it_names(tiny, tmp_path):
+    source = quantized_copy(tiny(dtype="float32"), tmp_path / "source", "fp8_tensor", "modelopt")
+    command = ["convert", source, "-o", tmp_path / "ours.gguf", "--dry-run"]
+    plan = denforge(*command)
+    rule, megabytes = re.search(r"--tensor-type '(.*)'.* gives (\S+) MB", plan["notes"][0]).groups()
+    smaller = denforge(*command, "--tensor-type", rule)["bytes"]
+    assert smaller < plan["bytes"] and smaller / 1e6 == pytest.approx(float(megabytes), abs=0.06)

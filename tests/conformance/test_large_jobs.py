@@ -17,7 +17,9 @@ def test_llama_cpp_loads_our_shards_and_we_load_its_own(tiny, logits, tmp_path):
     expected = logits.llama(whole)
     # At the smaller size, the keys and every tensor have a file to themselves.
     for size in [whole.stat().st_size // 3, 1]:
-        ours = denforge("quantize", checkpoint, "-o", tmp_path / "ours.gguf", "--split-size", size, *FAST)
+        ours = denforge(
+            "quantize", checkpoint, "-o", tmp_path / "ours.gguf", "--split-size", size, "--force", *FAST
+        )
         assert ours["shards"] > 2
         np.testing.assert_array_equal(logits.llama(ours["file"]), expected)
     llama("llama-gguf-split", "--merge", ours["file"], tmp_path / "merged.gguf")

@@ -20,17 +20,16 @@ SHAPES = {
 }
 # The first change is the reason that must be given.
 NOT_FOR_GGUF = {
-    "mistral_window": (MISTRAL, {"sliding_window": 24}),
-    "qwen2_later_windows": (QWEN2, {"sliding_window": 130, "use_sliding_window": True}),
     "qwen2_head_size": (QWEN2, {"head_dim": 48}),
-    "qwen3_listed_windows": (
-        QWEN3,
-        {"sliding_window": 24, "use_sliding_window": True, "layer_types": [SLIDING, FULL, SLIDING]},
-    ),
     "qwen3_biases": (QWEN3, {"attention_bias": True}),
     "qwen3_own_ramp": (QWEN3, {"rope scaling": None, "rope_scaling": YARN | {"beta_fast": 8}}),
-    "qwen3moe_window": (QWEN3MOE, {"sliding_window": 24, "use_sliding_window": True}),
     "qwen3moe_unnormalised": (QWEN3MOE, {"norm_topk_prob": None}),
+}
+WINDOWS = {
+    "mistral": MISTRAL | {"sliding_window": 24},
+    "qwen2_later_layers": QWEN2 | {"sliding_window": 130, "use_sliding_window": True},
+    "qwen3_listed": QWEN3 | {"use_sliding_window": True, "layer_types": [SLIDING, FULL, SLIDING]},
+    "qwen3moe": QWEN3MOE | {"use_sliding_window": True},
 }
 
 
@@ -45,13 +44,31 @@ def test_what_llama_cpp_would_get_wrong_is_refused_for_gguf(tiny, logits, tmp_pa
     check_refused_for_gguf_only(tiny(base=base, **changes), logits, tmp_path, next(iter(changes)))
 
 
+@pytest.mark.parametrize("case", WINDOWS)
+def test_a_gguf_claims_only_the_context_in_which_llama_cpp_is_exact(tiny, logits, tmp_path, case):
+    checkpoint, window = tiny(base=WINDOWS[case]), WINDOWS[case]["sliding_window"]
+    report = denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf", "--type", "f32", "--windows", 2)
+    assert f"a context of {window} tokens" in str(report["warnings"])
+    assert context_of(tmp_path / "ours.gguf") == window
+    denforge("convert", checkpoint, "-o", tmp_path / "ours.den")
+    expected = logits.transformers(checkpoint)
+    assert_close(expected, {"den": logits.denforge(tmp_path / "ours.den")})
+    assert_close(expected[:window], {"llama.cpp": logits.llama(tmp_path / "ours.gguf")[:window]})
+
+
+def context_of(file):
+    keys = denforge("inspect", file)["metadata"]
+    return keys[f"{keys['general.architecture']}.context_length"]
+
+
 def test_mistrals_window_is_4096_when_absent_and_none_when_null(tiny, tmp_path):
-    checkpoint = tiny(base=MISTRAL, sliding_window=None)
-    with pytest.raises(RuntimeError, match="sliding_window is 4096"):
-        denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf")
+    checkpoint, file = tiny(base=MISTRAL, sliding_window=None), tmp_path / "ours.gguf"
+    denforge("convert", checkpoint, "-o", file)
+    assert context_of(file) == 4096
     config = checkpoint / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": None}))
-    assert denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf")["passed"]
+    denforge("convert", checkpoint, "-o", file, "--force")
+    assert context_of(file) == MISTRAL["max_position_embeddings"]
 
 
 @pytest.mark.parametrize("shape", ["mistral", "qwen2", "qwen3", "qwen3moe"])

@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from transformers import AutoTokenizer
 
 from conftest import EVALUATION_TEXT, train_byte_level
-from judges import LLAMA_SOURCE, denforge, llama
+from judges import LLAMA_SOURCE, ROOT, denforge, llama
 
 TEXTS = [
     EVALUATION_TEXT.read_text(),
@@ -174,7 +174,7 @@ def test_every_cut_under_every_name(tiny, folder, name):
 @pytest.mark.parametrize("patterns", [TINY_AYA, DEEPSEEK])
 def test_a_splitter_that_drops_text_is_refused(tiny, folder, patterns):
     train_byte_level(folder, split_by(*patterns, behavior="removed"))
-    with pytest.raises(RuntimeError, match="splitter is not one that llama.cpp knows"):
+    with pytest.raises(RuntimeError, match="pre-tokenizer is not one that llama.cpp knows"):
         denforge("convert", tiny(folder), "-o", folder / "ours.gguf")
 
 
@@ -287,3 +287,33 @@ def test_a_released_chat_template(tiny, gemma4_tokenizer, name):
         denforge("run", checkpoint, "-n", 0, "--chat", "-p", " Hi there ")["prompt_ids"]
         == expected["input_ids"]
     )
+
+
+def test_every_pre_tokenizer_that_we_name_cuts_as_llama_cpp_does(tiny, folder):
+    """Every pair of bytes in the text is a token, so that most other cuts give other ids."""
+    text = (
+        TEXTS[1]
+        + "I'LL say it's naïve, 世界 のカー 3.14159 1234567 camelCase HTTPServer a/b!!\n\n(x) $5 한글"
+    )
+    source = Tokenizer(models.BPE())
+    source.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    source.train_from_iterator([text[start : start + 3] for start in range(len(text))], trainer)
+    source.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    source.save(str(folder / "tokenizer.json"))
+    file, prompt = folder / "ours.gguf", folder / "prompt.txt"
+    denforge("convert", tiny(folder, hidden_size=8, num_hidden_layers=1), "-o", file)
+    table = (ROOT / "runtime/src/tokenizer/splitters.rs").read_text()
+    names = " ".join(re.findall(r'new\(\s*"([^"]*)"', table)).replace("\\", "").split()
+    assert len(names) > 80
+    differing = []
+    for name in names:
+        # llama.cpp only approximates their rule for digits.
+        probe = re.sub(r"\d", "", text) if name in ("tiny_aya", "cohere2moe") else text
+        prompt.write_bytes(probe.encode())
+        renamed = folder / "renamed.gguf"
+        denforge("edit", file, "--set", f"tokenizer.ggml.pre={name}", "-o", renamed, "--force")
+        theirs = llama("llama-tokenize", "-m", renamed, "--ids", "--no-escape", "--binary-file", prompt)
+        if denforge("run", renamed, "-n", 0, "-p", probe)["prompt_ids"] != json.loads(theirs):
+            differing.append(name)
+    assert differing == []

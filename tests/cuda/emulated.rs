@@ -51,8 +51,12 @@ fn a_step_is_captured_once_and_only_its_logits_leave_the_card() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         scratch.write("ids", [7, 0, 0, 0].repeat(8));
-        let output =
-            emulator.run(&scratch, "TRACE=1", "logits tiny --tokens ids -o out.f32 --token-by-token", 0);
+        let output = emulator.run(
+            &scratch,
+            "TRACE=1",
+            "logits tiny --tokens ids -o out.f32 --force --token-by-token",
+            0,
+        );
         let events = ["embed", "capturing", "replaying", "downloading"].map(|event| count(&output, event));
         // DeepSeek V4 also looks up one layer's experts by token, and Gemma 4 each layer's input.
         let tables = if ["deepseek4", "gemma4"].contains(&architecture) { 2 } else { 1 };
@@ -81,7 +85,7 @@ fn a_card_too_small_for_the_experts_takes_the_model_with_a_budget() {
     let Some(emulator) = Emulator::get() else { return };
     let scratch = with_many_experts();
     let logits = |out: &str| {
-        format!("logits tiny --tokens ids --ctx 24 -o {out} --token-by-token --device cuda --json")
+        format!("logits tiny --tokens ids --ctx 24 -o {out} --force --token-by-token --device cuda --json")
     };
     emulator.run(&scratch, "", &logits("resident.f32"), 0);
     let small = &format!("MEMORY={BUDGET}");
@@ -110,10 +114,10 @@ fn a_card_too_small_for_the_experts_takes_the_model_with_a_budget() {
 fn a_long_context_fits_a_small_card_until_it_is_used() {
     let Some(emulator) = Emulator::get() else { return };
     // Each layer's cache would take 134 MB.
-    let (scratch, run) =
-        (Scratch::new(), "run tiny -p a -n 140 --temp 0 --seed 1 --ctx 262144 --device cuda");
+    let scratch = Scratch::new();
+    let run = "run tiny -p a -n 140 --temp 0 --seed 1 --ctx 262144 --device cuda";
     // With no stop token, it writes all of them.
-    scratch.write("tiny/tokenizer_config.json", "{}");
+    scratch.remove_stop_tokens();
     let mapped = emulator.run(&scratch, "TRACE=1 MEMORY=3000000", run, 0);
     assert_eq!([count(&mapped, "mapping"), count(&mapped, "capturing")], [2 * 2, 2]);
     assert_eq!(emulator.run(&scratch, "GRANULE=0 MEMORY=3000000", run, 0).stdout, mapped.stdout);

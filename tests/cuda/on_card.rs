@@ -70,18 +70,14 @@ fn each_architecture_quantizes_verifies_and_runs() {
         let scratch = with_texts(architecture);
         let quantize =
             |file| format!("quantize tiny -o {file} --calib calibration --calib-tokens 256 {GATE}");
-        let (written, verify) =
-            (on_card(&scratch, &quantize(file)), format!("verify {file} --reference tiny {GATE}"));
+        let written = on_card(&scratch, &quantize(file));
+        let verify = format!("verify {file} --reference tiny {GATE}");
         assert!(written["device"].as_str().unwrap().starts_with("cuda:0") && written["method"] == "best");
         assert_eq!(on_card(&scratch, &verify)["kld"], written["kld"]);
         assert_close_kld(&written, &on_cpu(&scratch, &verify), 1e-3, architecture);
         // Calibration is chaotic, so only its quality can agree.
-        assert_close_kld(
-            &written,
-            &on_cpu(&scratch, &quantize(&file.replace("a.", "b."))),
-            0.5,
-            architecture,
-        );
+        let by_cpu = on_cpu(&scratch, &quantize(&file.replace("a.", "b.")));
+        assert_close_kld(&written, &by_cpu, 0.5, architecture);
 
         let run = format!("run {file} -p Hello,_world -n 8 --temp 0");
         let exact = format!("{run} --activations f32");
@@ -99,8 +95,8 @@ fn rounded_activations_measure_what_the_cpu_simulates() {
     for (activations, simulated) in
         [("fp4", "fp4"), ("fp4-experts", "fp4-experts"), ("int8", "int8"), ("half", "f32")]
     {
-        let (found, expected) =
-            (on_card(&scratch, &verify(activations)), on_cpu(&scratch, &verify(simulated)));
+        let found = on_card(&scratch, &verify(activations));
+        let expected = on_cpu(&scratch, &verify(simulated));
         assert_eq!(found["activations"], activations);
         // A last bit of difference can flip a rounding, and through it a choice of experts.
         assert_close_kld(&found, &expected, 0.1, activations);
@@ -110,8 +106,9 @@ fn rounded_activations_measure_what_the_cpu_simulates() {
 /// The logits of single steps that outgrow their plan, go back to a mark, and follow a prompt.
 pub fn steps<B: Backend>(backend: &B, model: &Model) -> Vec<f32> {
     let session = Session::load(backend, model).unwrap();
-    let (mut sequence, mut other, mut logits) =
-        (session.sequence(6).unwrap(), session.sequence(0).unwrap(), Vec::new());
+    let mut sequence = session.sequence(6).unwrap();
+    let mut other = session.sequence(0).unwrap();
+    let mut logits = Vec::new();
     let mut feed = |sequence: &mut _, seed, count, together| {
         for tokens in tokens(seed, count).chunks(together) {
             logits.extend_from_slice(&backend.download(&session.feed(sequence, tokens).unwrap()).unwrap());
@@ -133,7 +130,8 @@ pub fn steps<B: Backend>(backend: &B, model: &Model) -> Vec<f32> {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn replayed_steps_follow_growth_and_rewinding() {
-    let (cuda, cpu) = (Cuda::open(0).unwrap(), Cpu::new(Isa::best(), Activations::F32));
+    let cuda = Cuda::open(0).unwrap();
+    let cpu = Cpu::new(Isa::best(), Activations::F32);
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         let model = Model::open(&scratch.path("tiny")).unwrap();
@@ -151,7 +149,8 @@ fn drafting_guesses_and_keeps_what_the_cpu_does() {
     for (architecture, scratch, drafter) in models.into_iter().chain(heads) {
         // The windows have wrapped by the end.
         let run = format!("run tiny -p Hello,_world_of_guesses -n 14 --activations f32 {drafter}");
-        let (found, expected) = (on_card(&scratch, &run), on_cpu(&scratch, &run));
+        let found = on_card(&scratch, &run);
+        let expected = on_cpu(&scratch, &run);
         for field in ["/generated_ids", "/draft/drafted", "/draft/accepted"] {
             assert_eq!(
                 found.pointer(field).unwrap(),

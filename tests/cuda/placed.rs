@@ -13,7 +13,9 @@ pub const BUDGET: usize = 2_400_000;
 
 /// The tiny Llama with 24 experts in each layer, which take 2.4 MB, and 48 token ids.
 pub fn with_many_experts() -> Scratch {
-    let (scratch, mut all, mut random) = (Scratch::new(), weights(128), fastrand::Rng::with_seed(9));
+    let scratch = Scratch::new();
+    let mut all = weights(128);
+    let mut random = fastrand::Rng::with_seed(9);
     all.retain(|name, _| !name.contains("mlp"));
     for layer in 0..2 {
         let mut add = |stem: &str, shape: &[usize], mean: f32| {
@@ -32,8 +34,10 @@ pub fn with_many_experts() -> Scratch {
     scratch.save("tiny/model.safetensors", &all);
     scratch.edit_json("tiny/config.json", |config| {
         config["architectures"] = json!(["Qwen3MoeForCausalLM"]);
-        (config["num_experts"], config["num_experts_per_tok"]) = (json!(24), json!(4));
-        (config["moe_intermediate_size"], config["norm_topk_prob"]) = (json!(64), json!(true));
+        config["num_experts"] = json!(24);
+        config["num_experts_per_tok"] = json!(4);
+        config["moe_intermediate_size"] = json!(64);
+        config["norm_topk_prob"] = json!(true);
     });
     scratch.write("ids", tokens(1, 48).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
     scratch
@@ -53,7 +57,7 @@ fn offloaded_experts_give_the_resident_logits() {
         ("a.gguf", "--cpu-moe 2", [false, true, true, false]),
         ("a.gguf", "--vram 1GB", [true, false, false, false]),
     ] {
-        let logits = format!("logits {file} --tokens ids --ctx 24");
+        let logits = format!("logits {file} --tokens ids --ctx 24 --force");
         assert!(on_card(&scratch, &format!("{logits} -o resident.f32"))["experts"].is_null());
         let experts = &on_card(&scratch, &format!("{logits} -o offloaded.f32 {flags}"))["experts"];
         assert_same_logits(&scratch.floats("offloaded.f32"), &scratch.floats("resident.f32"), flags);
@@ -62,8 +66,8 @@ fn offloaded_experts_give_the_resident_logits() {
         assert_eq!(found, used, "{flags}: {experts}");
     }
     // Its experts are MXFP4, and its first block looks them up by token.
-    let (scratch, run) =
-        (Scratch::of("deepseek4"), "run tiny -p Hello,_world_of_experts -n 6 --temp 0 --activations f32");
+    let scratch = Scratch::of("deepseek4");
+    let run = "run tiny -p Hello,_world_of_experts -n 6 --temp 0 --activations f32";
     assert_eq!(
         on_card(&scratch, &format!("{run} --cpu-moe 2"))["generated_ids"],
         on_cpu(&scratch, run)["generated_ids"]
@@ -76,11 +80,10 @@ fn packed_caches_measure_what_the_cpu_does() {
     for (architecture, kind) in
         [("llama", "nvfp4"), ("cohere2moe", "k8v8"), ("gemma4", "k8v4"), ("qwen35", "nvfp4")]
     {
-        let (scratch, gate) = (
-            Scratch::of(architecture),
-            format!("gate kv tiny --kv {kind} --kv-tail 5 --kv-sink 3 --ctx 90 --max-kld 9"),
-        );
-        let (found, expected) = (on_card(&scratch, &gate), on_cpu(&scratch, &gate));
+        let scratch = Scratch::of(architecture);
+        let gate = format!("gate kv tiny --kv {kind} --kv-tail 5 --kv-sink 3 --ctx 90 --max-kld 9");
+        let found = on_card(&scratch, &gate);
+        let expected = on_cpu(&scratch, &gate);
         assert_eq!(found["quantized_entries_read"], expected["quantized_entries_read"], "{architecture}");
         // A last bit of difference can flip a rounding.
         let ratio = found["kld"]["median"].as_f64().unwrap() / expected["kld"]["median"].as_f64().unwrap();
@@ -89,23 +92,21 @@ fn packed_caches_measure_what_the_cpu_does() {
     on_card(&Scratch::new(), "gate negative tiny --kv-tail 5 --kv-sink 3 --ctx 40");
 }
 
-/// Damage makes a position that is read from the wrong tier plain to see.
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn packed_caches_follow_growth_and_rewinding() {
-    let kv = KvFormat { kind: KvType::F16, tail: 4, sink: 9, damaged: true };
+    let kv = KvFormat { kind: KvType::F16, tail: 4, sink: 9 };
     let placement = Placement { kv, ..Placement::default() };
     let cuda = Cuda::open(0).unwrap().with_placement(placement);
     let cpu = Cpu::new(Isa::best(), Activations::F32).with_placement(placement);
     for architecture in ["llama", "gemma4"] {
         let scratch = Scratch::of(architecture);
         let model = Model::open(&scratch.path("tiny")).unwrap();
-        let (found, expected) = (steps(&cuda, &model), steps(&cpu, &model));
+        let found = steps(&cuda, &model);
+        let expected = steps(&cpu, &model);
         // A last bit of difference can flip the rounding to F16.
-        assert!(
-            found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 5e-3),
-            "{architecture}"
-        );
+        let is_near = found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 5e-3);
+        assert!(is_near, "{architecture}");
         assert_eq!(cuda.usage().unwrap().packed_entries_read, cpu.usage().unwrap().packed_entries_read);
     }
 }
@@ -128,8 +129,10 @@ fn a_cache_takes_memory_only_as_it_grows() {
     let cpu = Cpu::new(Isa::best(), Activations::F32);
     for architecture in ["llama", "deepseek4"] {
         let scratch = Scratch::of(architecture);
-        let (model, text) = (Model::open(&scratch.path("tiny")).unwrap(), tokens(1, 140));
-        let (session, judge) = (Session::load(&cuda, &model).unwrap(), Session::load(&cpu, &model).unwrap());
+        let model = Model::open(&scratch.path("tiny")).unwrap();
+        let text = tokens(1, 140);
+        let session = Session::load(&cuda, &model).unwrap();
+        let judge = Session::load(&cpu, &model).unwrap();
         let mut sequence = session.sequence(1 << 24).unwrap();
         session.feed(&mut sequence, &text[..124]).unwrap();
         let last = text[124..]

@@ -38,8 +38,10 @@ static ALLOCATOR: Counting = Counting;
 fn count(model: &Model, kv: KvFormat) -> Vec<usize> {
     let cpu =
         Cpu::new(Isa::best(), Activations::Int8).with_placement(Placement { kv, ..Placement::default() });
-    let (session, mut sampler) = (Session::load(&cpu, model).unwrap(), Sampler::new(1.0, 0.9, 0));
-    let (mut sequence, mut token) = (session.sequence(600).unwrap(), 5);
+    let session = Session::load(&cpu, model).unwrap();
+    let mut sampler = Sampler::new(1.0, 0.9, 0);
+    let mut sequence = session.sequence(600).unwrap();
+    let mut token = 5;
     let step = |_| {
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         token = sampler.sample(&session.feed(&mut sequence, &[token]).unwrap()).unwrap();
@@ -52,7 +54,7 @@ fn count(model: &Model, kv: KvFormat) -> Vec<usize> {
 fn decoding_allocates_only_while_each_kernel_first_runs() {
     // With more threads, how much scratch is live at once depends on timing.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    let packed = KvFormat { kind: KvType::K8V4, tail: 70, sink: 4, damaged: false };
+    let packed = KvFormat { kind: KvType::K8V4, tail: 70, sink: 4 };
     for (architecture, kv) in
         models::ARCHITECTURES.map(|name| (name, KvFormat::default())).into_iter().chain([("llama", packed)])
     {

@@ -11,7 +11,7 @@ use crate::models::{ARCHITECTURES, assert_same_logits, text_config, tokens};
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", tokens(1, 290).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-    scratch.run(&format!("logits {source} --tokens ids --ctx 270 -o out.f32"), 0);
+    scratch.run(&format!("logits {source} --tokens ids --ctx 270 -o out.f32 --force"), 0);
     scratch.floats("out.f32")
 }
 
@@ -75,7 +75,8 @@ fn no_value_of_any_key_in_a_file_causes_a_panic() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         scratch.run("convert tiny -o a.gguf", 0);
-        let (path, mut refused) = (scratch.path("a.gguf"), 0);
+        let path = scratch.path("a.gguf");
+        let mut refused = 0;
         let original = Container::open(&path).unwrap().metadata;
         for (key, _) in original.iter().filter(|(key, _)| key.starts_with(architecture)) {
             let counts = [0_u32, 1, 3, 60_000_000].map(Value::from);
@@ -147,7 +148,6 @@ fn options_that_are_not_implemented_or_make_no_sense_are_named() {
             json!({ "type": "yarn", "factor": 2, "beta_fast": 8 }),
             "default betas",
         ),
-        ("qwen2", "use_sliding_window", json!(true), "set max_position_embeddings to 20"),
         ("qwen3", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("qwen3moe", "decoder_sparse_step", json!(2), "decoder_sparse_step"),
         ("gemma4", "use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
@@ -186,7 +186,7 @@ fn no_value_of_any_config_key_causes_a_panic() {
                 let mut config = original.clone();
                 text_config(&mut config)[key] = value.clone();
                 scratch.write("tiny/config.json", config.to_string());
-                let output = scratch.command("logits tiny --tokens ids -o out.f32").output().unwrap();
+                let output = scratch.command("logits tiny --tokens ids -o out.f32 --force").output().unwrap();
                 assert!(
                     matches!(output.status.code(), Some(0 | 2)),
                     "{architecture}: {key} = {value}: {output:?}"

@@ -42,7 +42,8 @@ fn missing_cut_and_foreign_files() {
 #[test]
 fn damaged_checkpoint_files() {
     for file in ["config.json", "tokenizer.json", "model.safetensors"] {
-        let (scratch, path) = (Scratch::new(), format!("tiny/{file}"));
+        let scratch = Scratch::new();
+        let path = format!("tiny/{file}");
         let bytes = scratch.read(&path);
         scratch.write(&path, &bytes[..bytes.len() / 2]);
         checkpoint_refused(&scratch, &[file, "download it again"]);
@@ -114,7 +115,8 @@ fn tokenizers_that_gguf_cannot_describe() {
 
 #[test]
 fn weights_that_are_missing_not_finite_or_out_of_range() {
-    let (scratch, name) = (Scratch::new(), "model.layers.1.self_attn.q_proj.weight");
+    let scratch = Scratch::new();
+    let name = "model.layers.1.self_attn.q_proj.weight";
     let set = |value| scratch.edit_weights(|weights| weights.get_mut(name).unwrap().1[300] = value);
     for value in [f32::NAN, f32::INFINITY] {
         set(value);

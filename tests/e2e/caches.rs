@@ -14,7 +14,8 @@ fn largest_gap(left: &[f32], right: &[f32]) -> f32 {
 #[test]
 fn logits_are_exact_within_the_sink_and_the_tail_and_the_same_token_by_token() {
     for architecture in ARCHITECTURES {
-        let (scratch, logits) = (Scratch::of(architecture), "logits tiny --tokens ids");
+        let scratch = Scratch::of(architecture);
+        let logits = "logits tiny --tokens ids";
         scratch.write("ids", tokens(1, 80).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
         let packed = format!("{logits} --kv nvfp4 --kv-tail 7 --kv-sink 3");
         if ["deepseek4", "mamba2"].contains(&architecture) {
@@ -32,7 +33,8 @@ fn logits_are_exact_within_the_sink_and_the_tail_and_the_same_token_by_token() {
         assert!(reads[0] > 0 && reads[0] == reads[1], "{architecture}: {reads:?}");
         let [exact, batched, single] =
             ["exact.f32", "batched.f32", "single.f32"].map(|name| scratch.floats(name));
-        let (within, first) = (..10 * VOCABULARY, 10 * VOCABULARY..11 * VOCABULARY);
+        let within = ..10 * VOCABULARY;
+        let first = 10 * VOCABULARY..11 * VOCABULARY;
         assert_same_logits(&batched[within], &exact[within], architecture);
         assert!(largest_gap(&batched[first.clone()], &exact[first]) > 4e-4, "{architecture}");
         assert_same_logits(&single, &batched, architecture);
@@ -41,7 +43,8 @@ fn logits_are_exact_within_the_sink_and_the_tail_and_the_same_token_by_token() {
 
 #[test]
 fn the_tail_comes_from_the_flag_then_the_environment() {
-    let (scratch, run) = (Scratch::new(), "run tiny -p a -n 1 --kv k8v8 --json");
+    let scratch = Scratch::new();
+    let run = "run tiny -p a -n 1 --kv k8v8 --json";
     for (flag, variable, tail) in [("", "", 1024), ("", " 77 ", 77), (" --kv-tail 0", "77", 0)] {
         let output =
             Output::of(scratch.command(&format!("{run}{flag}")).env("DEN_NVFP4_KV_TAIL", variable), 0);
@@ -57,10 +60,11 @@ fn the_tail_comes_from_the_flag_then_the_environment() {
 
 #[test]
 fn a_packed_cache_goes_back_to_a_mark_and_takes_guesses_back() {
-    let kv = KvFormat { kind: KvType::K8V4, tail: 20, sink: 4, damaged: false };
+    let kv = KvFormat { kind: KvType::K8V4, tail: 20, sink: 4 };
     let cpu =
         Cpu::new(Isa::best(), Activations::F32).with_placement(Placement { kv, ..Placement::default() });
-    let (scratch, text) = (Scratch::confident("llama"), tokens(1, 140));
+    let scratch = Scratch::confident("llama");
+    let text = tokens(1, 140);
     let session = Session::load(&cpu, &Model::open(&scratch.path("tiny")).unwrap()).unwrap();
     let mut sequence = session.sequence(0).unwrap();
     session.feed(&mut sequence, &text[..122]).unwrap();
@@ -82,7 +86,8 @@ fn a_long_plan_costs_nothing_until_it_is_used() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         let session = Session::load(&cpu, &Model::open(&scratch.path("tiny")).unwrap()).unwrap();
-        let (mut sequence, text) = (session.sequence(1 << 24).unwrap(), tokens(1, 140));
+        let mut sequence = session.sequence(1 << 24).unwrap();
+        let text = tokens(1, 140);
         let expected = session.feed(&mut session.sequence(140).unwrap(), &text).unwrap();
         assert_eq!(*session.feed(&mut sequence, &text).unwrap(), *expected, "{architecture}");
         // The system may use pages of 2 MiB.

@@ -94,7 +94,7 @@ fn convert_keeps_precision_and_gates_only_when_it_rounds() {
     assert!(scratch.json("convert tiny -o a.gguf", 0)["kld"].is_null());
     assert_eq!(tensor(&scratch.json("inspect a.gguf", 0), "blk.0.attn_q.weight")["type"], "BF16");
     let rounded = scratch.json("convert tiny -o b.gguf --type q8_0", 0);
-    assert!(kld(&rounded) > 0.0 && rounded["max_kld"] == 0.02);
+    assert!(kld(&rounded) > 0.0 && rounded["max_kld"].as_f64().is_some_and(|limit| limit < 0.02));
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn logits_agree_between_containers_and_between_batch_and_steps() {
     scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
     scratch.run("convert a.gguf -o a.den", 0);
     let logits = |source: &str| {
-        scratch.run(&format!("logits {source} --tokens ids.i32 --ctx 100 -o out.f32"), 0);
+        scratch.run(&format!("logits {source} --tokens ids.i32 --ctx 100 -o out.f32 --force"), 0);
         scratch
             .read("out.f32")
             .as_chunks()
@@ -191,7 +191,8 @@ fn text_from_a_model_cannot_drive_the_terminal() {
 
 #[test]
 fn a_texts_encoding_and_line_ends_do_not_change_the_score() {
-    let (scratch, text) = (Scratch::new(), "Thé line\nand another\n".repeat(4));
+    let scratch = Scratch::new();
+    let text = "Thé line\nand another\n".repeat(4);
     scratch.run("convert tiny -o a.gguf --type q8_0 --no-verify", 0);
     let score = |bytes: &[u8]| {
         scratch.write("text", bytes);

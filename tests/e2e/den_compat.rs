@@ -10,7 +10,7 @@ const GATE: &str = "--ctx 64 --windows 4 --max-kld 0.5";
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", [7, 0, 0, 0, 9, 1, 0, 0].repeat(9));
-    scratch.run(&format!("logits {source} --tokens ids -o out.f32"), 0);
+    scratch.run(&format!("logits {source} --tokens ids -o out.f32 --force"), 0);
     scratch.floats("out.f32")
 }
 
@@ -24,7 +24,8 @@ fn the_pair_is_planned_gated_run_and_converted_back() {
             "no slot",
             "do not fit NVFP4",
         ]);
-        let (plan, written) = (scratch.json(&format!("{line} --dry-run"), 0), scratch.json(&line, 0));
+        let plan = scratch.json(&format!("{line} --dry-run"), 0);
+        let written = scratch.json(&line, 0);
         assert_eq!(scratch.files(), ["a.den", "a.vocab.gguf", "tiny"]);
         let bytes = scratch.read("a.den").len() + scratch.read("a.vocab.gguf").len();
         assert!(plan["bytes"] == bytes && written["bytes"] == bytes && written["draft_head"].is_null());
@@ -61,7 +62,8 @@ fn damage_is_named_and_a_rejected_pair_replaces_nothing() {
     let scratch = Scratch::of("qwen35moe");
     let line = format!("quantize tiny -o a.den --den-compat --method fast {GATE}");
     scratch.run(&line, 0);
-    let (den, companion) = (scratch.read("a.den"), scratch.read("a.vocab.gguf"));
+    let den = scratch.read("a.den");
+    let companion = scratch.read("a.vocab.gguf");
     scratch.run(&format!("{} --force --type f16", line.replace("0.5", "0")), 1);
     assert_eq!(scratch.files(), ["a.den", "a.den.rejected", "a.den.vocab.gguf", "a.vocab.gguf", "tiny"]);
     assert!(scratch.read("a.den") == den && scratch.read("a.vocab.gguf") == companion);

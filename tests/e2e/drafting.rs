@@ -11,7 +11,7 @@ const TOKENS: usize = 150;
 
 /// With no stop token, every run has its full length.
 fn endless(scratch: Scratch) -> Scratch {
-    scratch.write("tiny/tokenizer_config.json", "{}");
+    scratch.remove_stop_tokens();
     scratch
         .edit_json("tiny/config.json", |config| text_config(config)["max_position_embeddings"] = json!(1024));
     scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
@@ -25,7 +25,8 @@ fn ids(run: &Value, field: &str) -> Vec<u32> {
 /// Checks that the text is the same with the drafter, and that it guessed right, wrong and more than once.
 #[track_caller]
 fn drafted(scratch: &Scratch, line: &str, drafter: &str, what: &str) -> Value {
-    let (plain, run) = (scratch.json(line, 0), scratch.json(&format!("{line} {drafter}"), 0));
+    let plain = scratch.json(line, 0);
+    let run = scratch.json(&format!("{line} {drafter}"), 0);
     assert!(plain["draft"].is_null() && plain["stop"] == "length", "{what}: {plain}");
     assert_eq!(run["generated_ids"], plain["generated_ids"], "{what}: {line} {drafter}");
     let [rounds, drafted, accepted] =
@@ -41,7 +42,7 @@ fn check_tally(scratch: &Scratch, source: &str, run: &Value, depth: usize) {
     let generated = ids(run, "generated_ids");
     let text = [ids(run, "prompt_ids"), generated.clone()].concat();
     scratch.write("ids", text[..text.len() - 1].iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
-    scratch.run(&format!("logits {source} --tokens ids --ctx 1024 -o out.f32"), 0);
+    scratch.run(&format!("logits {source} --tokens ids --ctx 1024 -o out.f32 --force"), 0);
     let logits: Vec<f32> = scratch.floats("out.f32");
     let guess = |(row, &token): (&[f32], &u32)| {
         let top = row.iter().copied().fold(f32::MIN, f32::max);
@@ -53,13 +54,19 @@ fn check_tally(scratch: &Scratch, source: &str, run: &Value, depth: usize) {
         .map(guess)
         .collect();
 
-    let (mut next, mut rounds, mut accepted) = (1, 0, 0);
+    let mut next = 1;
+    let mut rounds = 0;
+    let mut accepted = 0;
     while next < generated.len() {
-        let (mut confidence, mut kept) = (1.0, 0);
+        let mut confidence = 1.0;
+        let mut kept = 0;
         while kept < depth.min(generated.len() - next - 1) && confidence >= 0.5 && guesses[next + kept].0 {
-            (confidence, kept) = (confidence * guesses[next + kept].1, kept + 1);
+            confidence *= guesses[next + kept].1;
+            kept += 1;
         }
-        (next, rounds, accepted) = (next + kept + 1, rounds + 1, accepted + kept);
+        next += kept + 1;
+        rounds += 1;
+        accepted += kept;
     }
     assert!(run["draft"]["rounds"] == rounds && run["draft"]["accepted"] == accepted, "{source}: {run}");
 }
@@ -104,7 +111,8 @@ fn verify_measures_the_draft_head_apart_from_the_model() {
         scratch.run("convert tiny -o b.gguf --tensor-type eh_proj=q4_k --no-verify", 0);
         let verify = format!("verify b.gguf --reference tiny {QUICK}");
         let report = scratch.json(&verify, 0);
-        let (model, head) = (&report["kld"], &report["draft_head"]);
+        let model = &report["kld"];
+        let head = &report["draft_head"];
         assert!(
             model["max"].as_f64().unwrap() < 1e-8 && head["kld"]["mean"].as_f64().unwrap() > 1e-5,
             "{report}"
@@ -141,7 +149,7 @@ fn a_drafter_that_cannot_serve_is_refused() {
     let scratch = Scratch::new();
     scratch.write("ids", [7, 0, 0, 0]);
     scratch.run("run tiny -p a --draft 2", 2).says(&["tiny", "has no draft head", "--draft-model"]);
-    scratch.run("logits tiny --tokens ids -o out.f32 --draft-head", 2).says(&["has no draft head"]);
+    scratch.run("logits tiny --tokens ids -o out.f32 --force --draft-head", 2).says(&["has no draft head"]);
     scratch.run("run tiny -p a --draft 8 --draft-model tiny", 2).says(&["--draft", "0..=7"]);
     scratch.run("run tiny -p a --draft-model absent.gguf", 2).says(&["absent.gguf"]);
     scratch.run("convert tiny -o a.gguf", 0);
@@ -182,8 +190,8 @@ fn the_last_tokens_of_a_text_may_leave_the_draft_head_no_row() {
     let scratch = Scratch::with_head("deepseek4");
     scratch.write("ids", [7, 0, 0, 0].repeat(5));
     for (window, rows) in [(1, 0), (2, 2), (5, 4)] {
-        let report =
-            scratch.json(&format!("logits tiny --tokens ids -o out.f32 --draft-head --ctx {window}"), 0);
+        let report = scratch
+            .json(&format!("logits tiny --tokens ids -o out.f32 --force --draft-head --ctx {window}"), 0);
         assert!(report["tokens"] == rows && scratch.read("out.f32").len() == 4 * rows * VOCABULARY);
     }
 }

@@ -46,7 +46,8 @@ fn a_bad_change_or_a_damaged_file_changes_nothing() {
     let scratch = Scratch::new();
     scratch.run("convert tiny -o a.gguf", 0);
     scratch.write("broken.jinja", "{% if %}");
-    let (before, files) = (scratch.read("a.gguf"), scratch.files());
+    let before = scratch.read("a.gguf");
+    let files = scratch.files();
     for (change, cause) in [
         ("--chat-template broken.jinja", "syntax"),
         ("--stop-token nonesuch", "no token nonesuch"),

@@ -125,15 +125,20 @@ impl Scratch {
         self.save("tiny/model.safetensors", &weights);
     }
 
+    pub fn remove_stop_tokens(&self) {
+        self.write("tiny/tokenizer_config.json", "{}");
+        // As in llama.cpp, this name alone would end an answer.
+        let tokenizer = String::from_utf8(self.read("tiny/tokenizer.json")).unwrap();
+        self.write("tiny/tokenizer.json", tokenizer.replace("<|end|>", "<|mark|>"));
+    }
+
     /// Spreads the weights over three files with an index.
     pub fn shard(&self) {
         fs::remove_file(self.path("tiny/model.safetensors")).unwrap();
         let mut map = BTreeMap::new();
         for shard in 0..3 {
-            let (part, file) = (
-                weights(128).into_iter().skip(shard).step_by(3).collect(),
-                format!("part-{shard}.safetensors"),
-            );
+            let part = weights(128).into_iter().skip(shard).step_by(3).collect();
+            let file = format!("part-{shard}.safetensors");
             self.save(&format!("tiny/{file}"), &part);
             map.extend(part.into_keys().map(|name| (name, file.clone())));
         }
@@ -175,7 +180,8 @@ impl Scratch {
 
     /// As [`Self::command`], under the shell's `ulimit` with these arguments.
     pub fn limited(&self, limit: &str, line: &str) -> Command {
-        let (inner, mut shell) = (self.command(line), Command::new("bash"));
+        let inner = self.command(line);
+        let mut shell = Command::new("bash");
         shell
             .args(["-c", &format!("ulimit {limit} && exec \"$@\""), "-"])
             .arg(inner.get_program())

@@ -9,14 +9,16 @@ use crate::fixture::{QUICK, Scratch};
 const CONTAINERS: [&str; 2] = ["gguf", "den"];
 
 fn quantized(container: &str) -> (Scratch, String) {
-    let (scratch, file) = (Scratch::new(), format!("a.{container}"));
+    let scratch = Scratch::new();
+    let file = format!("a.{container}");
     scratch.run(&format!("quantize tiny -o {file} --method fast {QUICK}"), 0);
     (scratch, file)
 }
 
 /// Overwrites bytes of a file in place, as a failing disk would: `at` counts from where `landmark` first lies.
 fn damage(scratch: &Scratch, file: &str, landmark: &[u8], at: usize, with: &[u8]) -> String {
-    let (mut bytes, name) = (scratch.read(file), format!("damaged-{file}"));
+    let mut bytes = scratch.read(file);
+    let name = format!("damaged-{file}");
     let start = bytes.windows(landmark.len()).position(|window| window == landmark).unwrap() + at;
     bytes[start..start + with.len()].copy_from_slice(with);
     scratch.write(&name, bytes);
@@ -24,15 +26,14 @@ fn damage(scratch: &Scratch, file: &str, landmark: &[u8], at: usize, with: &[u8]
 }
 
 /// Writes a changed copy with fresh checksums, as a faulty converter would.
-fn miswrite(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) -> String {
-    let (mut container, name) = (Container::open(&scratch.path(file)).unwrap(), format!("wrong-{file}"));
+pub fn miswrite(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) -> String {
+    let mut container = Container::open(&scratch.path(file)).unwrap();
+    let name = format!("wrong-{file}");
     change(&mut container);
-    let (path, infos) =
-        (scratch.path(&name), container.tensors.iter().map(|(name, tensor)| tensor.info(name)));
-    let (out, mut writer) = (
-        File::create(&path).unwrap(),
-        Writer::new(container.kind, container.metadata.clone(), infos).unwrap(),
-    );
+    let path = scratch.path(&name);
+    let infos = container.tensors.iter().map(|(name, tensor)| tensor.info(name));
+    let out = File::create(&path).unwrap();
+    let mut writer = Writer::new(container.kind, container.metadata.clone(), infos).unwrap();
     container
         .tensors
         .iter()
@@ -41,7 +42,7 @@ fn miswrite(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) 
     name
 }
 
-fn edit_list(container: &mut Container, key: &str, edit: impl FnOnce(&mut Vec<Value>)) {
+pub fn edit_list(container: &mut Container, key: &str, edit: impl FnOnce(&mut Vec<Value>)) {
     let Some(Value::Array(kind, mut items)) = container.metadata.value(key).cloned() else {
         panic!("{key} is no list")
     };
@@ -50,7 +51,7 @@ fn edit_list(container: &mut Container, key: &str, edit: impl FnOnce(&mut Vec<Va
 }
 
 #[track_caller]
-fn rejected(scratch: &Scratch, file: &str, subject: &str) -> serde_json::Value {
+pub fn rejected(scratch: &Scratch, file: &str, subject: &str) -> serde_json::Value {
     let report = scratch.json(&format!("verify {file} --reference tiny {QUICK}"), 1);
     assert_eq!(report["passed"], false);
     assert!(
@@ -78,8 +79,10 @@ fn damaged_tiles_scales_and_norms_are_named_with_or_without_a_reference() {
     for container in CONTAINERS {
         let (scratch, file) = quantized(container);
         let tensors = Container::open(&scratch.path(&file)).unwrap().tensors;
-        let (up, norm) = ("blk.1.ffn_up.weight", "blk.0.ffn_norm.weight");
-        let (start, scale) = (|name: &str| &tensors[name].data()[..32], tensors[up].scales()[0]);
+        let up = "blk.1.ffn_up.weight";
+        let norm = "blk.0.ffn_norm.weight";
+        let start = |name: &str| &tensors[name].data()[..32];
+        let scale = tensors[up].scales()[0];
         let scale_subject = if container == "gguf" { "blk.1.ffn_up.scale" } else { up };
         // GGUF keeps the scale after the tensor, and .den in each tile.
         let scale_at = if container == "gguf" { tensors[up].data().len() } else { 152 };
@@ -184,7 +187,7 @@ fn a_missing_tensor_fails_the_structure_check() {
 }
 
 #[test]
-fn where_another_tool_folded_scales_the_kld_decides() {
+fn folded_scales_pass_only_where_they_cancel() {
     let scratch = Scratch::new();
     scratch.run("convert tiny -o a.gguf --type f32", 0);
     for (head_factor, code, message) in [(0.5, 0, "folded"), (0.7, 1, "output_norm.weight")] {

@@ -13,7 +13,8 @@ use crate::fixture::{Output, Scratch, weights};
 fn with_vocabulary(width: usize, rows: usize) -> Scratch {
     let scratch = Scratch::with_width(width);
     scratch.edit_json("tiny/config.json", |config| {
-        (config["vocab_size"], config["tie_word_embeddings"]) = (json!(rows), json!(true));
+        config["vocab_size"] = json!(rows);
+        config["tie_word_embeddings"] = json!(true);
     });
     let mut rest = weights(width);
     let embedding = rest.remove("model.embed_tokens.weight").unwrap().1;
@@ -54,7 +55,8 @@ fn a_tensor_in_runs_is_rounded_as_if_it_were_whole() {
     scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
     let [source, written] =
         ["source.gguf", "a.gguf"].map(|name| Container::open(&scratch.path(name)).unwrap());
-    let (source, written) = (&source.tensors["output.weight"], &written.tensors["blk.0.ffn_up.weight"]);
+    let source = &source.tensors["output.weight"];
+    let written = &written.tensors["blk.0.ffn_up.weight"];
     assert!(source.runs().count() > 1 && written.runs().count() > 1);
     let expected = &weights(16_384)["model.layers.0.mlp.up_proj.weight"].1;
     let peak =

@@ -72,7 +72,8 @@ fn a_saved_plan_gives_the_same_bytes_and_can_be_edited() {
 
 #[test]
 fn an_export_is_gated_and_never_replaces_a_folder() {
-    let (scratch, export) = (Scratch::new(), format!("--format compressed-tensors --method fast {QUICK}"));
+    let scratch = Scratch::new();
+    let export = format!("--format compressed-tensors --method fast {QUICK}");
     let written = scratch.json(&format!("quantize tiny -o out {export}"), 0);
     assert_eq!(written["kld"], scratch.json(&format!("verify out --reference tiny {QUICK}"), 0)["kld"]);
     scratch.run(&format!("quantize tiny -o out --force {export}"), 2).says(&["already exists"]);

@@ -166,7 +166,9 @@ impl Builder {
     }
 
     fn mamba2(&mut self) -> Value {
-        let (inner, heads, channels) = (3 * WIDTH, 16, 3 * WIDTH + 2 * 2 * 20);
+        let inner = 3 * WIDTH;
+        let heads = 16;
+        let channels = 3 * WIDTH + 2 * 2 * 20;
         self.around("backbone.embeddings.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
         self.weight("lm_head", &[VOCABULARY, WIDTH]);
         self.weight("backbone.norm_f", &[WIDTH]);
@@ -357,8 +359,8 @@ pub fn text_config(config: &mut Value) -> &mut Value {
 impl Scratch {
     /// The checkpoint is in the folder `tiny`.
     pub fn of(architecture: &str) -> Self {
-        let (scratch, mut builder) =
-            (Self::new(), Builder { random: Rng::with_seed(3), prefix: String::new(), tensors: Vec::new() });
+        let scratch = Self::new();
+        let mut builder = Builder { random: Rng::with_seed(3), prefix: String::new(), tensors: Vec::new() };
         let mut config = match architecture {
             "deepseek4" => builder.deepseek4(),
             "cohere2moe" => builder.cohere2moe(),

@@ -60,7 +60,8 @@ fn shards_in_a_subfolder_or_with_no_index_change_nothing() {
 fn cache_folders_with_links_and_paths_in_any_script_work() {
     let scratch = Scratch::new();
     scratch.run("convert tiny -o clean.gguf", 0);
-    let (repository, commit) = ("мои модели 模型/models--org--tiny", "a".repeat(40));
+    let repository = "мои модели 模型/models--org--tiny";
+    let commit = "a".repeat(40);
     rename(&scratch, "tiny", &format!("{repository}/blobs"));
     let folder = scratch.path(repository);
     let snapshot = folder.join("snapshots").join(&commit);
@@ -149,9 +150,8 @@ fn a_vocabulary_and_merges_stand_for_tokenizer_json() {
 fn a_turn_that_ends_in_no_stop_token_is_warned_of() {
     let scratch = Scratch::new();
     scratch.write("tiny/chat_template.jinja", "{% for m in messages %}{{ m.content }}<|user|>{% endfor %}");
-    scratch.run("convert tiny -o a.gguf", 0).says(&["ends a turn with <|user|> (id 1)"]);
-    scratch.write("tiny/generation_config.json", r#"{"eos_token_id": [0, 1]}"#);
-    assert!(!scratch.run("convert tiny -o b.gguf", 0).stderr.contains("warning"));
+    assert!(!scratch.run("convert tiny -o a.gguf", 0).stderr.contains("warning"));
+    scratch.run("edit a.gguf --stop-token <|end|>", 0).says(&["ends a turn with <|user|> (id 1)"]);
 }
 
 #[test]

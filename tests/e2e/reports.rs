@@ -6,11 +6,13 @@ use crate::fixture::{QUICK, Scratch};
 
 #[test]
 fn several_files_score_as_each_does_alone() {
-    let (scratch, files) = (Scratch::new(), ["nvfp4.gguf", "q5_0.den", "q8_0.gguf"]);
+    let scratch = Scratch::new();
+    let files = ["nvfp4.gguf", "q5_0.den", "q8_0.gguf"];
     let write = |file: &str| {
         scratch.json(&format!("convert tiny -o {file} --type {} {QUICK}", file.split('.').next().unwrap()), 0)
     };
-    let (alone, verify) = (files.map(write), format!("verify {} --reference tiny {QUICK}", files.join(" ")));
+    let alone = files.map(write);
+    let verify = format!("verify {} --reference tiny {QUICK}", files.join(" "));
     let together = scratch.json(&format!("{verify} --report a.html"), 0);
     (0..3).for_each(|index| assert_eq!(together["files"][index]["kld"], alone[index]["kld"]));
     assert_eq!(String::from_utf8(scratch.read("a.html")).unwrap().matches("<circle").count(), 3);

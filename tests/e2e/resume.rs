@@ -2,7 +2,9 @@
 #![cfg(unix)]
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
@@ -42,8 +44,21 @@ fn uninterrupted(scratch: &Scratch, line: &str) -> (BTreeMap<PathBuf, Vec<u8>>, 
     result
 }
 
+/// The command, started with a signal ignored or not, whatever the tests were started with.
+fn with_signal(scratch: &Scratch, line: &str, signal: i32, action: libc::sighandler_t) -> Command {
+    let mut command = scratch.command(line);
+    // SAFETY: `signal` may be called between fork and exec.
+    unsafe {
+        command.stdout(Stdio::null()).stderr(Stdio::null()).pre_exec(move || {
+            libc::signal(signal, action);
+            Ok(())
+        })
+    };
+    command
+}
+
 fn spawn(scratch: &Scratch, line: &str) -> Child {
-    scratch.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    with_signal(scratch, line, libc::SIGINT, libc::SIG_DFL).spawn().unwrap()
 }
 
 fn signal(job: &Child, name: &str) {
@@ -134,14 +149,18 @@ fn the_other_commands_survive_kills() {
 }
 
 /// Leaves the job frozen, with the embedding's stage and some of the blocks finished.
-fn freeze_midway(scratch: &Scratch) -> Child {
-    let mut job = spawn(scratch, CALIBRATED);
-    while !(1..8).any(|stage| scratch.path(&format!("{WORKSPACE}/stage-{stage}")).exists()) {
+fn frozen(scratch: &Scratch, mut command: Command) -> Child {
+    let mut job = command.spawn().unwrap();
+    while !(2..8).any(|stage| scratch.path(&format!("{WORKSPACE}/stage-{stage}")).exists()) {
         assert!(job.try_wait().unwrap().is_none(), "it ended before it could be stopped");
         sleep(Duration::from_millis(1));
     }
     signal(&job, "STOP");
     job
+}
+
+fn freeze_midway(scratch: &Scratch) -> Child {
+    frozen(scratch, with_signal(scratch, CALIBRATED, libc::SIGINT, libc::SIG_DFL))
 }
 
 fn kill_midway(scratch: &Scratch) {
@@ -180,11 +199,11 @@ fn finished_work_is_not_done_again_unless_it_is_damaged_or_out_of_date() {
     let other = format!("quantize tiny -o out/a.gguf --calib-tokens 512 {QUICK}");
     kill_midway(&scratch);
     let (said, found) = finish(&other);
-    assert!(said.contains("have changed") && found == uninterrupted(&scratch, &other).0, "{said}");
+    assert!(said.contains("in the calibration") && found == uninterrupted(&scratch, &other).0, "{said}");
     kill_midway(&scratch);
     scratch.edit_weights(|weights| weights.get_mut("model.embed_tokens.weight").unwrap().1[0] = 1.0);
     let (said, found) = finish(&quick);
-    assert!(said.contains("have changed") && found == uninterrupted(&scratch, &quick).0, "{said}");
+    assert!(said.contains("in the source's files") && found == uninterrupted(&scratch, &quick).0, "{said}");
 }
 
 /// A limit on file sizes fails a write as a full disk does, and needs no privilege.
@@ -205,4 +224,99 @@ fn a_full_disk_keeps_the_older_output_and_the_work_so_far() {
     scratch.run(&format!("verify {WORKSPACE}/output.partial"), 2);
     scratch.run(&line, 0).says(&["resuming"]);
     assert!(contents(&scratch.path("out")) == expected);
+}
+
+/// Whether a run went on from the stopped job, and did not round its first block again.
+#[track_caller]
+fn assert_resumes(scratch: &Scratch, line: &str) {
+    let mut command = scratch.command(line);
+    let mut job = command
+        .stderr(fs::File::create(scratch.path("said")).unwrap())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    while job.try_wait().unwrap().is_none() {
+        assert!(!scratch.path(&format!("{WORKSPACE}/stage-0")).exists(), "{line}: it started again");
+        sleep(Duration::from_millis(1));
+    }
+    let said = String::from_utf8(scratch.read("said")).unwrap();
+    assert!(
+        job.wait().unwrap().success() && said.contains("resuming") && !said.contains("calibration text"),
+        "{said}"
+    );
+}
+
+#[test]
+fn what_bears_on_no_tensor_may_change_between_runs() {
+    let scratch = Scratch::new();
+    for flags in ["--no-verify", "--split-size 200kB --no-verify", "--activations fp4 --ctx 64 --windows 1"] {
+        let line = format!("{CALIBRATED} {flags}");
+        let expected = uninterrupted(&scratch, &line).0;
+        kill_midway(&scratch);
+        // New permissions, a new time, and even a new file, with the same weights.
+        scratch.edit_weights(|_| ());
+        fs::set_permissions(scratch.path("tiny/model.safetensors"), Permissions::from_mode(0o600)).unwrap();
+        assert_resumes(&scratch, &line);
+        assert!(contents(&scratch.path("out")) == expected, "{line}");
+    }
+}
+
+#[test]
+fn a_stopped_job_outlasts_refusals_failures_and_edits() {
+    let scratch = Scratch::new();
+    let line = format!("{CALIBRATED} {QUICK} --force");
+    let expected = uninterrupted(&scratch, &line).0;
+    kill_midway(&scratch);
+    scratch.write("out/a-00001-of-00002.gguf", "older");
+    scratch.run(CALIBRATED, 2).says(&["a-00001-of-00002.gguf", "--force"]);
+    let mistyped = format!("quantize tiny -o out/a.gguf --calib-tokens 819 --max-kld 0 {QUICK} --force");
+    scratch.run(&mistyped, 1).says(&["differs from the job that was stopped", "--calib-tokens"]);
+    fs::remove_file(scratch.path("out/a.gguf.rejected")).unwrap();
+    scratch.run("convert tiny -o older.gguf", 0);
+    fs::rename(scratch.path("older.gguf"), scratch.path("out/a.gguf")).unwrap();
+    scratch.run("edit out/a.gguf --set general.name=Other", 0);
+    assert_resumes(&scratch, &line);
+    assert!(contents(&scratch.path("out")) == expected);
+}
+
+#[test]
+fn an_ignored_signal_stays_ignored() {
+    let scratch = Scratch::new();
+    start_afresh(&scratch);
+    let mut job = frozen(
+        &scratch,
+        with_signal(&scratch, &format!("{CALIBRATED} {QUICK}"), libc::SIGHUP, libc::SIG_IGN),
+    );
+    ["HUP", "CONT"].iter().for_each(|name| signal(&job, name));
+    assert_eq!(job.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn a_source_that_is_cut_short_or_changed_during_a_job_is_named() {
+    for (is_cut, problem) in [(true, "cut short"), (false, "has changed during the job")] {
+        let scratch = Scratch::new();
+        start_afresh(&scratch);
+        let mut command = scratch.command(&format!("{CALIBRATED} --no-verify"));
+        command.stderr(fs::File::create(scratch.path("said")).unwrap());
+        let mut job = frozen(&scratch, command);
+        let source = fs::File::options().write(true).open(scratch.path("tiny/model.safetensors")).unwrap();
+        if is_cut { source.set_len(4096) } else { source.write_all_at(&[0; 64], 100_000) }.unwrap();
+        signal(&job, "CONT");
+        assert_eq!(job.wait().unwrap().code(), Some(3));
+        let said = String::from_utf8(scratch.read("said")).unwrap();
+        assert!(said.contains("model.safetensors") && said.contains(problem), "{said}");
+        assert!(!scratch.path("out/a.gguf").exists());
+    }
+}
+
+#[test]
+fn an_output_that_appears_during_a_job_is_not_replaced() {
+    let scratch = Scratch::new();
+    start_afresh(&scratch);
+    let line = format!("{CALIBRATED} --no-verify");
+    let mut job = frozen(&scratch, with_signal(&scratch, &line, libc::SIGINT, libc::SIG_DFL));
+    scratch.write("out/a.gguf", "another's");
+    signal(&job, "CONT");
+    assert!(job.wait().unwrap().code() == Some(3) && scratch.read("out/a.gguf") == b"another's");
+    assert_resumes(&scratch, &format!("{line} --force"));
 }

@@ -21,7 +21,8 @@ fn alone(session: &Session<Cpu>, tokens: &[u32]) -> Vec<f32> {
 #[test]
 fn sequences_at_different_positions_step_together() {
     with_each_session(|session, architecture| {
-        let (prompts, steps) = ([3, 120, 530], 12);
+        let prompts = [3, 120, 530];
+        let steps = 12;
         let texts = prompts.map(|length| tokens(length as u64, length + steps));
         let mut sequences = prompts.map(|_| session.sequence(8).unwrap());
         for index in 0..3 {
@@ -40,10 +41,12 @@ fn sequences_at_different_positions_step_together() {
 #[test]
 fn a_sequence_rewinds_to_a_mark_again_and_again() {
     with_each_session(|session, architecture| {
-        let (text, mut sequence) = (tokens(1, 140), session.sequence(0).unwrap());
+        let text = tokens(1, 140);
+        let mut sequence = session.sequence(0).unwrap();
         // In the middle of a group of 4 and of one of 128.
         session.feed(&mut sequence, &text[..122]).unwrap();
-        let (mark, expected) = (session.mark(&sequence).unwrap(), alone(session, &text));
+        let mark = session.mark(&sequence).unwrap();
+        let expected = alone(session, &text);
         for detour in [1, 7, 300] {
             session.feed(&mut sequence, &tokens(2, detour)).unwrap();
             session.rewind(&mut sequence, &mark).unwrap();

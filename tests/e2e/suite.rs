@@ -33,7 +33,8 @@ fn kv_counts_what_it_reads_and_ranks_the_types() {
 
 #[test]
 fn kv_and_context_fail_over_the_limit_and_on_reading_nothing() {
-    let (scratch, recurrent) = (Scratch::new(), Scratch::of("mamba2"));
+    let scratch = Scratch::new();
+    let recurrent = Scratch::of("mamba2");
     for gate in ["kv", "context"] {
         let report = scratch.json(&format!("gate {gate} tiny {SHORT} --kv nvfp4 --max-kld 1e-7"), 1);
         assert_eq!(subjects(&report), ["mean KLD at 200 tokens"]);
@@ -53,7 +54,8 @@ fn kv_and_context_fail_over_the_limit_and_on_reading_nothing() {
 
 #[test]
 fn coherence_fails_on_other_logits_and_on_loops() {
-    let (scratch, gate) = (Scratch::new(), "gate coherence tiny --reference q8.gguf --ctx 200");
+    let scratch = Scratch::new();
+    let gate = "gate coherence tiny --reference q8.gguf --ctx 200";
     scratch.run("convert tiny -o q8.gguf --type q8_0 --no-verify", 0);
     assert!(scratch.json(gate, 0)["correlation"]["mean"].as_f64().unwrap() > 0.999);
     assert_eq!(subjects(&scratch.json(&format!("{gate} --max-perplexity-ratio 0.9"), 1)), ["perplexity"]);
@@ -83,7 +85,8 @@ fn needle_does_not_pass_where_it_can_show_nothing() {
 
 #[test]
 fn negative_fails_where_a_gate_lets_damage_through_or_fails_without_it() {
-    let (scratch, gate) = (Scratch::new(), format!("gate negative tiny {SHORT}"));
+    let scratch = Scratch::new();
+    let gate = format!("gate negative tiny {SHORT}");
     let weights = scratch.read("tiny/model.safetensors");
     let report = scratch.json(&gate, 0);
     let cases = report["rows"].as_array().unwrap().iter().filter(|case| case["failure"].is_string());
@@ -118,7 +121,9 @@ fn memory_and_speed_fail_at_their_limits() {
 
 #[test]
 fn baseline_records_each_model_and_fails_on_a_drop() {
-    let (scratch, gate, file) = (Scratch::new(), "gate baseline a.gguf --ctx 200", "denforge-baseline.json");
+    let scratch = Scratch::new();
+    let gate = "gate baseline a.gguf --ctx 200";
+    let file = "denforge-baseline.json";
     scratch.run("convert tiny -o a.gguf", 0);
     assert_eq!(scratch.json(gate, 0)["recorded"], true);
     assert_eq!(scratch.json("gate baseline tiny --ctx 200", 0)["recorded"], true);

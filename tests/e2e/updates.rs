@@ -10,7 +10,8 @@ use crate::fixture::{QUICK, Scratch};
 fn version(scratch: &Scratch, name: &str, value: f32) {
     scratch.edit_weights(|weights| {
         let values = &mut weights.get_mut("model.layers.1.mlp.up_proj.weight").unwrap().1;
-        (values[3], values[5000]) = (value, value);
+        values[3] = value;
+        values[5000] = value;
     });
     scratch.run(&format!("quantize tiny -o {name} --method fast --no-verify"), 0);
 }

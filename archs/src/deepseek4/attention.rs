@@ -1,13 +1,14 @@
 //! DeepSeek V4's attention: a window of recent keys, and compressed entries for what lies before.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Compressor, Indexer, Norm, Rope, SharedAttention, SharedCache, padded};
+use denforge_kernels::{Backend, Compressor, Indexer, Rope, SharedAttention, SharedCache, padded};
 
-use super::{DeepSeek4, SPARSE_RATIO};
-use crate::blocks::{Linear, Normalization, Stack};
-use crate::loader::Loader;
-use crate::rope::RopeConfig;
-use crate::{Few, Flow, Pass, Stage, State};
+use super::DeepSeek4;
+use super::blocks::SPARSE_RATIO;
+use super::sizes::AttentionSizes;
+use crate::layers::{Builder, LoadedLayer, Normalization, Update};
+use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
+use crate::tensors::{Origin, Role};
 
 /// A compressor's place among a state's entries. Its ring follows the window's among the recent rows.
 const MAIN: usize = 0;
@@ -20,24 +21,29 @@ struct Compression<B: Backend> {
 }
 
 impl<B: Backend> Compression<B> {
-    fn load(model: &DeepSeek4, load: &Loader<B>, stem: &str, ratio: usize, rope: Rope) -> Result<Self> {
-        let bias = load.values(&format!("{stem}_ape.weight"))?;
+    /// An entry is as wide as the heads of `rope`.
+    fn new(mut build: Builder<B>, stem: &str, ratio: usize, rope: Rope) -> Result<Self> {
+        let overlaps = ratio == SPARSE_RATIO;
+        let groups = if overlaps { 2 } else { 1 };
+        let entry = rope.head_dim;
+        let rows = groups * entry;
+        let shape = [rows, build.outline.width];
+        build.table.memories.push(Memory::Compressed { ratio, groups, width: entry });
+        let values = build.linear(&format!("{stem}_kv"), "wkv", shape, Role::Precise)?;
+        let gates = build.linear(&format!("{stem}_gate"), "wgate", shape, Role::Precise)?;
+        let biases = build.values(&format!("{stem}_ape.weight"), "ape", &[ratio, rows], Origin::Copied)?;
+        let position_bias = build.upload(&biases, rows)?;
+        let norm = build.norm_of_runs(&format!("{stem}_norm"), "norm", 1, entry)?.weight;
+        let epsilon = build.outline.epsilon;
         Ok(Self {
-            values: load.linear(&format!("{stem}_kv"))?,
-            gates: load.linear(&format!("{stem}_gate"))?,
-            compressor: Compressor {
-                ratio,
-                overlaps: ratio == SPARSE_RATIO,
-                position_bias: load.backend.upload(&bias, bias.len() / ratio)?,
-                norm: load.vector(&format!("{stem}_norm.weight"))?,
-                epsilon: model.epsilon,
-                rope,
-            },
+            values,
+            gates,
+            compressor: Compressor { ratio, overlaps, position_bias, norm, epsilon, rope },
         })
     }
 
     fn absorb(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>], place: usize) -> Flow<()> {
-        let (backend, batch) = (pass.backend, pass.batch);
+        let Pass { backend, batch, .. } = *pass;
         for (run, state) in batch.runs().zip(states.iter_mut()) {
             backend.grow(&mut state.entries[place], (run.positions.end / self.compressor.ratio).max(1))?;
         }
@@ -59,6 +65,28 @@ struct Selector<B: Backend> {
 }
 
 impl<B: Backend> Selector<B> {
+    fn new(mut build: Builder<B>, sizes: AttentionSizes, rope: &Rope, reads_latent: Role) -> Result<Self> {
+        let AttentionSizes { index_heads: heads, index_head_dim: head_dim, query_rank, .. } = sizes;
+        let width = build.outline.width;
+        let rope = Rope { head_dim, ..rope.clone() };
+        Ok(Self {
+            compression: Compression::new(
+                build.within("compressor"),
+                "indexer_compressor",
+                SPARSE_RATIO,
+                rope,
+            )?,
+            queries: build.linear(
+                "indexer.attn_q_b",
+                "wq_b",
+                [heads * head_dim, query_rank],
+                reads_latent,
+            )?,
+            head_weights: build.linear("indexer.proj", "weights_proj", [heads, width], Role::Precise)?,
+            indexer: Indexer { ratio: SPARSE_RATIO, top_k: sizes.index_top_k },
+        })
+    }
+
     /// The paper scales the scores by a constant, which cannot change their order.
     fn select(
         &self,
@@ -68,8 +96,8 @@ impl<B: Backend> Selector<B> {
         states: &mut [&mut State<B>],
     ) -> Flow<B::Buf> {
         self.compression.absorb(pass, x, states, INDEX)?;
-        let ([mut queries], [weights]) =
-            (pass.project(latent, [&self.queries])?, pass.project(x, [&self.head_weights])?);
+        let [mut queries] = pass.project(latent, [&self.queries])?;
+        let [weights] = pass.project(x, [&self.head_weights])?;
         pass.backend.rope(&mut queries, &self.compression.compressor.rope, pass.batch)?;
         let entries: Few<_> = states.iter().map(|state| &state.entries[INDEX]).collect();
         Ok(pass.backend.select_entries([&queries, &weights], self.indexer, pass.batch, &entries)?)
@@ -82,102 +110,91 @@ pub struct Attention<B: Backend> {
     query_up: Linear<B>,
     key: Linear<B>,
     key_norm: Normalization<B>,
-    rope: Rope,
-    /// Values are the rotated keys, so the output is rotated back.
-    reverse_rope: Rope,
+    attention: SharedAttention<B::Buf>,
     compression: Option<Compression<B>>,
     selector: Option<Selector<B>>,
-    attention: SharedAttention<B::Buf>,
     output_down: Stack<B>,
     output_up: Linear<B>,
+    /// Values are the rotated keys, so the output is rotated back.
+    reverse_rope: Rope,
+    rope: Rope,
 }
 
 impl<B: Backend> Attention<B> {
-    pub fn load(model: &DeepSeek4, load: &Loader<B>, ratio: usize) -> Result<Self> {
-        let (base, yarn) =
-            if ratio == 0 { (model.rope_base, None) } else { (model.compressed_rope_base, model.yarn) };
-        let yarn = yarn.map(|yarn| (yarn.factor, yarn.original_context, yarn.ramp));
-        let rope = RopeConfig::trailing(model.head_dim, model.rope_dim, base, yarn);
-        let selector = || -> Result<_> {
-            let rope = Rope { head_dim: model.index_head_dim, ..rope.clone() };
-            Ok(Selector {
-                compression: Compression::load(model, load, "indexer_compressor", ratio, rope)?,
-                queries: load.linear("indexer.attn_q_b")?,
-                head_weights: load.linear("indexer.proj")?,
-                indexer: Indexer { ratio, top_k: model.index_top_k },
-            })
-        };
-        Ok(Self {
-            query_down: load.linear("attn_q_a")?,
-            query_norm: load.rms_norm("attn_q_a_norm", model.epsilon)?,
-            query_up: load.linear("attn_q_b")?,
-            key: load.linear("attn_kv")?,
-            key_norm: load.rms_norm("attn_kv_a_norm", model.epsilon)?,
+    pub fn new(mut build: Builder<B>, model: &DeepSeek4, ratio: usize) -> Result<Self> {
+        let sizes = model.attention;
+        let AttentionSizes { heads, head_dim, query_rank, window, output_groups: groups, .. } = sizes;
+        let width = build.outline.width;
+        let ranks = groups * sizes.output_rank;
+        let rope = model.rotations.of_layer(ratio > 0, head_dim, sizes.rope_dim);
+        let first = build.table.specs.len();
+        let reads = build.table.stage_input();
+        let reads_latent = build.table.new_input();
+        let reads_heads = build.table.new_group();
+        let writes = build.table.new_input();
+        build.table.memories.push(Memory::Recent { rows: window, columns: padded(head_dim) });
+        let attention = Self {
+            query_down: build.linear("attn_q_a", "wq_a", [query_rank, width], reads)?,
+            query_norm: build.norm_of_runs("attn_q_a_norm", "q_norm", 1, query_rank)?,
+            query_up: build.linear("attn_q_b", "wq_b", [heads * head_dim, query_rank], reads_latent)?,
+            key: build.linear("attn_kv", "wkv", [head_dim, width], reads)?,
+            key_norm: build.norm_of_runs("attn_kv_a_norm", "kv_norm", 1, head_dim)?,
+            attention: SharedAttention {
+                window,
+                ratio,
+                scale: 1.0 / (head_dim as f32).sqrt(),
+                sinks: build.vector("attn_sinks.weight", "attn_sink", &[heads], Origin::Copied)?,
+            },
             compression: (ratio > 0)
-                .then(|| Compression::load(model, load, "attn_compressor", ratio, rope.clone()))
+                .then(|| Compression::new(build.within("compressor"), "attn_compressor", ratio, rope.clone()))
                 .transpose()?,
-            selector: (ratio == SPARSE_RATIO).then(selector).transpose()?,
+            selector: (ratio == SPARSE_RATIO)
+                .then(|| Selector::new(build.within("indexer"), sizes, &rope, reads_latent))
+                .transpose()?,
+            output_down: build.grouped(
+                "attn_output_a",
+                "wo_a",
+                [ranks, heads * head_dim / groups],
+                groups,
+                reads_heads,
+            )?,
+            output_up: build.linear("attn_output_b", "wo_b", [width, ranks], writes)?,
             reverse_rope: rope.reversed(),
             rope,
-            attention: SharedAttention {
-                window: model.window,
-                ratio,
-                scale: 1.0 / (model.head_dim as f32).sqrt(),
-                sinks: load.vector("attn_sinks.weight")?,
-            },
-            output_down: load.grouped("attn_output_a", model.output_groups)?,
-            output_up: load.linear("attn_output_b")?,
-        })
+        };
+        // llama.cpp fails to load a file in which any of these has a tensor scale.
+        build.table.specs[first..].iter_mut().for_each(|spec| spec.takes_scale = false);
+        Ok(attention)
     }
 }
 
-impl<B: Backend> Stage<B> for Attention<B> {
-    fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
-        let mut state = State::default();
-        state.recent.push(backend.zeros(self.attention.window, padded(self.rope.head_dim))?);
-        for Compression { compressor, .. } in
-            self.compression.iter().chain(self.selector.iter().map(|selector| &selector.compression))
-        {
-            let (rows, columns) = compressor.ring_shape();
-            state.recent.push(backend.zeros(rows, columns)?);
-            state.entries.push(
-                backend.reserved((planned / compressor.ratio).max(1), padded(compressor.rope.head_dim))?,
-            );
-        }
-        Ok(state)
-    }
-
-    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let (backend, batch) = (pass.backend, pass.batch);
-        let [latent, key] = pass.project(&x, [&self.query_down, &self.key])?;
-        let (latent, mut key) =
-            (self.query_norm.apply(backend, &latent)?, self.key_norm.apply(backend, &key)?);
-        let head_norm: Norm = self.key_norm.norm;
-        let mut queries = pass
-            .project(&latent, [&self.query_up])
-            .and_then(|[queries]| Ok(backend.norm(&queries, None, head_norm)?))?;
+impl<B: Backend> LoadedLayer<B> for Attention<B> {
+    fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
+        let Pass { backend, batch, .. } = *pass;
+        let [latent, key] = pass.project(x, [&self.query_down, &self.key])?;
+        let latent = self.query_norm.apply(backend, &latent)?;
+        let mut key = self.key_norm.apply(backend, &key)?;
+        let [mut queries] = pass.project(&latent, [&self.query_up])?;
+        queries = backend.norm(&queries, None, self.key_norm.norm)?;
         backend.rope(&mut queries, &self.rope, batch)?;
         backend.rope(&mut key, &self.rope, batch)?;
 
         if let Some(compression) = &self.compression {
-            compression.absorb(pass, &x, states, MAIN)?;
+            compression.absorb(pass, x, states, MAIN)?;
         }
         let selected =
-            self.selector.as_ref().map(|selector| selector.select(pass, &x, &latent, states)).transpose()?;
+            self.selector.as_ref().map(|selector| selector.select(pass, x, &latent, states)).transpose()?;
         let mut caches: Few<_> = states
             .iter_mut()
             .map(|state| SharedCache { recent: &mut state.recent[0], entries: state.entries.get(MAIN) })
             .collect();
-        let mut mixed = backend.shared_attention(
-            [&queries, &key],
-            &self.attention,
-            selected.as_ref(),
-            batch,
-            &mut caches,
-        )?;
+        let inputs = [&queries, &key];
+        let mut mixed =
+            backend.shared_attention(inputs, &self.attention, selected.as_ref(), batch, &mut caches)?;
         backend.rope(&mut mixed, &self.reverse_rope, batch)?;
-
-        let ranks = pass.project_grouped(&mixed, &self.output_down)?;
-        pass.project(&ranks, [&self.output_up]).map(|[y]| y)
+        Ok(Update::Projection {
+            input: pass.project_grouped(&mixed, &self.output_down)?,
+            output: &self.output_up,
+        })
     }
 }

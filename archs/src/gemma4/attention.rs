@@ -1,59 +1,69 @@
 //! Gemma 4's attention. Queries, keys and values are all normalised, and scores are not scaled.
 
+use std::ops::Range;
+
 use denforge_formats::Result;
 use denforge_kernels::{Backend, HeadShape, Rope};
 
-use super::{Gemma4, Kind, stream};
-use crate::blocks::{Linear, Normalization, attend, cache};
-use crate::loader::Loader;
-use crate::{Flow, Pass, Stage, State};
+use super::{Gemma4, stream};
+use crate::layers::{Builder, Normalization, caches_of};
+use crate::pass::{Flow, Linear, Memory, Pass, Stage, State};
 
 pub struct Attention<B: Backend> {
-    width: usize,
-    heads: HeadShape,
-    window: Option<usize>,
-    rope: Rope,
     norm: Normalization<B>,
     q: Linear<B>,
     q_norm: Normalization<B>,
     keys: Keys<B>,
-    /// Whether later layers take this one's keys and values.
-    lends: bool,
     output: Linear<B>,
     output_norm: Normalization<B>,
+    rope: Rope,
+    /// Whether later layers take this one's keys and values.
+    lends: bool,
 }
 
 enum Keys<B: Backend> {
     /// With no `v`, `k` gives the values too.
     Own { k: Linear<B>, k_norm: Normalization<B>, v: Option<Linear<B>> },
-    /// They start at this column of the stream. The layer still caches them itself.
-    Borrowed { first: usize },
+    /// Columns of the stream. The layer still caches them itself.
+    Borrowed { k: Range<usize>, v: Range<usize> },
+}
+
+impl<B: Backend> Keys<B> {
+    fn new(mut build: Builder<B>, model: &Gemma4, layer: usize) -> Result<Self> {
+        let kind = model.kind(layer);
+        let rows = kind.key_width();
+        if let Some(lender) = model.lender(layer).filter(|_| layer >= model.first_sharer) {
+            let first = stream::width_before(model, lender);
+            return Ok(Self::Borrowed { k: first..first + rows, v: first + rows..first + 2 * rows });
+        }
+        let shape = [rows, model.width];
+        let reads = build.table.stage_input();
+        Ok(Self::Own {
+            k: build.linear("attn_k", "k_proj", shape, reads)?,
+            k_norm: build.norm_of_runs("attn_k_norm", "k_norm", kind.heads.kv_heads, kind.heads.head_dim)?,
+            v: (!kind.keys_are_values).then(|| build.linear("attn_v", "v_proj", shape, reads)).transpose()?,
+        })
+    }
 }
 
 impl<B: Backend> Attention<B> {
-    pub fn load(model: &Gemma4, load: &Loader<B>, layer: usize) -> Result<Self> {
-        let (&Kind { heads, ref rope, window, keys_are_values }, epsilon) =
-            (model.kind(layer), model.epsilon);
-        let keys = match model.lender(layer).filter(|_| layer >= model.first_sharer) {
-            Some(lender) => Keys::Borrowed { first: stream::width_before(model, lender) },
-            None => Keys::Own {
-                k: load.linear("attn_k")?,
-                k_norm: load.repeated_norm("attn_k_norm", heads.kv_heads, epsilon)?,
-                v: (!keys_are_values).then(|| load.linear("attn_v")).transpose()?,
-            },
-        };
+    pub fn new(build: &mut Builder<B>, model: &Gemma4, layer: usize) -> Result<Self> {
+        let kind = model.kind(layer);
+        let HeadShape { heads, head_dim, .. } = kind.heads;
+        let width = model.width;
+        let reads = build.table.stage_input();
+        let writes = build.table.new_input();
+        let window = model.slides[layer].then_some(model.window);
+        build.table.memories.push(Memory::Cache { heads: kind.heads, window });
         Ok(Self {
-            width: model.width,
-            heads,
-            window,
-            rope: rope.load(load.source)?,
-            norm: load.rms_norm("attn_norm", epsilon)?,
-            q: load.linear("attn_q")?,
-            q_norm: load.repeated_norm("attn_q_norm", heads.heads, epsilon)?,
-            keys,
+            norm: build.norm("attn_norm", "input_layernorm")?,
+            q: build.linear("attn_q", "self_attn.q_proj", [heads * head_dim, width], reads)?,
+            q_norm: build.norm_of_runs("attn_q_norm", "self_attn.q_norm", heads, head_dim)?,
+            keys: Keys::new(build.within("self_attn"), model, layer)?,
+            output: build.linear("attn_output", "self_attn.o_proj", [width, heads * head_dim], writes)?,
+            output_norm: build.norm("post_attention_norm", "post_attention_layernorm")?,
+            rope: build.rope(&kind.rope)?,
             lends: stream::lends(model, layer),
-            output: load.linear("attn_output")?,
-            output_norm: load.rms_norm("post_attention_norm", epsilon)?,
         })
     }
 
@@ -61,12 +71,11 @@ impl<B: Backend> Attention<B> {
     fn project(&self, pass: &mut Pass<B>, stream: &B::Buf, x: &B::Buf) -> Flow<[B::Buf; 3]> {
         let backend = pass.backend;
         match &self.keys {
-            &Keys::Borrowed { first } => {
-                let width = self.heads.kv_heads * self.heads.head_dim;
-                let [k, v] =
-                    [first, first + width].map(|first| stream::read(backend, stream, first..first + width));
+            Keys::Borrowed { k, v } => {
+                let k = stream::read(backend, stream, k.clone())?;
+                let v = stream::read(backend, stream, v.clone())?;
                 let [q] = pass.project(x, [&self.q])?;
-                Ok([q, k?, v?])
+                Ok([q, k, v])
             }
             Keys::Own { k, k_norm, v } => {
                 let (q, k, v) = match v {
@@ -83,17 +92,13 @@ impl<B: Backend> Attention<B> {
 }
 
 impl<B: Backend> Stage<B> for Attention<B> {
-    fn state(&self, backend: &B, planned: usize) -> Result<State<B>> {
-        cache(backend, self.heads, self.window, planned)
-    }
-
     fn forward(&self, pass: &mut Pass<B>, stream: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let backend = pass.backend;
-        let mut x = stream::read(backend, &stream, 0..self.width)?;
+        let Pass { backend, batch, .. } = *pass;
+        let mut x = stream::read(backend, &stream, 0..self.norm.norm.width)?;
         let [q, k, v] = self.project(pass, &stream, &self.norm.apply(backend, &x)?)?;
         let mut q = self.q_norm.apply(backend, &q)?;
-        backend.rope(&mut q, &self.rope, pass.batch)?;
-        let mixed = attend(pass, [&q, &k, &v], 1.0, states)?;
+        backend.rope(&mut q, &self.rope, batch)?;
+        let mixed = backend.attention([&q, &k, &v], 1.0, batch, &mut caches_of(states))?;
         let [update] = pass.project(&mixed, [&self.output])?;
         backend.add(&mut x, &self.output_norm.apply(backend, &update)?, 1.0)?;
         let lent = [&k, &v];

@@ -3,164 +3,201 @@
 //! The small models also give each layer an embedding of its own, and their last layers reuse keys and values.
 
 mod attention;
-mod config;
-mod forward;
-mod keys;
+mod ends;
+mod kind;
 mod network;
 mod stream;
-mod tensors;
 
-use denforge_formats::{Container, Metadata, Result, Source, ensure};
-use denforge_kernels::{Backend, HeadShape};
+use std::ops::Range;
 
-use crate::config::Config;
-use crate::experts::Experts;
-use crate::registry::{Build, stage_names};
-use crate::rope::RopeConfig;
-use crate::table::layer_of;
-use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec, multimodal};
+use denforge_formats::{Result, ValueType, ensure};
+use denforge_kernels::Backend;
+
+use crate::config::SLIDING_KINDS;
+use crate::family::{Family, Part};
+use crate::layers::{Builder, ExpertsConfig};
+use crate::multimodal;
+use crate::params::*;
+use crate::pass::BoxedStage;
+use crate::stages::Stages;
+use kind::Kind;
+
+const CONFIG_NAMES: &[&str] = &[
+    "Gemma4ForConditionalGeneration",
+    "Gemma4ForCausalLM",
+    "gemma4",
+    "gemma4_text",
+    "Gemma4UnifiedForConditionalGeneration",
+    "Gemma4UnifiedForCausalLM",
+    "gemma4_unified",
+    "gemma4_unified_text",
+];
+pub const FAMILY: Family = Family { respell: multimodal::text_name, ..Family::new("gemma4", CONFIG_NAMES) };
+
+const LAYER_INPUT: Param<usize> =
+    count("embedding_length_per_layer_input").config(&["hidden_size_per_layer_input"]);
+const SHARERS: Param<usize> = count("attention.shared_kv_layers").config(&["num_kv_shared_layers"]).or(0);
+const TOP_K: Param<usize> = EXPERTS_USED.config(&["top_k_experts"]);
+/// Zero means no cap, even in a file.
+const LOGIT_CAP: Param<f32> = positive("final_logit_softcapping")
+    .config(&["final_logit_softcapping"])
+    .default(0.0)
+    .file_default(30.0)
+    .read_from_file_by(|keys, key| Ok(keys.positive(key)?.or(keys.get(key)?)));
 
 pub struct Gemma4 {
     width: usize,
-    layers: Vec<Layer>,
-    full: Kind,
-    sliding: Kind,
-    /// The layers from this one on have no keys and values of their own.
-    first_sharer: usize,
     /// The size of each layer's own embedding; may be zero.
     layer_input: usize,
-    experts: Option<Experts>,
-    vocabulary: usize,
-    context: usize,
-    epsilon: f32,
-    logit_cap: Option<f32>,
-    tied: bool,
-}
-
-struct Layer {
-    slides: bool,
-    ffn_width: usize,
-}
-
-/// What all full layers have in common, or all sliding ones.
-struct Kind {
-    heads: HeadShape,
-    rope: RopeConfig,
-    window: Option<usize>,
-    /// Whether one projection gives both keys and values.
-    keys_are_values: bool,
+    window: usize,
+    /// The layers from this one on have no keys and values of their own.
+    first_sharer: usize,
+    ffn_widths: Vec<usize>,
+    slides: Vec<bool>,
+    full: Kind,
+    sliding: Kind,
+    logit_cap: f32,
+    experts: Option<ExpertsConfig>,
 }
 
 impl Gemma4 {
-    fn kind(&self, layer: usize) -> &Kind {
-        if self.layers[layer].slides { &self.sliding } else { &self.full }
+    pub fn read(params: &mut Params) -> Result<Self> {
+        let outer = multimodal::enter_text_model(params, true)?;
+        refuse_other_models(params)?;
+        let is_unified =
+            outer.architecture_name()?.is_some_and(|name| name.to_lowercase().contains("unified"));
+        let layers = params.read_layers(LAYERS)?;
+        params.outline.context = params.get(CONTEXT.default(if is_unified { 262_144 } else { 131_072 }))?;
+        let width = params.get(WIDTH)?;
+        params.outline.width = width;
+        params.outline.embedding_scale = (width as f32).sqrt();
+        let layer_input = params.get(LAYER_INPUT.default(if is_unified { 0 } else { 256 }))?;
+        params.outline.vocabulary = params.vocabulary()?;
+        if layer_input > 0 {
+            params.config.only("vocab_size_per_layer_input", [params.outline.vocabulary])?;
+        }
+        let heads = params.get(HEADS)?;
+        let window = params.get(WINDOW.default(if is_unified { 1024 } else { 512 }))?;
+        let first_sharer = layers.saturating_sub(params.get(SHARERS)?);
+        let ffn_widths = ffn_widths(params, layers, first_sharer)?;
+        params.write_sizes(FEED_FORWARD.key, &ffn_widths);
+
+        let slides = sliding_layers(params, layers)?;
+        let full = Kind::read(params, heads, &slides, false)?;
+        let sliding = Kind::read(params, heads, &slides, true)?;
+        let kv_heads = slides.iter().map(|&slides| if slides { &sliding } else { &full }.heads.kv_heads);
+        params.write_sizes(KV_HEADS.key, &kv_heads.collect::<Vec<_>>());
+        params.write_list(WINDOW_PATTERN_KEY, ValueType::Bool, &slides, &[]);
+        full.write(params)?;
+        sliding.write(params)?;
+
+        params.outline.stored_rope = Some(full.rope.clone());
+        params.outline.epsilon = params.get(EPSILON.default(1e-6))?;
+        let logit_cap = params.get(LOGIT_CAP)?;
+        let has_router = params.file_tensor("blk.0.ffn_gate_inp.weight").is_some();
+        let is_sparse = params.config.is_set("enable_moe_block")? || has_router;
+        let experts = is_sparse.then(|| ExpertsConfig::read(params, TOP_K)).transpose()?;
+        let model = Self {
+            width,
+            layer_input,
+            window,
+            first_sharer,
+            ffn_widths,
+            slides,
+            full,
+            sliding,
+            logit_cap,
+            experts,
+        };
+        model.settle_sharing(params)?;
+        params.outline.carried = stream::width_before(&model, layers) - width;
+        Ok(model)
     }
 
-    /// The width of a layer's keys, and of its values.
-    fn key_width(&self, layer: usize) -> usize {
-        self.kind(layer).heads.kv_heads * self.kind(layer).heads.head_dim
-    }
-
-    fn sharers(&self) -> std::ops::Range<usize> {
-        self.first_sharer..self.layers.len()
-    }
-
-    /// The last layer of the same kind that has keys and values of its own.
-    fn lender(&self, sharer: usize) -> Option<usize> {
-        self.layers[..self.first_sharer].iter().rposition(|layer| layer.slides == self.layers[sharer].slides)
-    }
-
-    /// Whether a tensor, given by its layer and the rest of its name, is one of these of a layer that shares.
-    fn is_unused(&self, place: Option<(usize, &str)>, stems: &[&str]) -> bool {
-        place.is_some_and(|(layer, rest)| {
-            self.sharers().contains(&layer) && stems.iter().any(|stem| rest.starts_with(stem))
-        })
-    }
-
-    fn validated(self) -> Result<Self> {
+    /// Checks that the last layers can share, and lets their unused weights go.
+    fn settle_sharing(&self, params: &mut Params) -> Result<()> {
         ensure!(
             self.sharers().all(|sharer| self.lender(sharer).is_some()),
             "{} layers share keys and values, which leaves some no layer of their kind to take them from; correct \
              the number of shared layers",
-            self.sharers().len()
+            params.require(SHARERS)?
         );
-        Ok(self)
+        params.not_for_gguf(
+            self.first_sharer < 2,
+            "only one layer has keys and values of its own, and llama.cpp would refuse to load it",
+        );
+        let assumed = |sharer: usize| self.first_sharer.checked_sub(if self.slides[sharer] { 2 } else { 1 });
+        params.not_for_gguf(
+            self.sharers().any(|sharer| self.lender(sharer) != assumed(sharer)),
+            "num_kv_shared_layers does not start after a sliding and a full layer, as llama.cpp assumes",
+        );
+        for sharer in self.sharers() {
+            for part in ["k", "v"] {
+                let reason = "its layer takes keys and values from an earlier one";
+                params.extras.leave_out(&format!("model.layers.{sharer}.self_attn.{part}_*"), reason);
+                params.extras.tolerated.push(format!("blk.{sharer}.attn_{part}*"));
+            }
+        }
+        Ok(())
+    }
+
+    fn kind(&self, layer: usize) -> &Kind {
+        if self.slides[layer] { &self.sliding } else { &self.full }
+    }
+
+    fn sharers(&self) -> Range<usize> {
+        self.first_sharer..self.slides.len()
+    }
+
+    /// The last layer of the same kind that has keys and values of its own.
+    fn lender(&self, sharer: usize) -> Option<usize> {
+        self.slides[..self.first_sharer].iter().rposition(|&slides| slides == self.slides[sharer])
     }
 }
 
-impl Arch for Gemma4 {
-    fn dimensions(&self) -> Dimensions {
-        let stream_width = stream::width_before(self, self.layers.len());
-        Dimensions { vocabulary: self.vocabulary, context: self.context, stream_width }
-    }
-
-    fn state_floats(&self, tokens: usize) -> usize {
-        let kept = |layer| 2 * self.key_width(layer) * tokens.min(self.kind(layer).window.unwrap_or(tokens));
-        (0..self.layers.len()).map(kept).sum()
-    }
-
-    fn metadata(&self) -> Metadata {
-        keys::to_metadata(self)
-    }
-
-    fn gguf_obstacle(&self) -> Option<String> {
-        let assumed = |sharer: usize| self.first_sharer - 1 - usize::from(self.layers[sharer].slides);
-        let obstacle = if self.first_sharer < 2 {
-            "only one layer has keys and values of its own, and llama.cpp would refuse to load it"
-        } else if self.sharers().any(|sharer| self.lender(sharer) != Some(assumed(sharer))) {
-            "num_kv_shared_layers does not start after a sliding and a full layer, as llama.cpp assumes"
-        } else {
-            return None;
-        };
-        Some(obstacle.to_owned())
-    }
-
-    fn tensors(&self) -> Vec<TensorSpec> {
-        tensors::table(self)
-    }
-
-    fn stage_names(&self) -> Vec<String> {
-        stage_names(self.layers.len(), &[".attn", ".ffn"])
-    }
-
-    fn drop_rule(&self, name: &str) -> Option<&'static str> {
-        let is_unused = self.is_unused(layer_of(name, "model.layers."), &["self_attn.k_", "self_attn.v_"]);
-        is_unused
-            .then_some("its layer takes keys and values from an earlier one")
-            .or(multimodal::drop_rule(name, self.tied))
-    }
-
-    fn tolerates(&self, name: &str) -> bool {
-        self.is_unused(layer_of(name, "blk."), &["attn_k", "attn_v"])
-    }
+fn refuse_other_models(params: &Params) -> Result<()> {
+    let config = params.config;
+    config.only("hidden_activation", ["gelu_pytorch_tanh"])?;
+    config.only("attention_bias", [false])?;
+    config.only("use_bidirectional_attention", ["vision"])?;
+    config.refuse("attn_logit_softcapping")?;
+    config.refuse("rope_scaling")?;
+    params.keys.only(SCALING_FACTOR.key, 1.0)
 }
 
-impl Build for Gemma4 {
-    const GGUF_NAME: &str = "gemma4";
-    const CONFIG_NAMES: &[&str] = &[
-        "Gemma4ForConditionalGeneration",
-        "Gemma4ForCausalLM",
-        "gemma4",
-        "gemma4_text",
-        "Gemma4UnifiedForConditionalGeneration",
-        "Gemma4UnifiedForCausalLM",
-        "gemma4_unified",
-        "gemma4_unified_text",
-    ];
+fn ffn_widths(params: &Params, layers: usize, first_sharer: usize) -> Result<Vec<usize>> {
+    if params.is_file() {
+        return params.keys.sizes(FEED_FORWARD.key, layers);
+    }
+    let width = params.require(FEED_FORWARD)?;
+    let doubles = params.config.is_set("use_double_wide_mlp")?;
+    Ok((0..layers).map(|layer| if doubles && layer >= first_sharer { 2 * width } else { width }).collect())
+}
 
-    fn respell(name: &str) -> String {
-        multimodal::text_name(name)
+fn sliding_layers(params: &Params, layers: usize) -> Result<Vec<bool>> {
+    if params.is_file() {
+        return params.keys.required_per_layer(WINDOW_PATTERN_KEY, layers);
+    }
+    let listed = params.config.per_layer("layer_types", layers, &SLIDING_KINDS)?;
+    let mut slides = listed.unwrap_or_else(|| (1..=layers).map(|number| !number.is_multiple_of(6)).collect());
+    // transformers does this whatever the config says.
+    slides[layers - 1] = false;
+    Ok(slides)
+}
+
+impl<B: Backend> Stages<B> for Gemma4 {
+    fn embedding(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
+        Ok(Box::new(ends::Input::new(build, self)?))
     }
 
-    fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self> {
-        config::from_checkpoint(config, checkpoint)?.validated()
+    fn block(&self, build: &mut Builder<B>, layer: usize, part: Part) -> Result<BoxedStage<B>> {
+        if part == Part::FeedForward {
+            return Ok(Box::new(network::Network::new(build, self, layer)?));
+        }
+        Ok(Box::new(attention::Attention::new(build, self, layer)?))
     }
 
-    fn from_container(container: &Container) -> Result<Self> {
-        keys::from_container(container)?.validated()
-    }
-
-    fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
-        forward::stage(self, index, backend, source)
+    fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
+        Ok(Box::new(ends::Output::new(build, self)?))
     }
 }

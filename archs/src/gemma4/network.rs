@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Gate, Norm};
+use denforge_kernels::{Backend, Gate};
 
 use super::{Gemma4, stream};
-use crate::blocks::{Activation, FeedForward, Linear, Mixture, Normalization};
-use crate::experts::Experts;
-use crate::loader::Loader;
-use crate::{Flow, Pass, Stage, State};
+use crate::layers::{
+    Activation, Builder, Experts, ExpertsConfig, FeedForward, LoadedLayer, Normalization, Routing,
+};
+use crate::pass::{Flow, Linear, Pass, Stage, State};
+use crate::tensors::Origin;
 
 pub struct Network<B: Backend> {
     norm: Normalization<B>,
@@ -21,12 +22,80 @@ pub struct Network<B: Backend> {
     scale: f32,
 }
 
+impl<B: Backend> Network<B> {
+    pub fn new(build: &mut Builder<B>, model: &Gemma4, layer: usize) -> Result<Self> {
+        let own_columns = stream::layer_input(model, layer);
+        Ok(Self {
+            norm: build.norm("ffn_norm", "pre_feedforward_layernorm")?,
+            dense: FeedForward::new(build.within("mlp"), model.ffn_widths[layer])?
+                .with_activation(Activation::Geglu),
+            sparse: model.experts.map(|experts| Sparse::new(build, experts)).transpose()?,
+            output_norm: build.norm("post_ffw_norm", "post_feedforward_layernorm")?,
+            layer_input: (model.layer_input > 0).then(|| LayerInput::new(build, own_columns)).transpose()?,
+            scale: build
+                .values("layer_output_scale.weight", "layer_scalar", &[1], Origin::Copied)?
+                .pop()
+                .unwrap_or(1.0),
+        })
+    }
+}
+
+impl<B: Backend> Stage<B> for Network<B> {
+    fn forward(&self, pass: &mut Pass<B>, stream: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
+        let backend = pass.backend;
+        let mut x = stream::read(backend, &stream, 0..self.norm.norm.width)?;
+        let mut update = self.dense.forward(pass, &self.norm.apply(backend, &x)?, states)?.values(pass)?;
+        if let Some(sparse) = &self.sparse {
+            update = sparse.join(pass, &x, &update)?;
+        }
+        backend.add(&mut x, &self.output_norm.apply(backend, &update)?, 1.0)?;
+        if let Some(LayerInput { columns, gate, output, norm }) = &self.layer_input {
+            let mut input = stream::read(backend, &stream, columns.clone())?;
+            let [gates] = pass.project(&x, [gate])?;
+            backend.gate(&mut input, &gates, Gate::Gelu)?;
+            let [update] = pass.project(&input, [output])?;
+            backend.add(&mut x, &norm.apply(backend, &update)?, 1.0)?;
+        }
+        backend.scale(&mut x, self.scale)?;
+        Ok(stream::updated(backend, &stream, x, &[])?)
+    }
+}
+
 struct Sparse<B: Backend> {
     dense_norm: Normalization<B>,
-    router_norm: Normalization<B>,
     input_norm: Normalization<B>,
-    routed: Mixture<B>,
+    router_norm: Normalization<B>,
+    routed: Experts<B>,
     output_norm: Normalization<B>,
+}
+
+impl<B: Backend> Sparse<B> {
+    fn new(build: &mut Builder<B>, experts: ExpertsConfig) -> Result<Self> {
+        let width = build.outline.width;
+        let dense_norm = build.norm("post_ffw_norm_1", "post_feedforward_layernorm_1")?;
+        let input_norm = build.norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2")?;
+        // Despite its name, this is the weight of the router's norm.
+        let mut gains = build.values("ffn_gate_inp.scale", "router.scale", &[width], Origin::Copied)?;
+        gains.iter_mut().for_each(|gain| *gain *= 1.0 / (width as f32).sqrt());
+        let router_norm =
+            Normalization { weight: build.upload(&gains, width)?, norm: build.norm_over(width) };
+        let routing = Routing::new(build, ExpertsConfig { router: "router.proj", ..experts })?;
+        let routed = Experts::routed_by(build, routing)?.with_activation(Activation::Geglu);
+        build.table.last().factors = Some(build.scope.source("router.per_expert_scale"));
+        let output_norm = build.norm("post_ffw_norm_2", "post_feedforward_layernorm_2")?;
+        Ok(Self { dense_norm, input_norm, router_norm, routed, output_norm })
+    }
+
+    /// What the dense network gave for `x`, plus what the experts do.
+    fn join(&self, pass: &mut Pass<B>, x: &B::Buf, dense: &B::Buf) -> Flow<B::Buf> {
+        let backend = pass.backend;
+        let scored = self.router_norm.apply(backend, x)?;
+        let input = self.input_norm.apply(backend, x)?;
+        let routed = self.routed.apply(pass, &scored, &input)?;
+        let mut sum = self.dense_norm.apply(backend, dense)?;
+        backend.add(&mut sum, &self.output_norm.apply(backend, &routed)?, 1.0)?;
+        Ok(sum)
+    }
 }
 
 struct LayerInput<B: Backend> {
@@ -36,71 +105,16 @@ struct LayerInput<B: Backend> {
     norm: Normalization<B>,
 }
 
-impl<B: Backend> Sparse<B> {
-    fn load(&Gemma4 { width, epsilon, .. }: &Gemma4, load: &Loader<B>, experts: Experts) -> Result<Self> {
-        let mut weight = load.vector("ffn_gate_inp.scale")?;
-        load.backend.scale(&mut weight, 1.0 / (width as f32).sqrt())?;
-        Ok(Self {
-            dense_norm: load.rms_norm("post_ffw_norm_1", epsilon)?,
-            router_norm: Normalization { weight, norm: Norm { width, epsilon, centred: false } },
-            input_norm: load.rms_norm("pre_ffw_norm_2", epsilon)?,
-            routed: Mixture {
-                activation: Activation::Geglu,
-                ..load.mixture(experts.router(), f32::INFINITY)?
-            },
-            output_norm: load.rms_norm("post_ffw_norm_2", epsilon)?,
-        })
-    }
-
-    /// What the dense network gave for `x`, plus what the experts do.
-    fn join(&self, pass: &mut Pass<B>, x: &B::Buf, dense: &B::Buf) -> Flow<B::Buf> {
-        let backend = pass.backend;
-        let (scored, input) = (self.router_norm.apply(backend, x)?, self.input_norm.apply(backend, x)?);
-        let routed = self.routed.apply_routed_by(pass, &scored, &input)?;
-        let mut sum = self.dense_norm.apply(backend, dense)?;
-        backend.add(&mut sum, &self.output_norm.apply(backend, &routed)?, 1.0)?;
-        Ok(sum)
-    }
-}
-
-impl<B: Backend> Network<B> {
-    pub fn load(model: &Gemma4, load: &Loader<B>, layer: usize) -> Result<Self> {
-        let layer_input = || -> Result<_> {
-            Ok(LayerInput {
-                columns: stream::layer_input(model, layer),
-                gate: load.linear("inp_gate")?,
-                output: load.linear("proj")?,
-                norm: load.rms_norm("post_norm", model.epsilon)?,
-            })
-        };
-        Ok(Self {
-            norm: load.rms_norm("ffn_norm", model.epsilon)?,
-            dense: FeedForward { activation: Activation::Geglu, ..load.feed_forward("", f32::INFINITY)? },
-            sparse: model.experts.map(|experts| Sparse::load(model, load, experts)).transpose()?,
-            output_norm: load.rms_norm("post_ffw_norm", model.epsilon)?,
-            layer_input: (model.layer_input > 0).then(layer_input).transpose()?,
-            scale: load.values("layer_output_scale.weight")?[0],
-        })
-    }
-}
-
-impl<B: Backend> Stage<B> for Network<B> {
-    fn forward(&self, pass: &mut Pass<B>, stream: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let backend = pass.backend;
-        let mut x = stream::read(backend, &stream, 0..self.norm.norm.width)?;
-        let mut update = self.dense.apply(pass, &self.norm.apply(backend, &x)?)?;
-        if let Some(sparse) = &self.sparse {
-            update = sparse.join(pass, &x, &update)?;
-        }
-        backend.add(&mut x, &self.output_norm.apply(backend, &update)?, 1.0)?;
-        if let Some(LayerInput { columns, gate, output, norm }) = &self.layer_input {
-            let (mut input, [gates]) =
-                (stream::read(backend, &stream, columns.clone())?, pass.project(&x, [gate])?);
-            backend.gate(&mut input, &gates, Gate::Gelu)?;
-            let [update] = pass.project(&input, [output])?;
-            backend.add(&mut x, &norm.apply(backend, &update)?, 1.0)?;
-        }
-        backend.scale(&mut x, self.scale)?;
-        Ok(stream::updated(backend, &stream, x, &[])?)
+impl<B: Backend> LayerInput<B> {
+    fn new(build: &mut Builder<B>, columns: Range<usize>) -> Result<Self> {
+        let width = build.outline.width;
+        let reads = build.table.new_input();
+        let writes = build.table.new_input();
+        // llama.cpp applies no tensor scale to these two.
+        let gate = build.linear("inp_gate", "per_layer_input_gate", [columns.len(), width], reads)?;
+        build.table.last().takes_scale = false;
+        let output = build.linear("proj", "per_layer_projection", [width, columns.len()], writes)?;
+        build.table.last().takes_scale = false;
+        Ok(Self { columns, gate, output, norm: build.norm("post_norm", "post_per_layer_input_norm")? })
     }
 }

@@ -7,7 +7,7 @@ use denforge_formats::Result;
 use denforge_kernels::Backend;
 
 use super::Gemma4;
-use crate::Few;
+use crate::pass::Few;
 
 pub fn lends(model: &Gemma4, layer: usize) -> bool {
     lenders(model).any(|lender| lender == layer)
@@ -15,18 +15,20 @@ pub fn lends(model: &Gemma4, layer: usize) -> bool {
 
 /// At most one for each kind of layer.
 fn lenders(model: &Gemma4) -> impl Iterator<Item = usize> {
-    let sharer_of = |slides| model.sharers().find(|&sharer| model.layers[sharer].slides == slides);
+    let sharer_of = |slides| model.sharers().find(|&sharer| model.slides[sharer] == slides);
     [false, true].map(sharer_of).into_iter().filter_map(|sharer| model.lender(sharer?))
 }
 
 /// The width of the stream that reaches a layer, which is also where that layer puts what it lends.
 pub fn width_before(model: &Gemma4, layer: usize) -> usize {
-    let lent = lenders(model).filter(|&lender| lender < layer).map(|lender| 2 * model.key_width(lender));
-    model.width + model.layers.len() * model.layer_input + lent.sum::<usize>()
+    let lent =
+        lenders(model).filter(|&lender| lender < layer).map(|lender| 2 * model.kind(lender).key_width());
+    model.width + model.slides.len() * model.layer_input + lent.sum::<usize>()
 }
 
 pub fn layer_input(model: &Gemma4, layer: usize) -> Range<usize> {
-    model.width + layer * model.layer_input..model.width + (layer + 1) * model.layer_input
+    let first = model.width + layer * model.layer_input;
+    first..first + model.layer_input
 }
 
 pub fn read<B: Backend>(backend: &B, stream: &B::Buf, columns: Range<usize>) -> Result<B::Buf> {
@@ -45,7 +47,6 @@ pub fn updated<B: Backend>(
         return Ok(residual);
     }
     let carried = (!carried.is_empty()).then(|| read(backend, stream, carried)).transpose()?;
-    backend.join_columns(
-        &[&residual].into_iter().chain(&carried).chain(lent.iter().copied()).collect::<Few<_>>(),
-    )
+    let parts: Few<_> = [&residual].into_iter().chain(&carried).chain(lent.iter().copied()).collect();
+    backend.join_columns(&parts)
 }

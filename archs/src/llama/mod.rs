@@ -1,116 +1,96 @@
-//! Llama: grouped-query attention with rotary positions, and a gated feed-forward network.
-//!
-//! A family that differs in a few details is a [`Variation`], and needs no table or forward pass of its own.
+//! Llama, with grouped-query attention and a gated network, and the families that differ in a few details.
 
-mod config;
-mod forward;
-mod keys;
-mod tensors;
-mod variation;
+mod decoder;
 
-use std::marker::PhantomData;
+use denforge_formats::Result;
+use denforge_kernels::Pairing;
 
-use denforge_formats::{Container, Metadata, Result, Source};
-use denforge_kernels::{Backend, HeadShape};
+use crate::config::{Config, SLIDING_KINDS};
+use crate::family::Family;
+use crate::layers::Block;
+use crate::params::{HEAD_DIM, Params};
+use decoder::{ATTENTION_STEMS, FFN_STEMS, Variation, Windows};
 
-use crate::config::Config;
-use crate::experts::Experts;
-use crate::registry::{Build, stage_names};
-use crate::rope::RopeConfig;
-use crate::{Arch, Checkpoint, Dimensions, Stage, TensorSpec};
-pub use variation::{Variation, Windows};
+pub const LLAMA: Family = Family::new("llama", &["LlamaForCausalLM", "LLaMAForCausalLM", "llama"]);
+pub const MISTRAL: Family = Family::new("llama", &["MistralForCausalLM", "mistral"]);
+pub const QWEN2: Family = Family::new("qwen2", &["Qwen2ForCausalLM", "qwen2"]);
+pub const QWEN3: Family = Family::new("qwen3", &["Qwen3ForCausalLM", "qwen3"]);
+pub const QWEN3MOE: Family = Family::new("qwen3moe", &["Qwen3MoeForCausalLM", "qwen3_moe"]);
 
-pub type Llama = Varied<variation::Original>;
+const ORIGINAL: Variation = Variation {
+    context: 2048,
+    head_dim: HEAD_DIM,
+    pairing: Pairing::Adjacent,
+    head_norms: false,
+    is_sparse: false,
+    biased: Vec::new(),
+    windows: |_, layers| Ok(vec![None; layers]),
+};
 
-pub struct Varied<V>(Decoder, PhantomData<V>);
-
-pub struct Decoder {
-    pub width: usize,
-    pub heads: HeadShape,
-    /// The stems of the linear layers that have a bias.
-    pub biased: Vec<&'static str>,
-    /// One for each layer.
-    windows: Windows,
-    head_norms: bool,
-    /// Of the dense network, or of each expert.
-    ffn_width: usize,
-    experts: Option<Experts>,
-    vocabulary: usize,
-    context: usize,
-    epsilon: f32,
-    rope: RopeConfig,
-    /// Whether the embedding serves as the head.
-    tied: bool,
+pub fn llama(params: &mut Params) -> Result<Vec<Block>> {
+    params.config.refuse("sliding_window")?;
+    let mut biased = attention_biases(params.config)?;
+    if params.config.is_set("mlp_bias")? {
+        biased.extend(FFN_STEMS);
+    }
+    decoder::read(params, Variation { biased, ..ORIGINAL })
 }
 
-impl Decoder {
-    fn layers(&self) -> usize {
-        self.windows.len()
-    }
+/// Has an optional sliding window.
+pub fn mistral(params: &mut Params) -> Result<Vec<Block>> {
+    // transformers takes such a config for Ministral, or ignores the key, by how it is loaded.
+    params.config.refuse("layer_types")?;
+    let windows = |config: Config, layers| Ok(vec![window(config)?; layers]);
+    decoder::read(params, Variation { context: 131_072, windows, ..ORIGINAL })
 }
 
-impl<V: Variation> Arch for Varied<V> {
-    fn dimensions(&self) -> Dimensions {
-        Dimensions { vocabulary: self.0.vocabulary, context: self.0.context, stream_width: self.0.width }
-    }
-
-    fn state_floats(&self, tokens: usize) -> usize {
-        let kept = self.0.windows.iter().map(|window| tokens.min(window.unwrap_or(tokens)));
-        2 * self.0.heads.kv_heads * self.0.heads.head_dim * kept.sum::<usize>()
-    }
-
-    fn metadata(&self) -> Metadata {
-        keys::to_metadata(&self.0, V::GGUF_NAME)
-    }
-
-    fn gguf_obstacle(&self) -> Option<String> {
-        let Decoder { windows, experts, rope, .. } = &self.0;
-        if let Some(window) = windows.iter().flatten().min() {
-            return Some(format!(
-                "sliding_window is {window}, which llama.cpp would silently ignore past that many tokens (to stay \
-                 within them, set max_position_embeddings to {window})"
-            ));
-        }
-        let obstacle = if experts.is_some_and(|experts| !experts.normalised) {
-            "norm_topk_prob is false, and llama.cpp would silently normalise"
-        } else if rope.divisors.is_some() && V::GGUF_NAME != Llama::GGUF_NAME {
-            "its rope scaling needs a table of frequencies, which llama.cpp would refuse to load"
-        } else {
-            V::gguf_obstacle(&self.0)?
-        };
-        Some(obstacle.to_owned())
-    }
-
-    fn tensors(&self) -> Vec<TensorSpec> {
-        tensors::table(&self.0)
-    }
-
-    fn stage_names(&self) -> Vec<String> {
-        stage_names(self.0.layers(), &[".attn", ".ffn"])
-    }
-
-    fn drop_rule(&self, source_name: &str) -> Option<&'static str> {
-        match source_name {
-            tensors::SOURCE_HEAD if self.0.tied => Some("the head equals the embedding"),
-            name if name.ends_with(".rotary_emb.inv_freq") => Some("rope frequencies follow from the config"),
-            _ => None,
-        }
-    }
+/// Has biases on queries, keys and values. Qwen2.5 is the same.
+pub fn qwen2(params: &mut Params) -> Result<Vec<Block>> {
+    decoder::read(params, Variation { biased: vec!["attn_q", "attn_k", "attn_v"], ..qwen() })
 }
 
-impl<V: Variation> Build for Varied<V> {
-    const GGUF_NAME: &str = V::GGUF_NAME;
-    const CONFIG_NAMES: &[&str] = V::CONFIG_NAMES;
+pub fn qwen3(params: &mut Params) -> Result<Vec<Block>> {
+    any_qwen3(params, Variation { head_dim: HEAD_DIM.default(128), ..qwen() })
+}
 
-    fn from_checkpoint(config: Config, checkpoint: &Checkpoint) -> Result<Self> {
-        Ok(Self(config::from_checkpoint::<V>(config, checkpoint)?, PhantomData))
-    }
+pub fn qwen3moe(params: &mut Params) -> Result<Vec<Block>> {
+    let windows = |config: Config, layers| Ok(vec![qwen_window(config)?; layers]);
+    any_qwen3(params, Variation { is_sparse: true, windows, ..qwen() })
+}
 
-    fn from_container(container: &Container) -> Result<Self> {
-        Ok(Self(keys::from_container::<V>(container)?, PhantomData))
-    }
+/// Has a norm on each head's query and key.
+fn any_qwen3(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
+    let biased = attention_biases(params.config)?;
+    let blocks = decoder::read(params, Variation { head_norms: true, biased, ..variation })?;
+    params.not_for_gguf(
+        params.outline.biased.contains(&"attn_output"),
+        "attention_bias is true, and llama.cpp has no place for the output's bias",
+    );
+    Ok(blocks)
+}
 
-    fn stage<B: Backend>(&self, index: usize, backend: &B, source: &dyn Source) -> Result<Box<dyn Stage<B>>> {
-        forward::stage(&self.0, index, backend, source)
-    }
+fn qwen() -> Variation {
+    Variation { context: 32_768, pairing: Pairing::Halves, windows: later_windows, ..ORIGINAL }
+}
+
+fn attention_biases(config: Config) -> Result<Vec<&'static str>> {
+    Ok(if config.is_set("attention_bias")? { ATTENTION_STEMS.to_vec() } else { Vec::new() })
+}
+
+/// As in transformers, a window that is `null` is none, and one that is absent is 4096.
+fn window(config: Config) -> Result<Option<usize>> {
+    if config.mentions("sliding_window") { config.size("sliding_window") } else { Ok(Some(4096)) }
+}
+
+/// The releases give a size and switch it off.
+fn qwen_window(config: Config) -> Result<Option<usize>> {
+    if config.is_set("use_sliding_window")? { window(config) } else { Ok(None) }
+}
+
+fn later_windows(config: Config, layers: usize) -> Result<Windows> {
+    let window = qwen_window(config)?;
+    let first = config.count("max_window_layers")?.unwrap_or(28);
+    let listed = config.per_layer("layer_types", layers, &SLIDING_KINDS)?;
+    let sliding = listed.unwrap_or_else(|| (0..layers).map(|layer| layer >= first).collect());
+    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }

@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use denforge_convert::{Format, Method, Part};
-use denforge_formats::Encoding;
-use denforge_quantize::parse_type;
+use denforge_convert::{Format, GateOptions, Method, Part};
 
 use super::MAX_CONTEXT;
-use super::values::{count, parse_format, parse_method, parse_non_negative, parse_part, parse_size};
+use super::values::{
+    count, parse_format, parse_method, parse_non_negative, parse_part, parse_size, parse_tensor_type,
+    parse_type,
+};
+use crate::library::Type;
 
 #[derive(Args)]
 pub struct Quantize {
@@ -42,21 +44,21 @@ pub struct Convert {
     /// gguf, den, or compressed-tensors, which makes OUT a folder [default: by OUT's extension]
     #[arg(long, value_parser = parse_format)]
     pub format: Option<Format>,
-    /// Write only what Den's own loader reads: a Qwen3.5 .den with no extension, and a .vocab.gguf beside it
+    /// Write only what the Den inference engine's own loader reads: a Qwen3.5 .den with no extension, and a .vocab.gguf beside it
     #[arg(long, conflicts_with = "format")]
     pub den_compat: bool,
     /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub tokenizer: Option<PathBuf>,
-    /// llama.cpp's name for the splitter, for a tokenizer whose own it does not know
+    /// llama.cpp's name for a pre-tokenizer, to stand in for one that llama.cpp does not know
     #[arg(long, value_name = "NAME")]
     pub splitter: Option<String>,
     /// nvfp4, f32, f16, bf16, q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl or iq4_xs [default: nvfp4 for quantize, the source's for convert]
     #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
-    pub encoding: Option<Encoding>,
+    pub matrix_type: Option<Type>,
     /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
-    #[arg(long, value_name = "REGEX=TYPE")]
-    pub tensor_type: Vec<String>,
+    #[arg(long, value_name = "REGEX=TYPE", value_parser = parse_tensor_type)]
+    pub tensor_type: Vec<(String, Type)>,
     /// Take each matrix's type from a saved plan
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
@@ -66,10 +68,10 @@ pub struct Convert {
     /// Cut the GGUF into files of at most this size, named as llama.cpp names them
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub split_size: Option<u64>,
-    /// Do only the Ith of N ranges of blocks; `denforge merge` joins and gates the parts
+    /// Do only the Ith of N ranges of blocks; `denforge merge` joins and verifies the parts
     #[arg(long, value_name = "I/N", value_parser = parse_part, conflicts_with_all = ["split_size", "report"])]
     pub part: Option<Part>,
-    /// Skip the KLD gate; the structure is still checked
+    /// Do not measure the KLD; the structure is still checked
     #[arg(long)]
     pub no_verify: bool,
     /// Show the plan and write nothing
@@ -85,23 +87,30 @@ pub struct Convert {
 #[derive(Args)]
 pub struct Gate {
     /// Evaluation text [default: an embedded one]
-    #[arg(long, value_name = "FILE", help_heading = "Gate")]
+    #[arg(long, value_name = "FILE", help_heading = "Verification")]
     pub text: Option<PathBuf>,
     /// Tokens in a window, of which the second half is scored [default: 512]
-    #[arg(long, value_name = "N", value_parser = count(3..=MAX_CONTEXT), help_heading = "Gate")]
+    #[arg(long, value_name = "N", value_parser = count(3..=MAX_CONTEXT), help_heading = "Verification")]
     pub ctx: Option<usize>,
     /// The most windows to score [default: the whole text]
-    #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Gate")]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Verification")]
     pub windows: Option<usize>,
-    /// Limit on the mean KLD [default: 1e-4 for 16 bits and more, 0.02 for 8, 0.5 below]
-    #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Gate")]
+    /// Your own limit on the mean KLD [default: what the file's types explain on this model]
+    #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Verification")]
     pub max_kld: Option<f64>,
     /// Write a report, as one page of HTML or as Markdown
-    #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Gate")]
+    #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Verification")]
     pub report: Option<PathBuf>,
     /// Keep the whole command within this much memory, such as 2GB, or refuse at once
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_memory: Option<u64>,
+}
+
+impl Gate {
+    pub fn options(&self) -> GateOptions {
+        let text = self.text.clone();
+        GateOptions { text, window: self.ctx, windows: self.windows, max_kld: self.max_kld, detailed: false }
+    }
 }
 
 #[derive(Args)]
@@ -118,7 +127,7 @@ pub struct Verify {
     /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
     #[arg(long, value_name = "SRC", requires = "reference")]
     pub tokenizer: Option<PathBuf>,
-    /// llama.cpp's name for the splitter, for a tokenizer whose own it does not know
+    /// llama.cpp's name for a pre-tokenizer, to stand in for one that llama.cpp does not know
     #[arg(long, value_name = "NAME", requires = "reference")]
     pub splitter: Option<String>,
     #[command(flatten)]
@@ -133,13 +142,13 @@ pub struct Merge {
     /// The file to write, in the parts' container
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
-    /// The source to gate against [default: the one that the parts were made from]
+    /// The source to verify against [default: the one that the parts were made from]
     #[arg(long, value_name = "SRC")]
     pub reference: Option<PathBuf>,
     /// Cut the GGUF into files of at most this size, named as llama.cpp names them
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub split_size: Option<u64>,
-    /// Skip the KLD gate; the structure is still checked
+    /// Do not measure the KLD; the structure is still checked
     #[arg(long, conflicts_with_all = ["reference", "report"])]
     pub no_verify: bool,
     /// Replace an existing output

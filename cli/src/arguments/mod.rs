@@ -9,19 +9,20 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use denforge_kernels::{Activations, Isa, MAX_GUESSES};
 
+use crate::device::{Device, Machine};
 pub use files::{Convert, Diff, Edit, Gate, Merge, Quantize, Verify};
-pub use running::{GateName, Gates, Holding};
+pub use running::{GateName, Gates, PlacementOptions};
 use values::{count, parse_activations, parse_device, parse_isa, parse_non_negative, parse_probability};
 
 pub const MAX_CONTEXT: u64 = 1 << 24;
 
-/// Turns a Hugging Face checkpoint into a verified NVFP4 file, and runs it.
+/// Turns a Hugging Face checkpoint into a verified, quantized file, and runs it.
 #[derive(Parser)]
 #[command(
     name = "denforge",
     version,
     after_help = "\
-Exit codes: 0 passed; 1 a gate or check failed; 2 wrong usage or unusable input; 3 the environment failed.
+Exit codes: 0 passed; 1 a check failed; 2 wrong usage or unusable input; 3 the environment failed.
 
 Example: denforge quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf"
 )]
@@ -46,16 +47,25 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn isa(&self) -> Isa {
-        self.isa.unwrap_or_else(Isa::best)
+    pub fn machine(&self) -> Machine {
+        let threads = self.threads.map(usize::from);
+        Machine { device: self.device, threads, activations: self.activations, isa: self.isa }
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda(usize),
+/// As a shell would take it.
+pub fn command_line() -> String {
+    let quote = |word: std::ffi::OsString| {
+        let word = word.to_string_lossy();
+        let is_plain = !word.is_empty()
+            && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
+        if is_plain { word.into_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+    };
+    ["denforge".to_owned()]
+        .into_iter()
+        .chain(std::env::args_os().skip(1).map(quote))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[derive(Subcommand)]
@@ -65,7 +75,7 @@ pub enum Command {
         after_help = "Examples:\n  denforge quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf\n  denforge quantize ./checkpoint -o big.gguf --method fast --max-memory 8GB --split-size 48GB"
     )]
     Quantize(Quantize),
-    /// Change the container, with no calibration
+    /// Turn a Hugging Face checkpoint into a GGUF or a .den, or one of those into the other, with no calibration
     #[command(
         after_help = "Examples:\n  denforge convert ./checkpoint -o model.gguf\n  denforge convert model.gguf -o model.den"
     )]
@@ -75,7 +85,7 @@ pub enum Command {
         after_help = "Examples:\n  denforge verify model.gguf\n  denforge verify a.gguf b.gguf --reference ./checkpoint --report both.html"
     )]
     Verify(Verify),
-    /// Join the files that --part made, and gate the whole
+    /// Join the files that --part made, and verify the whole
     #[command(
         after_help = "Examples:\n  denforge quantize ./checkpoint -o 1.gguf --part 1/2\n  denforge quantize ./checkpoint -o 2.gguf --part 2/2\n  denforge merge 1.gguf 2.gguf -o model.gguf"
     )]
@@ -110,7 +120,7 @@ pub enum Command {
     /// Write raw logits for given token ids
     #[command(after_help = "Examples:\n  denforge logits model.gguf --tokens ids.i32 -o logits.f32")]
     Logits(Logits),
-    /// Judge a model as it runs: its cache, its text, its memory and its speed
+    /// Test a model as it runs: its cache, its text, its memory and its speed
     #[command(
         after_help = "Examples:\n  denforge gate kv model.gguf --kv nvfp4\n  denforge gate all model.gguf --reference ./checkpoint --report gates.html"
     )]
@@ -138,12 +148,21 @@ pub struct Run {
     /// The most tokens to generate
     #[arg(short = 'n', value_name = "N", default_value_t = 128)]
     pub tokens: usize,
-    /// Temperature; 0 always takes the likeliest token
-    #[arg(long, value_name = "X", default_value_t = 0.6, value_parser = parse_non_negative)]
-    pub temp: f64,
-    /// Draw only from the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", default_value_t = 0.9, value_parser = parse_probability)]
-    pub top_p: f64,
+    /// Temperature; 0 always takes the likeliest token [default: the model's, or 0.6]
+    #[arg(long, value_name = "X", value_parser = parse_non_negative)]
+    pub temp: Option<f64>,
+    /// Draw only from so many of the likeliest tokens; 0 is all [default: the model's, or 0]
+    #[arg(long, value_name = "N")]
+    pub top_k: Option<usize>,
+    /// Draw only from the likeliest tokens that together have this probability [default: the model's, or 0.9]
+    #[arg(long, value_name = "X", value_parser = parse_probability)]
+    pub top_p: Option<f64>,
+    /// Draw no token with under this share of the likeliest one's probability [default: the model's, or 0]
+    #[arg(long, value_name = "X", value_parser = parse_probability)]
+    pub min_p: Option<f64>,
+    /// Make recent tokens less likely; 1 is off [default: the model's, or 1]
+    #[arg(long, value_name = "X", value_parser = parse_non_negative)]
+    pub repeat_penalty: Option<f64>,
     /// The same seed gives the same text
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -160,7 +179,7 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_CONTEXT))]
     pub ctx: Option<usize>,
     #[command(flatten)]
-    pub holding: Holding,
+    pub placement: PlacementOptions,
 }
 
 #[derive(Args)]
@@ -174,7 +193,7 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0..=MAX_CONTEXT))]
     pub depth: usize,
     #[command(flatten)]
-    pub holding: Holding,
+    pub placement: PlacementOptions,
 }
 
 #[derive(Args)]
@@ -191,6 +210,9 @@ pub struct Logits {
     /// One row of raw float32 logits for each token
     #[arg(short, long, value_name = "OUT.f32")]
     pub output: PathBuf,
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
     /// Feed one token at a time, as generation does
     #[arg(long)]
     pub token_by_token: bool,
@@ -198,7 +220,7 @@ pub struct Logits {
     #[arg(long, conflicts_with = "token_by_token")]
     pub draft_head: bool,
     #[command(flatten)]
-    pub holding: Holding,
+    pub placement: PlacementOptions,
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use super::values::{count, one_of, parse_method, parse_non_negative, parse_proba
 
 #[derive(Args)]
 #[command(next_help_heading = "Cache and experts")]
-pub struct Holding {
+pub struct PlacementOptions {
     /// How keys and values are cached: f32, f16, k8v8, k8v4 or nvfp4 [default: f32, or k8v8 for gate]
     #[arg(long, value_name = "TYPE", value_parser = |text: &str| one_of(text, KvType::ALL.to_vec()))]
     pub kv: Option<KvType>,
@@ -101,5 +101,5 @@ pub struct Gates {
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
-    pub holding: Holding,
+    pub placement: PlacementOptions,
 }

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 
 use clap::builder::RangedU64ValueParser;
 use denforge_convert::{Format, Method, Part};
-use denforge_formats::ContainerKind;
 use denforge_kernels::{Activations, Isa};
 
-use super::Device;
+use crate::device::Device;
+use crate::library::Type;
 
 pub fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
@@ -46,8 +46,8 @@ pub fn parse_device(text: &str) -> Result<Device, &'static str> {
 
 pub fn parse_format(text: &str) -> Result<Format, &'static str> {
     match text {
-        "gguf" => Ok(Format::Container(ContainerKind::Gguf)),
-        "den" => Ok(Format::Container(ContainerKind::Den)),
+        "gguf" => Ok(Format::Gguf),
+        "den" => Ok(Format::Den),
         "compressed-tensors" => Ok(Format::CompressedTensors),
         _ => Err("use gguf, den or compressed-tensors"),
     }
@@ -83,4 +83,13 @@ pub fn parse_part(text: &str) -> Result<Part, &'static str> {
     let numbers = text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
     let part = numbers.map(|(index, count)| Part { index, count });
     part.filter(|part| (1..=part.count).contains(&part.index)).ok_or("use I/N, with I from 1 to N")
+}
+
+pub fn parse_type(text: &str) -> Result<Type, String> {
+    denforge_quantize::parse_type(text).map(Type).map_err(|error| error.to_string())
+}
+
+pub fn parse_tensor_type(text: &str) -> Result<(String, Type), String> {
+    let (pattern, name) = text.rsplit_once('=').ok_or("write it as REGEX=TYPE")?;
+    Ok((pattern.to_owned(), parse_type(name)?))
 }

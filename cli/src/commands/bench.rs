@@ -8,10 +8,11 @@ use denforge_runtime::suite::Subject;
 use denforge_runtime::suite::speed::{self, DECODE_TOKENS, PREFILL_TOKENS};
 use serde_json::json;
 
+use super::Report;
+use super::placement::{HitRates, kv_json, kv_text};
 use crate::arguments::Bench;
-use crate::holding::{HitRates, kv_json, kv_text};
-use crate::report::{Report, line, size};
 use crate::terminal::Terminal;
+use crate::text::{line, one_line, size};
 
 /// `isa` is the CPU's, if that is the device.
 pub fn bench(
@@ -22,16 +23,18 @@ pub fn bench(
 ) -> Result<Report> {
     let model = Located::find(&options.file, terminal)?.open()?;
     let placed =
-        options.holding.place(backend, &[&model], (options.depth + PREFILL_TOKENS, false), terminal)?;
+        options.placement.place(backend, &[&model], options.depth + PREFILL_TOKENS, false, terminal)?;
     let subject = Subject::new(placed, &model);
     let (speed, hits) = speed::measure(&subject, options.depth, options.repetitions, terminal)?;
-    let (prefill, decode) = (speed.prefill_tokens_per_second, speed.decode_tokens_per_second);
-    let rates = hits.map(|hits| options.holding.hit_rates(hits));
+    let prefill = speed.prefill_tokens_per_second;
+    let decode = speed.decode_tokens_per_second;
+    let rates = hits.map(|hits| options.placement.hit_rates(hits));
 
     // The largest resident set, mapped weights included.
-    let (threads, memory) = (rayon::current_num_threads(), process_bytes("VmHWM"));
+    let threads = rayon::current_num_threads();
+    let memory = process_bytes("VmHWM");
     let after = if options.depth > 0 { format!(", after {}", options.depth) } else { String::new() };
-    let mut text = format!("{}\n", options.file.display());
+    let mut text = one_line(&options.file.to_string_lossy()) + "\n";
     for ((label, rate, tokens), rates) in
         [("prefill", prefill, PREFILL_TOKENS), ("decode", decode, DECODE_TOKENS)].into_iter().zip(rates)
     {

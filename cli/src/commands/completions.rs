@@ -4,8 +4,8 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 use serde_json::json;
 
+use super::Report;
 use crate::arguments::Arguments;
-use crate::report::Report;
 
 pub fn completions(shell: Shell) -> Report {
     let mut script = Vec::new();

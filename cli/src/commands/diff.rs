@@ -1,14 +1,15 @@
 //! `diff`.
 
-use denforge_convert::Update;
+use denforge_convert::{Claims, Update};
 use denforge_formats::differential::{Changes, TensorChange};
 use denforge_formats::{Container, Result, Tensor};
 use denforge_runtime::Progress;
 use serde_json::json;
 
+use super::Report;
 use crate::arguments::Diff;
-use crate::report::{Report, size};
-use crate::terminal::{Terminal, one_line};
+use crate::terminal::Terminal;
+use crate::text::{one_line, size};
 
 fn weights(tensor: &Tensor) -> u64 {
     (tensor.rows() * tensor.columns()) as u64
@@ -27,13 +28,15 @@ pub fn diff(options: &Diff, terminal: &Terminal) -> Result<Report> {
     let update = options
         .output
         .as_deref()
-        .map(|path| Update::new(files, path, options.force, terminal))
+        .map(|path| Update::new(files[0], files[1], path, Claims::new(options.force), terminal))
         .transpose()?;
     terminal.begin("comparing tensors", files[1].tensors.values().map(weights).sum());
     let changes = Changes::between(files[0], files[1], |tensor| terminal.advance(weights(tensor)));
     let bytes = update.map(|update| update.write(&changes, terminal)).transpose()?;
 
-    let (mut text, mut keys, mut tensors) = (String::new(), Vec::new(), Vec::new());
+    let mut text = String::new();
+    let mut keys = Vec::new();
+    let mut tensors = Vec::new();
     let mut show = |name: &str, sides: &[Option<String>; 2], more: &str| {
         let mut shown: Vec<&str> = sides.iter().flatten().map(String::as_str).collect();
         shown.dedup();
@@ -57,7 +60,8 @@ pub fn diff(options: &Diff, terminal: &Terminal) -> Result<Report> {
                 tiles.len(),
                 if *rescaled { " and the tensor scale" } else { "" }
             );
-            (entry["changed_tiles"], entry["tiles"]) = (json!(tiles.len()), json!(all));
+            entry["changed_tiles"] = json!(tiles.len());
+            entry["tiles"] = json!(all);
         }
         show(name, &sides, &more);
         tensors.push(entry);

@@ -1,11 +1,13 @@
 //! `edit`.
 
+use denforge_convert::Edited;
 use denforge_formats::Result;
 use serde_json::json;
 
+use super::Report;
 use crate::arguments::Edit;
-use crate::report::{Report, line};
-use crate::terminal::{Terminal, one_line};
+use crate::terminal::Terminal;
+use crate::text::{line, one_line};
 
 pub fn edit(options: &Edit, terminal: &Terminal) -> Result<Report> {
     let edit = denforge_convert::Edit {
@@ -17,7 +19,7 @@ pub fn edit(options: &Edit, terminal: &Terminal) -> Result<Report> {
         remove: options.remove.clone(),
         force: options.force,
     };
-    let (path, changed) = edit.run(terminal)?;
+    let Edited { path, changed_keys: changed } = edit.run(terminal)?;
     let file = path.to_string_lossy();
     let mut text = format!("{}: {} key(s) changed\n", one_line(&file), changed.len());
     text.extend(changed.iter().map(|key| line("changed", key)));

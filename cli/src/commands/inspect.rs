@@ -7,8 +7,10 @@ use denforge_formats::{Container, Encoding, Layout, Metadata, Result, TensorInfo
 use denforge_runtime::Progress;
 use serde_json::json;
 
-use crate::report::{Report, line, size, tensor_json, type_counts};
-use crate::terminal::{Terminal, one_line};
+use super::Report;
+use crate::library::PlannedTensor;
+use crate::terminal::Terminal;
+use crate::text::{line, one_line, size, type_counts};
 
 /// Longer lists, such as vocabularies, are given by their length.
 const MAX_JSON_ITEMS: usize = 512;
@@ -56,13 +58,15 @@ pub fn inspect(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Re
     let weights: usize = infos.iter().map(TensorInfo::elements).sum();
     let bits_per_weight = 8.0 * bytes as f64 / weights.max(1) as f64;
 
-    let mut text = format!("{}\n", path.display());
+    let mut text = one_line(&path.to_string_lossy()) + "\n";
     text += &line("container", &kind);
     text +=
         &line("size", format!("{}, {weights} weights, {bits_per_weight:.2} bits per weight", size(bytes)));
-    text += &line("tensors", type_counts(&infos));
+    text += &line("tensors", type_counts(infos.iter().map(|info| info.encoding.name())));
     text += "\nMetadata\n";
-    metadata.iter().for_each(|(key, value)| text += &format!("  {:<44} {value}\n", one_line(key)));
+    for (key, value) in metadata.iter() {
+        text += &format!("  {:<44} {}\n", one_line(key), one_line(&value.to_string()));
+    }
     text += "\nTensors\n";
     let mut listed = Vec::new();
     for (info, scale) in &tensors {
@@ -71,14 +75,16 @@ pub fn inspect(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Re
             Encoding::Nvfp4(Layout::TilesN) => Some("N"),
             _ => None,
         };
-        let (shape, stored) = (format!("{:?}", info.shape), info.byte_len()? as u64);
+        let shape = format!("{:?}", info.shape);
+        let stored = info.byte_len()? as u64;
         text +=
             &format!("  {:<40} {:<7} {shape:<18} {:>10}", one_line(&info.name), info.encoding, size(stored));
         text.extend(layout.map(|layout| format!("  layout {layout}")));
         text.extend(scale.map(|scale| format!("  scale {scale:.4e}")));
         text += "\n";
-        let mut entry = tensor_json(info);
-        (entry["bytes"], entry["layout"]) = (json!(stored), json!(layout));
+        let mut entry = json!(PlannedTensor::new(info));
+        entry["bytes"] = json!(stored);
+        entry["layout"] = json!(layout);
         listed.push(entry);
     }
     let json = json!({

@@ -3,16 +3,17 @@
 use std::io::Write;
 use std::path::Path;
 
-use denforge_convert::{Located, check_destination, write_large};
+use denforge_convert::{Claims, Located, files_of, write_large};
 use denforge_formats::{Context, Error, Result, ensure, file};
 use denforge_kernels::Backend;
 use denforge_runtime::{Session, sweep};
 use serde_json::json;
 
+use super::Report;
+use super::placement::{HitRates, kv_json};
 use crate::arguments::Logits;
-use crate::holding::{HitRates, kv_json};
-use crate::report::{Report, line};
 use crate::terminal::Terminal;
+use crate::text::{line, one_line};
 
 fn read_tokens(path: &Path) -> Result<Vec<u32>> {
     let bytes = file::read(path)?;
@@ -35,21 +36,17 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
         "{}: has no draft head; leave out --draft-head",
         options.source.display()
     );
-    // Any file of a checkpoint's folder that is not logits may be an input.
-    let siblings = model.path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let siblings: Vec<_> =
-        siblings.filter(|path| path.extension().is_none_or(|extension| extension != "f32")).collect();
-    let inputs: Vec<&Path> =
-        siblings.iter().chain([&model.path, &options.tokens]).map(|path| path.as_path()).collect();
-    check_destination(&options.output, &inputs, true)?;
-    let needs = (options.ctx.min(tokens.len()), options.draft_head);
-    let backend = &options.holding.place(backend, &[&model], needs, terminal)?;
+    let mut claims = Claims::new(options.force);
+    claims.read(files_of(&model).iter().chain([&options.tokens]))?;
+    claims.clone().write(&options.output)?;
+    let longest = options.ctx.min(tokens.len());
+    let backend = &options.placement.place(backend, &[&model], longest, options.draft_head, terminal)?;
     model.check_values()?;
 
     let vocabulary = model.arch.dimensions().vocabulary;
     let rows = tokens.len() - if options.draft_head { tokens.len().div_ceil(options.ctx) } else { 0 };
     let windows: Vec<Vec<u32>> = tokens.chunks(options.ctx).map(<[u32]>::to_vec).collect();
-    write_large(&options.output, (4 * rows * vocabulary) as u64, terminal, |mut file| {
+    write_large(&options.output, claims, (4 * rows * vocabulary) as u64, terminal, |mut file| {
         let mut write = |logits: &[f32]| {
             let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
             file.write_all(&bytes).map_err(|error| Error::writing(&options.output, &error))
@@ -65,9 +62,10 @@ pub fn logits(backend: &impl Backend, options: &Logits, terminal: &Terminal) -> 
                 .try_for_each(|token| write(&backend.download(&session.feed(&mut sequence, token)?)?))
         })
     })?;
-    let (usage, mut text) =
-        (backend.usage()?, format!("{}: {rows} rows of {vocabulary} logits\n", options.output.display()));
-    let rates = options.holding.hit_rates(usage.experts);
+    let usage = backend.usage()?;
+    let mut text =
+        format!("{}: {rows} rows of {vocabulary} logits\n", one_line(&options.output.to_string_lossy()));
+    let rates = options.placement.hit_rates(usage.experts);
     text.extend(rates.map(|rates| line("experts", rates.text())));
     let json = json!({
         "tokens": rows,

@@ -1,30 +1,40 @@
 //! `merge`.
 
-use std::path::{Path, PathBuf};
-
+use denforge_convert::{Claims, GateOptions};
 use denforge_formats::Result;
 use denforge_kernels::Backend;
 
-use crate::arguments::Merge;
-use crate::page::Subject;
-use crate::report::{Report, measured_on};
+use super::Report;
+use crate::arguments::{Merge, command_line};
+use crate::device::measured_on;
+use crate::library::{FileReport, Outcome};
+use crate::page::{Findings, Page, Subject};
 use crate::terminal::Terminal;
 
 pub fn merge(backend: &impl Backend, options: &Merge, terminal: &Terminal) -> Result<Report> {
-    let inputs: Vec<&Path> = options.parts.iter().chain(&options.reference).map(PathBuf::as_path).collect();
-    let page = options.gate.page(&inputs, options.force)?;
+    let mut claims = Claims::new(options.force);
+    let page =
+        options.gate.report.as_deref().map(|path| Page::claim(path, Some(command_line()), &mut claims));
+    let page = page.transpose()?;
     let merge = denforge_convert::Merge {
         parts: options.parts.clone(),
         output: options.output.clone(),
         reference: options.reference.clone(),
-        gate: (!options.no_verify).then(|| options.gate.options()),
+        gate: (!options.no_verify)
+            .then(|| GateOptions { detailed: page.is_some(), ..options.gate.options() }),
         split_size: options.split_size,
         max_memory: options.gate.max_memory,
-        force: options.force,
+        claims,
     };
-    let (verdict, path) = merge.run(backend, terminal)?;
+    let judged = merge.run(backend, terminal)?;
+    let warnings = terminal.warnings();
     if let Some(page) = page {
-        page.write(&measured_on(backend), &[Subject { path: &path, verdict: &verdict, coverage: &[] }])?;
+        let subjects = [Subject { judged: &judged, coverage: &[] }];
+        page.write(&Findings {
+            measured_on: &measured_on(backend),
+            subjects: &subjects,
+            warnings: &warnings,
+        })?;
     }
-    Ok(Report::of_verdict(backend, &path, &verdict))
+    Ok(Report::of(&Outcome::Verified(FileReport::new(backend, &judged, warnings))))
 }

@@ -5,15 +5,34 @@ use std::time::Instant;
 use denforge_convert::Located;
 use denforge_formats::{Context, Result, ensure};
 use denforge_kernels::Backend;
-use denforge_runtime::{Drafter, Generator, Model, Progress, Sampler, Tally};
+use denforge_runtime::{Drafter, Generator, Model, Progress, Sampler, Sampling, Tally, generation};
 use serde_json::json;
 
+use super::Report;
+use super::placement::{HitRates, kv_json};
 use crate::arguments::{MAX_CONTEXT, Run};
-use crate::holding::{HitRates, kv_json};
-use crate::report::Report;
 use crate::terminal::{self, Terminal};
 
 const DEFAULT_GUESSES: usize = 4;
+
+/// What the user asks for, or else what the model's makers do.
+fn sampling(model: &Model, options: &Run, terminal: &Terminal) -> Result<Sampling> {
+    let keys = model.generation_keys()?;
+    for name in generation::unsupported(&keys) {
+        terminal
+            .warn(&format!("the model asks for the sampler setting {name}, which denforge does not apply"));
+    }
+    let own = generation::sampling(&keys, Sampling::nucleus(0.6, 0.9)).within(model.path.display())?;
+    let chosen = |option: Option<f64>, own: f32| option.map_or(own, |value| value as f32);
+    Ok(Sampling {
+        temperature: chosen(options.temp, own.temperature),
+        top_k: options.top_k.unwrap_or(own.top_k),
+        top_p: chosen(options.top_p, own.top_p),
+        min_p: chosen(options.min_p, own.min_p),
+        repeat_penalty: chosen(options.repeat_penalty, own.repeat_penalty),
+        ..own
+    })
+}
 
 /// With `stream`, text is printed as it comes.
 pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Terminal) -> Result<Report> {
@@ -21,8 +40,9 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
     let open = |path| Located::find(path, terminal)?.open_beside(options.tokenizer.as_deref(), terminal);
     let other = options.draft_model.as_deref().map(open).transpose()?;
     terminal.finish();
-    let (tokenizer, trained, name) =
-        (model.tokenizer()?, model.arch.dimensions().context, options.file.display());
+    let tokenizer = model.tokenizer()?;
+    let trained = model.arch.dimensions().context;
+    let name = options.file.display();
     let context = options.ctx.unwrap_or(trained);
     if context > trained {
         terminal.warn(&format!("{context} tokens are past the model's context of {trained}"));
@@ -48,16 +68,18 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         .ctx
         .unwrap_or(prompt.len().saturating_add(options.tokens).min(context).min(MAX_CONTEXT as usize));
     let backend =
-        &options.holding.place(backend, &models, (planned, depth > 0 && other.is_none()), terminal)?;
+        &options.placement.place(backend, &models, planned, depth > 0 && other.is_none(), terminal)?;
     models.iter().try_for_each(|model| model.check_values())?;
 
     let drafter = (depth > 0).then(|| Drafter::load(backend, &model, other.as_ref(), depth, planned));
-    let sampler = Sampler::new(options.temp as f32, options.top_p as f32, options.seed);
+    let sampler = Sampler::with(sampling(&model, options, terminal)?, options.seed);
     let mut generator = Generator::new(backend, &model, drafter.transpose()?, sampler, &prompt, planned)?;
-    let (mut generated, mut bytes, mut printed) =
-        (Vec::with_capacity(planned), Vec::with_capacity(8 * planned), 0);
+    let mut generated = Vec::with_capacity(planned);
+    let mut bytes = Vec::with_capacity(8 * planned);
+    let mut printed = 0;
     // The last token is drawn and never fed.
-    let (most, mut started) = (options.tokens.min(context + 1 - prompt.len()), Instant::now());
+    let most = options.tokens.min(context + 1 - prompt.len());
+    let mut started = Instant::now();
     let stop = loop {
         if generated.len() == options.tokens {
             break "length";
@@ -70,7 +92,7 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
         if generated.is_empty() {
             started = Instant::now();
         }
-        if tokenizer.is_stop(token) {
+        if tokenizer.ends_answer(token) {
             break "stop_token";
         }
         generated.push(token);
@@ -82,10 +104,11 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
             printed = bytes.len() - waiting;
         }
     };
-    let (seconds, Tally { rounds, drafted, accepted }) = (started.elapsed().as_secs_f64(), generator.tally());
+    let seconds = started.elapsed().as_secs_f64();
+    let Tally { rounds, drafted, accepted } = generator.tally();
     let draft = json!({ "rounds": rounds, "drafted": drafted, "accepted": accepted, "seconds": seconds });
     let usage = backend.usage()?;
-    let rates = options.holding.hit_rates(usage.experts);
+    let rates = options.placement.hit_rates(usage.experts);
     let json = json!({
         "text": String::from_utf8_lossy(&bytes),
         "prompt_ids": prompt,
@@ -101,7 +124,8 @@ pub fn run(backend: &impl Backend, options: &Run, stream: bool, terminal: &Termi
     let mut text = format!("{}\n", String::from_utf8_lossy(&bytes[printed..]));
     if stream && drafted > 0 {
         terminal::print(&std::mem::take(&mut text))?;
-        let (share, each) = (100.0 * accepted as f64 / drafted as f64, 1.0 + accepted as f64 / rounds as f64);
+        let share = 100.0 * accepted as f64 / drafted as f64;
+        let each = 1.0 + accepted as f64 / rounds as f64;
         terminal.note(&format!(
             "{accepted} of {drafted} guesses were right ({share:.0}%): {each:.2} tokens for each pass"
         ));

@@ -5,15 +5,17 @@ use denforge_kernels::cuda::selftest::{self, Check, Work};
 use denforge_kernels::{Backend, Cpu, Cuda};
 use serde_json::{Value, json};
 
+use super::Report;
 use crate::arguments::Selftest;
-use crate::report::{Report, line};
 use crate::terminal;
+use crate::text::line;
 
 /// With `stream`, each check is printed as it ends.
 pub fn selftest(cuda: &Cuda, cpu: &Cpu, options: &Selftest, stream: bool) -> Result<Report> {
     let print = |check: &Check| if stream { terminal::print(&check_text(check)) } else { Ok(()) };
     let summary = selftest::run(cuda, cpu, &options.only, !options.quick, print)?;
-    let (checks, untested) = (&summary.checks, &summary.untested);
+    let checks = &summary.checks;
+    let untested = &summary.untested;
     ensure!(
         !checks.is_empty(),
         "no check's name contains {:?}; leave out --only to see them all",

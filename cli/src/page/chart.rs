@@ -1,7 +1,7 @@
 //! Charts as inline SVG.
 
 use super::html::escape;
-use crate::report::figure;
+use crate::text::figure;
 
 const WIDTH: f64 = 760.0;
 const HEIGHT: f64 = 260.0;
@@ -56,14 +56,16 @@ impl Chart {
 
     fn bars(&self) -> String {
         let largest = self.values().fold(1e-9, f64::max);
-        let (step, width) = (tick_step(largest), (RIGHT - LEFT) / self.points.len() as f64);
+        let step = tick_step(largest);
+        let width = (RIGHT - LEFT) / self.points.len() as f64;
         let ticks = (largest / step).ceil();
         let y = |value: f64| BOTTOM - (BOTTOM - TOP) * (value / (ticks * step)).min(1.0);
         let mut svg: String =
             (0..=ticks as usize).map(|tick| level(y(tick as f64 * step), tick as f64 * step)).collect();
         let every = self.points.len().div_ceil(MAX_LABELS);
         for (index, (label, value)) in self.points.iter().enumerate() {
-            let (x, top) = (LEFT + index as f64 * width, y(*value));
+            let x = LEFT + index as f64 * width;
+            let top = y(*value);
             svg += &format!(
                 "<rect x=\"{:.2}\" y=\"{top:.1}\" width=\"{:.2}\" height=\"{:.1}\"><title>{}: {}</title></rect>",
                 x + 0.08 * width,
@@ -86,10 +88,11 @@ impl Chart {
         let highest = self.values().map(power).fold(lowest + 1.0, f64::max).ceil();
         let y =
             |value: f64| BOTTOM - (BOTTOM - TOP) * ((power(value) - lowest) / (highest - lowest)).min(1.0);
-        let (least, most) =
-            (places.iter().copied().fold(f64::MAX, f64::min), places.iter().copied().fold(0.0, f64::max));
+        let least = places.iter().copied().fold(f64::MAX, f64::min);
+        let most = places.iter().copied().fold(0.0, f64::max);
         let step = tick_step((most - least).max(0.1 * most).max(1e-3));
-        let (first, last) = ((least / step - 0.1).floor().max(0.0), (most / step + 0.1).ceil());
+        let first = (least / step - 0.1).floor().max(0.0);
+        let last = (most / step + 0.1).ceil();
         let x = |place: f64| LEFT + (RIGHT - LEFT - 20.0) * (place / step - first) / (last - first);
 
         let mut svg: String = (lowest as i32..=highest as i32)
@@ -99,7 +102,8 @@ impl Chart {
             svg += &text(x(tick), BOTTOM + 16.0, "middle", &format!("{}", (tick * 1e6).round() / 1e6));
         }
         for ((label, value), &place) in self.points.iter().zip(places) {
-            let (x, y) = (x(place), y(*value));
+            let x = x(place);
+            let y = y(*value);
             svg += &format!(
                 "<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"4.5\"><title>{}</title></circle>",
                 figure(*value)

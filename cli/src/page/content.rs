@@ -1,13 +1,12 @@
 //! What a report says.
 
-use std::path::Path;
-
+use denforge_convert::Judged;
 use denforge_quantize::Coverage;
 use denforge_runtime::gate::Verdict;
 
 use super::chart::{Chart, Shape};
 use super::{Block, table};
-use crate::report::{draft_agreement, figure, percent, size};
+use crate::text::{agreement, figure, percent, size};
 
 const WORST_TENSORS: usize = 10;
 /// The histogram's bins are half a decade wide, from this power of ten up.
@@ -16,25 +15,43 @@ const BINS: usize = 15;
 
 /// One judged file.
 pub struct Subject<'a> {
-    pub path: &'a Path,
-    pub verdict: &'a Verdict,
+    pub judged: &'a Judged,
     pub coverage: &'a [Coverage],
 }
 
 impl Subject<'_> {
     fn name(&self) -> String {
-        self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into_owned()
+        let path = &self.judged.path;
+        path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
     }
 }
 
-pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
+pub struct Findings<'a> {
+    pub measured_on: &'a str,
+    pub subjects: &'a [Subject<'a>],
+    /// Those of the whole job.
+    pub warnings: &'a [String],
+}
+
+pub(super) const METHOD: &str = "The text is cut into windows, each starts from an empty state, and its second half \
+                                 is scored against the source in F32, as llama-perplexity does.";
+
+pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
+    let Findings { measured_on, subjects, warnings } = *findings;
     let mut blocks = if subjects.len() > 1 { comparison(subjects) } else { Vec::new() };
+    if subjects.len() > 1 {
+        blocks.extend(Block::warnings(warnings));
+    }
     for subject in subjects {
-        let verdict = subject.verdict;
+        let verdict = &subject.judged.verdict;
         blocks.push(Block::Verdict { passed: verdict.passed(), subject: subject.name() });
+        blocks.extend(verdict.summary().map(Block::Paragraph));
         blocks
             .push(Block::Table(table([("Measure", false), ("Value", false)], summary(verdict, measured_on))));
         blocks.extend(Block::failures(&verdict.faults));
+        if subjects.len() == 1 {
+            blocks.extend(Block::warnings(warnings));
+        }
         blocks.extend(
             [
                 distribution(verdict),
@@ -47,15 +64,13 @@ pub(super) fn blocks(measured_on: &str, subjects: &[Subject]) -> Vec<Block> {
             .flatten(),
         );
     }
-    let method = "The text is cut into windows, each starts from an empty state, and its second half is scored against the \
-                  source in F32, as llama-perplexity does.";
-    blocks.extend(Block::reproduction(method));
     blocks
 }
 
 fn comparison(subjects: &[Subject]) -> Vec<Block> {
     let row = |subject: &Subject| {
-        let (verdict, scores) = (subject.verdict, subject.verdict.scores);
+        let verdict = &subject.judged.verdict;
+        let scores = verdict.scores;
         [
             subject.name(),
             size(verdict.bytes),
@@ -71,12 +86,16 @@ fn comparison(subjects: &[Subject]) -> Vec<Block> {
         ("Bits per weight", true),
         ("Mean KLD", true),
         ("Same top token", true),
-        ("Gate", false),
+        ("Verdict", false),
     ];
-    let scored: Vec<_> =
-        subjects.iter().filter_map(|subject| Some((subject, subject.verdict.scores?.kld.mean))).collect();
+    let scored: Vec<_> = subjects
+        .iter()
+        .filter_map(|subject| Some((subject, subject.judged.verdict.scores?.kld.mean)))
+        .collect();
     let chart = Chart {
-        shape: Shape::Scatter(scored.iter().map(|(subject, _)| subject.verdict.bytes as f64 / 1e6).collect()),
+        shape: Shape::Scatter(
+            scored.iter().map(|(subject, _)| subject.judged.verdict.bytes as f64 / 1e6).collect(),
+        ),
         axes: ["size in MB", "mean KLD"],
         points: scored.iter().map(|(subject, kld)| (subject.name(), *kld)).collect(),
     };
@@ -91,7 +110,8 @@ fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
     let mut rows =
         vec![("Size", format!("{}, {:.2} bits per weight", size(verdict.bytes), verdict.bits_per_weight))];
     if let Some((scores, limit)) = verdict.scores.zip(verdict.max_kld) {
-        let (kld, perplexity) = (scores.kld, scores.perplexity);
+        let kld = scores.kld;
+        let perplexity = scores.perplexity;
         rows.extend([
             ("Mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr))),
             ("Median, 99th percentile, largest", [kld.median, kld.p99, kld.max].map(figure).join(", ")),
@@ -102,14 +122,21 @@ fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
             ),
             ("Measured on", format!("{} tokens, {measured_on}", scores.tokens)),
         ]);
-        rows.extend(draft_agreement(verdict).map(|agreement| ("Draft head", agreement)));
+        if let Some(control) = verdict.control {
+            let kld = format!("{} ± {}", figure(control.kld), figure(control.stderr));
+            rows.push(("Mean KLD of plain rounding to the same types", kld));
+        }
+        rows.extend(
+            verdict.draft_scores.map(|head| ("Draft head", agreement(head.kld.mean, head.same_top_token))),
+        );
     }
     rows.extend(verdict.first_divergent_layer.clone().map(|layer| ("First divergent layer", layer)));
     rows.into_iter().map(|(label, value)| [label.to_owned(), value]).collect()
 }
 
 fn distribution(verdict: &Verdict) -> Vec<Block> {
-    let (klds, mut counts) = (&verdict.details.klds, [0_usize; BINS]);
+    let klds = &verdict.details.klds;
+    let mut counts = [0_usize; BINS];
     if klds.is_empty() {
         return Vec::new();
     }

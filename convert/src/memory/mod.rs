@@ -29,7 +29,9 @@ pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool)
     let idle = cpu::limit_idle_bytes((limit.unwrap_or(u64::MAX).min(machine) / IDLE_ONE_IN) as usize);
     let mut allotment = Allotment { peak: 0, held_tokens: 0, sampled_runs: usize::MAX };
     for phase in phases::of(model, work, idle) {
-        let (held, mapped, [fewest, most]) = (phase.held as u64, phase.mapped as u64, phase.units);
+        let held = phase.held as u64;
+        let mapped = phase.mapped as u64;
+        let [fewest, most] = phase.units;
         let room = limit.unwrap_or(u64::MAX).saturating_sub(mapped).min(machine).saturating_sub(held);
         let units = (room as usize / phase.unit_bytes.max(1)).min(most).max(fewest);
         let held = held + (units * phase.unit_bytes) as u64;

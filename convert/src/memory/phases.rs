@@ -1,6 +1,7 @@
 //! What each phase of a job holds, by the shapes of the tensors.
 
 use denforge_archs::{Role, TensorSpec};
+use denforge_formats::{Encoding, TensorInfo};
 use denforge_quantize::{CalibrationText, Choice, Mix};
 use denforge_runtime::{Model, sweep};
 
@@ -44,6 +45,8 @@ struct Stage {
     copied: usize,
     /// The largest of the files, or for a head, which they load together, all of them.
     target: usize,
+    /// The weights that the gate rounds plainly, for its control.
+    control: usize,
     activations: usize,
     is_head: bool,
     /// The largest solver's matrices.
@@ -58,6 +61,17 @@ fn target_bytes(choice: &Choice) -> usize {
     choice.target.byte_len().unwrap_or(0)
 }
 
+fn control_bytes(spec: &TensorSpec, source: Encoding, target: &TensorInfo) -> usize {
+    let is_table = matches!(spec.role, Role::Head | Role::Embedding);
+    if target.encoding == source || target.encoding.bits() >= if is_table { 8.0 } else { 32.0 } {
+        return 0;
+    }
+    // The control holds types with even steps in Q8_0's blocks.
+    let is_as_stored = target.encoding.is_float() || target.encoding.canonical() == Encoding::NVFP4;
+    let bits = if is_as_stored { target.encoding.bits() } else { Encoding::Q8_0.bits() };
+    (target.elements() as f64 * bits / 8.0) as usize
+}
+
 fn stages(model: &Model, work: &Work) -> Vec<Stage> {
     let specs: Vec<_> = model.specs.iter().enumerate().collect();
     let stage = |specs: &[(usize, &TensorSpec)]| {
@@ -66,6 +80,14 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
             |size: &dyn Fn(&TensorSpec) -> usize| specs.iter().map(|(_, spec)| size(spec)).sum::<usize>();
         let chosen = || specs.iter().filter_map(|&(index, spec)| Some((spec, work.choices.get(index)?)));
         let judged = work.judged.iter().map(|file| sum(&|spec| bytes(file, spec)));
+        let written =
+            chosen().map(|(spec, choice)| control_bytes(spec, choice.source, &choice.target)).sum::<usize>();
+        let judged_controls = work.judged.iter().map(|file| {
+            sum(&|spec| match (model.info(spec), file.info(spec)) {
+                (Ok(source), Ok(target)) => control_bytes(spec, source.encoding, &target),
+                _ => 0,
+            })
+        });
         let solver = chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding);
         let solver = solver.map(|(spec, Choice { target, .. })| {
             FLOAT * (5 * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
@@ -76,6 +98,7 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
             copied: sum(&|spec| if model.is_copied(spec) { bytes(model, spec) } else { 0 }),
             target: chosen().map(|(_, choice)| target_bytes(choice)).sum::<usize>()
                 + if is_head { judged.sum() } else { judged.max().unwrap_or(0) },
+            control: written.max(judged_controls.max().unwrap_or(0)),
             activations: FLOAT * 4 * widest,
             is_head,
             solver: solver.max().unwrap_or(0),
@@ -97,7 +120,8 @@ fn streaming_bytes(model: &Model, work: &Work) -> usize {
 
 /// `idle` is the bound on buffers that wait to be reused.
 pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
-    let (dimensions, stages) = (model.arch.dimensions(), stages(model, work));
+    let dimensions = model.arch.dimensions();
+    let stages = stages(model, work);
     let computes = work.gate.is_some() || work.calibration_tokens > 0 || work.mixes;
     let fixed = PROGRAM_BYTES
         + THREAD_BYTES * rayon::current_num_threads()
@@ -119,16 +143,22 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             .fold((0, 0), |most, (held, mapped)| (most.0.max(held), most.1.max(held + mapped)));
         (held, all - held)
     };
-    let (stream, mut phases) = (FLOAT * dimensions.stream_width, Vec::new());
+    let stream = FLOAT * dimensions.stream_width;
+    let mut phases = Vec::new();
     let logits = |rows: usize| FLOAT * sweep::LOGIT_FLOATS.min(rows * dimensions.vocabulary);
     phases.push(phase("streaming its tensors", "", (streaming_bytes(model, work), 0)));
 
     if let Some((window, tokens)) = work.gate {
-        let (models, chunk) = (1 + work.judged.len().max(1), window.max(sweep::CHUNK_TOKENS).min(tokens));
+        // The reference, and each file with its control.
+        let models = 1 + 2 * work.judged.len().max(1);
+        let chunk = window.max(sweep::CHUNK_TOKENS).min(tokens);
         let need = |stage: &Stage| match stage.is_head {
-            true => (stage.copied + 2 * logits(chunk), stage.source - stage.copied + stage.target),
+            true => {
+                (stage.copied + stage.control + 2 * logits(chunk), stage.source - stage.copied + stage.target)
+            }
             false => {
-                (stage.copied + chunk * stage.activations, stage.source.max(stage.target) - stage.copied)
+                let held = stage.copied + stage.control + chunk * stage.activations;
+                (held, stage.source.max(stage.target) - stage.copied)
             }
         };
         let most = (2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);

@@ -19,8 +19,8 @@ pub fn derive_metadata(file: &[u8], container: &mut Container) -> Result<()> {
     let count = |offset| Reader::at(file, offset).u32();
     // Den ignores the header's architecture field.
     let architecture = if count(48)? > 0 { "qwen35moe" } else { "qwen35" };
-    let (Container { metadata, tensors, .. }, full) =
-        (container, |key: &str| format!("{architecture}.{key}"));
+    let Container { metadata, tensors, .. } = container;
+    let full = |key: &str| format!("{architecture}.{key}");
     metadata.set(ARCHITECTURE_KEY, architecture);
     // Den has no slots for a draft block, and ignores their number.
     for (offset, key) in COUNT_FIELDS.into_iter().filter(|field| field.1 != "nextn_predict_layers") {
@@ -47,7 +47,8 @@ pub fn derive_metadata(file: &[u8], container: &mut Container) -> Result<()> {
             metadata.set(full(key), tensor.columns() as u32);
         }
     }
-    let (heads, rotated) = (count(20)?, count(44)?);
+    let heads = count(20)?;
+    let rotated = count(44)?;
     if let Some(head_dim) = first(".attn_q.weight").and_then(|q| (q.rows() as u32 / 2).checked_div(heads)) {
         metadata.set(full("attention.key_length"), head_dim);
         metadata.set(full("attention.value_length"), head_dim);

@@ -3,9 +3,9 @@
 use bytes::Bytes;
 
 use super::{HEADER_BYTES, encoding_at, tier_number};
+use crate::entry::Entry;
 use crate::integrity::Checksum;
 use crate::wire::{Put, Reader};
-use crate::writer::Entry;
 use crate::{Container, Context, Encoding, Fault, Metadata, Result, Tensor, ensure};
 
 const POINTER_AT: usize = 512;
@@ -64,8 +64,10 @@ pub fn write(metadata: &Metadata, entries: &[Entry]) -> Vec<u8> {
 pub fn read(file: &Bytes, data_start: u64, container: &mut Container) -> Result<()> {
     const CHANGED: &str = "changed after the file was written (checksum mismatch)";
     let mut pointer = Reader::at(file, POINTER_AT + MAGIC.len());
-    let (version, recorded, start, length) =
-        (pointer.u32()?, pointer.u32()?, pointer.size()?, pointer.size()?);
+    let version = pointer.u32()?;
+    let recorded = pointer.u32()?;
+    let start = pointer.size()?;
+    let length = pointer.size()?;
     ensure!(
         version == VERSION,
         "its extension has version {version}, and this denforge reads {VERSION}; update denforge"
@@ -97,8 +99,8 @@ pub fn read(file: &Bytes, data_start: u64, container: &mut Container) -> Result<
 fn read_tensor(reader: &mut Reader, file: &Bytes, data_start: u64, room: &mut usize) -> Result<Tensor> {
     let tier = reader.u32()?;
     let shape = (0..reader.count(8, 4, "dimensions")?).map(|_| reader.size()).collect::<Result<_>>()?;
-    let (offset, scales_offset) =
-        (data_start.saturating_add(reader.u64()?), data_start.saturating_add(reader.u64()?));
+    let offset = data_start.saturating_add(reader.u64()?);
+    let scales_offset = data_start.saturating_add(reader.u64()?);
     let tensor = Tensor::within_file(encoding_at(tier, file, offset)?, shape, file, offset)?;
     match reader.size()? {
         0 => Ok(tensor),

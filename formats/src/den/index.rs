@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::{FIRST_GGML_TIER, HEADER_BYTES, encoding_at, slots, tier_number};
+use crate::entry::Entry;
 use crate::integrity::stray_tile_norm;
 use crate::tensor::{byte_len, matrix_count};
 use crate::wire::{Put, Reader};
-use crate::writer::Entry;
 use crate::{Container, Encoding, Layout, Result, Tensor, bail, ensure, fp4};
 
 pub const ENTRY_BYTES: usize = 128;
@@ -23,19 +23,18 @@ pub fn write(entries: &[Entry], layers: u32) -> Vec<u8> {
 
     let mut out = Vec::new();
     for &(slot, entry) in slotted.iter().take(MAX_ENTRIES) {
-        let (end, mut shape) = (out.len() + ENTRY_BYTES, entry.info.shape.clone());
+        let end = out.len() + ENTRY_BYTES;
+        let mut shape = entry.info.shape.clone();
         if let (true, &[experts, 2, rows, columns]) =
             (entry.info.name.ends_with(slots::FUSED_EXPERTS), &shape[..])
         {
             shape = vec![experts, 2 * rows, columns];
         }
-        for field in [slot, tier_number(entry), shape.len() as u32, 0] {
-            out.u32(field);
-        }
+        [slot, tier_number(entry), shape.len() as u32, 0].into_iter().for_each(|field| out.u32(field));
         (0..4).for_each(|axis| out.u64(shape.get(axis).map_or(0, |&size| size as u64)));
-        for field in [entry.info.elements() as u64, entry.offset, entry.length] {
-            out.u64(field);
-        }
+        out.u64(entry.info.elements() as u64);
+        out.u64(entry.offset);
+        out.u64(entry.length);
         out.resize(end, 0);
     }
     out
@@ -55,11 +54,15 @@ pub fn read(file: &Bytes, count: usize, data_start: u64, container: &mut Contain
 }
 
 fn read_tensor(file: &Bytes, entry: &mut Reader, data_start: u64, fused: bool) -> Result<Tensor> {
-    let (tier, rank, _flags) = (entry.u32()?, entry.u32()? as usize, entry.u32()?);
+    let tier = entry.u32()?;
+    let rank = entry.u32()? as usize;
+    let _flags = entry.u32()?;
     ensure!(rank <= 4, "it has {rank} dimensions, not 1 to 4");
     let mut shape = (0..4).map(|_| entry.size()).collect::<Result<Vec<_>>>()?;
     shape.truncate(rank);
-    let (_elements, offset, length) = (entry.u64()?, data_start.saturating_add(entry.u64()?), entry.size()?);
+    let _elements = entry.u64()?;
+    let offset = data_start.saturating_add(entry.u64()?);
+    let length = entry.size()?;
     let encoding = encoding_at(tier, file, offset)?;
 
     // Upstream's layout N reader lists the row length first; padded rows give that away.
@@ -81,7 +84,7 @@ fn with_tile_norms(tensor: Tensor, fused: bool) -> Result<Tensor> {
         matrices.map(|matrix| Reader::at(matrix, fp4::TILE_NORM_AT).f32()).collect::<Result<Vec<_>>>()?;
     let tensor = if norms.iter().all(|&norm| norm == 1.0) { tensor } else { tensor.with_run_scales(norms) };
     if let Some(tile) = stray_tile_norm(&tensor, 0, tensor.data()) {
-        bail!("tile {tile} has another norm than the first tile of its matrix");
+        bail!("block {tile} of 256 weights holds another tensor scale than the first of its matrix");
     }
     Ok(tensor)
 }

@@ -2,19 +2,16 @@
 //! `docs/formats.md` gives the layout.
 
 pub mod bare;
-pub mod compat;
 mod extension;
-mod index;
-mod slots;
+pub mod index;
+pub mod slots;
 mod tile;
 
 use bytes::Bytes;
 
+use crate::entry::Entry;
 use crate::wire::{Put, Reader};
-use crate::writer::Entry;
 use crate::{Container, ContainerKind, Encoding, Metadata, Result, ensure, invalid};
-
-pub use slots::UNNAMED;
 
 pub const MAGIC: &[u8] = b"\0DEN";
 pub const TENSOR_ALIGNMENT: u64 = 64;
@@ -76,7 +73,9 @@ pub fn read(file: &Bytes) -> Result<Container> {
     ensure!(version == VERSION, ".den version {version:#x} is not supported, only {VERSION:#x}");
     Reader::at(file, 0).take(HEADER_BYTES)?;
     let mut fields = Reader::at(file, TENSOR_COUNT_AT);
-    let (tensor_count, index_offset, data_start) = (fields.u32()?, fields.u32()?, fields.u64()?);
+    let tensor_count = fields.u32()?;
+    let index_offset = fields.u32()?;
+    let data_start = fields.u64()?;
     ensure!(index_offset as usize == HEADER_BYTES, "its index is at {index_offset}, not at {HEADER_BYTES}");
 
     let mut container = Container::empty(ContainerKind::Den, file);

@@ -1,11 +1,11 @@
 //! Upstream names a tensor by its slot number.
 
+use crate::container::UNNAMED;
+
 const GLOBAL: [&str; 3] = ["token_embd.weight", "output_norm.weight", "output.weight"];
 const PER_LAYER: u32 = 32;
 /// Each expert has its gate's rows and then its up's, and each half has a tensor scale of its own.
 pub const FUSED_EXPERTS: &str = "ffn_gate_up_exps.weight";
-/// Starts the name of a tensor that upstream skips.
-pub const UNNAMED: &str = "slot_";
 
 /// The names within a layer; upstream skips the empty ones.
 #[rustfmt::skip]

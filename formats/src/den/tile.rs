@@ -22,9 +22,8 @@ pub fn layout_at(file: &[u8], offset: u64) -> Result<Layout> {
         TILE_S_TAG | 0 => return Ok(Layout::TilesS),
         0x80 | 0x90 => return Ok(Layout::TilesN),
         tag => {
-            let kind = ["unknown", "sparse", "parent-scale", "FP8"]
-                .get(usize::from(tag & 0xF))
-                .unwrap_or(&"unknown");
+            const KINDS: [&str; 4] = ["unknown", "sparse", "parent-scale", "FP8"];
+            let kind = KINDS.get(usize::from(tag & 0xF)).unwrap_or(&KINDS[0]);
             let scales = if tag >> 6 == 1 { " with UE8M0 scales" } else { "" };
             format!("{kind} tiles{scales} (tag {tag:#04x})")
         }

@@ -1,14 +1,15 @@
 //! What differs between two files, and the differential that holds it.
 
 use super::{
-    CHECKSUMS_KEY, KEYS_KEY, MAX_DEPTH, PARENT_HASH_KEY, PARENT_KEY, PREFIX, TENSORS_KEY, VERSION,
-    VERSION_KEY, identity, patch_names, tile_bytes,
+    CHECKSUMS_KEY, INHERITED_HASH_KEY, KEYS_KEY, MAX_DEPTH, PARENT_HASH_KEY, PARENT_KEY, PREFIX, TENSORS_KEY,
+    VERSION, VERSION_KEY, identity, inherited_hash, patch_names, tile_bytes,
 };
-use crate::writer::arrange;
 use crate::{Container, Encoding, Metadata, Result, Source, Tensor, TensorInfo, Value, ValueType, ensure};
 
 /// Keeps the bytes of a patch, which are one row, within the limit on a dimension.
 const MAX_PATCHED_TILES: usize = 1 << 20;
+/// A list of up to so many items is held like any other value.
+const MAX_HELD_ITEMS: usize = 64;
 
 pub enum TensorChange {
     Added,
@@ -35,11 +36,9 @@ pub struct Changes<'a> {
 /// Hands `visit` each run of `new` in the layout of `old`, with its offset there.
 fn in_layout_of(old: &Tensor, new: &Tensor, mut visit: impl FnMut(usize, &[u8])) {
     for (row, run) in new.runs() {
-        let is_same = run.encoding() == old.encoding();
-        let bytes = if is_same {
-            run.data().into()
-        } else {
-            arrange(&run, run.data(), old.encoding(), old.row_bytes())
+        let bytes = match old.encoding() {
+            same if same == run.encoding() => run.data().into(),
+            other => run.arrange(run.data(), other, old.row_bytes()),
         };
         visit(row * old.row_bytes(), &bytes);
         run.release();
@@ -57,7 +56,9 @@ fn compare(old: &Tensor, new: &Tensor) -> Option<TensorChange> {
     if old.encoding().canonical() != new.encoding().canonical() || old.shape() != new.shape() {
         return Some(TensorChange::Replaced);
     }
-    let (mut tiles, mut crc, size) = (Vec::new(), crc32fast::Hasher::new(), tile_bytes(old.encoding()));
+    let mut tiles = Vec::new();
+    let mut crc = crc32fast::Hasher::new();
+    let size = tile_bytes(old.encoding());
     in_layout_of(old, new, |offset, bytes| {
         crc.update(bytes);
         let before = by_tile(offset, &old.data()[offset..][..bytes.len()], size);
@@ -65,13 +66,10 @@ fn compare(old: &Tensor, new: &Tensor) -> Option<TensorChange> {
         tiles.extend(pairs.filter(|(new, old)| new != old).map(|(new, _)| new.0));
     });
     tiles.dedup();
-    let (rescaled, all) = (old.scales() != new.scales(), old.data().len().div_ceil(size));
-    (rescaled || !tiles.is_empty()).then(|| TensorChange::Edited {
-        tiles,
-        all,
-        rescaled,
-        crc: crc.finalize(),
-    })
+    let rescaled = old.scales() != new.scales();
+    let all = old.data().len().div_ceil(size);
+    let crc = crc.finalize();
+    (rescaled || !tiles.is_empty()).then_some(TensorChange::Edited { tiles, all, rescaled, crc })
 }
 
 /// Bit for bit, so that a NaN equals itself.
@@ -88,11 +86,8 @@ impl<'a> Changes<'a> {
     /// `compared` hears of each of the new file's tensors.
     pub fn between(old: &'a Container, new: &'a Container, compared: impl Fn(&Tensor)) -> Self {
         let gone = old.metadata.iter().filter(|(key, _)| new.metadata.value(key).is_none());
-        let keys = new
-            .metadata
-            .iter()
-            .chain(gone)
-            .map(|(key, _)| (key, [old, new].map(|file| file.metadata.value(key))));
+        let all_keys = new.metadata.iter().chain(gone);
+        let keys = all_keys.map(|(key, _)| (key, [old, new].map(|file| file.metadata.value(key))));
         let changed = new.tensors.iter().filter_map(|(name, tensor)| {
             let change = old.tensors.get(name).map_or(Some(TensorChange::Added), |old| compare(old, tensor));
             compared(tensor);
@@ -106,15 +101,16 @@ impl<'a> Changes<'a> {
         }
     }
 
-    /// `parent` is the old file's name.
-    pub fn differential(&'a self, parent: &str) -> Result<Differential<'a>> {
+    /// `parent` is the old file's name. Long lists that are unchanged are left to it, but for those in `also`.
+    pub fn differential(&'a self, parent: &str, also: &[String]) -> Result<Differential<'a>> {
         let [old, new] = self.files;
         ensure!(
             !old.is_bare && !new.is_bare,
             "a .den with no extension has no differential; convert it first"
         );
         ensure!(old.depth < MAX_DEPTH, "{parent} has {MAX_DEPTH} parents already; flatten it with convert");
-        let (mut tensors, mut crcs) = (Vec::new(), Vec::new());
+        let mut tensors = Vec::new();
+        let mut crcs = Vec::new();
         for (name, change) in &self.tensors {
             match change {
                 TensorChange::Removed => {}
@@ -137,9 +133,16 @@ impl<'a> Changes<'a> {
             }
         }
         let mut metadata = Metadata::default();
-        for (key, value) in self.keys.iter().filter_map(|(key, [_, value])| Some((key, (*value)?))) {
-            ensure!(!key.starts_with(PREFIX), "the key {key} is reserved; remove it with edit");
-            metadata.set(*key, value.clone());
+        for (key, value) in new.metadata.iter() {
+            // It holds what people edit, so that it still opens when that is changed in the parent.
+            let is_long = matches!(value, Value::Array(_, items) if items.len() > MAX_HELD_ITEMS);
+            let is_held = (!is_long && (key.starts_with("general.") || key.starts_with("tokenizer.")))
+                || self.keys.iter().any(|&(changed, _)| changed == key)
+                || also.iter().any(|other| other == key);
+            if is_held {
+                ensure!(!key.starts_with(PREFIX), "the key {key} is reserved; remove it with edit");
+                metadata.set(key, value.clone());
+            }
         }
         metadata.set(VERSION_KEY, VERSION);
         metadata.set(PARENT_KEY, parent);
@@ -147,6 +150,9 @@ impl<'a> Changes<'a> {
         metadata.set(KEYS_KEY, Value::array(ValueType::String, new.metadata.iter().map(|(key, _)| key)));
         metadata.set(TENSORS_KEY, Value::array(ValueType::String, new.tensors.keys().cloned()));
         metadata.set(CHECKSUMS_KEY, Value::array(ValueType::U32, crcs));
+        if let Some(hash) = inherited_hash(old, &metadata) {
+            metadata.set(INHERITED_HASH_KEY, hash);
+        }
         Ok(Differential { files: self.files, metadata, tensors })
     }
 }

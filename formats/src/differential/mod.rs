@@ -4,16 +4,17 @@ mod changes;
 mod resolve;
 
 use crate::integrity::{data_crc, scale_bytes};
-use crate::{Checksum, Container, Digest, Encoding, Tensor, fp4};
+use crate::{Checksum, Container, ContainerKind, Digest, Encoding, Metadata, Tensor, fp4};
 
 pub use changes::{Changes, Differential, TensorChange};
-pub(crate) use resolve::open;
 pub use resolve::resolve;
 
 const PREFIX: &str = "denforge.differential.";
 const VERSION_KEY: &str = "denforge.differential.version";
 const PARENT_KEY: &str = "denforge.differential.parent";
 const PARENT_HASH_KEY: &str = "denforge.differential.parent_sha256";
+/// Of no more than what is taken from the parent, so that the parent's other keys may be edited.
+const INHERITED_HASH_KEY: &str = "denforge.differential.inherited_sha256";
 /// The result's keys and tensors, in order, and the CRC of each patched tensor.
 const KEYS_KEY: &str = "denforge.differential.keys";
 const TENSORS_KEY: &str = "denforge.differential.tensors";
@@ -37,9 +38,34 @@ fn checksum(file: &Container, name: &str, tensor: &Tensor) -> Checksum {
 }
 
 /// The hash by which a file is named as a parent. With checksums in the header, it reads no weight.
-pub fn identity(file: &Container) -> String {
+fn identity(file: &Container) -> String {
+    hash(&file.metadata, file)
+}
+
+/// As [`identity`], with only those of the `parent`'s keys that the differential with `own` keys lacks.
+fn inherited_hash(parent: &Container, own: &Metadata) -> Option<String> {
+    let mut inherited = Metadata::default();
+    for key in own.get::<Vec<&str>>(KEYS_KEY).ok()??.into_iter().filter(|key| own.value(key).is_none()) {
+        inherited.set(key, parent.metadata.value(key)?.clone());
+    }
+    Some(hash(&inherited, parent))
+}
+
+/// Whether the stored differential `child` was made from `file`, or from what it was before an edit.
+pub fn is_parent(file: &Container, child: &Container) -> bool {
+    let recorded = |key| child.metadata.get::<&str>(key).ok().flatten();
+    recorded(PARENT_HASH_KEY) == Some(&identity(file))
+        || recorded(INHERITED_HASH_KEY)
+            .is_some_and(|hash| inherited_hash(file, &child.metadata).as_deref() == Some(hash))
+}
+
+pub fn is_differential(file: &Container) -> bool {
+    file.kind == ContainerKind::Den && file.metadata.value(VERSION_KEY).is_some()
+}
+
+fn hash(metadata: &Metadata, file: &Container) -> String {
     let mut digest = Digest::default();
-    digest.metadata(&file.metadata);
+    digest.metadata(metadata);
     for (name, tensor) in &file.tensors {
         let Checksum { data, scales } = checksum(file, name, tensor);
         let numbers = tensor.shape().iter().map(|&size| size as u64).chain([data.into(), scales.into()]);

@@ -5,18 +5,19 @@ use std::path::Path;
 
 use super::{
     CHECKSUMS_KEY, KEYS_KEY, MAX_DEPTH, PARENT_HASH_KEY, PARENT_KEY, TENSORS_KEY, VERSION, VERSION_KEY,
-    checksum, identity, patch_names, tile_bytes,
+    checksum, is_differential, is_parent, patch_names, tile_bytes,
 };
-use crate::{
-    Checksum, Container, ContainerKind, Context, Encoding, Result, Tensor, bail, ensure, file, invalid,
-};
+use crate::{Container, ContainerKind, Context, Encoding, Result, Tensor, bail, ensure, file, invalid};
 
-fn is_differential(file: &Container) -> bool {
-    file.kind == ContainerKind::Den && file.metadata.value(VERSION_KEY).is_some()
+impl Container {
+    /// Opens the whole model: with its other shards, its companion or its parent.
+    pub fn open(path: &Path) -> Result<Self> {
+        open(path, 0)
+    }
 }
 
 /// `depth` counts the files that have led here.
-pub(crate) fn open(path: &Path, depth: usize) -> Result<Container> {
+fn open(path: &Path, depth: usize) -> Result<Container> {
     let stored = Container::open_unresolved(path)?;
     if !is_differential(&stored) {
         return Ok(stored);
@@ -35,25 +36,25 @@ pub(crate) fn open(path: &Path, depth: usize) -> Result<Container> {
 
 /// The file of the recorded name in the same folder, or a whole one there that was renamed.
 fn find_parent(path: &Path, child: &Container, depth: usize) -> Result<Container> {
-    let (name, hash): (&str, &str) =
-        (child.metadata.require(PARENT_KEY)?, child.metadata.require(PARENT_HASH_KEY)?);
+    let name: &str = child.metadata.require(PARENT_KEY)?;
+    let hash: &str = child.metadata.require(PARENT_HASH_KEY)?;
     ensure!(
         Path::new(name).file_name().is_some_and(|plain| plain == name),
         "its parent {name} is not a file in the same folder; download it again"
     );
     let named = path.with_file_name(name);
     let problem = match file::is_present(&named).then(|| open(&named, depth + 1)) {
-        Some(Ok(parent)) if identity(&parent) == hash => return Ok(parent),
+        Some(Ok(parent)) if is_parent(&parent, child) => return Ok(parent),
         Some(Ok(_)) => format!("{} is not the parent that it was made from", named.display()),
         Some(Err(error)) => return Err(error),
         None => format!("its parent {} is missing", named.display()),
     };
     let siblings =
         path.with_file_name(".").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_parent = |file: &Container| !is_differential(file) && file.is_sealed() && identity(file) == hash;
+    let was_renamed = |file: &Container| !is_differential(file) && file.is_sealed() && is_parent(file, child);
     siblings
         .filter(|path| ContainerKind::for_output(path).is_ok())
-        .find_map(|path| Container::open_unresolved(&path).ok().filter(is_parent))
+        .find_map(|path| Container::open_unresolved(&path).ok().filter(was_renamed))
         .ok_or_else(|| invalid!("{problem}; put the file with the hash {hash} beside it"))
 }
 
@@ -67,25 +68,20 @@ pub fn resolve(child: &Container, parent: &Container) -> Result<Container> {
     };
     for key in distinct(child.metadata.require(KEYS_KEY)?)? {
         let value = child.metadata.value(key).or(parent.metadata.value(key));
-        whole
-            .metadata
-            .set(key, value.ok_or_else(|| invalid!("neither it nor its parent has {key}"))?.clone());
+        let value = value.ok_or_else(|| invalid!("neither it nor its parent has {key}"))?;
+        whole.metadata.set(key, value.clone());
     }
     let mut crcs = child.metadata.require::<Vec<u32>>(CHECKSUMS_KEY)?.into_iter();
     for name in distinct(child.metadata.require(TENSORS_KEY)?)? {
         let holder = if child.tensors.contains_key(name) { child } else { parent };
         let base =
             holder.tensors.get(name).ok_or_else(|| invalid!("neither it nor its parent has {name}"))?;
-        let (tensor, sum) = match patch_names(name).map(|part| child.tensors.get(&part)) {
-            [Some(tiles), Some(data)] => {
-                let crc = crcs.next().ok_or_else(|| invalid!("{name} has no checksum"))?;
-                (
-                    patched(base, tiles, data).within(name)?,
-                    Checksum { data: crc, ..checksum(holder, name, base) },
-                )
-            }
-            _ => (base.clone(), checksum(holder, name, base)),
-        };
+        let mut tensor = base.clone();
+        let mut sum = checksum(holder, name, base);
+        if let [Some(tiles), Some(data)] = patch_names(name).map(|part| child.tensors.get(&part)) {
+            sum.data = crcs.next().ok_or_else(|| invalid!("{name} has no checksum"))?;
+            tensor = patched(base, tiles, data).within(name)?;
+        }
         whole.checksums.insert(name.to_owned(), sum);
         whole.insert(name.to_owned(), Ok(tensor))?;
     }
@@ -99,7 +95,9 @@ fn distinct(names: Vec<&str>) -> Result<Vec<&str>> {
 
 fn patched(base: &Tensor, tiles: &Tensor, data: &Tensor) -> Result<Tensor> {
     let damaged = || invalid!("its changed tiles do not fit the parent's tensor");
-    let (mut bytes, mut rest, size) = (base.data().to_vec(), data.data(), tile_bytes(base.encoding()));
+    let mut bytes = base.data().to_vec();
+    let mut rest = data.data();
+    let size = tile_bytes(base.encoding());
     for &number in tiles.data().as_chunks().0 {
         let number = usize::try_from(u64::from_le_bytes(number)).map_err(|_| damaged())?;
         let tile = bytes.chunks_mut(size).nth(number).ok_or_else(damaged)?;

@@ -27,7 +27,8 @@ pub fn decode_blocks<const BYTES: usize, const WEIGHTS: usize>(
     out: &mut [f32],
     decode: impl Fn(&[u8; BYTES], &mut [f32; WEIGHTS]),
 ) {
-    let (blocks, (whole, rest)) = (row.as_chunks().0, out.as_chunks_mut());
+    let blocks = row.as_chunks().0;
+    let (whole, rest) = out.as_chunks_mut();
     decode_whole(blocks, whole, &decode);
     if !rest.is_empty() {
         let mut last = [[0.0; WEIGHTS]];

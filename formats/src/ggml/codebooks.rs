@@ -9,11 +9,14 @@ const fn subset<const POINTS: usize, const WIDTH: usize>(
     levels: &[i8],
     members: &str,
 ) -> [[i8; WIDTH]; POINTS] {
-    let (mut points, mut found, mut candidate) = ([[0; WIDTH]; POINTS], 0, 0);
+    let mut points = [[0; WIDTH]; POINTS];
+    let mut found = 0;
+    let mut candidate = 0;
     while found < POINTS {
         let digit = (members.as_bytes()[candidate / 4] as char).to_digit(16).unwrap();
         if digit >> (candidate % 4) & 1 == 1 {
-            let (mut axis, mut rest) = (0, candidate);
+            let mut axis = 0;
+            let mut rest = candidate;
             while axis < WIDTH {
                 points[found][axis] = levels[rest % levels.len()];
                 rest /= levels.len();

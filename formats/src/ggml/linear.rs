@@ -17,7 +17,8 @@ row_decoder!(q4_0(block: 18, out: 32) {
 });
 
 row_decoder!(q4_1(block: 20, out: 32) {
-    let (scale, least) = (f16_at(block, 0), f16_at(block, 2));
+    let scale = f16_at(block, 0);
+    let least = f16_at(block, 2);
     nibbles(bytes(block, 4), 0, out, |code| scale * code as f32 + least);
 });
 
@@ -27,7 +28,8 @@ row_decoder!(q5_0(block: 22, out: 32) {
 });
 
 row_decoder!(q5_1(block: 24, out: 32) {
-    let (scale, least) = (f16_at(block, 0), f16_at(block, 2));
+    let scale = f16_at(block, 0);
+    let least = f16_at(block, 2);
     nibbles(bytes(block, 8), u32_at(block, 4), out, |code| scale * code as f32 + least);
 });
 

@@ -7,12 +7,12 @@ mod codebooks;
 mod lattice;
 mod linear;
 mod nonlinear;
+pub mod scalar;
 mod superblock;
 mod ternary;
 
-use crate::decode::decode_each;
-use crate::scaled::e4m3;
 pub use codebooks::IQ4_LEVELS;
+use scalar::{decode_each, e4m3};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct GgmlType {
@@ -54,6 +54,10 @@ pub(crate) static OTHER_TYPES: &[GgmlType] = &[
 pub(crate) type Decoder = fn(&[u8], &mut [f32]);
 
 impl GgmlType {
+    pub(crate) fn is_integer(&self) -> bool {
+        matches!(self.name, "I8" | "I16" | "I32" | "I64")
+    }
+
     pub(crate) fn decoder(&self) -> Option<Decoder> {
         Some(match self.name {
             "Q4_0" => linear::q4_0,

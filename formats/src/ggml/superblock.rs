@@ -10,7 +10,8 @@ fn bit_pairs(codes: &[u8], group: usize) -> impl Fn(usize) -> i32 {
 }
 
 row_decoder!(q2_k(block: 84, out: 256) {
-    let (scale_unit, offset_unit) = (f16_at(block, 80), f16_at(block, 82));
+    let scale_unit = f16_at(block, 80);
+    let offset_unit = f16_at(block, 82);
     for (group, out) in groups::<16>(out) {
         let scale = scale_unit * field(block[group], 4, 0) as f32;
         let offset = offset_unit * field(block[group], 4, 1) as f32;
@@ -25,7 +26,8 @@ row_decoder!(q3_k(block: 110, out: 256) {
         let steps =
             field(block[96 + group % 8], 4, group / 8) | field(block[104 + group % 4], 2, group / 4) << 4;
         let scale = unit * (steps - 32) as f32;
-        let (low, high) = (bit_pairs(&block[32..], group), bytes::<16>(block, group % 2 * 16));
+        let low = bit_pairs(&block[32..], group);
+        let high = bytes::<16>(block, group % 2 * 16);
         fill(out, |j| scale * ((low(j) | field(high[j], 1, group / 2) << 2) - 4) as f32);
     }
 });
@@ -44,7 +46,8 @@ fn with_offsets(block: &[u8], nibbles_at: usize, fifth_bits: [u8; 32], out: &mut
             };
             units[kind] * steps as f32
         };
-        let (scale, offset) = (six_bits(0), six_bits(1));
+        let scale = six_bits(0);
+        let offset = six_bits(1);
         let low: [u8; 32] = bytes(block, nibbles_at + group / 2 * 32);
         fill(out, |j| {
             scale * (field(low[j], 4, group % 2) | field(fifth_bits[j], 1, group) << 4) as f32 - offset

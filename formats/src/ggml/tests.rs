@@ -24,8 +24,7 @@ fn blocks_are_called_finite_exactly_when_their_values_are() {
             assert_eq!(kind.is_finite(&bytes), expected, "{} {bytes:?}", kind.name);
             finite += usize::from(expected);
         }
-        let is_integer = crate::Encoding::Other(kind).is_integer();
-        assert!(finite > 0 && (finite == 500) == is_integer, "{}: {finite}", kind.name);
+        assert!(finite > 0 && (finite == 500) == kind.is_integer(), "{}: {finite}", kind.name);
     }
 }
 
@@ -34,7 +33,8 @@ fn any_start_of_a_row_decodes_as_its_blocks_do_alone() {
     let mut random = fastrand::Rng::with_seed(2);
     for kind in OTHER_TYPES {
         for _ in 0..20 {
-            let (bytes, count) = (random_blocks(kind, 3, &mut random), random.usize(..=3 * kind.block));
+            let bytes = random_blocks(kind, 3, &mut random);
+            let count = random.usize(..=3 * kind.block);
             let alone = bytes.chunks(kind.block_bytes).flat_map(|block| decoded(kind, block, kind.block));
             for (found, expected) in decoded(kind, &bytes, count).into_iter().zip(alone) {
                 assert!(found == expected || (found.is_nan() && expected.is_nan()), "{}", kind.name);

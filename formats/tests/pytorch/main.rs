@@ -77,11 +77,13 @@ fn deep_and_doubling_structures_cost_no_more_than_their_bytes() {
 
 #[test]
 fn damage_gives_an_error_or_small_tensors() {
-    let (mut random, mut opened) = (fastrand::Rng::with_seed(3), 0);
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut opened = 0;
     for round in 0..6000 {
         let mut bytes = archive(&save::pickle("FloatStorage", &VIEWS), round % 2 == 0);
         for _ in 0..random.usize(1..4) {
-            let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
+            let at = random.usize(..bytes.len());
+            let from = random.usize(..bytes.len());
             match random.u8(..8) {
                 0 => bytes[at..].iter_mut().take(8).for_each(|byte| *byte = 0xFF),
                 1 => bytes[at] = 0,

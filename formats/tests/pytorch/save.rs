@@ -48,9 +48,12 @@ fn record(mark: &[u8], fields: &[(usize, usize)]) -> Vec<u8> {
 pub fn archive(pickle: &[u8], storages: &[Vec<u8>], zip64: bool) -> Vec<u8> {
     let narrow = |value| if zip64 { usize::MAX } else { value };
     let stored = storages.iter().enumerate().map(|(key, bytes)| (format!("model/data/{key}"), &bytes[..]));
-    let (mut file, mut directory) = (Vec::new(), Vec::new());
+    let mut file = Vec::new();
+    let mut directory = Vec::new();
     for (name, bytes) in [("model/data.pkl".to_owned(), pickle)].into_iter().chain(stored) {
-        let (at, size, name) = (file.len(), bytes.len(), name.as_bytes());
+        let at = file.len();
+        let size = bytes.len();
+        let name = name.as_bytes();
         let padding = record(b"FB", &[(2, 3), (3, 0)]);
         let header = record(b"PK\x03\x04", &[(14, 0), (8, 0), (2, name.len()), (2, padding.len())]);
         file.extend([&header, name, &padding, bytes].concat());
@@ -67,7 +70,9 @@ pub fn archive(pickle: &[u8], storages: &[Vec<u8>], zip64: bool) -> Vec<u8> {
         ];
         directory.extend([&record(b"PK\x01\x02", &fields), name, &wide].concat());
     }
-    let (at, size, count) = (file.len(), directory.len(), storages.len() + 1);
+    let at = file.len();
+    let size = directory.len();
+    let count = storages.len() + 1;
     file.extend(directory);
     if zip64 {
         file.extend(record(b"PK\x06\x06", &[(8, 44), (12, 0), (8, count), (8, count), (8, size), (8, at)]));

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use denforge_formats::Result;
 use rayon::prelude::*;
 
-use super::buffer::{SharedBuffer, Window};
 use super::cache::{scratch_floats, value_stride};
 use super::packing::spread;
 use super::pages::PAGE;
+use super::primitives::buffer::{SharedBuffer, Window};
+use super::primitives::tile::{Product, Strided, TILE_ROWS, spans};
 use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
-use super::tile::{Product, Strided, TILE_ROWS, spans};
 use super::{Buffer, Isa, KvCache, lanes};
 use crate::{Batch, HeadShape};
 
@@ -23,7 +23,8 @@ const QUERIES_PER_TASK: usize = 8 * TILE_ROWS;
 
 /// Adds the packed entries that it reads to `reads`. The caches have one format.
 pub fn attend(
-    (isa, reads): (Isa, &AtomicU64),
+    isa: Isa,
+    reads: &AtomicU64,
     qkv: [&Buffer; 3],
     scale: f32,
     batch: &Batch,
@@ -39,7 +40,8 @@ pub fn attend(
     });
     let [q, k, v] = spread_qkv.as_ref().map_or(qkv, |qkv| qkv.each_ref());
     assert!(batch.positions.len() == q.rows() && k.len() == v.len());
-    let (mut result, failure) = (Buffer::new(q.rows(), q.columns()), OnceLock::new());
+    let mut result = Buffer::new(q.rows(), q.columns());
+    let failure = OnceLock::new();
     let out = &result.share();
     for_each_run(batch, caches, |run, cache| {
         let HeadShape { heads, kv_heads, head_dim } = cache.shape;
@@ -52,8 +54,8 @@ pub fn attend(
         let cuts = run.rows.len().div_ceil(tokens_per_task);
         (0..kv_heads * cuts).into_par_iter().with_max_len(4).for_each(|task| {
             let start = run.rows.start + task % cuts * tokens_per_task;
-            let (rows, first_position) =
-                (start..run.rows.end.min(start + tokens_per_task), run.position_of(start));
+            let rows = start..run.rows.end.min(start + tokens_per_task);
+            let first_position = run.position_of(start);
             isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, scale, out, reads });
         });
         cache.forget(run.positions.end);
@@ -80,9 +82,10 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let HeadShape { heads, kv_heads, head_dim } = self.cache.shape;
-        let (group, value_stride) = (heads / kv_heads, value_stride(head_dim));
-        let (count, columns) =
-            (self.rows.len() * group, self.kv_head * group * head_dim..(self.kv_head + 1) * group * head_dim);
+        let group = heads / kv_heads;
+        let value_stride = value_stride(head_dim);
+        let count = self.rows.len() * group;
+        let columns = self.kv_head * group * head_dim..(self.kv_head + 1) * group * head_dim;
         // One more line than a power of two, so that the rows fall into different cache sets.
         let score_stride = SPAN + lanes::LANES;
 
@@ -92,7 +95,8 @@ impl Kernel for Task<'_> {
         let (queries, rest) = rest.split_at_mut(count * head_dim);
         let (peaks, masses) = rest.split_at_mut(count);
         let mut unpacked = self.cache.record().map(|_| Buffer::new(1, scratch_floats(head_dim)));
-        let (unpacked, mut reads) = (unpacked.as_deref_mut().unwrap_or_default(), 0);
+        let unpacked = unpacked.as_deref_mut().unwrap_or_default();
+        let mut reads = 0;
         sums.fill(0.0);
         masses.fill(0.0);
         peaks.fill(f32::MIN);
@@ -121,27 +125,18 @@ impl Kernel for Task<'_> {
                                 Strided { values: &queries[tile.start * head_dim..], stride: head_dim };
                             let right = Strided { values: &keys[column..], stride: PAGE };
                             let product = Product { left, right, depth: head_dim, accumulate: false };
-                            product.write(
-                                simd,
-                                &mut Window::of(scores, score_stride),
-                                tile.clone(),
-                                page.start - span.start + column,
-                            );
+                            let column = page.start - span.start + column;
+                            product.write(simd, &mut Window::of(scores, score_stride), tile.clone(), column);
                         }
                     }
                 }
-                for (query, (row, sum)) in
-                    scores.chunks_exact_mut(score_stride).zip(sums.chunks_exact_mut(value_stride)).enumerate()
-                {
+                let rows = scores.chunks_exact_mut(score_stride).zip(sums.chunks_exact_mut(value_stride));
+                for (query, (row, sum)) in rows.enumerate() {
                     let within = |position: usize| position.min(span.end).saturating_sub(span.start);
                     let visible = within(seen_by(query).start)..within(seen_by(query).end);
                     reads += if tier.record.is_some() { visible.len() } else { 0 };
-                    let shrink = soften(
-                        &mut row[..span.len().next_multiple_of(PAGE)],
-                        visible,
-                        &mut peaks[query],
-                        &mut masses[query],
-                    );
+                    let row = &mut row[..span.len().next_multiple_of(PAGE)];
+                    let shrink = soften(row, visible, &mut peaks[query], &mut masses[query]);
                     for value in sum {
                         *value *= shrink;
                     }
@@ -151,10 +146,8 @@ impl Kernel for Task<'_> {
                     for tile in spans(0..count, TILE_ROWS) {
                         let depth = depth(&tile, &page);
                         for column in (0..if depth == 0 { 0 } else { head_dim }).step_by(S::PANEL) {
-                            let left = Strided {
-                                values: &scores[tile.start * score_stride + page.start - span.start..],
-                                stride: score_stride,
-                            };
+                            let first = tile.start * score_stride + page.start - span.start;
+                            let left = Strided { values: &scores[first..], stride: score_stride };
                             let right = Strided { values: &values[column..], stride: value_stride };
                             let product = Product { left, right, depth, accumulate: true };
                             product.write(simd, &mut Window::of(sums, value_stride), tile.clone(), column);
@@ -170,8 +163,8 @@ impl Kernel for Task<'_> {
         // SAFETY: `attend` makes one task for each pair of a run of rows and a key-value head.
         let mut out = unsafe { self.out.window(self.rows, columns) };
         for (query, (sum, mass)) in sums.chunks_exact(value_stride).zip(masses).enumerate() {
-            let (head, gain) =
-                (&mut out.row(query / group)[query % group * head_dim..][..head_dim], 1.0 / *mass);
+            let head = &mut out.row(query / group)[query % group * head_dim..][..head_dim];
+            let gain = 1.0 / *mass;
             for (out, value) in head.iter_mut().zip(sum) {
                 *out = value * gain;
             }
@@ -194,6 +187,7 @@ fn soften(row: &mut [f32], visible: Range<usize>, peak: &mut f32, mass: &mut f32
     scores[visible.end..].fill(0.0);
     unseen.fill(0.0);
     let shrink = lanes::exp(*peak - new_peak);
-    (*peak, *mass) = (new_peak, *mass * shrink + lanes::sum_of(scores, |weight| weight));
+    *peak = new_peak;
+    *mass = *mass * shrink + lanes::sum_of(scores, |weight| weight);
     shrink
 }

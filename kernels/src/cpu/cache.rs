@@ -9,7 +9,7 @@ use super::Isa;
 use super::packing::{pack, unpack};
 use super::pages::{PAGE, Pages};
 use super::simd::{MAX_LANES, Simd};
-use crate::record::Record;
+use crate::record::PackedKvLayout;
 use crate::{HeadShape, KvFormat};
 
 /// The positions `among` which a tier is seen, and from how far.
@@ -34,7 +34,7 @@ impl Band {
 #[derive(Clone)]
 pub struct Tier {
     pub band: Band,
-    pub record: Option<Record>,
+    pub record: Option<PackedKvLayout>,
     head_dim: usize,
     pages: Pages,
 }
@@ -44,7 +44,7 @@ pub const fn value_stride(head_dim: usize) -> usize {
 }
 
 impl Tier {
-    fn new(shape: HeadShape, band: Band, record: Option<Record>, planned: usize) -> Self {
+    fn new(shape: HeadShape, band: Band, record: Option<PackedKvLayout>, planned: usize) -> Self {
         let HeadShape { kv_heads, head_dim, .. } = shape;
         let floats = record.map_or(head_dim + value_stride(head_dim), |record| record.words);
         // A tier that stops taking positions has nothing to reuse a page for.
@@ -53,14 +53,17 @@ impl Tier {
         Self { band, record, head_dim, pages }
     }
 
-    fn store(&mut self, isa: Isa, new: Range<usize>, rows: [&[f32]; 2], sign: f32) -> Result<()> {
-        let (head_dim, width, record) = (self.head_dim, rows[0].len() / new.len(), self.record);
+    fn store(&mut self, isa: Isa, new: Range<usize>, rows: [&[f32]; 2]) -> Result<()> {
+        let head_dim = self.head_dim;
+        let width = rows[0].len() / new.len();
+        let record = self.record;
         let kept = new.start..new.end.min(self.band.among.end);
         self.pages.store(kept, |stored, head, positions| {
             for position in positions {
-                let (from, slot) = ((position - new.start) * width + head * head_dim, position % PAGE);
+                let from = (position - new.start) * width + head * head_dim;
+                let slot = position % PAGE;
                 let [key, value] = rows.map(|rows| &rows[from..][..head_dim]);
-                let Some(Record { entries, words, .. }) = record else {
+                let Some(PackedKvLayout { entries, words, .. }) = record else {
                     let (keys, values) = stored.split_at_mut(PAGE * head_dim);
                     for (column, &key) in keys.as_chunks_mut::<PAGE>().0.iter_mut().zip(key) {
                         column[slot] = key;
@@ -73,7 +76,7 @@ impl Tier {
                     #[inline(always)]
                     || {
                         for (entry, values) in entries.into_iter().zip([key, value]) {
-                            pack(record, entry, values, sign);
+                            pack(record, entry, values);
                         }
                     },
                 );
@@ -92,7 +95,7 @@ impl Tier {
         scratch: &'a mut [f32],
     ) -> &'a [f32] {
         let stored = self.pages.head(page, head);
-        let Some(Record { entries: [key, _], width, words, .. }) = self.record else { return stored };
+        let Some(PackedKvLayout { entries: [key, _], width, words, .. }) = self.record else { return stored };
         let (keys, rows) = scratch.split_at_mut(PAGE * width);
         let rows = &mut rows[..S::LANES * width];
         for (part, records) in stored.chunks_exact(S::LANES * words).enumerate() {
@@ -126,7 +129,7 @@ impl Tier {
         scratch: &'a mut [f32],
     ) -> &'a [f32] {
         let stored = self.pages.head(page, head);
-        let Some(Record { entries: [_, value], width, words, .. }) = self.record else {
+        let Some(PackedKvLayout { entries: [_, value], width, words, .. }) = self.record else {
             return &stored[PAGE * self.head_dim..];
         };
         for (row, record) in
@@ -147,16 +150,16 @@ pub struct KvCache {
     pub(super) shape: HeadShape,
     /// No position is seen in two of them at once.
     pub(super) tiers: Vec<Tier>,
-    sign: f32,
 }
 
 impl KvCache {
     pub(super) fn new(shape: HeadShape, window: Option<usize>, format: KvFormat, planned: usize) -> Self {
-        let KvFormat { kind, tail, sink, damaged } = format;
-        let (reach, later) = (window.unwrap_or(usize::MAX), sink..usize::MAX);
+        let KvFormat { kind, tail, sink } = format;
+        let reach = window.unwrap_or(usize::MAX);
+        let later = sink..usize::MAX;
         let tier = |among, distances, record| Tier::new(shape, Band { among, distances }, record, planned);
         let mut tiers = if format.packs(window) {
-            let record = Record::new(kind, shape.head_dim);
+            let record = PackedKvLayout::new(kind, shape.head_dim);
             vec![
                 tier(0..sink, 0..reach, None),
                 tier(later.clone(), tail..reach, Some(record)),
@@ -166,17 +169,17 @@ impl KvCache {
             vec![tier(0..usize::MAX, 0..reach, None)]
         };
         tiers.retain(|tier| !tier.band.among.is_empty() && !tier.band.distances.is_empty());
-        Self { shape, tiers, sign: if damaged { -1.0 } else { 1.0 } }
+        Self { shape, tiers }
     }
 
     /// If it has one, all of its tiers hold spread keys and values.
-    pub(super) fn record(&self) -> Option<Record> {
+    pub(super) fn record(&self) -> Option<PackedKvLayout> {
         self.tiers.iter().find_map(|tier| tier.record)
     }
 
     /// Stores whole rows of keys and values.
     pub(super) fn store(&mut self, isa: Isa, new: Range<usize>, rows: [&[f32]; 2]) -> Result<()> {
-        self.tiers.iter_mut().try_for_each(|tier| tier.store(isa, new.clone(), rows, self.sign))
+        self.tiers.iter_mut().try_for_each(|tier| tier.store(isa, new.clone(), rows))
     }
 
     pub(super) fn forget(&mut self, next: usize) {

@@ -13,10 +13,13 @@ pub fn compress(
     batch: &Batch,
     states: &mut [[&mut Buffer; 2]],
 ) {
-    let (ratio, width, half) = (compressor.ratio, compressor.rope.head_dim, values.columns());
+    let ratio = compressor.ratio;
+    let width = compressor.rope.head_dim;
+    let half = values.columns();
     for_each_run(batch, states, |run, [ring, entries]| {
         assert!((ring.rows(), ring.columns()) == compressor.ring_shape() && ring.columns() == 2 * half);
-        let (finished, stride) = (run.positions.start / ratio..run.positions.end / ratio, entries.columns());
+        let finished = run.positions.start / ratio..run.positions.end / ratio;
+        let stride = entries.columns();
         let places = entries[finished.start * stride..finished.end * stride].par_chunks_exact_mut(stride);
         places.zip(finished).with_min_len(4).for_each(|(entry, group)| {
             isa.vectorize(
@@ -39,7 +42,9 @@ fn pool(
     group: usize,
     entry: &mut [f32],
 ) {
-    let (ratio, width, start) = (compressor.ratio, entry.len(), group * compressor.ratio);
+    let ratio = compressor.ratio;
+    let width = entry.len();
+    let start = group * ratio;
     let members = if compressor.overlaps { start.saturating_sub(ratio) } else { start }..start + ratio;
     let member = |position: usize| {
         let (values, gates) = match run.row_of(position) {

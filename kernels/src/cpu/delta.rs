@@ -26,7 +26,8 @@ pub fn advance(
                 #[inline(always)]
                 || {
                     for (index, row) in run.rows.clone().enumerate() {
-                        let (step, y) = (Step::new(inputs, rule, row, head), out.row(index));
+                        let step = Step::new(inputs, rule, row, head);
+                        let y = out.row(index);
                         let done = step.update::<64>(state, y, 0);
                         let done = step.update::<16>(state, y, done);
                         step.update::<1>(state, y, done);

@@ -2,33 +2,37 @@
 
 use rayon::prelude::*;
 
-use super::lanes::{self, LANES};
+use super::primitives::lanes::{self, LANES};
 use super::{Buffer, Isa};
 use crate::Divergence;
 
 pub fn compare(isa: Isa, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Vec<Divergence> {
     assert!(reference.len() == candidate.len() && next.len() == reference.rows());
-    let compare = |(row, &next): (usize, &u32)| {
+    let rows = next.par_iter().enumerate().map(|(row, &next)| {
         isa.vectorize(
             #[inline(always)]
             || compare_row(reference.row(row), candidate.row(row), next as usize),
         )
-    };
-    next.par_iter().enumerate().map(compare).collect()
+    });
+    rows.collect()
 }
 
 #[inline(always)]
 fn compare_row(reference: &[f32], candidate: &[f32], next: usize) -> Divergence {
-    let (reference_top, candidate_top) = (lanes::max(reference), lanes::max(candidate));
+    let reference_top = lanes::max(reference);
+    let candidate_top = lanes::max(candidate);
     // Each side's mass, and the gap between them weighted by the reference's.
     let mut sums = [[0.0_f64; LANES]; 3];
     const SPAN: usize = 16 * LANES;
     for (reference, candidate) in reference.chunks(SPAN).zip(candidate.chunks(SPAN)) {
         let mut terms = [[0.0_f32; SPAN]; 3];
         for (index, (r, c)) in reference.iter().zip(candidate).enumerate().take(SPAN) {
-            let (r, c) = (r - reference_top, c - candidate_top);
+            let r = r - reference_top;
+            let c = c - candidate_top;
             let mass = lanes::exp(r);
-            (terms[0][index], terms[1][index], terms[2][index]) = (mass, lanes::exp(c), mass * (r - c));
+            terms[0][index] = mass;
+            terms[1][index] = lanes::exp(c);
+            terms[2][index] = mass * (r - c);
         }
         for (sum, terms) in sums.iter_mut().zip(&terms) {
             for chunk in terms.as_chunks::<LANES>().0 {

@@ -24,11 +24,13 @@ impl Queries {
     /// `rows` holds one head after another.
     #[inline(always)]
     pub fn new<S: Simd>(simd: S, rows: &[f32], depth: usize) -> Self {
-        let (heads, width) = (rows.len() / depth, VECTORS * S::LANES);
+        let heads = rows.len() / depth;
+        let width = VECTORS * S::LANES;
         let mut panels = Buffer::new(heads.div_ceil(width), depth * width);
         for first in (0..heads.next_multiple_of(width)).step_by(S::LANES) {
             let panel = &mut panels[first / width * depth * width..][..depth * width];
-            let (present, whole) = (heads.saturating_sub(first).min(S::LANES), depth / S::LANES * S::LANES);
+            let present = heads.saturating_sub(first).min(S::LANES);
+            let whole = depth / S::LANES * S::LANES;
             for channel in (0..whole).step_by(S::LANES) {
                 let mut square = [simd.splat(0.0); MAX_LANES];
                 // SAFETY: each present head has a whole vector at `channel`, and the panel a line for each channel.

@@ -6,8 +6,8 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::heads::{MAX_KEYS, Queries, VECTORS, keys_per_tile};
+use super::primitives::tile::spans;
 use super::simd::{Kernel, Simd};
-use super::tile::spans;
 use super::{Buffer, Isa, lanes};
 use crate::{Batch, Indexer};
 
@@ -32,7 +32,8 @@ impl<'a, T> View<'a, T> {
     }
 
     fn check(&self, name: &str) -> Result<()> {
-        let ([rows, columns], [stride, step]) = (self.shape, self.strides);
+        let [rows, columns] = self.shape;
+        let [stride, step] = self.strides;
         ensure!(rows > 0 && columns > 0, "the indexer's {name} is empty");
         ensure!(step == 1 || columns == 1, "the indexer's {name} is transposed; make its rows contiguous");
         let end = (rows - 1).saturating_mul(stride).saturating_add(columns);
@@ -56,11 +57,12 @@ pub fn scores(
     mask: View<f16>,
     out: &mut [f32],
 ) -> Result<()> {
-    [(queries, "query"), (keys, "key"), (weights, "weight")]
-        .iter()
-        .try_for_each(|(view, name)| view.check(name))?;
+    queries.check("query")?;
+    keys.check("key")?;
+    weights.check("weight")?;
     mask.check("mask")?;
-    let ([count, heads], [length, depth]) = (weights.shape, keys.shape);
+    let [count, heads] = weights.shape;
+    let [length, depth] = keys.shape;
     ensure!(
         queries.shape == [count, heads * depth] && out.len() == count * length,
         "the indexer's queries, keys, weights and result disagree in shape"
@@ -71,8 +73,9 @@ pub fn scores(
         mask.shape
     );
     out.par_chunks_exact_mut(length).enumerate().for_each(|(query, out)| {
-        let (heads, weights, mask) =
-            (queries.row(query), weights.row(query), mask.row(query % mask.shape[0]));
+        let heads = queries.row(query);
+        let weights = weights.row(query);
+        let mask = mask.row(query % mask.shape[0]);
         let pieces = out.par_chunks_mut(KEYS_PER_TASK).zip(mask.par_chunks(KEYS_PER_TASK)).enumerate();
         pieces.for_each(|(piece, (out, mask))| {
             isa.run(Task { heads, weights, keys, first_key: piece * KEYS_PER_TASK, mask, out });
@@ -103,7 +106,8 @@ impl Kernel for Task<'_> {
                 out[tile].fill(f32::NEG_INFINITY);
                 continue;
             }
-            let (mut rows, mut totals) = ([self.heads; MAX_KEYS], [simd.splat(0.0); MAX_KEYS]);
+            let mut rows = [self.heads; MAX_KEYS];
+            let mut totals = [simd.splat(0.0); MAX_KEYS];
             for key in 0..MAX_KEYS {
                 rows[key] = keys.row(first_key + tile.start + key);
             }
@@ -131,7 +135,8 @@ pub(super) fn select(
     batch: &Batch,
     entries: &[&Buffer],
 ) -> Result<Buffer> {
-    let (mut out, depth) = (Buffer::new(queries.rows(), top_k), queries.columns() / weights.columns());
+    let mut out = Buffer::new(queries.rows(), top_k);
+    let depth = queries.columns() / weights.columns();
     for (run, entries) in batch.runs().zip(entries) {
         let visible = |row: usize| (run.position_of(row) + 1) / ratio;
         // Sized by the cache's room, not its contents, so that every step reuses the same scratch.

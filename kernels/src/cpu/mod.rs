@@ -3,18 +3,16 @@
 //! Work is split so that no sum depends on the split: results are the same for any thread count.
 
 mod attention;
-mod buffer;
 mod cache;
 mod compressor;
 mod delta;
 mod divergence;
 mod heads;
 pub mod indexer;
-pub mod lanes;
 mod matmul;
 mod packing;
 mod pages;
-mod reservation;
+mod primitives;
 mod rope;
 mod routing;
 mod rowwise;
@@ -23,7 +21,6 @@ mod shared_attention;
 mod simd;
 mod ssm;
 mod streams;
-mod tile;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -37,9 +34,11 @@ use crate::{
     HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
     Usage,
 };
-pub use buffer::{Buffer, limit_idle_bytes};
 pub use cache::KvCache;
-pub use reservation::process_bytes;
+pub use matmul::fp4_rounding::nearest_scale_code;
+pub use primitives::buffer::{Buffer, limit_idle_bytes};
+pub use primitives::lanes;
+pub use primitives::reservation::process_bytes;
 pub use simd::Isa;
 
 #[derive(Clone)]
@@ -167,7 +166,8 @@ impl Backend for Cpu {
     }
 
     fn embed(&self, table: &Tensor, batch: &Batch, copies: usize) -> Result<Buffer> {
-        let (width, mut out) = (table.columns(), Buffer::new(batch.tokens.len(), copies * table.columns()));
+        let width = table.columns();
+        let mut out = Buffer::new(batch.tokens.len(), copies * width);
         out.for_each_row(self.isa, |index, row| {
             table.decode_rows(batch.tokens[index] as usize, &mut row[..width]);
             (1..copies).for_each(|copy| row.copy_within(..width, copy * width));
@@ -180,16 +180,13 @@ impl Backend for Cpu {
     }
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Vec<Tensor>) -> Result<Buffer> {
-        let (groups, width) = (weights.len(), weights[0].columns());
+        let groups = weights.len();
+        let width = weights[0].columns();
         assert_eq!(x.columns(), groups * width);
-        let (input, group) = (|slot: usize| &x[slot * width..][..width], |slot| slot % groups);
-        let [out] = matmul::experts::multiply(
-            (self.isa, self.activations),
-            x.rows() * groups,
-            input,
-            group,
-            [weights],
-        );
+        let input = |slot: usize| &x[slot * width..][..width];
+        let slots = x.rows() * groups;
+        let group = |slot| slot % groups;
+        let [out] = matmul::experts::multiply(self.isa, self.activations, slots, input, group, [weights]);
         Ok(out.reshaped(groups * weights[0].rows()))
     }
 
@@ -212,7 +209,7 @@ impl Backend for Cpu {
     }
 
     fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
-        matmul::dense::add_product((self.isa, self.activations), sum, left, right, upper_only);
+        matmul::dense::add_product(self.isa, self.activations, sum, left, right, upper_only);
         Ok(())
     }
 
@@ -243,7 +240,7 @@ impl Backend for Cpu {
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        attention::attend((self.isa, &self.packed_entries_read), qkv, scale, batch, caches)
+        attention::attend(self.isa, &self.packed_entries_read, qkv, scale, batch, caches)
     }
 
     fn route(
@@ -262,15 +259,10 @@ impl Backend for Cpu {
         experts: [&Vec<Tensor>; N],
     ) -> Result<[Buffer; N]> {
         let slots = routes.experts.len();
-        let (input, expert) =
-            (|slot| x.row(slot / (slots / x.rows())), |slot: usize| routes.experts[slot] as usize);
-        Ok(matmul::experts::multiply(
-            (self.isa, self.activations.for_role(true)),
-            slots,
-            input,
-            expert,
-            experts.map(Vec::as_slice),
-        ))
+        let input = |slot| x.row(slot / (slots / x.rows()));
+        let expert = |slot: usize| routes.experts[slot] as usize;
+        let activations = self.activations.for_role(true);
+        Ok(matmul::experts::multiply(self.isa, activations, slots, input, expert, experts.map(Vec::as_slice)))
     }
 
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use super::matmul::fp4_rounding::{nearest_element, nearest_scale_code};
 use super::simd::Simd;
 use super::{Buffer, Isa};
-use crate::record::{Codec, Entry, INT8_GROUP, Record};
+use crate::record::{Codec, Entry, INT8_GROUP, PackedKvLayout};
 
 /// A group tries these steps around the scale that maps its largest value to 6. The last maps it below 4.
 const SCALE_TRIALS: std::ops::RangeInclusive<i32> = -1..=6;
@@ -15,7 +15,7 @@ const NVFP4_TOP: f32 = 6.0 * 192.0;
 const BF16_NAN: u32 = 0x7FC0;
 
 /// Applies the record's Hadamard transform to every head of every row.
-pub fn spread(isa: Isa, x: &mut Buffer, record: &Record) {
+pub fn spread(isa: Isa, x: &mut Buffer, record: &PackedKvLayout) {
     let gain = record.spread_gain();
     x.for_each_row(
         isa,
@@ -40,7 +40,9 @@ fn butterflies(row: &mut [f32], distance: usize) {
     for run in row.chunks_exact_mut(2 * distance) {
         let (low, high) = run.split_at_mut(distance);
         for (low, high) in low.iter_mut().zip(high) {
-            (*low, *high) = (*low + *high, *low - *high);
+            let sum = *low + *high;
+            *high = *low - *high;
+            *low = sum;
         }
     }
 }
@@ -61,10 +63,13 @@ fn round_group(values: [f32; GROUP]) -> (u8, [u8; GROUP]) {
     let nearest =
         nearest_scale_code(values.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 6.0);
     let inverse = |code: usize| if code == 0 { 0.0 } else { 1.0 / SCALES[code] };
-    let (mut best, mut least_error) = (0, f32::INFINITY);
+    let mut best = 0;
+    let mut least_error = f32::INFINITY;
     for offset in SCALE_TRIALS {
         let code = (nearest + offset).clamp(0, MAX_SCALE_CODE.into()) as usize;
-        let (step, inverse, mut errors) = (SCALES[code], inverse(code), [0.0; GROUP]);
+        let step = SCALES[code];
+        let inverse = inverse(code);
+        let mut errors = [0.0; GROUP];
         for (error, value) in errors.iter_mut().zip(values) {
             let gap = value - nearest_element(value * inverse) * step;
             *error = gap * gap;
@@ -74,10 +79,12 @@ fn round_group(values: [f32; GROUP]) -> (u8, [u8; GROUP]) {
             (0..half).for_each(|at| errors[at] += errors[at + half]);
         }
         if errors[0] < least_error {
-            (best, least_error) = (code, errors[0]);
+            best = code;
+            least_error = errors[0];
         }
     }
-    let (inverse, mut codes) = (inverse(best), [0; GROUP]);
+    let inverse = inverse(best);
+    let mut codes = [0; GROUP];
     for (code, value) in codes.iter_mut().zip(values) {
         let element = nearest_element(value * inverse);
         let size: u32 = ELEMENTS[1..8].iter().map(|&level| u32::from(element.abs() >= level)).sum();
@@ -96,13 +103,13 @@ fn scaled<const N: usize>(values: &[f32], first: usize, gain: f32) -> [f32; N] {
     out
 }
 
-/// Stores `sign` times a head's values.
+/// Stores a head's values.
 #[inline(always)]
-pub fn pack(record: &mut [u8], Entry { codec, codes, scales }: Entry, values: &[f32], sign: f32) {
+pub fn pack(record: &mut [u8], Entry { codec, codes, scales }: Entry, values: &[f32]) {
     match codec {
         Codec::F16 => {
             for (to, value) in record[codes..].as_chunks_mut().0.iter_mut().zip(values) {
-                *to = f16::from_f32((sign * value).clamp(f16::MIN.into(), f16::MAX.into())).to_le_bytes();
+                *to = f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_le_bytes();
             }
         }
         Codec::Int8 => {
@@ -110,7 +117,7 @@ pub fn pack(record: &mut [u8], Entry { codec, codes, scales }: Entry, values: &[
                 let (scale, inverse) = scale_for(values, 127.0);
                 record[scales + 2 * group..][..2].copy_from_slice(&scale);
                 for (to, value) in record[codes + group * INT8_GROUP..].iter_mut().zip(values) {
-                    *to = (value * (sign * inverse)).round_ties_even() as i8 as u8;
+                    *to = (value * inverse).round_ties_even() as i8 as u8;
                 }
             }
         }
@@ -118,7 +125,7 @@ pub fn pack(record: &mut [u8], Entry { codec, codes, scales }: Entry, values: &[
             let (scale, inverse) = scale_for(values, NVFP4_TOP);
             record[scales..][..2].copy_from_slice(&scale);
             for group in 0..values.len().div_ceil(GROUP) {
-                let (scale, elements) = round_group(scaled(values, group * GROUP, sign * inverse));
+                let (scale, elements) = round_group(scaled(values, group * GROUP, inverse));
                 record[scales + 2 + group] = scale;
                 for (at, to) in record[codes + group * GROUP / 2..][..GROUP / 2].iter_mut().enumerate() {
                     *to = elements[at] | elements[at + GROUP / 2] << 4;
@@ -153,7 +160,8 @@ pub fn unpack<S: Simd>(simd: S, record: &[u8], Entry { codec, codes, scales }: E
             }
         }
         Codec::Nvfp4 => {
-            let (whole, groups) = (scale_at(scales), out.as_chunks_mut::<GROUP>().0.iter_mut());
+            let whole = scale_at(scales);
+            let groups = out.as_chunks_mut::<GROUP>().0.iter_mut();
             let stored = record[codes..].as_chunks::<{ GROUP / 2 }>().0.iter().zip(&record[scales + 2..]);
             for (out, (from, &scale)) in groups.zip(stored) {
                 let scale = simd.splat(SCALES[usize::from(scale)] * whole);

@@ -45,7 +45,8 @@ impl Pages {
         let pages = new.start / PAGE..new.end.div_ceil(PAGE);
         self.memory.grow(pages.end - self.first_page)?;
         self.rows.extend(self.rows.len()..self.memory.rows());
-        let (columns, memory) = (self.memory.columns(), self.memory.share());
+        let columns = self.memory.columns();
+        let memory = self.memory.share();
         pages.into_par_iter().for_each(|page| {
             let row = self.rows[page - self.first_page];
             // SAFETY: each page has a row of its own.

@@ -27,7 +27,9 @@ pub fn rotate_head(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 
 fn rotate_halves(head: &mut [f32], turns: &[[f32; 2]]) {
     let (firsts, seconds) = head.split_at_mut(turns.len());
     for ((first, second), [cos, sin]) in firsts.iter_mut().zip(seconds).zip(turns) {
-        (*first, *second) = (*first * cos - *second * sin, *first * sin + *second * cos);
+        let turned = *first * cos - *second * sin;
+        *second = *first * sin + *second * cos;
+        *first = turned;
     }
 }
 
@@ -50,11 +52,8 @@ impl Tables {
             let mut tables = tables();
             tables.iter().position(|table| table.rope == *rope).map(|index| tables.swap_remove(index))
         };
-        let mut table = known.unwrap_or_else(|| Table {
-            rope: rope.clone(),
-            positions: Vec::new(),
-            turns: Buffer::new(0, 1),
-        });
+        let empty = || Table { rope: rope.clone(), positions: Vec::new(), turns: Buffer::new(0, 1) };
+        let mut table = known.unwrap_or_else(empty);
         if table.positions != positions {
             positions.clone_into(&mut table.positions);
             table.turns = Buffer::new(positions.len(), 2 * rope.frequencies.len());

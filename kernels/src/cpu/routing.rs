@@ -58,7 +58,8 @@ fn choose(keys: impl Iterator<Item = f32> + Clone, chosen: &mut [f32]) {
 }
 
 pub fn join_slots(isa: Isa, slots: &Buffer, routes: &Routes<Buffer>) -> Buffer {
-    let (weights, top_k) = (&routes.weights, routes.weights.columns());
+    let weights = &routes.weights;
+    let top_k = weights.columns();
     assert_eq!(slots.rows(), weights.len());
     let mut out = Buffer::new(weights.rows(), slots.columns());
     out.for_each_row(

@@ -6,7 +6,8 @@ use crate::{Batch, Run};
 /// Visits each sequence's run with its state, in parallel.
 pub fn for_each_run<T: Send>(batch: &Batch, states: &mut [T], visit: impl Fn(&Run, &mut T) + Sync) {
     fn split<T: Send>(
-        (positions, lengths): (&[u32], &[usize]),
+        positions: &[u32],
+        lengths: &[usize],
         first_row: usize,
         states: &mut [T],
         visit: &(impl Fn(&Run, &mut T) + Sync),
@@ -21,14 +22,14 @@ pub fn for_each_run<T: Send>(batch: &Batch, states: &mut [T], visit: impl Fn(&Ru
                 let (left, right) = states.split_at_mut(lengths.len() / 2);
                 let (before, after) = lengths.split_at(left.len());
                 rayon::join(
-                    || split((positions, before), first_row, left, visit),
-                    || split((positions, after), first_row + before.iter().sum::<usize>(), right, visit),
+                    || split(positions, before, first_row, left, visit),
+                    || split(positions, after, first_row + before.iter().sum::<usize>(), right, visit),
                 );
             }
         }
     }
     assert_eq!(states.len(), batch.lengths.len());
-    split((&batch.positions, &batch.lengths), 0, states, &visit);
+    split(&batch.positions, &batch.lengths, 0, states, &visit);
 }
 
 impl Run {
@@ -45,7 +46,8 @@ impl Run {
 
     /// Has `store` copy each of the run's last rows into its place in the ring.
     pub(super) fn remember(&self, ring: &mut Buffer, store: impl Fn(usize, &mut [f32])) {
-        let (length, columns) = (ring.rows(), ring.columns());
+        let length = ring.rows();
+        let columns = ring.columns();
         for row in self.rows.clone().rev().take(length) {
             store(row, &mut ring[self.position_of(row) % length * columns..][..columns]);
         }

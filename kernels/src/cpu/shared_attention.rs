@@ -2,11 +2,11 @@
 
 use rayon::prelude::*;
 
-use super::buffer::Window;
 use super::heads::{MAX_KEYS, Queries, VECTORS, keys_per_tile};
+use super::primitives::buffer::Window;
+use super::primitives::tile::spans;
 use super::sequences::for_each_run;
 use super::simd::{Kernel, MAX_PANEL_VECTORS, Simd};
-use super::tile::spans;
 use super::{Buffer, Isa, lanes};
 use crate::{Batch, SharedAttention, SharedCache, padded};
 
@@ -25,18 +25,22 @@ pub fn attend(
     batch: &Batch,
     caches: &mut [SharedCache<Buffer>],
 ) -> Buffer {
-    let (heads, depth) = (attention.sinks.len(), k.columns());
+    let heads = attention.sinks.len();
+    let depth = k.columns();
     assert_eq!(q.columns(), heads * depth);
     let mut fresh = Buffer::zeros(k.rows(), padded(depth));
     fresh.for_each_row(isa, |row, out| out[..depth].copy_from_slice(k.row(row)));
     // A single token has only its heads to share among threads.
     let per_task = if q.rows() == 1 && heads <= HEADS { HEADS / 2 } else { HEADS };
-    let (mut result, parts) = (Buffer::new(q.rows(), q.columns()), heads.div_ceil(per_task));
+    let mut result = Buffer::new(q.rows(), q.columns());
+    let parts = heads.div_ceil(per_task);
     let out = result.share();
     for_each_run(batch, caches, |run, SharedCache { recent, entries }| {
         (run.rows.start * parts..run.rows.end * parts).into_par_iter().for_each(|task| {
-            let (row, first) = (task / parts, task % parts * per_task);
-            let (position, heads) = (run.position_of(row), first..heads.min(first + per_task));
+            let row = task / parts;
+            let first = task % parts * per_task;
+            let position = run.position_of(row);
+            let heads = first..heads.min(first + per_task);
             let window = (position + 1).saturating_sub(attention.window)..position + 1;
             let recent =
                 window.map(|at| run.row_of(at).map_or_else(|| recent.recall(at), |row| fresh.row(row)));
@@ -71,13 +75,16 @@ struct Task<'a, Keys> {
 impl<'a, Keys: Iterator<Item = &'a [f32]>> Kernel for Task<'a, Keys> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        let (heads, depth) = (self.sinks.len(), self.queries.len() / self.sinks.len());
+        let heads = self.sinks.len();
+        let depth = self.queries.len() / heads;
         let queries = Queries::new(simd, self.queries, depth);
         let mut sums = Buffer::zeros(heads.next_multiple_of(HEADS_PER_TILE), padded(depth));
         // The sink is a key with no value.
-        let (mut peaks, mut masses) = ([0.0; HEADS], [1.0; HEADS]);
+        let mut peaks = [0.0; HEADS];
+        let mut masses = [1.0; HEADS];
         peaks[..heads].copy_from_slice(self.sinks);
-        let (mut keys, mut scores) = ([self.queries; SPAN + MAX_KEYS], [[0.0_f32; HEADS]; SPAN]);
+        let mut keys = [self.queries; SPAN + MAX_KEYS];
+        let mut scores = [[0.0_f32; HEADS]; SPAN];
         loop {
             let count = keys[..SPAN].iter_mut().zip(&mut self.keys).map(|(place, key)| *place = key).count();
             if count == 0 {
@@ -91,13 +98,9 @@ impl<'a, Keys: Iterator<Item = &'a [f32]>> Kernel for Task<'a, Keys> {
                         for vector in 0..VECTORS {
                             let to = &mut scores[tile.start + key][(panel * VECTORS + vector) * S::LANES..]
                                 [..S::LANES];
+                            let score = simd.mul(dots[key][vector], simd.splat(self.scale));
                             // SAFETY: `to` is one vector long.
-                            unsafe {
-                                simd.store(
-                                    to.as_mut_ptr(),
-                                    simd.mul(dots[key][vector], simd.splat(self.scale)),
-                                )
-                            };
+                            unsafe { simd.store(to.as_mut_ptr(), score) };
                         }
                     }
                 }
@@ -149,7 +152,8 @@ fn add_values<S: Simd>(
     assert!(keys.iter().all(|key| key.len() == stride) && stride.is_multiple_of(S::PANEL));
     for column in (0..stride).step_by(S::PANEL) {
         for (tile, sums) in sums.chunks_exact_mut(HEADS_PER_TILE * stride).enumerate() {
-            let (corner, first) = (sums[column..].as_mut_ptr(), tile * HEADS_PER_TILE % HEADS);
+            let corner = sums[column..].as_mut_ptr();
+            let first = tile * HEADS_PER_TILE % HEADS;
             let at = |head: usize, vector: usize| corner.wrapping_add(head * stride + vector * S::LANES);
             let mut totals = [[simd.splat(0.0); MAX_PANEL_VECTORS]; HEADS_PER_TILE];
             // SAFETY: every key and every row of the sums has a whole panel at `column`.

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::buffer::SharedBuffer;
+use super::primitives::buffer::SharedBuffer;
+use super::primitives::tile::spans;
 use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
-use super::tile::spans;
 use super::{Buffer, Isa, lanes};
 use crate::{Batch, Convolution, Scan};
 
@@ -112,20 +112,22 @@ impl Kernel for Head<'_> {
     fn run<S: Simd>(self, simd: S) {
         let Self { inputs: [projected, convolved], scan, head, state, .. } = self;
         let Scan { heads, head_dim, groups, state_size, .. } = *scan;
-        let (layout, columns) = (Step { head_dim, state_size }, head * head_dim..(head + 1) * head_dim);
+        let layout = Step { head_dim, state_size };
+        let columns = head * head_dim..(head + 1) * head_dim;
         let [y_at, b_at, c_at, decay_at] = layout.offsets();
         let group_at = heads * head_dim + head / (heads / groups) * state_size;
         let mut scratch = Buffer::new(CHUNK, layout.floats());
         for rows in spans(self.rows.clone(), CHUNK) {
             let steps = &mut scratch[..rows.len() * layout.floats()];
             for (row, step) in rows.clone().zip(steps.chunks_exact_mut(layout.floats())) {
-                let (raw, from) =
-                    (projected.row(row)[projected.columns() - heads + head], convolved.row(row));
+                let raw = projected.row(row)[projected.columns() - heads + head];
+                let from = convolved.row(row);
                 let delta = lanes::softplus(raw + scan.step_bias[head])
                     .clamp(scan.step_limits[0], scan.step_limits[1]);
                 let (scaled, rest) = step.split_at_mut(y_at);
                 for ((scaled, y), v) in scaled.iter_mut().zip(rest).zip(&from[columns.clone()]) {
-                    (*scaled, *y) = (delta * v, scan.skip[head] * v);
+                    *scaled = delta * v;
+                    *y = scan.skip[head] * v;
                 }
                 step[b_at..c_at].copy_from_slice(&from[group_at..][..state_size]);
                 step[c_at..decay_at].copy_from_slice(&from[group_at + groups * state_size..][..state_size]);
@@ -147,8 +149,10 @@ impl Kernel for Head<'_> {
 /// Takes the state through the steps and adds what it gives to each step's `y`.
 #[inline(always)]
 fn advance<S: Simd>(simd: S, layout: Step, state: &mut [f32], steps: &mut [f32]) {
-    let (Step { head_dim, state_size }, [y_at, b_at, c_at, decay_at]) = (layout, layout.offsets());
-    let (whole_rows, whole_columns) = (state_size / PIECE * PIECE, head_dim / S::LANES * S::LANES);
+    let Step { head_dim, state_size } = layout;
+    let [y_at, b_at, c_at, decay_at] = layout.offsets();
+    let whole_rows = state_size / PIECE * PIECE;
+    let whole_columns = head_dim / S::LANES * S::LANES;
     assert_eq!(state.len(), state_size * head_dim);
     for first in (0..whole_rows).step_by(PIECE) {
         for column in (0..whole_columns).step_by(S::LANES) {
@@ -161,7 +165,8 @@ fn advance<S: Simd>(simd: S, layout: Step, state: &mut [f32], steps: &mut [f32])
                     *values = simd.load(corner.add(row * head_dim));
                 }
                 for step in steps.chunks_exact_mut(layout.floats()).map(<[f32]>::as_mut_ptr) {
-                    let (v, decay) = (simd.load(step.add(column)), simd.splat(*step.add(decay_at)));
+                    let v = simd.load(step.add(column));
+                    let decay = simd.splat(*step.add(decay_at));
                     let mut y = simd.load(step.add(y_at + column));
                     for (row, values) in piece.iter_mut().enumerate() {
                         let input = simd.mul(v, simd.splat(*step.add(b_at + first + row)));

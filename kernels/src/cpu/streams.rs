@@ -70,7 +70,8 @@ pub fn write(isa: Isa, streams: &Buffer, y: &Buffer, weights: &Buffer) -> Buffer
         isa,
         #[inline(always)]
         |token, out| {
-            let (y, weights) = (&y.row(token)[..width], weights.row(token).as_chunks::<STREAMS>().0);
+            let y = &y.row(token)[..width];
+            let weights = weights.row(token).as_chunks::<STREAMS>().0;
             let [a, b, c, d] = [0, 1, 2, 3].map(|stream| &streams.row(token)[stream * width..][..width]);
             for (j, out) in out.chunks_exact_mut(width).enumerate() {
                 let [write, from_a, from_b, from_c, from_d] = [1, 2, 3, 4, 5].map(|part| weights[part][j]);

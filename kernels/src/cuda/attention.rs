@@ -4,7 +4,7 @@ use denforge_formats::Result;
 
 use super::cache::{KvCache, Packed};
 use super::launch::{Argument, Fields};
-use super::sequences::Sequences;
+use super::sequences::{RingRows, Sequences};
 use super::{Buffer, Cuda};
 use crate::{Batch, HeadShape, SharedAttention, SharedCache, padded};
 
@@ -37,14 +37,12 @@ impl Cuda {
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        batch
-            .runs()
-            .zip(caches.iter_mut())
-            .try_for_each(|(run, cache)| self.make_room(cache, run.positions.end))?;
-        let Some(KvCache { shape, window, packed, .. }) = caches.first().map(|cache| &**cache) else {
+        for (run, cache) in batch.runs().zip(caches.iter_mut()) {
+            self.make_room(cache, run.positions.end)?;
+        }
+        let Some(&KvCache { shape, window, ref packed, .. }) = caches.first().map(|cache| &**cache) else {
             return self.buffer(0, q.columns);
         };
-        let (shape, window) = (*shape, *window);
         let memories =
             caches.iter().map(|cache| [Some(&cache.ring), cache.packed.as_ref().map(|packed| &packed.sink)]);
         let groups = self.sequences(batch, memories)?;
@@ -65,26 +63,25 @@ impl Cuda {
                 remembered: caches.iter().map(rows).max().unwrap_or(0),
             };
             let out = self.attend(q, &keys, scale, &groups)?;
-            self.remember([k.address, v.address], [k.columns, k.columns, 2 * k.columns], &groups)
-                .map(|()| out)
+            self.remember(RingRows::of(k, Some(v)), 2 * k.columns, &groups).map(|()| out)
         };
         let Some(packed @ Packed { format, record, .. }) = packed else { return attend([q, k, v], &[]) };
 
         let (spread, records) = self.spread_and_pack([q, k, v], shape, packed, &groups)?;
         let memories = caches.iter().map(|cache| [cache.packed.as_ref().map(|packed| &packed.records), None]);
-        let (rings, reads) = (self.sequences(batch, memories)?, &self.device.packed_entries_read);
+        let rings = self.sequences(batch, memories)?;
+        let reads = &self.device.packed_entries_read;
         // `Packed` in attention.cuh, for each group.
         let fields: Vec<[&dyn Argument; 6]> = rings
             .iter()
             .map(|ring| [&records as &dyn Argument, reads, &format.tail, &format.sink, record, ring])
             .collect();
         let structures: Vec<Fields> = fields.iter().map(|fields| Fields(fields)).collect();
-        let out = attend(
-            spread.each_ref(),
-            &structures.iter().map(|fields| fields as &dyn Argument).collect::<Vec<_>>(),
-        )?;
-        self.remember([records.address, 0], [records.columns; 3], &rings)?;
-        let (kernel, grid) = (self.kernel("spread")?, [out.rows * shape.heads, 1, 1]);
+        let arguments: Vec<_> = structures.iter().map(|fields| fields as &dyn Argument).collect();
+        let out = attend(spread.each_ref(), &arguments)?;
+        self.remember(RingRows::of(&records, None), records.columns, &rings)?;
+        let kernel = self.kernel("spread")?;
+        let grid = [out.rows * shape.heads, 1, 1];
         self.launch_warps(&kernel, grid, record.width / 32, &[&out, &shape.head_dim, record]).map(|()| out)
     }
 
@@ -98,12 +95,11 @@ impl Cuda {
     ) -> Result<([Buffer; 3], Buffer)> {
         self.check_limit("a head size", head_dim, MAX_HEAD_DIM)?;
         let spread = super::all(qkv.map(|x| self.buffer(x.rows, x.columns)))?;
-        let (records, kernel) =
-            (self.buffer(qkv[0].rows, kv_heads * record.words)?, self.kernel("spread_and_pack")?);
-        let (sizes, sign) =
-            ([heads, kv_heads, head_dim, format.sink], if format.damaged { -1.0_f32 } else { 1.0 });
+        let records = self.buffer(qkv[0].rows, kv_heads * record.words)?;
+        let kernel = self.kernel("spread_and_pack")?;
+        let sizes = [heads, kv_heads, head_dim, format.sink];
         let addresses = [qkv, spread.each_ref()].map(|buffers| buffers.map(|buffer| buffer.address));
-        let packing = Fields(&[&addresses, &records, &sizes, &sign]);
+        let packing = Fields(&[&addresses, &records, &sizes]);
         for group in groups {
             let grid = [group.rows, heads + 2 * kv_heads, group.count];
             self.launch_warps(&kernel, grid, record.width / 32, &[&packing, record, group])?;
@@ -138,14 +134,16 @@ impl Cuda {
             remembered: attention.window + selected.map_or(entries, |selected| selected.columns),
         };
         let out = self.attend(q, &keys, attention.scale, &groups)?;
-        self.remember([k.address, 0], [k.columns, k.columns, ring_columns], &groups).map(|()| out)
+        self.remember(RingRows::of(k, None), ring_columns, &groups).map(|()| out)
     }
 
     fn attend(&self, q: &Buffer, keys: &Keys, scale: f32, groups: &[Sequences]) -> Result<Buffer> {
-        let (HeadShape { heads, kv_heads, head_dim }, [k, v]) = (keys.shape, keys.fresh);
+        let HeadShape { heads, kv_heads, head_dim } = keys.shape;
+        let [k, v] = keys.fresh;
         self.check_limit("a head size", head_dim, MAX_HEAD_DIM)?;
         assert!(q.columns == heads * head_dim && k.columns == kv_heads * head_dim && k.len() == v.len());
-        let (group, rows) = (heads / kv_heads, groups.iter().map(|group| group.rows).max().unwrap_or(0));
+        let group = heads / kv_heads;
+        let rows = groups.iter().map(|group| group.rows).max().unwrap_or(0);
         // Tokens with selections of their own cannot share keys.
         let together = if keys.selected.is_some() { 1 } else { rows };
         let stem = if keys.packed.is_empty() { "attend" } else { "attend_packed" };
@@ -163,24 +161,11 @@ impl Cuda {
         let top_k = keys.selected.map_or(0, |selected| selected.columns);
         let sizes =
             [heads, kv_heads, head_dim, keys.ring_columns, keys.value_column, keys.window, keys.ratio, top_k];
-        let attention = Fields(&[
-            q,
-            k,
-            v,
-            &keys.sinks,
-            &keys.selected,
-            &out,
-            &sums,
-            &sizes,
-            &block_heads,
-            &block_tokens,
-            &scale,
-        ]);
+        let block = [block_heads, block_tokens];
+        let attention = Fields(&[q, k, v, &keys.sinks, &keys.selected, &out, &sums, &sizes, &block, &scale]);
         for (index, group) in groups.iter().enumerate() {
-            let arguments: Vec<&dyn Argument> = [&attention as &dyn Argument, group]
-                .into_iter()
-                .chain(keys.packed.get(index).copied())
-                .collect();
+            let mut arguments: Vec<&dyn Argument> = vec![&attention, group];
+            arguments.extend(keys.packed.get(index));
             self.launch(&kernel, [tasks(group.rows), shares, group.count], &arguments)?;
         }
         if shares > 1 {

@@ -4,7 +4,7 @@ use denforge_formats::Result;
 
 use super::launch::{Argument, Arguments};
 use super::{Buffer, Cuda};
-use crate::record::Record;
+use crate::record::PackedKvLayout;
 use crate::{Backend, HeadShape, KvFormat, MAX_GUESSES};
 
 const NO_WINDOW: usize = i32::MAX as usize;
@@ -22,15 +22,15 @@ pub struct KvCache {
 /// Everything in such a cache is spread.
 pub struct Packed {
     pub format: KvFormat,
-    pub record: Record,
+    pub record: PackedKvLayout,
     /// In the rows that the tail has.
     pub sink: Buffer,
     /// A ring, whose rows have a record for each head.
     pub records: Buffer,
 }
 
-/// `Record` in record.cuh.
-impl Argument for Record {
+/// `PackedKvLayout` in record.cuh.
+impl Argument for PackedKvLayout {
     fn push(&self, arguments: &mut Arguments) {
         let entries = self.entries.map(|entry| [entry.codec as usize, entry.codes, entry.scales]);
         arguments.structure(&[&entries, &self.width, &self.words, &self.spread, &self.spread_gain()]);
@@ -51,11 +51,13 @@ impl Cuda {
         window: Option<usize>,
         planned: usize,
     ) -> Result<KvCache> {
-        let (format, columns) = (self.placement.kv, 2 * shape.kv_heads * shape.head_dim);
-        let (packs, window) = (format.packs(window), window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
+        let format = self.placement.kv;
+        let columns = 2 * shape.kv_heads * shape.head_dim;
+        let packs = format.packs(window);
+        let window = window.unwrap_or(NO_WINDOW).min(NO_WINDOW);
         let ring = |seen: usize, columns| self.reserved(planned.min(seen + MAX_GUESSES), columns);
         let packed = || -> Result<_> {
-            let record = Record::new(format.kind, shape.head_dim);
+            let record = PackedKvLayout::new(format.kind, shape.head_dim);
             let sink = self.reserved(planned.min(format.sink), columns)?;
             Ok(Packed { format, record, sink, records: ring(window, shape.kv_heads * record.words)? })
         };
@@ -67,11 +69,8 @@ impl Cuda {
         let copy = |packed: &Packed| -> Result<_> {
             Ok(Packed { sink: self.copy(&packed.sink)?, records: self.copy(&packed.records)?, ..*packed })
         };
-        Ok(KvCache {
-            ring: self.copy(&cache.ring)?,
-            packed: cache.packed.as_ref().map(copy).transpose()?,
-            ..*cache
-        })
+        let ring = self.copy(&cache.ring)?;
+        Ok(KvCache { ring, packed: cache.packed.as_ref().map(copy).transpose()?, ..*cache })
     }
 
     /// Grows the cache to take the positions before `end`.

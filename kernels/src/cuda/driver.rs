@@ -68,7 +68,9 @@ impl Card {
                 format!("there is no cuda:{index}; the last card is cuda:{last}, so choose one up to that");
             return Err(Error::environment(problem).into());
         }
-        let (mut device, mut context, mut name) = (0, ptr::null_mut(), [0_u8; 256]);
+        let mut device = 0;
+        let mut context = ptr::null_mut();
+        let mut name = [0_u8; 256];
         // SAFETY: the driver has started, and each pointer is to a local of the size that it expects.
         unsafe {
             check(sys::cuDeviceGet(&mut device, index as i32), "opening the card")?;
@@ -81,10 +83,9 @@ impl Card {
             check(result, "opening the card").map(|()| value)
         };
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let capability @ (major, minor) = (
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = (major, minor);
         if capability < MIN_CAPABILITY {
             return Err(Error::environment(format!(
                 "{name} has compute capability {major}.{minor}, and denforge needs 8.0 (Ampere) or later; \
@@ -95,19 +96,14 @@ impl Card {
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: as above.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) }, "opening the card")?;
-        Ok(Self {
-            index,
-            name,
-            capability,
-            multiprocessors,
-            held_bytes: AtomicUsize::new(0),
-            context: Handle(context),
-        })
+        let held_bytes = AtomicUsize::new(0);
+        Ok(Self { index, name, capability, multiprocessors, held_bytes, context: Handle(context) })
     }
 
     /// Its free bytes, and all of them.
     pub fn memory(&self) -> Result<[usize; 2]> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         self.call("measuring memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
         Ok([free, total])
@@ -128,7 +124,8 @@ fn start_driver() -> Result<usize, Unavailable> {
     if !unsafe { sys::is_culib_present() } {
         return Err(absent("no NVIDIA driver was found; install version 570 or later, or use --device cpu"));
     }
-    let (mut version, mut count) = (0, 0);
+    let mut version = 0;
+    let mut count = 0;
     // SAFETY: every driver has these three functions, and the pointers are to locals.
     unsafe {
         match sys::cuInit(0) {
@@ -146,7 +143,8 @@ fn start_driver() -> Result<usize, Unavailable> {
         ));
     }
     if version < MIN_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         return Err(Error::environment(format!(
             "the NVIDIA driver supports CUDA {major}.{minor}, and denforge needs 12.8; \
              update it to version 570 or later, or use --device cpu"

@@ -3,6 +3,7 @@
 use denforge_formats::Result;
 
 use super::launch::Fields;
+use super::sequences::RingRows;
 use super::{Buffer, Cuda};
 use crate::{Batch, Compressor, Indexer, padded};
 
@@ -23,20 +24,14 @@ impl Cuda {
         }
         let groups =
             self.sequences(batch, states.iter().map(|[ring, entries]| [Some(&**ring), Some(&**entries)]))?;
-        let (kernel, rotation) = (self.kernel("compress")?, self.rotation(rope)?);
+        let kernel = self.kernel("compress")?;
+        let rotation = self.rotation(rope)?;
         let fields = Fields(&[values, gates, position_bias, norm, ratio, overlaps, &stride, epsilon]);
         for group in &groups {
-            self.launch(
-                &kernel,
-                [group.rows.div_ceil(*ratio), 1, group.count],
-                &[&fields, &rotation, group],
-            )?;
+            let grid = [group.rows.div_ceil(*ratio), 1, group.count];
+            self.launch(&kernel, grid, &[&fields, &rotation, group])?;
         }
-        self.remember(
-            [values.address, gates.address],
-            [values.columns, values.columns, 2 * values.columns],
-            &groups,
-        )
+        self.remember(RingRows::of(values, Some(gates)), 2 * values.columns, &groups)
     }
 
     pub(super) fn best_entries(
@@ -46,7 +41,8 @@ impl Cuda {
         batch: &Batch,
         entries: &[&Buffer],
     ) -> Result<Buffer> {
-        let (heads, head_dim) = (weights.columns, queries.columns / weights.columns);
+        let heads = weights.columns;
+        let head_dim = queries.columns / heads;
         assert!(entries.iter().all(|entries| entries.columns == padded(head_dim)));
         // A single token's launch may be replayed at any later position.
         let last = batch.positions.iter().max().filter(|_| queries.rows > 1);
@@ -54,10 +50,12 @@ impl Cuda {
         let visible = last.map_or(room, |&last| room.min((last as usize + 1) / ratio));
         let scored = if visible > top_k { visible } else { 0 };
 
-        let (scores, out) = (self.buffer(queries.rows, scored)?, self.buffer(queries.rows, top_k)?);
+        let scores = self.buffer(queries.rows, scored)?;
+        let out = self.buffer(queries.rows, top_k)?;
         let sizes = [heads, head_dim, padded(head_dim), scored, ratio, top_k];
         let indexer = Fields(&[queries, weights, &scores, &out, &sizes]);
-        let (scoring, keeping) = (self.kernel("score_entries")?, self.kernel("keep_entries")?);
+        let scoring = self.kernel("score_entries")?;
+        let keeping = self.kernel("keep_entries")?;
         let shares = scored
             .div_ceil(scoring.rows)
             .min((8 * self.device.card.multiprocessors).div_ceil(queries.rows.max(1)));

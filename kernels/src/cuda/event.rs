@@ -17,7 +17,8 @@ pub struct Event {
 
 impl Event {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
-        let (mut handle, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut handle = ptr::null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the pointer is to a local.
         card.call("creating an event", || unsafe { sys::cuEventCreate(&mut handle, flags) })?;
         Ok(Self { card: card.clone(), handle: Handle(handle) })

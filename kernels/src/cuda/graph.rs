@@ -20,18 +20,18 @@ pub struct Graph {
 impl Graph {
     /// Records the launches that `work` makes, and runs none of them.
     pub fn capture<T>(cuda: &Cuda, work: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
-        let (card, stream, doing) = (&cuda.device.card, cuda.device.stream.handle.0, "capturing a graph");
+        let card = &cuda.device.card;
+        let stream = cuda.device.stream.handle.0;
+        let doing = "capturing a graph";
         // The relaxed mode allows allocations on the way.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream lives as long as the device.
         card.call(doing, || unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
         cuda.device.pool.begin_capture();
-        let (result, mut captured) = (work(), ptr::null_mut());
-        let mut graph = Self {
-            cuda: cuda.clone(),
-            executable: Handle(ptr::null_mut()),
-            scratch: cuda.device.pool.end_capture(),
-        };
+        let result = work();
+        let mut captured = ptr::null_mut();
+        let scratch = cuda.device.pool.end_capture();
+        let mut graph = Self { cuda: cuda.clone(), executable: Handle(ptr::null_mut()), scratch };
         // SAFETY: the pointers are to locals, and the executable keeps nothing of `captured`.
         let made = card.call(doing, || unsafe { sys::cuStreamEndCapture(stream, &mut captured) }).and_then(
             |()| unsafe {

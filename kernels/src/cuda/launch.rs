@@ -101,15 +101,16 @@ impl Cuda {
         self.launch(&*self.kernel(name)?, [count, 1, 1], arguments)
     }
 
-    /// Starts a kernel whose blocks each take a span of one row.
-    pub(super) fn elementwise(
-        &self,
-        name: &str,
-        (rows, columns): (usize, usize),
-        arguments: &[&dyn Argument],
-    ) -> Result<()> {
+    /// Starts a kernel whose blocks each take a span of one row of a rectangle.
+    pub(super) fn by_rows(&self, name: &str, size: [usize; 2], arguments: &[&dyn Argument]) -> Result<()> {
+        let [rows, columns] = size;
         let kernel = self.kernel(name)?;
         self.launch(&kernel, [rows, columns.div_ceil(kernel.rows), 1], arguments)
+    }
+
+    /// The same for all of `x`.
+    pub(super) fn elementwise(&self, name: &str, x: &Buffer, arguments: &[&dyn Argument]) -> Result<()> {
+        self.by_rows(name, [x.rows, x.columns], arguments)
     }
 
     pub(super) fn launch(

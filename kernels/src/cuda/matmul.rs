@@ -42,17 +42,8 @@ struct Product<'a> {
 impl Argument for Product<'_> {
     fn push(&self, arguments: &mut Arguments) {
         let Self { weights, x, out, experts, tile_slots, tile_matrices, slots } = self;
-        let slots_per_input = slots / (x.len() / weights.columns).max(1);
-        arguments.structure(&[
-            weights,
-            *x,
-            *out,
-            experts,
-            tile_slots,
-            tile_matrices,
-            slots,
-            &slots_per_input,
-        ]);
+        let per_input = slots / (x.len() / weights.columns).max(1);
+        arguments.structure(&[weights, *x, *out, experts, tile_slots, tile_matrices, slots, &per_input]);
     }
 }
 
@@ -74,7 +65,8 @@ impl Cuda {
         assert_eq!(x.columns, view.columns * if experts.is_some() { 1 } else { view.matrices });
         let slots = experts.map_or(x.rows * view.matrices, Buffer::len);
         let out = self.buffer(slots, view.rows)?;
-        let (product, few) = (Product::new(view, x, &out, experts), slots <= FEW_SLOTS.max(view.matrices));
+        let product = Product::new(view, x, &out, experts);
+        let few = slots <= FEW_SLOTS.max(view.matrices);
         let rounding = match (self.activations.for_role(experts.is_some()), weights.encoding) {
             (Activations::Fp4, Encoding::Nvfp4(_)) if !few && self.device.multiplies_fp4 => {
                 return self.on_tensor_cores(product, true).map(|()| out);
@@ -114,10 +106,8 @@ impl Cuda {
             columns: right.rows,
             pitch: turned.columns * size_of::<f32>(),
         };
-        self.in_f32(
-            Product::new(weights, left, sum, None),
-            if upper_only { Summing::AddUpper } else { Summing::Add },
-        )
+        let summing = if upper_only { Summing::AddUpper } else { Summing::Add };
+        self.in_f32(Product::new(weights, left, sum, None), summing)
     }
 
     /// Whether the FP4 instruction computes what its software twin does.
@@ -128,26 +118,25 @@ impl Cuda {
     }
 
     fn round(&self, kernel: &str, x: &Buffer, width: usize) -> Result<Buffer> {
-        let (out, kernel) = (self.buffer(x.rows, x.columns)?, self.kernel(kernel)?);
+        let out = self.buffer(x.rows, x.columns)?;
+        let kernel = self.kernel(kernel)?;
         let spans = if kernel.rows == 0 { 1 } else { width.div_ceil(kernel.rows) };
         self.launch(&kernel, [x.len() / width, spans, 1], &[x, &out, &width]).map(|()| out)
     }
 
     fn by_vector(&self, product: Product) -> Result<()> {
         let kernel = self.kernel(&["matvec_", product.weights.format.suffix()].concat())?;
-        let (View { rows, columns, .. }, slots) = (product.weights, product.slots.max(1));
-        let (slabs, warps) = (columns.div_ceil(SLAB), kernel.threads / 32);
+        let View { rows, columns, .. } = product.weights;
+        let slots = product.slots.max(1);
+        let slabs = columns.div_ceil(SLAB);
+        let warps = kernel.threads / 32;
         let across = slabs.div_ceil(slabs.div_ceil(warps));
         let down = (warps / across).min(rows.div_ceil(MIN_BAND_ROWS));
         // Whole waves of one block for each multiprocessor, unless the matrix is small.
         let wave = (self.device.card.multiprocessors / slots).clamp(1, rows.div_ceil(down * MIN_BAND_ROWS));
         let blocks = rows.div_ceil(down * kernel.rows).next_multiple_of(wave);
-        self.launch_warps(
-            &kernel,
-            [blocks * product.slots, 1, 1],
-            across * down,
-            &[&product, &across, &(blocks * down)],
-        )
+        let grid = [blocks * product.slots, 1, 1];
+        self.launch_warps(&kernel, grid, across * down, &[&product, &across, &(blocks * down)])
     }
 
     /// Hands `multiply` the product with its slots sorted into tiles, and the number of tiles.
@@ -157,14 +146,16 @@ impl Cuda {
         kernel: &Kernel,
         multiply: impl FnOnce(Product, usize) -> Result<()>,
     ) -> Result<()> {
-        let (matrices, tokens) = (product.weights.matrices, kernel.tokens);
+        let matrices = product.weights.matrices;
+        let tokens = kernel.tokens;
         if matrices == 1 {
             return multiply(product, product.slots.div_ceil(tokens));
         }
         // Each matrix may leave one tile nearly empty.
         let tiles = (product.slots + matrices * (tokens - 1)) / tokens;
-        let (slots, owners, cursors) =
-            (self.buffer(tiles, tokens)?, self.buffer(tiles, 1)?, self.buffer(matrices, 1)?);
+        let slots = self.buffer(tiles, tokens)?;
+        let owners = self.buffer(tiles, 1)?;
+        let cursors = self.buffer(matrices, 1)?;
         self.for_each("sort_slots", 1, &[&product, &slots, &owners, &cursors, &tiles, &tokens])?;
         multiply(Product { tile_slots: Some(&slots), tile_matrices: Some(&owners), ..product }, tiles)
     }
@@ -185,9 +176,11 @@ impl Cuda {
         let stem = if in_fp4 { "gemm_fp4" } else { "gemm" };
         let kernel = self.kernel(&[stem, product.width(), format.suffix()].join("_"))?;
         self.tiled(product, &kernel, |product, tiles| {
-            let (places, blocks) = (tiles * kernel.tokens, columns.div_ceil(fp4::BLOCK));
+            let places = tiles * kernel.tokens;
+            let blocks = columns.div_ceil(fp4::BLOCK);
             let block_bytes = if in_fp4 { fp4::BLOCK_BYTES } else { 2 * fp4::BLOCK };
-            let (packed, scales) = (self.buffer(places, blocks * block_bytes / 4)?, self.buffer(places, 1)?);
+            let packed = self.buffer(places, blocks * block_bytes / 4)?;
+            let scales = self.buffer(places, 1)?;
             if in_fp4 {
                 self.for_each("pack_fp4", places, &[&product, &kernel.tokens, &packed, &scales])?;
             } else {
@@ -203,7 +196,7 @@ impl Cuda {
             let shared = Product { out: sums.as_ref().unwrap_or(product.out), ..product };
             self.launch(&kernel, [tiles, row_blocks, shares], &[&shared, &packed, &scales])?;
             sums.map_or(Ok(()), |sums| {
-                self.elementwise("sum_shares", (product.slots, rows), &[&sums, product.out, &rows, &shares])
+                self.by_rows("sum_shares", [product.slots, rows], &[&sums, product.out, &rows, &shares])
             })
         })
     }

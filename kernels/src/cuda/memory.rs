@@ -50,12 +50,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(card: &Arc<Card>) -> Self {
-        Self {
-            card: card.clone(),
-            lists: Mutex::default(),
-            exhausted: AtomicBool::new(false),
-            budget: AtomicUsize::new(usize::MAX),
-        }
+        let budget = AtomicUsize::new(usize::MAX);
+        Self { card: card.clone(), lists: Mutex::default(), exhausted: AtomicBool::new(false), budget }
     }
 
     /// Whether the last allocation failed for lack of memory.
@@ -72,7 +68,8 @@ impl Pool {
 
     /// Has `take` ask the driver for `bytes`, within the budget. They count as held from then on.
     pub fn acquire(&self, bytes: usize, mut take: impl FnMut() -> CUresult) -> Result<()> {
-        let (held, mut result) = (&self.card.held_bytes, CUresult::CUDA_SUCCESS);
+        let held = &self.card.held_bytes;
+        let mut result = CUresult::CUDA_SUCCESS;
         let allowed = || self.budget.load(Ordering::Relaxed).saturating_sub(held.load(Ordering::Relaxed));
         let mut attempt = || {
             self.card.call("allocating memory", || {
@@ -127,15 +124,9 @@ impl Pool {
 
     /// The contents are whatever an earlier user left.
     pub fn buffer(self: &Arc<Self>, rows: usize, columns: usize) -> Result<Buffer> {
-        let mut buffer = Buffer {
-            pool: self.clone(),
-            allocation: None,
-            reservation: None,
-            address: 0,
-            rows,
-            columns,
-            planned: rows,
-        };
+        let pool = self.clone();
+        let mut buffer =
+            Buffer { pool, allocation: None, reservation: None, address: 0, rows, columns, planned: rows };
         let bytes = rows.saturating_mul(columns).min(1 << 56).next_multiple_of(4) * size_of::<f32>();
         if bytes > 0 {
             // Eight sizes to a doubling keep both the waste and the number of sizes small.
@@ -173,7 +164,8 @@ impl Buffer {
 
     /// Moves a buffer with no rows to a reservation's addresses.
     pub(super) fn within(mut self, reservation: Reservation) -> Self {
-        (self.address, self.reservation) = (reservation.address, Some(reservation));
+        self.address = reservation.address;
+        self.reservation = Some(reservation);
         self
     }
 

@@ -32,13 +32,14 @@ use denforge_formats::{Error, Result, Tensor};
 
 use crate::{
     Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, ExpertHits, Gate, HeadShape,
-    HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan,
+    HyperConnection, Indexer, Norm, Pairing, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan,
     SharedAttention, SharedCache, Usage,
 };
 use cache::KvCache;
 use driver::Card;
 pub use driver::Unavailable;
 use graph::Recording;
+use launch::Argument;
 use memory::{Buffer, Pool};
 use modules::{Kernel, Kernels, Target};
 use offload::Waves;
@@ -85,7 +86,8 @@ impl Cuda {
 
     /// With `portable`, the card gets the kernels for any card, and FP4 goes through the instruction's twin.
     fn on(card: &Arc<Card>, portable: bool) -> Result<Self> {
-        let (pool, kernels) = (Arc::new(Pool::new(card)), Kernels::new(card, portable));
+        let pool = Arc::new(Pool::new(card));
+        let kernels = Kernels::new(card, portable);
         let device = Device {
             card: card.clone(),
             stream: Stream::new(card)?,
@@ -175,11 +177,8 @@ impl Backend for Cuda {
     fn usage(&self) -> Result<Usage> {
         let packed_entries_read = self.receive(&self.device.packed_entries_read)?[0];
         let [free, total] = self.device.card.memory()?;
-        Ok(Usage {
-            bytes: Some((total - free) as u64),
-            packed_entries_read,
-            experts: *lock(&self.device.hits),
-        })
+        let bytes = Some((total - free) as u64);
+        Ok(Usage { bytes, packed_entries_read, experts: *lock(&self.device.hits) })
     }
 
     fn step(
@@ -192,7 +191,10 @@ impl Backend for Cuda {
     }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Buffer> {
-        self.zeroed(rows, columns)
+        let buffer = self.buffer(rows, columns)?;
+        // A new state must not be cleared again by each replay.
+        self.replayable_before(0);
+        self.clear(&buffer, 0).map(|()| buffer)
     }
 
     fn upload(&self, values: &[f32], columns: usize) -> Result<Buffer> {
@@ -229,9 +231,11 @@ impl Backend for Cuda {
 
     fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
         assert!(x.columns.is_multiple_of(period) && columns.end <= period);
-        let (runs, width) = (x.columns / period, columns.len());
+        let runs = x.columns / period;
+        let width = columns.len();
         let out = self.buffer(x.rows, runs * width)?;
-        self.copy_columns((x.rows * runs, width), (x.at(columns.start), period), (out.address, width))?;
+        let arguments: &[&dyn Argument] = &[&x.at(columns.start), &out, &width, &period, &width];
+        self.by_rows("copy_columns", [x.rows * runs, width], arguments)?;
         Ok(out)
     }
 
@@ -240,7 +244,7 @@ impl Backend for Cuda {
         let mut first = 0;
         for part in parts {
             assert_eq!(part.rows, out.rows);
-            self.copy_columns(self.shape(part), (part.address, part.columns), (out.at(first), out.columns))?;
+            self.paste(part, &out, first)?;
             first += part.columns;
         }
         Ok(out)
@@ -287,22 +291,29 @@ impl Backend for Cuda {
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Weights) -> Result<Buffer> {
         let mut out = self.multiply(x, weights, None)?;
-        (out.rows, out.columns) = (x.rows, weights.view.matrices * weights.view.rows);
+        out.rows = x.rows;
+        out.columns = weights.view.matrices * weights.view.rows;
         Ok(out)
     }
 
     fn norm(&self, x: &Buffer, weight: Option<&Buffer>, norm: Norm) -> Result<Buffer> {
-        self.normalised(x, weight, norm)
+        assert!(x.columns.is_multiple_of(norm.width));
+        assert!(weight.is_none_or(|weight| weight.len() == x.columns));
+        let out = self.buffer(x.rows, x.columns)?;
+        let runs = x.columns / norm.width;
+        let Norm { width, epsilon, centred } = &norm;
+        self.for_each("normalise", x.rows * runs, &[x, &weight, &out, width, &runs, epsilon, centred])?;
+        Ok(out)
     }
 
     fn add(&self, x: &mut Buffer, y: &Buffer, factor: f32) -> Result<()> {
         assert!(y.columns == x.columns && (y.rows == 1 || y.rows == x.rows));
         let stride = if y.rows == 1 { 0 } else { y.columns };
-        self.elementwise("add", self.shape(x), &[x, y, &x.columns, &stride, &factor])
+        self.elementwise("add", x, &[x, y, &x.columns, &stride, &factor])
     }
 
     fn scale(&self, x: &mut Buffer, factor: f32) -> Result<()> {
-        self.elementwise("scale", self.shape(x), &[x, &x.columns, &factor])
+        self.elementwise("scale", x, &[x, &x.columns, &factor])
     }
 
     fn transpose(&self, x: &Buffer) -> Result<Buffer> {
@@ -315,24 +326,24 @@ impl Backend for Cuda {
 
     fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
         assert_eq!(gate.len(), up.len());
-        self.elementwise("swiglu", self.shape(gate), &[gate, up, &gate.columns, &limit])
+        self.elementwise("swiglu", gate, &[gate, up, &gate.columns, &limit])
     }
 
     fn gate(&self, x: &mut Buffer, gates: &Buffer, gate: Gate) -> Result<()> {
         assert!(gates.rows == x.rows && (gates.columns == 1 || gates.columns == x.columns));
-        self.elementwise(
-            "gate",
-            self.shape(x),
-            &[x, gates, &x.columns, &gates.columns, &(gate == Gate::Gelu)],
-        )
+        self.elementwise("gate", x, &[x, gates, &x.columns, &gates.columns, &(gate == Gate::Gelu)])
     }
 
     fn soft_cap(&self, x: &mut Buffer, cap: f32) -> Result<()> {
-        self.elementwise("soft_cap", self.shape(x), &[x, &x.columns, &cap])
+        self.elementwise("soft_cap", x, &[x, &x.columns, &cap])
     }
 
     fn rope(&self, x: &mut Buffer, rope: &Rope, batch: &Batch) -> Result<()> {
-        self.rotate(x, rope, batch)
+        assert!(x.rows == batch.positions.len() && x.columns.is_multiple_of(rope.head_dim));
+        let kernel = self.kernel(if rope.pairing == Pairing::Halves { "rotate_halves" } else { "rotate" })?;
+        let heads = x.columns / rope.head_dim;
+        let grid = [x.rows, (heads * rope.frequencies.len()).div_ceil(kernel.threads), 1];
+        self.launch(&kernel, grid, &[x, &self.send_batch(batch)?.positions, &heads, &self.rotation(rope)?])
     }
 
     fn attention(
@@ -364,13 +375,10 @@ impl Backend for Cuda {
     }
 
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {
-        let (weights, out) = (&routes.weights, self.buffer(routes.weights.rows, slots.columns)?);
+        let weights = &routes.weights;
+        let out = self.buffer(weights.rows, slots.columns)?;
         assert_eq!(slots.rows, weights.len());
-        self.elementwise(
-            "join_slots",
-            self.shape(&out),
-            &[slots, weights, &out, &out.columns, &weights.columns],
-        )?;
+        self.elementwise("join_slots", &out, &[slots, weights, &out, &out.columns, &weights.columns])?;
         Ok(out)
     }
 
@@ -407,29 +415,21 @@ impl Backend for Cuda {
     fn stream_weights(&self, logits: &mut Buffer, connection: &HyperConnection<Buffer>) -> Result<()> {
         let HyperConnection { scales, base, iterations, epsilon } = connection;
         assert!([STREAMS, STREAM_WEIGHTS].contains(&logits.columns) && base.len() == logits.columns);
-        self.for_each(
-            "stream_weights",
-            logits.rows,
-            &[logits, base, &logits.columns, scales, iterations, epsilon],
-        )
+        let Buffer { rows, columns, .. } = *logits;
+        self.for_each("stream_weights", rows, &[logits, base, &columns, scales, iterations, epsilon])
     }
 
     fn read_streams(&self, streams: &Buffer, weights: &Buffer) -> Result<Buffer> {
         assert_eq!(streams.rows, weights.rows);
         let out = self.buffer(streams.rows, streams.columns / STREAMS)?;
-        self.elementwise(
-            "read_streams",
-            self.shape(&out),
-            &[streams, weights, &out, &out.columns, &weights.columns],
-        )?;
+        self.elementwise("read_streams", &out, &[streams, weights, &out, &out.columns, &weights.columns])?;
         Ok(out)
     }
 
     fn write_streams(&self, streams: &Buffer, y: &Buffer, weights: &Buffer) -> Result<Buffer> {
         assert!(streams.len() == STREAMS * y.len() && self.shape(weights) == (y.rows, STREAM_WEIGHTS));
         let out = self.buffer(streams.rows, streams.columns)?;
-        self.elementwise("write_streams", self.shape(y), &[streams, y, weights, &out, &y.columns])
-            .map(|()| out)
+        self.elementwise("write_streams", y, &[streams, y, weights, &out, &y.columns]).map(|()| out)
     }
 
     fn compress(
@@ -464,7 +464,16 @@ impl Backend for Cuda {
     }
 
     fn divergence(&self, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Result<Vec<Divergence>> {
-        self.compare(reference, candidate, next)
+        assert!(reference.len() == candidate.len() && next.len() == reference.rows);
+        assert!(next.iter().all(|&token| (token as usize) < reference.columns));
+        let next = self.send(next, 1)?;
+        let out = self.buffer(next.len(), size_of::<[f64; 4]>() / size_of::<f32>())?;
+        self.for_each("divergence", out.rows, &[reference, candidate, &next, &out, &reference.columns])?;
+        let rows =
+            self.receive::<[f64; 4]>(&out)?.into_iter().map(|[kld, same, reference_loss, candidate_loss]| {
+                Divergence { kld, same_top_token: same == 1.0, reference_loss, candidate_loss }
+            });
+        Ok(rows.collect())
     }
 }
 

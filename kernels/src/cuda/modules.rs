@@ -16,56 +16,50 @@ use super::lock;
 /// The cards that a special build of a module is for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Target {
-    /// Capability 9.0 and later, where a kernel can start before the last one ends.
-    Overlapping,
     /// 9.0 alone, for its warpgroup instructions and its large shared memory.
     Hopper,
     /// 12.0 alone, for its FP4 instruction.
     Blackwell,
 }
 
-impl Target {
-    pub fn runs_on(self, capability: (i32, i32)) -> bool {
-        match self {
-            Self::Overlapping => capability >= (9, 0),
-            Self::Hopper => capability == (9, 0),
-            Self::Blackwell => capability == (12, 0),
-        }
-    }
-}
-
-/// One source file's two builds.
+/// One source file: its build for any card, and perhaps another for one kind of card.
 struct Module {
     portable: &'static str,
-    special: (Target, &'static str),
+    special: Option<(Target, &'static str)>,
 }
 
-macro_rules! modules {
-    ($($name:literal: $target:ident $folder:literal,)*) => {
-        [$(Module {
-            portable: include_str!(concat!("../../cuda/ptx/compute_80/", $name, ".ptx")),
-            special: (Target::$target, include_str!(concat!("../../cuda/ptx/", $folder, "/", $name, ".ptx"))),
-        }),*]
+macro_rules! ptx {
+    ($folder:literal, $name:literal) => {
+        include_str!(concat!("../../cuda/ptx/", $folder, "/", $name, ".ptx"))
     };
 }
 
-static MODULES: [Module; 15] = modules! {
-    "activations": Overlapping "compute_90",
-    "attention": Overlapping "compute_90",
-    "delta": Overlapping "compute_90",
-    "divergence": Overlapping "compute_90",
-    "entries": Overlapping "compute_90",
-    "gemm_f32": Overlapping "compute_90",
-    "gemm_fp4": Blackwell "compute_120a",
-    "gemm_half": Hopper "compute_90a",
-    "matvec": Hopper "compute_90a",
-    "packed_attention": Overlapping "compute_90",
-    "packing": Overlapping "compute_90",
-    "recurrent": Overlapping "compute_90",
-    "routing": Overlapping "compute_90",
-    "rows": Overlapping "compute_90",
-    "streams": Overlapping "compute_90",
-};
+macro_rules! module {
+    ($name:literal) => {
+        Module { portable: ptx!("compute_80", $name), special: None }
+    };
+    ($name:literal, $target:expr, $folder:literal) => {
+        Module { portable: ptx!("compute_80", $name), special: Some(($target, ptx!($folder, $name))) }
+    };
+}
+
+static MODULES: [Module; 15] = [
+    module!("activations"),
+    module!("attention"),
+    module!("delta"),
+    module!("divergence"),
+    module!("entries"),
+    module!("gemm_f32"),
+    module!("gemm_fp4", Target::Blackwell, "compute_120a"),
+    module!("gemm_half", Target::Hopper, "compute_90a"),
+    module!("matvec", Target::Hopper, "compute_90a"),
+    module!("packed_attention"),
+    module!("packing"),
+    module!("recurrent"),
+    module!("routing"),
+    module!("rows"),
+    module!("streams"),
+];
 
 /// Every kernel's name, with the index of its module.
 pub fn kernel_names() -> impl Iterator<Item = (&'static str, usize)> {
@@ -89,7 +83,7 @@ struct Shape {
 pub struct Kernel {
     pub name: &'static str,
     pub function: Handle<sys::CUfunc_st>,
-    /// Whether it waits for its inputs itself, and so may be started early.
+    /// Whether it waits for its inputs itself, and so may be started early. Only special builds do.
     pub overlaps: bool,
     pub threads: usize,
     pub shared_bytes: usize,
@@ -122,7 +116,11 @@ impl Kernels {
     }
 
     pub fn uses(&self, target: Target) -> bool {
-        !self.portable && target.runs_on(self.card.capability)
+        let capability = match target {
+            Target::Hopper => (9, 0),
+            Target::Blackwell => (12, 0),
+        };
+        !self.portable && self.card.capability == capability
     }
 
     pub fn loaded(&self) -> Vec<Arc<Kernel>> {
@@ -136,19 +134,20 @@ impl Kernels {
         }
         let missing = || Error::environment(format!("this build lacks the kernel {name}; use --device cpu"));
         let (&name, &home) = self.homes.get_key_value(name).ok_or_else(missing)?;
-        let Module { portable, special: (target, special) } = MODULES[home];
+        let special = MODULES[home].special.filter(|&(target, _)| self.uses(target));
         let module = match loaded.modules.get(&home) {
             Some(module) => module.0,
-            None => self.load_module(if self.uses(target) { special } else { portable })?,
+            None => self.load_module(special.map_or(MODULES[home].portable, |(_, ptx)| ptx))?,
         };
         loaded.modules.insert(home, Handle(module));
-        let kernel = Arc::new(self.load_kernel(module, name, self.uses(target))?);
+        let kernel = Arc::new(self.load_kernel(module, name, special.is_some())?);
         loaded.kernels.insert(name, kernel.clone());
         Ok(kernel)
     }
 
     fn load_module(&self, ptx: &str) -> Result<sys::CUmodule> {
-        let (mut module, ptx) = (ptr::null_mut(), CString::new(ptx).unwrap_or_default());
+        let mut module = ptr::null_mut();
+        let ptx = CString::new(ptx).unwrap_or_default();
         // SAFETY: the text ends in a zero and outlives the call.
         let load = || unsafe { sys::cuModuleLoadData(&mut module, ptx.as_ptr().cast()) };
         self.card.call("compiling the kernels", load).map(|()| module)
@@ -157,8 +156,12 @@ impl Kernels {
     fn load_kernel(&self, module: sys::CUmodule, name: &'static str, overlaps: bool) -> Result<Kernel> {
         let [entry, global] =
             ["", "_shape"].map(|suffix| CString::new([name, suffix].concat()).unwrap_or_default());
-        let (mut function, mut address, mut bytes, mut shape) = (ptr::null_mut(), 0, 0, Shape::zeroed());
-        let (card, doing) = (&self.card, "loading a kernel");
+        let mut function = ptr::null_mut();
+        let mut address = 0;
+        let mut bytes = 0;
+        let mut shape = Shape::zeroed();
+        let card = &self.card;
+        let doing = "loading a kernel";
         // SAFETY: the module stays loaded, the names end in a zero, and the copy is no larger than `shape`.
         unsafe {
             card.call(doing, || sys::cuModuleGetFunction(&mut function, module, entry.as_ptr()))?;

@@ -43,7 +43,8 @@ struct Residents {
 impl Residents {
     /// Notes a batch's uses, and gives places to the experts that have earned them.
     fn promote(&mut self, slots_of: &[Vec<usize>], tokens: usize) -> Vec<(usize, usize)> {
-        let (Self { experts, heat }, kept) = (self, DECAY.powi(tokens as i32));
+        let Self { experts, heat } = self;
+        let kept = DECAY.powi(tokens as i32);
         heat.iter_mut().zip(slots_of).for_each(|(heat, slots)| *heat = *heat * kept + slots.len() as f32);
         let mut promote = || {
             let place = (0..experts.len()).min_by(|&a, &b| heat[experts[a]].total_cmp(&heat[experts[b]]))?;
@@ -83,18 +84,19 @@ impl Offload {
         tensors: &[(TensorInfo, Option<usize>)],
         working: usize,
     ) -> Result<Self> {
-        let (mut fixed, mut movable, mut waves) = (working, 0, HashMap::new());
+        let mut fixed = working;
+        let mut movable = 0;
+        let mut waves = HashMap::new();
         for (info, block) in tensors {
             let bytes = info.elements() / info.columns() * pitch(info.encoding, info.columns());
             match block {
                 // An allocation is rounded up, and has its scales.
                 None => fixed += bytes + 1024,
                 Some(block) => {
-                    let (experts, matrix) = (info.shape[0], bytes / info.shape[0]);
-                    waves.insert(
-                        (info.encoding, &info.shape[1..]),
-                        2 * wave_matrices(experts, matrix) * matrix,
-                    );
+                    let experts = info.shape[0];
+                    let matrix = bytes / experts;
+                    let wave = wave_matrices(experts, matrix) * matrix;
+                    waves.insert((info.encoding, &info.shape[1..]), 2 * wave);
                     fixed += 4 * experts + 1024;
                     movable += if *block < self.host_blocks { 0 } else { bytes };
                 }
@@ -189,8 +191,11 @@ impl Cuda {
     }
 
     fn multiply_in_tiers(&self, routed: &mut Routed, stack: &Weights, overflow: &Overflow) -> Result<Buffer> {
-        let (stream, residents) = (&self.device.stream, &mut *lock(&overflow.residents));
-        let (mut resident, mut staged, mut host) = (Share::default(), Vec::new(), Share::default());
+        let stream = &self.device.stream;
+        let residents = &mut *lock(&overflow.residents);
+        let mut resident = Share::default();
+        let mut staged = Vec::new();
+        let mut host = Share::default();
         for (expert, slots) in routed.slots_of.iter().enumerate().filter(|(_, slots)| !slots.is_empty()) {
             match residents.experts.iter().position(|&other| other == expert) {
                 Some(place) => resident.add(slots, place),
@@ -204,14 +209,14 @@ impl Cuda {
         }
 
         // Each tier's rows follow the last one's, and `places` has each slot's.
-        let (sorted, mut places, mut filled) =
-            (self.buffer(routed.slots, stack.view.rows)?, vec![0; routed.slots], 0);
+        let sorted = self.buffer(routed.slots, stack.view.rows)?;
+        let mut places = vec![0; routed.slots];
+        let mut filled = 0;
         let mut keep = |share: &Share, rows: Buffer| {
             let first = filled;
             filled += share.slots.len();
             share.slots.iter().zip(first..).for_each(|(&slot, place)| places[slot] = place);
-            let to = (sorted.at(first * rows.columns), rows.columns);
-            self.copy_columns(self.shape(&rows), (rows.address, rows.columns), to)
+            self.paste(&rows, &sorted, first * rows.columns)
         };
         let on_card = |share: &Share, weights: &Weights| {
             let x = self.gather(routed.x, &routed.input_rows(share))?;
@@ -223,10 +228,9 @@ impl Cuda {
         }
         self.stage(&staged, overflow, |experts, weights| {
             let mut share = Share::default();
-            experts
-                .iter()
-                .enumerate()
-                .for_each(|(place, &expert)| share.add(&routed.slots_of[expert], place));
+            for (place, &expert) in experts.iter().enumerate() {
+                share.add(&routed.slots_of[expert], place);
+            }
             keep(&share, on_card(&share, weights)?)
         })?;
         if !host.slots.is_empty() {
@@ -262,15 +266,14 @@ impl Cuda {
         if experts.is_empty() {
             return Ok(());
         }
-        let (like, stream, all_waves) =
-            (&overflow.matrices[0], &self.device.stream, &mut *lock(&self.device.waves));
+        let like = &overflow.matrices[0];
+        let stream = &self.device.stream;
+        let all_waves = &mut *lock(&self.device.waves);
         let waves = match all_waves.entry((like.encoding(), like.rows(), like.columns())) {
             Entry::Occupied(waves) => waves.into_mut(),
             Entry::Vacant(vacant) => {
-                let count = wave_matrices(
-                    overflow.matrices.len(),
-                    like.rows() * pitch(like.encoding(), like.columns()),
-                );
+                let bytes = like.rows() * pitch(like.encoding(), like.columns());
+                let count = wave_matrices(overflow.matrices.len(), bytes);
                 let wave = || -> Result<_> {
                     Ok(Wave { weights: self.room_for(like, count)?, spent: Event::new(&self.device.card)? })
                 };
@@ -282,11 +285,8 @@ impl Cuda {
             waves.swap(0, 1);
             let Wave { weights, spent } = &waves[0];
             spent.precede(&uploader.stream)?;
-            weights.fill(
-                uploader,
-                0,
-                &experts.iter().map(|&expert| &overflow.matrices[expert]).collect::<Vec<_>>(),
-            )?;
+            let matrices: Vec<_> = experts.iter().map(|&expert| &overflow.matrices[expert]).collect();
+            weights.fill(uploader, 0, &matrices)?;
             // A wait is for the event as it stands, so the same one can mark the upload's end.
             spent.record(&uploader.stream)?;
             spent.precede(stream)?;
@@ -303,11 +303,8 @@ impl Cuda {
         let cpu = Cpu::new(Isa::best(), activations);
         let all = cpu.upload(routed.on_host.as_deref().unwrap_or_default(), routed.x.columns)?;
         let routes = Routes { experts: cpu.upload(&share.matrices, 1)?, weights: cpu.zeros(0, 1)? };
-        let [rows] = cpu.expert_matmul(
-            &cpu.select_rows(&all, &routed.input_rows(share))?,
-            &routes,
-            [&overflow.matrices],
-        )?;
+        let x = cpu.select_rows(&all, &routed.input_rows(share))?;
+        let [rows] = cpu.expert_matmul(&x, &routes, [&overflow.matrices])?;
         self.send(&rows, rows.columns())
     }
 }

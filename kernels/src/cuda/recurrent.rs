@@ -3,6 +3,7 @@
 use denforge_formats::Result;
 
 use super::launch::Fields;
+use super::sequences::RingRows;
 use super::{Buffer, Cuda};
 use crate::{Batch, Convolution, DeltaRule, DeltaShape, Scan};
 
@@ -18,19 +19,19 @@ impl Cuda {
         rings: &[&mut Buffer],
     ) -> Result<Buffer> {
         let Convolution { first_column, taps, bias } = convolution;
-        let (channels, first) = (taps.columns, x.at(*first_column));
+        let channels = taps.columns;
+        let first = x.at(*first_column);
         assert!(first_column + channels <= x.columns && rings.iter().all(|ring| ring.len() == taps.len()));
         let groups = self.sequences(batch, rings.iter().map(|ring| [Some(&**ring), None]))?;
-        let (out, kernel) = (self.buffer(x.rows, channels)?, self.kernel("convolve")?);
+        let out = self.buffer(x.rows, channels)?;
+        let kernel = self.kernel("convolve")?;
         for group in &groups {
             let grid = [group.rows, channels.div_ceil(kernel.rows), group.count];
-            self.launch(
-                &kernel,
-                grid,
-                &[&first, taps, bias, &out, &x.columns, &channels, &taps.rows, group],
-            )?;
+            let sizes = [x.columns, channels, taps.rows];
+            self.launch(&kernel, grid, &[&first, taps, bias, &out, &sizes, group])?;
         }
-        self.remember([first, 0], [channels, x.columns, channels], &groups).map(|()| out)
+        let rows = RingRows { first, second: 0, width: channels, stride: x.columns };
+        self.remember(rows, channels, &groups).map(|()| out)
     }
 
     pub(super) fn scanned(
@@ -41,24 +42,14 @@ impl Cuda {
         states: &[&mut Buffer],
     ) -> Result<Buffer> {
         let &Scan { heads, head_dim, groups, state_size, .. } = scan;
+        let Scan { step_bias, decay, skip, step_limits, .. } = scan;
         self.check_limit("a state size", state_size, 256)?;
         let kernel = self.kernel(if state_size <= 128 { "scan_128" } else { "scan_256" })?;
         assert_eq!(convolved.columns, heads * head_dim + 2 * groups * state_size);
         assert!(states.iter().all(|state| state.len() == heads * head_dim * state_size));
-        let (out, sizes) = (
-            self.buffer(projected.rows, heads * head_dim)?,
-            [projected.columns, heads, head_dim, groups, state_size],
-        );
-        let scan = Fields(&[
-            projected,
-            convolved,
-            &scan.step_bias,
-            &scan.decay,
-            &scan.skip,
-            &out,
-            &sizes,
-            &scan.step_limits,
-        ]);
+        let out = self.buffer(projected.rows, heads * head_dim)?;
+        let sizes = [projected.columns, heads, head_dim, groups, state_size];
+        let scan = Fields(&[projected, convolved, step_bias, decay, skip, &out, &sizes, step_limits]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
             self.launch(&kernel, [heads, head_dim.div_ceil(kernel.rows), group.count], &[&scan, &group])?;
         }
@@ -74,20 +65,15 @@ impl Cuda {
     ) -> Result<Buffer> {
         let shape @ DeltaShape { key_heads, value_heads, key_dim, value_dim } = rule.shape;
         self.check_limit("a delta-net key size", key_dim, MAX_KEY_DIM)?;
-        assert_eq!(
-            [mixed.columns, alpha.columns, beta.columns],
-            [shape.channels(), value_heads, value_heads]
-        );
+        assert_eq!([mixed, alpha, beta].map(|x| x.columns), [shape.channels(), value_heads, value_heads]);
         assert!(states.iter().all(|state| state.len() == shape.values() * key_dim));
-        let (out, kernel) = (self.buffer(mixed.rows, shape.values())?, self.kernel("delta_rule")?);
+        let out = self.buffer(mixed.rows, shape.values())?;
+        let kernel = self.kernel("delta_rule")?;
         let sizes = [key_heads, value_heads, key_dim, value_dim];
         let rule = Fields(&[mixed, alpha, beta, &rule.step_bias, &rule.decay, &out, &sizes, &rule.epsilon]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
-            self.launch(
-                &kernel,
-                [value_heads, value_dim.div_ceil(kernel.rows), group.count],
-                &[&rule, &group],
-            )?;
+            let grid = [value_heads, value_dim.div_ceil(kernel.rows), group.count];
+            self.launch(&kernel, grid, &[&rule, &group])?;
         }
         Ok(out)
     }

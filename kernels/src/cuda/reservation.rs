@@ -23,7 +23,8 @@ fn properties(card: &Card) -> sys::CUmemAllocationProp {
 
 /// The unit that the card maps memory in. `None` if it cannot, as some virtual cards cannot.
 pub fn granule(card: &Card) -> Option<usize> {
-    let (mut bytes, least) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    let mut bytes = 0;
+    let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     // SAFETY: the pointers are to locals.
     let ask = || unsafe { sys::cuMemGetAllocationGranularity(&mut bytes, &properties(card), least) };
     card.call("opening the card", ask).ok().map(|()| bytes).filter(|&bytes| bytes > 0)
@@ -39,7 +40,8 @@ pub struct Reservation {
 
 impl Reservation {
     fn new(card: &Arc<Card>, bytes: usize, granule: usize) -> Result<Self> {
-        let (mut address, reserved) = (0, bytes.next_multiple_of(granule));
+        let mut address = 0;
+        let reserved = bytes.next_multiple_of(granule);
         // SAFETY: the pointer is to a local.
         card.call("reserving a cache", || unsafe {
             sys::cuMemAddressReserve(&mut address, reserved, 0, 0, 0)
@@ -55,8 +57,11 @@ impl Reservation {
     fn commit(&mut self, pool: &Pool, bytes: usize) -> Result<()> {
         let end =
             bytes.max(self.committed + self.committed / 8).next_multiple_of(self.granule).min(self.reserved);
-        let (card, doing, mut memory) = (&self.card, "growing a cache", 0);
-        let (start, more) = (self.address + self.committed as u64, end - self.committed);
+        let card = &self.card;
+        let doing = "growing a cache";
+        let mut memory = 0;
+        let start = self.address + self.committed as u64;
+        let more = end - self.committed;
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(card), flags };
         // SAFETY: the pointers are to locals, and the range is reserved and not yet mapped. A mapping keeps
@@ -88,7 +93,9 @@ impl Drop for Reservation {
 impl Cuda {
     /// No captured step may call this with more rows than `x` has.
     pub(super) fn lengthen(&self, x: &mut Buffer, rows: usize) -> Result<()> {
-        let (pool, row_bytes, before) = (&self.device.pool, x.columns * size_of::<f32>(), x.rows);
+        let pool = &self.device.pool;
+        let row_bytes = x.columns * size_of::<f32>();
+        let before = x.rows;
         if rows <= before {
             return Ok(());
         }

@@ -42,6 +42,21 @@ impl Argument for Sequences {
     }
 }
 
+/// A batch's rows for a ring: `width` values from `first`, then from `second` unless that is null.
+pub struct RingRows {
+    pub first: u64,
+    pub second: u64,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl RingRows {
+    pub fn of(first: &Buffer, second: Option<&Buffer>) -> Self {
+        let second = second.map_or(0, |second| second.address);
+        Self { first: first.address, second, width: first.columns, stride: first.columns }
+    }
+}
+
 impl Cuda {
     /// `memories` has each sequence's ring or state, and its entries.
     pub(super) fn sequences<'a>(
@@ -51,42 +66,26 @@ impl Cuda {
     ) -> Result<Vec<Sequences>> {
         assert_eq!(memories.len(), batch.lengths.len());
         let positions = self.send_batch(batch)?.positions;
-        let describe = |(run, memory): (crate::Run, [Option<&Buffer>; 2])| {
-            let [(state, state_rows), (entries, entry_rows)] =
-                memory.map(|buffer| buffer.map_or((0, 0), |buffer| (buffer.address, buffer.rows)));
-            Sequence {
-                state,
-                entries,
-                first_row: run.rows.start,
-                rows: run.rows.len(),
-                state_rows,
-                entry_rows,
-            }
-        };
+        let mut described = Vec::new();
+        for (run, memory) in batch.runs().zip(memories) {
+            let [state, entries] = memory.map(|buffer| buffer.map_or(0, |buffer| buffer.address));
+            let [state_rows, entry_rows] = memory.map(|buffer| buffer.map_or(0, |buffer| buffer.rows));
+            let first_row = run.rows.start;
+            let rows = run.rows.len();
+            described.push(Sequence { state, entries, first_row, rows, state_rows, entry_rows });
+        }
         let group = |some: &[Sequence]| Sequences {
             positions,
             all: std::array::from_fn(|index| some.get(index).copied().unwrap_or_default()),
             count: some.len(),
             rows: some.iter().map(|sequence| sequence.rows).max().unwrap_or(0),
         };
-        Ok(batch
-            .runs()
-            .zip(memories)
-            .map(describe)
-            .collect::<Vec<_>>()
-            .chunks(MAX_SEQUENCES)
-            .map(group)
-            .collect())
+        Ok(described.chunks(MAX_SEQUENCES).map(group).collect())
     }
 
-    /// Stores each run's last rows in its ring, whose rows are `ring_columns` long: `width` values from
-    /// `first`, then from `second` unless that is null. Their own rows are `stride` apart.
-    pub(super) fn remember(
-        &self,
-        [first, second]: [u64; 2],
-        [width, stride, ring_columns]: [usize; 3],
-        groups: &[Sequences],
-    ) -> Result<()> {
+    /// Stores each run's last rows in its ring, whose rows are `ring_columns` long.
+    pub(super) fn remember(&self, rows: RingRows, ring_columns: usize, groups: &[Sequences]) -> Result<()> {
+        let RingRows { first, second, width, stride } = rows;
         let kernel = self.kernel("remember")?;
         groups.iter().try_for_each(|group| {
             let kept =

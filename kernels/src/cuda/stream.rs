@@ -15,7 +15,8 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
-        let (mut handle, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut handle = ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
         card.call("creating a stream", || unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
         Ok(Self { card: card.clone(), handle: Handle(handle) })

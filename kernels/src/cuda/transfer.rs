@@ -53,7 +53,8 @@ impl Cuda {
 
     pub(super) fn receive<T: Pod>(&self, buffer: &Buffer) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); buffer.len() * size_of::<f32>() / size_of::<T>()];
-        let (bytes, stream) = (size_of_val(&*values), &self.device.stream);
+        let bytes = size_of_val(&*values);
+        let stream = &self.device.stream;
         if bytes > 0 {
             // SAFETY: `values` has room for `bytes`, and a copy to pageable memory ends within the call.
             self.device.card.call("computing", || unsafe {
@@ -63,16 +64,10 @@ impl Cuda {
         stream.finish().map(|()| values)
     }
 
-    pub(super) fn zeroed(&self, rows: usize, columns: usize) -> Result<Buffer> {
-        let buffer = self.buffer(rows, columns)?;
-        // A new state must not be cleared again by each replay.
-        self.replayable_before(0);
-        self.clear(&buffer, 0).map(|()| buffer)
-    }
-
     /// Zeroes the rows from `first` on.
     pub(super) fn clear(&self, buffer: &Buffer, first: usize) -> Result<()> {
-        let (start, stream) = (first * buffer.columns, self.device.stream.handle.0);
+        let start = first * buffer.columns;
+        let stream = self.device.stream.handle.0;
         if start >= buffer.len() {
             return Ok(());
         }
@@ -83,7 +78,8 @@ impl Cuda {
 
     /// Sends the batch, unless it is the one that is there already.
     pub(super) fn send_batch(&self, batch: &Batch) -> Result<BatchAddresses> {
-        let (sent, rows) = (&mut *lock(&self.device.batch), batch.tokens.len());
+        let sent = &mut *lock(&self.device.batch);
+        let rows = batch.tokens.len();
         if sent.values.split_at(sent.values.len() / 2) != (&batch.tokens, &batch.positions) {
             sent.values.clear();
             let values = [&batch.tokens[..], &batch.positions].concat();

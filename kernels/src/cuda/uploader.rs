@@ -20,7 +20,8 @@ struct Pinned {
 
 impl Pinned {
     fn new(card: &Arc<Card>) -> Result<Self> {
-        let (emptied, mut memory) = (Event::new(card)?, ptr::null_mut());
+        let emptied = Event::new(card)?;
+        let mut memory = ptr::null_mut();
         // SAFETY: the pointer is to a local, and on success the driver gives that many bytes to clear.
         unsafe {
             card.call("pinning memory", || sys::cuMemHostAlloc(&mut memory, PINNED_BYTES, 0))?;

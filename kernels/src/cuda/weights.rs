@@ -95,7 +95,8 @@ pub fn pitch(encoding: Encoding, columns: usize) -> usize {
 }
 
 pub fn check_matrices(matrices: &[Tensor]) -> Result<()> {
-    let (encoding, shape) = (matrices[0].encoding(), matrices[0].shape());
+    let encoding = matrices[0].encoding();
+    let shape = matrices[0].shape();
     ensure!(encoding.is_decodable(), "denforge cannot compute with {encoding}");
     ensure!(shape.len() == 2, "its shape {shape:?} is not that of a matrix");
     ensure!(
@@ -127,8 +128,9 @@ impl Weights {
     pub(super) fn fill(&self, uploader: &mut Uploader, first: usize, matrices: &[&Tensor]) -> Result<()> {
         let View { data, scales, rows, pitch, .. } = self.view;
         assert!(first + matrices.len() <= self.view.matrices);
-        let (data, all_rows, together) =
-            (data + (first * rows * pitch) as u64, matrices.len() * rows, PINNED_BYTES / pitch);
+        let data = data + (first * rows * pitch) as u64;
+        let all_rows = matrices.len() * rows;
+        let together = PINNED_BYTES / pitch;
         for start in (0..all_rows).step_by(together) {
             uploader.send(data + (start * pitch) as u64, together.min(all_rows - start) * pitch, |out| {
                 let places =
@@ -146,12 +148,15 @@ impl Weights {
 impl Cuda {
     /// Room for `matrices` of this one's type and shape.
     pub(super) fn room_for(&self, like: &Tensor, matrices: usize) -> Result<Weights> {
-        let (encoding, rows, columns) = (like.encoding(), like.rows(), like.columns());
-        let (pitch, scale_bytes) =
-            (pitch(encoding, columns), (matrices.max(1) * size_of::<f32>()).next_multiple_of(256));
+        let encoding = like.encoding();
+        let rows = like.rows();
+        let columns = like.columns();
+        let pitch = pitch(encoding, columns);
+        let scale_bytes = (matrices.max(1) * size_of::<f32>()).next_multiple_of(256);
         self.check_limit("a row's bytes", pitch, PINNED_BYTES)?;
         let memory = self.device.pool.allocate(scale_bytes + matrices * rows * pitch)?;
-        let (data, format) = (memory.address + scale_bytes as u64, Format::of(encoding));
+        let data = memory.address + scale_bytes as u64;
+        let format = Format::of(encoding);
         let view = View { data, scales: memory.address, format, matrices, rows, columns, pitch };
         Ok(Weights { _memory: memory, view, encoding, overflow: None })
     }

@@ -5,37 +5,29 @@ use fastrand::Rng;
 
 use crate::{assert_close, dot, each_cpu, values};
 
-/// `sign` multiplies the key and the value that a token sees at a position.
-fn plain_attention(
+/// `seen` gives the keys and the values from which a token reads a position.
+fn plain_attention<'a>(
     shape: HeadShape,
     window: usize,
-    [q, k, v]: &[Vec<f32>; 3],
-    scale: f64,
-    sign: impl Fn(usize, usize) -> f64,
+    q: &[f32],
+    seen: impl Fn(usize, usize) -> [&'a Vec<f32>; 2],
 ) -> Vec<f64> {
     let size = shape.head_dim;
-    let head = |(index, query): (usize, &[f32])| {
-        let (token, kv_head) = (index / shape.heads, index % shape.heads / (shape.heads / shape.kv_heads));
-        let at = |position: usize| (position * shape.kv_heads + kv_head) * size;
-        let weights: Vec<f64> = (0..=token)
-            .map(|position| {
-                (scale * sign(token, position) * dot(query, &k[at(position)..][..size])).exp()
-                    * f64::from(token - position < window)
-            })
-            .collect();
-        let total: f64 = weights.iter().sum();
-        let mixed = |channel| {
-            weights
-                .iter()
-                .enumerate()
-                .map(|(position, weight)| {
-                    weight * sign(token, position) * f64::from(v[at(position) + channel])
-                })
-                .sum::<f64>()
-        };
-        (0..size).map(|channel| mixed(channel) / total).collect::<Vec<_>>()
-    };
-    q.chunks(size).enumerate().flat_map(head).collect()
+    let mut out = vec![0.0; q.len()];
+    for (index, (query, out)) in q.chunks(size).zip(out.chunks_mut(size)).enumerate() {
+        let token = index / shape.heads;
+        let kv_head = index % shape.heads / (shape.heads / shape.kv_heads);
+        let mut total = 0.0;
+        for position in (token + 1).saturating_sub(window)..=token {
+            let first = (position * shape.kv_heads + kv_head) * size;
+            let [key, value] = seen(token, position).map(|all| &all[first..][..size]);
+            let weight = (1.5 * dot(query, key)).exp();
+            out.iter_mut().zip(value).for_each(|(sum, &value)| *sum += weight * f64::from(value));
+            total += weight;
+        }
+        out.iter_mut().for_each(|sum| *sum /= total);
+    }
+    out
 }
 
 #[test]
@@ -56,10 +48,10 @@ fn attention_is_causal_across_windows_pages_spans_and_sequences() {
         let sequences = [572, 67].map(|length| widths.map(|width| values(random, length * width)));
         let expected = sequences
             .each_ref()
-            .map(|qkv| plain_attention(shape, window.unwrap_or(usize::MAX), qkv, 1.5, |_, _| 1.0));
+            .map(|[q, k, v]| plain_attention(shape, window.unwrap_or(usize::MAX), q, |_, _| [k, v]));
         for (isa, cpu) in each_cpu(Activations::F32) {
-            let (mut caches, mut fed) =
-                ([0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap()), [0, 0]);
+            let mut caches = [0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap());
+            let mut fed = [0, 0];
             for counts in calls {
                 let rows = |sequence: usize, width: usize| {
                     fed[sequence] * width..(fed[sequence] + counts[sequence]) * width
@@ -96,10 +88,13 @@ fn attend(
     together: usize,
 ) -> (Vec<f32>, u64) {
     let widths = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
-    let (length, before) = (qkv[0].len() / widths[0], cpu.usage().unwrap().packed_entries_read);
-    let (mut cache, mut out) = (cpu.kv_cache(shape, window, length / 3).unwrap(), Vec::new());
+    let length = qkv[0].len() / widths[0];
+    let before = cpu.usage().unwrap().packed_entries_read;
+    let mut cache = cpu.kv_cache(shape, window, length / 3).unwrap();
+    let mut out = Vec::new();
     for start in (0..length).step_by(together) {
-        let (end, mut batch) = (length.min(start + together), Batch::default());
+        let end = length.min(start + together);
+        let mut batch = Batch::default();
         batch.push(&vec![0; end - start], start);
         let rows = [0, 1, 2].map(|part| {
             cpu.upload(&qkv[part][start * widths[part]..end * widths[part]], widths[part]).unwrap()
@@ -109,17 +104,18 @@ fn attend(
     (out, cpu.usage().unwrap().packed_entries_read - before)
 }
 
-/// Damage flips the sign of packed entries and of no others, which shows just where they are read.
+/// The expected sums take rounded entries at those positions and at no others.
 #[test]
 fn each_position_reads_packed_entries_between_its_sink_and_its_tail_however_it_is_batched() {
     let random = &mut Rng::with_seed(5);
     for case in 0..16 {
-        let (kv_heads, head_dim) = (random.usize(1..3), [64, 24, 7, 96, 128][case % 5]);
+        let kv_heads = random.usize(1..3);
+        let head_dim = [64, 24, 7, 96, 128][case % 5];
         let shape = HeadShape { heads: kv_heads * random.usize(1..4), kv_heads, head_dim };
         let [tail, sink] = [[0, 1, 64, 130], [0, 3, 64, 70]].map(|sizes| sizes[random.usize(..4)]);
-        let (window, length) =
-            (random.bool().then(|| tail + random.usize(1..200)), if case % 3 == 0 { 600 } else { 230 });
-        let kv = KvFormat { kind: PACKED[case % 4], tail, sink, damaged: true };
+        let window = random.bool().then(|| tail + random.usize(1..200));
+        let length = if case % 3 == 0 { 600 } else { 230 };
+        let kv = KvFormat { kind: PACKED[case % 4], tail, sink };
         let mut qkv =
             [shape.heads, kv_heads, kv_heads].map(|heads| values(random, length * heads * head_dim));
         qkv[0].iter_mut().for_each(|query| *query /= (head_dim as f32).sqrt());
@@ -127,20 +123,24 @@ fn each_position_reads_packed_entries_between_its_sink_and_its_tail_however_it_i
         let reach = window.unwrap_or(usize::MAX);
         let is_packed =
             |token: usize, position: usize| position >= sink && (tail..reach).contains(&(token - position));
-        let expected =
-            plain_attention(
-                shape,
-                reach,
-                &qkv,
-                1.5,
-                |token, at| if is_packed(token, at) { -1.0 } else { 1.0 },
-            );
+        // With a window of one and no tail, attention returns each value as the cache has rounded it.
+        let rounded = |kind, x: &Vec<f32>| {
+            let cpu = with_kv(&Cpu::new(Isa::best(), Activations::F32), KvFormat { kind, tail: 0, sink: 0 });
+            let shape = HeadShape { heads: kv_heads, ..shape };
+            attend(&cpu, shape, Some(1), &[x, x, x].map(Vec::clone), length).0
+        };
+        let [q, k, v] = &qkv;
+        let packed_k = rounded(if kv.kind == KvType::K8V4 { KvType::K8V8 } else { kv.kind }, k);
+        let packed_v = rounded(kv.kind, v);
+        let seen = |token, at| if is_packed(token, at) { [&packed_k, &packed_v] } else { [k, v] };
+        let expected = plain_attention(shape, reach, q, seen);
         let pairs: usize =
             (0..length).map(|token| (0..=token).filter(|&at| is_packed(token, at)).count()).sum();
         for (isa, cpu) in each_cpu(Activations::F32) {
-            let (cpu, what) = (with_kv(&cpu, kv), format!("{isa} {shape:?} {kv:?} {window:?}"));
+            let cpu = with_kv(&cpu, kv);
+            let what = format!("{isa} {shape:?} {kv:?} {window:?}");
             let whole = attend(&cpu, shape, window, &qkv, length);
-            assert_close(&whole.0, &expected, [5e-4, 2e-2, 0.3, 0.3][case % 4], &what);
+            assert_close(&whole.0, &expected, 1e-5, &what);
             assert_eq!(whole.1, 2 * (kv_heads * pairs) as u64, "{what}");
             for together in [1, 37] {
                 assert!(attend(&cpu, shape, window, &qkv, together) == whole, "{what}, {together} at a time");
@@ -152,7 +152,8 @@ fn each_position_reads_packed_entries_between_its_sink_and_its_tail_however_it_i
 /// With a window of one, a token's output is its own value as the cache has it.
 #[test]
 fn packed_values_keep_their_precision_at_any_size_and_with_a_strong_channel() {
-    let (random, shape) = (&mut Rng::with_seed(6), HeadShape { heads: 1, kv_heads: 1, head_dim: 64 });
+    let random = &mut Rng::with_seed(6);
+    let shape = HeadShape { heads: 1, kv_heads: 1, head_dim: 64 };
     for (kind, limit) in PACKED.into_iter().zip([3e-4, 7e-3, 0.1, 0.1]) {
         let sizes = if kind == KvType::F16 { [1e-2, 1.0, 1e3] } else { [1e-20, 1.0, 1e20] };
         for (size, (isa, cpu)) in
@@ -161,8 +162,8 @@ fn packed_values_keep_their_precision_at_any_size_and_with_a_strong_channel() {
             let mut v: Vec<f32> = values(random, 50 * 64).iter().map(|value| size * value).collect();
             v.iter_mut().step_by(128).for_each(|value| *value *= 30.0);
             v[64..128].fill(0.0);
-            let (cpu, mut qkv) =
-                (with_kv(&cpu, KvFormat { kind, ..KvFormat::default() }), [vec![0.0; v.len()], v.clone(), v]);
+            let cpu = with_kv(&cpu, KvFormat { kind, ..KvFormat::default() });
+            let mut qkv = [vec![0.0; v.len()], v.clone(), v];
             let found = attend(&cpu, shape, Some(1), &qkv, 50).0;
             let gaps: Vec<f32> = found.iter().zip(&qkv[2]).map(|(found, value)| found - value).collect();
             let error = (dot(&gaps, &gaps) / dot(&qkv[2], &qkv[2])).sqrt();

@@ -27,7 +27,8 @@ fn each_cpu(activations: Activations) -> impl Iterator<Item = (Isa, Cpu)> {
 }
 
 fn random_weight(random: &mut Rng, encoding: Encoding, rows: usize, columns: usize) -> Option<Tensor> {
-    let (row_bytes, floats) = (encoding.row_bytes(columns)?, values(random, rows * columns));
+    let row_bytes = encoding.row_bytes(columns)?;
+    let floats = values(random, rows * columns);
     let mut data: Vec<u8> = (0..rows * row_bytes).map(|_| random.u8(..)).collect();
     match encoding {
         Encoding::F32 => data = floats.iter().flat_map(|value| value.to_le_bytes()).collect(),
@@ -76,10 +77,10 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 fn a_token_among_guesses_gets_the_bits_that_it_does_alone() {
     let random = &mut Rng::with_seed(9);
     for encoding in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4, Encoding::Q4_K] {
-        let (columns, tokens) =
-            (if encoding == Encoding::NVFP4 { 448 } else { 512 }, 1 + denforge_kernels::MAX_GUESSES);
-        let (weight, x) =
-            (random_weight(random, encoding, 37, columns).unwrap(), values(random, tokens * columns));
+        let columns = if encoding == Encoding::NVFP4 { 448 } else { 512 };
+        let tokens = 1 + denforge_kernels::MAX_GUESSES;
+        let weight = random_weight(random, encoding, 37, columns).unwrap();
+        let x = values(random, tokens * columns);
         for (isa, cpu) in each_cpu(Activations::Int8) {
             let product =
                 |x: &[f32]| cpu.matmul(&cpu.upload(x, columns).unwrap(), [&weight]).unwrap()[0].to_vec();
@@ -93,10 +94,8 @@ fn a_token_among_guesses_gets_the_bits_that_it_does_alone() {
 
 #[test]
 fn matmul_matches_decoded_weights_on_ragged_shapes() {
-    println!(
-        "instruction sets tested: {:?}",
-        Isa::available().iter().map(Isa::to_string).collect::<Vec<_>>()
-    );
+    let names: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
+    println!("instruction sets tested: {names:?}");
     let random = &mut Rng::with_seed(1);
     let encodings = Encoding::SUPPORTED
         .into_iter()
@@ -111,7 +110,8 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
         encodings.flat_map(|encoding| shapes.map(|shape| (encoding, shape)))
     {
         let Some(weight) = random_weight(random, encoding, rows, columns) else { continue };
-        let (x, decoded) = (values(random, tokens * columns), weight.to_f32());
+        let x = values(random, tokens * columns);
+        let decoded = weight.to_f32();
         for (activations, tolerance) in
             [(Activations::F32, 2e-5), (Activations::Int8, 2e-5), (Activations::Int16, 3e-3)]
         {
@@ -125,12 +125,8 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
                 seen.chunks(columns).flat_map(|x| decoded.chunks(columns).map(|row| dot(x, row))).collect();
             for (isa, cpu) in each_cpu(activations) {
                 let [found] = cpu.matmul(&cpu.upload(&x, columns).unwrap(), [&weight]).unwrap();
-                assert_close(
-                    &found,
-                    &expected,
-                    tolerance,
-                    &format!("{isa} {encoding:?} {activations} {tokens}x{rows}x{columns}"),
-                );
+                let what = format!("{isa} {encoding:?} {activations} {tokens}x{rows}x{columns}");
+                assert_close(&found, &expected, tolerance, &what);
             }
         }
     }
@@ -141,7 +137,8 @@ fn int16_sums_do_not_overflow_and_keep_nan() {
     let weight = Tensor::from_f32(vec![3, 2048], &[-2.0; 3 * 2048]).unwrap();
     // A few tokens would be multiplied in F32.
     let tokens = 2 * (1 + denforge_kernels::MAX_GUESSES);
-    let (mut x, finite) = (vec![0.5; tokens * 2048], 3 * (tokens - 1));
+    let mut x = vec![0.5; tokens * 2048];
+    let finite = 3 * (tokens - 1);
     x[(tokens - 1) * 2048 + 600] = f32::NAN;
     for (isa, cpu) in each_cpu(Activations::Int16) {
         let [found] = cpu.matmul(&cpu.upload(&x, 2048).unwrap(), [&weight]).unwrap();
@@ -152,7 +149,8 @@ fn int16_sums_do_not_overflow_and_keep_nan() {
 
 #[test]
 fn weights_of_mixed_types_give_the_same_bits_together_and_on_any_number_of_threads() {
-    let (random, cpu) = (&mut Rng::with_seed(2), Cpu::new(Isa::best(), Activations::Int8));
+    let random = &mut Rng::with_seed(2);
+    let cpu = Cpu::new(Isa::best(), Activations::Int8);
     let weights = Encoding::SUPPORTED.map(|encoding| random_weight(random, encoding, 300, 512).unwrap());
     for tokens in [1, 200] {
         let x = cpu.upload(&values(random, tokens * 512), 512).unwrap();
@@ -168,28 +166,26 @@ fn weights_of_mixed_types_give_the_same_bits_together_and_on_any_number_of_threa
 
 #[test]
 fn each_slot_meets_its_own_expert() {
-    let (random, rows, columns) = (&mut Rng::with_seed(7), 70, 256);
+    let random = &mut Rng::with_seed(7);
+    let rows = 70;
+    let columns = 256;
     for (encoding, tokens) in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4]
         .into_iter()
         .flat_map(|encoding| [1, 5, 19, 150].map(|tokens| (encoding, tokens)))
     {
         let expert = |index: usize| {
-            random_weight(random, encoding, rows, columns)
-                .unwrap()
-                .with_scales(vec![1.0 + index as f32])
-                .unwrap()
+            let weight = random_weight(random, encoding, rows, columns).unwrap();
+            weight.with_scales(vec![1.0 + index as f32]).unwrap()
         };
-        let (stack, x): (Vec<Tensor>, _) = ((0..7).map(expert).collect(), values(random, tokens * columns));
+        let stack: Vec<Tensor> = (0..7).map(expert).collect();
+        let x = values(random, tokens * columns);
         let chosen: Vec<f32> = (0..3 * tokens).map(|_| random.u8(1..7).into()).collect();
         let seen = if encoding.is_float() { x.clone() } else { rounded(&x, columns) };
-        let slot = |(slot, &expert): (usize, &f32)| {
-            stack[expert as usize]
-                .to_f32()
-                .chunks(columns)
-                .map(|row| dot(row, &seen[slot / 3 * columns..]))
-                .collect::<Vec<_>>()
-        };
-        let expected: Vec<f64> = chosen.iter().enumerate().flat_map(slot).collect();
+        let mut expected = Vec::new();
+        for (slot, &expert) in chosen.iter().enumerate() {
+            let weights = stack[expert as usize].to_f32();
+            expected.extend(weights.chunks(columns).map(|row| dot(row, &seen[slot / 3 * columns..])));
+        }
         for (isa, cpu) in each_cpu(Activations::Int8) {
             let routes =
                 Routes { experts: cpu.upload(&chosen, 3).unwrap(), weights: cpu.zeros(tokens, 3).unwrap() };
@@ -201,26 +197,20 @@ fn each_slot_meets_its_own_expert() {
 
 #[test]
 fn rowwise_operations_match_their_definitions() {
-    let (random, width) = (&mut Rng::with_seed(4), 54);
-    let (x, y): (Vec<f32>, _) = (
-        values(random, 700 * width).iter().map(|value| 90.0 * value.powi(3)).collect(),
-        values(random, 700 * width),
-    );
+    let random = &mut Rng::with_seed(4);
+    let width = 54;
+    let x: Vec<f32> = values(random, 700 * width).iter().map(|value| 90.0 * value.powi(3)).collect();
+    let y = values(random, 700 * width);
     let expect = |value: &dyn Fn(usize, usize) -> f64| {
         (0..x.len()).map(|at| value(at, at / width)).collect::<Vec<_>>()
     };
     let wide = |values: &[f32], at: usize| f64::from(values[at]);
-    let (rope, positions) = (
-        Rope {
-            head_dim: 6,
-            pairing: Pairing::Adjacent,
-            frequencies: vec![1.0, 0.25, 0.0625],
-            magnitude: 1.1,
-        },
-        (0..700).rev().collect::<Vec<u32>>(),
-    );
+    let frequencies = vec![1.0, 0.25, 0.0625];
+    let rope = Rope { head_dim: 6, pairing: Pairing::Adjacent, frequencies, magnitude: 1.1 };
+    let positions = (0..700).rev().collect::<Vec<u32>>();
     for (isa, cpu) in each_cpu(Activations::F32) {
-        let (upload, name) = (|values: &[f32]| cpu.upload(values, width).unwrap(), &isa.to_string());
+        let upload = |values: &[f32]| cpu.upload(values, width).unwrap();
+        let name = &isa.to_string();
         let rms =
             |row: usize| (dot(&x[row * width..][..width], &x[row * width..]) / width as f64 + 0.5).sqrt();
         let normed = cpu
@@ -230,12 +220,8 @@ fn rowwise_operations_match_their_definitions() {
 
         let [mut gated, mut biased, mut turned] = [(); 3].map(|()| upload(&x));
         cpu.swiglu(&mut gated, &upload(&y), f32::INFINITY).unwrap();
-        assert_close(
-            &gated,
-            &expect(&|at, _| wide(&x, at) / (1.0 + (-wide(&x, at)).exp()) * wide(&y, at)),
-            3e-7,
-            name,
-        );
+        let expected = expect(&|at, _| wide(&x, at) / (1.0 + (-wide(&x, at)).exp()) * wide(&y, at));
+        assert_close(&gated, &expected, 3e-7, name);
         cpu.add(&mut biased, &upload(&y[..width]), 1.0).unwrap();
         assert_close(&biased, &expect(&|at, _| wide(&x, at) + wide(&y, at % width)), 1e-7, name);
         cpu.rope(&mut turned, &rope, &Batch { positions: positions.clone(), ..Batch::default() }).unwrap();
@@ -258,14 +244,16 @@ fn divergence_is_kl_from_the_reference_and_lets_nan_through() {
         let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
         logits.iter().map(|&logit| f64::from(logit) - total.ln()).collect::<Vec<_>>()
     };
-    let (p, q) = (log_softmax(&reference), log_softmax(&candidate));
+    let p = log_softmax(&reference);
+    let q = log_softmax(&candidate);
     let kld: f64 = p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum();
     for (_, cpu) in each_cpu(Activations::F32) {
         let compare = |other: &[f32]| {
             cpu.divergence(&cpu.upload(&reference, 1003).unwrap(), &cpu.upload(other, 1003).unwrap(), &[7])
                 .unwrap()[0]
         };
-        let (found, same) = (compare(&candidate), compare(&reference));
+        let found = compare(&candidate);
+        let same = compare(&reference);
         assert!((found.kld - kld).abs() < 1e-6 && !found.same_top_token);
         assert!((found.reference_loss + p[7]).abs() < 1e-5 && (found.candidate_loss + q[7]).abs() < 1e-5);
         assert!(same.kld == 0.0 && same.same_top_token);
@@ -282,7 +270,8 @@ fn products_accumulate_whole_or_above_the_diagonal() {
 
 fn check_products(tokens: usize, width: usize) {
     let random = &mut Rng::with_seed(6);
-    let (a, b) = (values(random, tokens * width), values(random, tokens * width));
+    let a = values(random, tokens * width);
+    let b = values(random, tokens * width);
     let entry = |at: usize| {
         (0..tokens)
             .map(|t| 2.0 * f64::from(a[t * width + at / width]) * f64::from(b[t * width + at % width]))
@@ -293,16 +282,12 @@ fn check_products(tokens: usize, width: usize) {
         let expected: Vec<f64> = wanted().map(entry).collect();
         for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Int8)) {
             let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 0.05 };
-            let (left, right) =
-                (cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap(), cpu.upload(&b, width).unwrap());
+            let left = cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap();
+            let right = cpu.upload(&b, width).unwrap();
             let mut sum = cpu.zeros(width, width).unwrap();
             (0..2).for_each(|_| cpu.add_product(&mut sum, &left, &right, upper_only).unwrap());
-            assert_close(
-                &wanted().map(|at| sum[at]).collect::<Vec<_>>(),
-                &expected,
-                tolerance,
-                &isa.to_string(),
-            );
+            let found: Vec<_> = wanted().map(|at| sum[at]).collect();
+            assert_close(&found, &expected, tolerance, &isa.to_string());
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use denforge_archs::{Batch, Probes, Role, Tapped, TensorSpec};
-use denforge_formats::{Result, Tensor};
+use denforge_formats::{Error, Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use faer::MatRef;
@@ -13,14 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::routed::RoutedInputs;
 use super::statistics::{Statistics, Sums};
 use crate::encode::encode_guided;
-use crate::rounding::{Guide, Inputs, Outputs, Solver, group_size};
-use crate::{Choice, Shelf};
-
-/// With fewer tokens than this, a matrix is rounded by the data-free search.
-pub const MIN_TOKENS: usize = 32;
+use crate::rounding::{Guide, Inputs, MIN_TOKENS, Outputs, Solver, group_size};
+use crate::{Choice, WorkFiles};
 
 /// How well calibration reached a stack of experts.
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Coverage {
     pub tensor: String,
     /// For each expert.
@@ -37,7 +34,7 @@ enum Seen<'a, B: Backend> {
 pub struct Group<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
-    shelf: &'a Shelf,
+    work_files: &'a WorkFiles,
     members: &'a [(&'a TensorSpec, &'a Choice)],
     seen: Seen<'a, B>,
     /// By the name of the weight.
@@ -47,7 +44,8 @@ pub struct Group<'a, B: Backend> {
 impl<'a, B: Backend> Group<'a, B> {
     pub fn new(
         backend: &'a B,
-        (model, shelf): (&'a Model, &'a Shelf),
+        model: &'a Model,
+        work_files: &'a WorkFiles,
         members: &'a [(&'a TensorSpec, &'a Choice)],
     ) -> Result<Self> {
         let (spec, choice) = members[0];
@@ -57,79 +55,65 @@ impl<'a, B: Backend> Group<'a, B> {
             }
             _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
         };
-        Ok(Self { backend, model, shelf, members, seen, outputs: BTreeMap::new() })
+        Ok(Self { backend, model, work_files, members, seen, outputs: BTreeMap::new() })
     }
 
     pub fn add_probes(&mut self, probes: Vec<Probes>) {
         for Probes { weight, block, directions } in probes {
-            self.outputs
-                .entry(weight)
-                .or_insert_with(|| Outputs::new(directions.len(), block))
-                .add(&directions);
+            let outputs = self.outputs.entry(weight).or_insert_with(|| Outputs::new(directions.len(), block));
+            outputs.add(&directions);
         }
     }
 
     pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
         match &mut self.seen {
             Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
-            Seen::Routed(inputs) => inputs.add(self.backend, self.shelf, expected, found),
+            Seen::Routed(inputs) => inputs.add(self.backend, self.work_files, expected, found),
         }
     }
 
     /// Each member's parts.
     pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
-        let Self { backend, model, shelf, members, seen, outputs } = self;
+        let Self { backend, model, work_files, members, seen, outputs } = self;
         let mut encoded = vec![Vec::new(); members.len()];
-        let mut encode_matrix =
-            |part: usize, weights: Vec<Tensor>, statistics: Option<Statistics<B>>| -> Result<bool> {
-                let solved = statistics
-                    .map(|statistics| solve(backend, members, part, &weights, statistics, &outputs))
-                    .transpose()?
-                    .flatten();
-                let calibrated = solved.is_some();
-                let plain = || {
-                    weights
-                        .into_iter()
-                        .zip(members)
-                        .map(|(weight, (_, choice))| encode_guided(weight, choice, part, Guide::Nothing))
-                        .collect()
-                };
-                for ((parts, matrix), (spec, _)) in
-                    encoded.iter_mut().zip(solved.map_or_else(plain, Ok)?).zip(members)
-                {
-                    parts.push(if spec.parts() > 1 { shelf.spill(&matrix)? } else { matrix });
-                    model.release(spec);
-                }
-                Ok(calibrated)
+        let mut data_free = Vec::new();
+        let mut encode_matrix = |part: usize, weights: Vec<Tensor>, statistics: Option<Statistics<B>>| {
+            let solved = match statistics {
+                Some(statistics) => solve(backend, members, part, &weights, statistics, &outputs)?,
+                None => None,
             };
-        let (mut tokens, mut data_free) = (Vec::new(), Vec::new());
-        match seen {
-            Seen::Shared(statistics) => {
-                data_free
-                    .extend((!encode_matrix(0, weights(model, members, 0)?, Some(statistics))?).then_some(0));
+            data_free.extend(solved.is_none().then_some(part));
+            for (member, (&(spec, choice), weight)) in members.iter().zip(weights).enumerate() {
+                let matrix = match &solved {
+                    Some(solved) => solved[member].clone(),
+                    None => encode_guided(weight, choice, part, Guide::Nothing)?,
+                };
+                encoded[member].push(if spec.parts() > 1 { work_files.spill(&matrix)? } else { matrix });
+                model.release(spec);
             }
+            Ok::<_, Error>(())
+        };
+        let mut tokens = Vec::new();
+        match seen {
+            Seen::Shared(statistics) => encode_matrix(0, weights(model, members, 0)?, Some(statistics))?,
             Seen::Routed(inputs) => {
                 tokens = inputs.tokens();
                 for (matrix, &count) in tokens.iter().enumerate() {
                     let weights = weights(model, members, matrix)?;
-                    let statistics = (count >= MIN_TOKENS)
-                        .then(|| inputs.statistics(backend, matrix, &weights))
-                        .transpose()?;
-                    data_free.extend((!encode_matrix(matrix, weights, statistics)?).then_some(matrix));
+                    let statistics =
+                        (count >= MIN_TOKENS).then(|| inputs.statistics(backend, matrix, &weights));
+                    encode_matrix(matrix, weights, statistics.transpose()?)?;
                 }
             }
         }
         for ((spec, _), parts) in members.iter().zip(&mut encoded) {
             if let Role::Experts { .. } = spec.role {
-                coverage.push(Coverage {
-                    tensor: spec.name.clone(),
-                    tokens: tokens.clone(),
-                    data_free: data_free.clone(),
-                });
+                let tensor = spec.name.clone();
+                coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
             } else if !data_free.is_empty() {
+                let name = &spec.name;
                 progress.warn(&format!(
-                    "{}: calibration gave it no usable input, so it is rounded without data",
-                    spec.name
+                    "{name}: calibration gave it no usable input, so it is rounded without data"
                 ));
             }
             if let Role::Grouped { .. } = spec.role {
@@ -143,14 +127,14 @@ impl<'a, B: Backend> Group<'a, B> {
 
 /// One matrix of each member.
 fn weights(model: &Model, members: &[(&TensorSpec, &Choice)], matrix: usize) -> Result<Vec<Tensor>> {
-    let load = |(spec, _): &(&TensorSpec, _)| match spec.role {
+    let load = |spec: &TensorSpec| match spec.role {
         Role::Grouped { parts, .. } => {
             let rows = spec.shape[0] / parts;
             Ok(model.part(spec, 0)?.slice(matrix * rows..(matrix + 1) * rows))
         }
         _ => model.part(spec, matrix),
     };
-    members.iter().map(load).collect()
+    members.iter().map(|(spec, _)| load(spec)).collect()
 }
 
 /// `None` if the inputs were all zero or not finite.
@@ -163,7 +147,8 @@ fn solve<B: Backend>(
     outputs: &BTreeMap<String, Outputs>,
 ) -> Result<Option<Vec<Tensor>>> {
     let Sums { tokens, adds_to_stream, gram, firsts, drifts } = statistics.finish()?;
-    let (inputs, gram) = (weights[0].columns(), backend.download(&gram)?);
+    let inputs = weights[0].columns();
+    let gram = backend.download(&gram)?;
     let seen = Inputs {
         gram: MatRef::from_row_major_slice(&gram, inputs, inputs),
         firsts: MatRef::from_row_major_slice(&firsts, firsts.len() / inputs, inputs),
@@ -178,16 +163,15 @@ fn solve<B: Backend>(
     }
     let drifts = drifts.iter().map(|drift| backend.download(drift)).collect::<Result<Vec<_>>>()?;
     let encode_one = |member: usize| {
-        let ((spec, choice), weight, drift) = (members[member], &weights[member], &drifts[member]);
+        let (spec, choice) = members[member];
+        let weight = &weights[member];
+        let drift = &drifts[member];
         let solver =
             solvers[&group_of(choice)].as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
-        let (drift, outputs) =
-            (MatRef::from_row_major_slice(drift, inputs, weight.rows()), outputs.get(&spec.name));
-        solver
-            .map(|solver| {
-                encode_guided(weight.clone(), choice, part, Guide::Compensated { solver, drift, outputs })
-            })
-            .transpose()
+        let drift = MatRef::from_row_major_slice(drift, inputs, weight.rows());
+        let outputs = outputs.get(&spec.name);
+        let guide = solver.map(|solver| Guide::Compensated { solver, drift, outputs });
+        guide.map(|guide| encode_guided(weight.clone(), choice, part, guide)).transpose()
     };
     // Side by side, since feedback across rows leaves a layer with few heads only one task.
     let encoded: Vec<_> = (0..members.len()).into_par_iter().map(encode_one).collect();

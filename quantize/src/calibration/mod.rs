@@ -3,8 +3,8 @@
 mod group;
 mod openings;
 mod routed;
-mod side;
 mod statistics;
+mod stream;
 mod text;
 mod writer;
 
@@ -17,11 +17,11 @@ use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
 
 use crate::overlay::Overlay;
-use crate::{Choice, Shelf};
+use crate::{Choice, WorkFiles};
+pub use group::Coverage;
 use group::Group;
-pub use group::{Coverage, MIN_TOKENS};
-use side::Side;
-pub use text::{CalibrationText, embedded_text};
+use stream::ResidualStream;
+pub use text::CalibrationText;
 
 /// Probes concern one head at a time, for which few tokens are enough.
 const PROBED_BATCHES: usize = 4;
@@ -48,27 +48,37 @@ fn record_name(stage: usize) -> String {
     format!("stage-{stage}")
 }
 
-/// Puts out the tensors of `stages`, up to the last that calibration bears on. `choices` matches the model's
-/// specs. It goes on after the last stage that an earlier run finished with the same `shelf` and `output`.
+/// What is to be calibrated, and on what.
+pub struct CalibrationJob<'a> {
+    pub model: &'a Model,
+    /// One for each of the model's specs.
+    pub choices: &'a [Choice],
+    pub stages: RangeInclusive<usize>,
+    pub windows: &'a [Vec<u32>],
+    pub work_files: &'a WorkFiles,
+}
+
+/// Puts out the tensors of the job's stages, up to the last that calibration bears on. It goes on after the
+/// last stage that an earlier run finished with the same work files and `output`.
 pub fn encode_calibrated<B: Backend>(
     backend: &B,
-    (model, choices, stages): (&Model, &[Choice], RangeInclusive<usize>),
-    (windows, shelf): (&[Vec<u32>], &Shelf),
+    job: CalibrationJob,
     progress: &dyn Progress,
     output: &mut dyn Output,
 ) -> Result<Vec<Coverage>> {
+    let CalibrationJob { model, choices, stages, windows, work_files } = job;
     let batches = sweep::batches(windows);
     let fine = backend.with_activations(Activations::Int16);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
     let rounding = backend.with_activations(Activations::Int8);
-    let source = Side { backend: &fine, shelf, batches: &batches, name: "source" };
-    let quantized = Side { backend: &rounding, name: "quantized", ..source };
+    let source = ResidualStream { backend: &fine, work_files, batches: &batches, name: "source" };
+    let quantized = ResidualStream { backend: &rounding, name: "quantized", ..source };
     let own = || model.specs.iter().zip(choices).filter(|(spec, _)| stages.contains(&spec.stage));
     let calibrated = || own().filter(|(spec, choice)| input_of(spec, choice).is_some());
     let Some(last_stage) = calibrated().map(|(spec, _)| spec.stage).max() else { return Ok(Vec::new()) };
 
     let recall = |done: usize| {
-        let coverage: Vec<Coverage> = shelf.recall(&record_name(done))?;
+        let coverage: Vec<Coverage> = work_files.recall(&record_name(done))?;
         let is_written = own().all(|(spec, _)| spec.stage > done || output.has(&spec.name));
         let can_go_on = done == last_stage || (source.has(done + 1) && quantized.has(done + 1));
         (is_written && can_go_on).then_some((done + 1, coverage))
@@ -81,7 +91,7 @@ pub fn encode_calibrated<B: Backend>(
             source.advance(index, &*model.stage(index, &fine)?)?;
             source.discard(index);
             model.release_stage(index);
-            progress.advance(1);
+            progress.step(1)?;
         }
         quantized.copy(&source, *stages.start())?;
     }
@@ -96,30 +106,32 @@ pub fn encode_calibrated<B: Backend>(
         for (spec, choice) in own().filter(|(spec, _)| spec.stage == index) {
             match input_of(spec, choice) {
                 Some(input) => groups.entry(input).or_default().push((spec, choice)),
-                None => overlay.encode(spec, choice, progress, Some(shelf))?,
+                None => overlay.encode(spec, choice, progress, Some(work_files))?,
             }
         }
-        let (source_stage, goes_on) = (model.stage(index, &fine)?, index < last_stage);
+        let source_stage = model.stage(index, &fine)?;
+        let goes_on = index < last_stage;
         // The weight of the stage's last layer, if it adds to the stream.
         let mut last_layer = None;
         for (position, members) in groups.values().enumerate() {
-            let (name, stage) = (&members[0].0.name, model.arch.stage(index, &rounding, &overlay)?);
-            let mut group = Group::new(&fine, (model, shelf), members)?;
+            let name = &members[0].0.name;
+            let stage = model.arch.stage(index, &rounding, &overlay)?;
+            let mut group = Group::new(&fine, model, work_files, members)?;
             let advances = goes_on && position + 1 == groups.len();
             // Attention's layers come first in their stage. To ask a later group would run most of it again.
             if position == 0 {
                 for number in (0..batches.len()).step_by(batches.len().div_ceil(PROBED_BATCHES).max(1)) {
-                    group.add_probes(source.probes((index, number), &*source_stage, name)?);
+                    group.add_probes(source.probes(index, number, &*source_stage, name)?);
                 }
             }
             for (number, batch) in batches.iter().enumerate() {
-                let expected = source.tap((index, number), &*source_stage, name, advances)?;
-                let found = quantized.tap((index, number), &*stage, name, false)?;
+                let expected = source.tap(index, number, &*source_stage, name, advances)?;
+                let found = quantized.tap(index, number, &*stage, name, false)?;
                 group.add(expected, &found, batch)?;
                 if advances && quantized.keep_last_tap(number, &found)? {
                     last_layer = Some(name);
                 }
-                progress.advance(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum());
+                progress.step(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum())?;
             }
             let names = members.iter().map(|(spec, _)| spec.name.clone());
             overlay.finished.extend(names.zip(group.encode(progress, &mut coverage)?));
@@ -139,9 +151,9 @@ pub fn encode_calibrated<B: Backend>(
                 None => quantized.advance(index, &*stage)?,
             }
         }
-        shelf.remember(&record_name(index), &coverage)?;
-        [&source, &quantized].iter().for_each(|side| side.discard(index));
-        index.checked_sub(1).inspect(|&before| shelf.discard(&record_name(before)));
+        work_files.remember(&record_name(index), &coverage)?;
+        [&source, &quantized].iter().for_each(|stream| stream.discard(index));
+        index.checked_sub(1).inspect(|&before| work_files.discard(&record_name(before)));
         model.release_stage(index);
     }
     Ok(coverage)

@@ -24,7 +24,8 @@ fn words(tokenizer: &Tokenizer) -> Vec<String> {
 fn filled(pattern: &str, mut word: impl FnMut() -> String) -> String {
     let mut text = pattern.replace("\\n", "\n");
     while text.contains("{word}") || text.contains("{Word}") {
-        let (lower, mut capital) = (word().to_ascii_lowercase(), word());
+        let lower = word().to_ascii_lowercase();
+        let mut capital = word();
         capital[..1].make_ascii_uppercase();
         text = text.replacen("{word}", &lower, 1).replacen("{Word}", &capital, 1);
     }
@@ -33,7 +34,8 @@ fn filled(pattern: &str, mut word: impl FnMut() -> String) -> String {
 
 /// Each starts with a line break, because a model overwrites its first token with a place to rest attention.
 pub fn openings(tokenizer: &Tokenizer, count: usize, seed: u64) -> Result<Vec<Vec<u32>>> {
-    let (words, mut random) = (words(tokenizer), fastrand::Rng::with_seed(seed));
+    let words = words(tokenizer);
+    let mut random = fastrand::Rng::with_seed(seed);
     let opening = |pattern: &str| {
         let text = filled(pattern, || words[random.u32(..words.len() as u32) as usize].clone());
         let tokens = tokenizer.encode(&format!("\n{text}"), Specials::AsText)?;

@@ -8,7 +8,7 @@ use denforge_formats::{Encoding, Result, Tensor};
 use denforge_kernels::Backend;
 
 use super::statistics::Statistics;
-use crate::Shelf;
+use crate::WorkFiles;
 
 const ROWS_PER_PRODUCT: usize = 1024;
 
@@ -37,35 +37,31 @@ impl RoutedInputs {
     pub fn add<B: Backend>(
         &mut self,
         backend: &B,
-        shelf: &Shelf,
+        work_files: &WorkFiles,
         expected: Tapped<B>,
         found: &Tapped<B>,
     ) -> Result<()> {
         let spill = |input: &B::Buf| {
             let values = backend.download(input)?;
-            shelf.spill_bytes(
-                Encoding::F32,
-                vec![values.len() / self.width, self.width],
-                bytemuck::cast_slice(&values),
-            )
+            let shape = vec![values.len() / self.width, self.width];
+            work_files.spill_bytes(Encoding::F32, shape, bytemuck::cast_slice(&values))
         };
         let rows = [spill(&expected.input)?, spill(&found.input)?];
-        let (batch, count, matrices) = (self.rows.len(), rows[1].rows(), self.visits.len());
+        let batch = self.rows.len();
+        let count = rows[1].rows();
+        let matrices = self.visits.len();
         self.rows.push(rows);
         let Some((source, routes)) = expected.routes.zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
             for row in 0..count {
-                self.visits[row % matrices].push(Visit {
-                    batch,
-                    found: row,
-                    expected: Some(row),
-                    weight: 1.0,
-                });
+                let visit = Visit { batch, found: row, expected: Some(row), weight: 1.0 };
+                self.visits[row % matrices].push(visit);
             }
             return Ok(());
         };
         let (tokens, top_k) = backend.shape(&routes.experts);
-        let (source, experts) = (backend.download(&source.experts)?, backend.download(&routes.experts)?);
+        let source = backend.download(&source.experts)?;
+        let experts = backend.download(&routes.experts)?;
         for (slot, (&expert, &weight)) in experts.iter().zip(&*backend.download(&routes.weights)?).enumerate()
         {
             let token = slot / top_k;

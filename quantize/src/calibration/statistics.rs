@@ -50,7 +50,8 @@ impl<'a, B: Backend> Statistics<'a, B> {
 
     /// `positions` has each row's place in its sequence, or is empty if the rows are not a batch's tokens.
     pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
-        let (backend, mut error) = (self.backend, expected.input);
+        let backend = self.backend;
+        let mut error = expected.input;
         let rows = backend.shape(&found.input).0;
         self.tokens += rows;
         backend.add(&mut error, &found.input, -1.0)?;

@@ -7,7 +7,8 @@ use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress};
 
 use super::writer::{self, RUN_TOKENS};
-use crate::Shelf;
+use crate::WorkFiles;
+use crate::texts::embedded_text;
 
 const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 16_384;
@@ -24,10 +25,6 @@ pub struct CalibrationText {
     pub given: Option<Text>,
     /// `None` leaves the number to the model's size.
     pub tokens: Option<usize>,
-}
-
-pub fn embedded_text() -> Text {
-    Text::embedded(include_str!("../../texts/calibration.txt"))
 }
 
 impl CalibrationText {
@@ -55,7 +52,8 @@ impl CalibrationText {
     pub fn given_windows(&self, model: &Model, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>> {
         let Some(text) = &self.given else { return Ok(Vec::new()) };
         let share = self.tokens(model).div_ceil(2);
-        let (tokens, least) = (text.tokens(tokenizer, share)?, RUN_TOKENS.min(share));
+        let tokens = text.tokens(tokenizer, share)?;
+        let least = RUN_TOKENS.min(share);
         ensure!(
             tokens.len() >= least,
             "{}: has {} tokens, and calibration needs at least {least}; give a longer text",
@@ -65,26 +63,23 @@ impl CalibrationText {
         Ok(in_windows(&tokens, model, tokenizer))
     }
 
-    /// Fills the given text's windows up with the embedded text and the model's own.
-    pub fn fill<B: Backend>(
+    /// The given text's windows, filled up with the embedded text and the model's own.
+    pub fn windows<B: Backend>(
         &self,
-        windows: &mut Vec<Vec<u32>>,
         backend: &B,
-        (model, tokenizer): (&Model, &Tokenizer),
-        (most_runs, shelf): (usize, &Shelf),
+        model: &Model,
+        tokenizer: &Tokenizer,
+        most_runs: usize,
+        work_files: &WorkFiles,
         progress: &dyn Progress,
-    ) -> Result<()> {
+    ) -> Result<Vec<Vec<u32>>> {
+        let mut windows = self.given_windows(model, tokenizer)?;
         let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
         let is_sampled = Self::is_sampled(model);
         let mut tokens = embedded_runs(tokenizer, if is_sampled { count / EMBEDDED_ONE_IN } else { count })?;
         if is_sampled {
-            tokens.extend(writer::write(
-                backend,
-                model,
-                tokenizer,
-                (count - tokens.len(), most_runs, shelf),
-                progress,
-            )?);
+            let rest = count - tokens.len();
+            tokens.extend(writer::write(backend, model, tokenizer, rest, most_runs, work_files, progress)?);
         }
         if tokens.len() < count {
             progress.warn(&format!(
@@ -93,7 +88,7 @@ impl CalibrationText {
             ));
         }
         windows.extend(in_windows(&tokens, model, tokenizer));
-        Ok(())
+        Ok(windows)
     }
 }
 

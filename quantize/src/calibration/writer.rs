@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::openings::openings;
 use crate::overlay::Overlay;
-use crate::{Choice, Shelf};
+use crate::{Choice, WorkFiles};
 
 /// Short runs from many starts cover more subjects than a few long ones.
 pub const RUN_TOKENS: usize = 128;
@@ -34,8 +34,8 @@ fn shrunk(model: &Model, spec: &TensorSpec) -> Option<Choice> {
         && spec.stage < denforge_runtime::sweep::steps_per_token(model) as usize
         && stored.encoding.bits() >= 8.0
         && Encoding::NVFP4.row_bytes(stored.columns()).is_some();
-    let (source, target) =
-        (stored.encoding, TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored });
+    let source = stored.encoding;
+    let target = TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored };
     shrinks.then_some(Choice { target, source, instead_of: None, shared_peaks: Vec::new() })
 }
 
@@ -50,10 +50,10 @@ pub fn bytes_held(model: &Model) -> (usize, usize) {
     (model.specs.iter().filter_map(bytes).sum(), 4 * for_each_run)
 }
 
-fn shrink<'a>(model: &'a Model, shelf: &Shelf, progress: &dyn Progress) -> Result<Overlay<'a>> {
+fn shrink<'a>(model: &'a Model, work_files: &WorkFiles, progress: &dyn Progress) -> Result<Overlay<'a>> {
     let mut overlay = Overlay { model, finished: HashMap::new() };
     for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, shrunk(model, spec)?))) {
-        overlay.encode(spec, &choice, progress, Some(shelf))?;
+        overlay.encode(spec, &choice, progress, Some(work_files))?;
     }
     Ok(overlay)
 }
@@ -69,7 +69,9 @@ pub fn write<B: Backend>(
     backend: &B,
     model: &Model,
     tokenizer: &Tokenizer,
-    (count, most_runs, shelf): (usize, usize, &Shelf),
+    count: usize,
+    most_runs: usize,
+    work_files: &WorkFiles,
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
     let dimensions = model.arch.dimensions();
@@ -78,7 +80,7 @@ pub fn write<B: Backend>(
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let backend = &backend.with_activations(Activations::Int8);
-    let session = Session::load_from(backend, model, &shrink(model, shelf, progress)?)?;
+    let session = Session::load_from(backend, model, &shrink(model, work_files, progress)?)?;
     let mut tokens = Vec::new();
     let together = runs_together(model);
     let batches = starts.chunks(together).enumerate().flat_map(|(batch, starts)| {
@@ -99,14 +101,14 @@ pub fn write<B: Backend>(
             let logits =
                 session.step(&mut sequences, &runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
             let logits = backend.download(&logits)?;
-            let draw = |((sampler, run), logits): (&mut (Sampler, Vec<u32>), &[f32])| {
+            let rows = logits.par_chunks(dimensions.vocabulary);
+            runs.par_iter_mut().zip(rows).try_for_each(|((sampler, run), logits)| {
                 if run.len() == step + 1 {
                     run.push(sampler.sample(logits)?);
                 }
                 Ok::<_, Error>(())
-            };
-            runs.par_iter_mut().zip(logits.par_chunks(dimensions.vocabulary)).try_for_each(draw)?;
-            progress.advance(starts.len() as u64);
+            })?;
+            progress.step(starts.len() as u64)?;
         }
         // The line break moves to the end, so that windows start on tokens of all sorts.
         tokens.extend(runs.iter().flat_map(|(_, run)| run[1..RUN_TOKENS].iter().chain(&run[..1])));

@@ -35,42 +35,40 @@ impl Descent {
         weights: &Mat<f32>,
         errors: &mut Mat<f32>,
     ) {
-        let (mut slopes, mut changes) = (Mat::zeros(WIDTH, SPAN), Mat::zeros(WIDTH, G::GROUP));
+        let mut slopes = Mat::zeros(WIDTH, SPAN);
+        let mut changes = Mat::zeros(WIDTH, G::GROUP);
         let [mut targets, mut moves]: [Groups; 2] = [[[0.0; WIDTH]; MAX_GROUP]; 2];
         for start in (0..order.len()).step_by(SPAN) {
             let span = SPAN.min(order.len() - start);
-            matmul(
-                slopes.subcols_mut(0, span),
-                Accum::Replace,
-                &*errors,
-                self.gram.subcols(start, span),
-                1.0,
-                Par::Seq,
-            );
+            let gram = self.gram.subcols(start, span);
+            matmul(slopes.subcols_mut(0, span), Accum::Replace, &*errors, gram, 1.0, Par::Seq);
             for offset in (0..span).step_by(G::GROUP) {
-                let (first, end) = (start + offset, start + offset + G::GROUP);
+                let first = start + offset;
+                let end = first + G::GROUP;
                 let feedback = &self.feedback[first / G::GROUP];
                 for (index, moves) in moves[..G::GROUP].iter_mut().enumerate() {
                     moves.copy_from_slice(slopes.col_as_slice(offset + index));
                 }
                 let losses = feedback.descend::<G>(panel.isa, &mut moves);
                 for index in 0..G::GROUP {
-                    let (weights, errors) =
-                        (weights.col_as_slice(first + index), errors.col_as_slice(first + index));
+                    let weights = weights.col_as_slice(first + index);
+                    let errors = errors.col_as_slice(first + index);
                     targets[index] =
                         std::array::from_fn(|lane| weights[lane] - errors[lane] + moves[index][lane]);
                 }
                 let (found, kept) = panel.round_below(&order[first..end], &targets, feedback, &losses);
                 for index in 0..G::GROUP {
-                    let (weights, errors) =
-                        (weights.col_as_slice(first + index), errors.col_as_slice_mut(first + index));
+                    let weights = weights.col_as_slice(first + index);
+                    let errors = errors.col_as_slice_mut(first + index);
                     for (lane, change) in changes.col_as_slice_mut(index).iter_mut().enumerate() {
                         let error =
                             if kept[lane] { weights[lane] - found.value(index, lane) } else { errors[lane] };
-                        (*change, errors[lane]) = (error - errors[lane], error);
+                        *change = error - errors[lane];
+                        errors[lane] = error;
                     }
                 }
-                let (rest, left) = (offset + G::GROUP, start + span - end);
+                let rest = offset + G::GROUP;
+                let left = start + span - end;
                 let coupling = self.gram.submatrix(first, end, G::GROUP, left);
                 matmul(slopes.subcols_mut(rest, left), Accum::Add, &changes, coupling, 1.0, Par::Seq);
             }

@@ -77,9 +77,8 @@ impl Feedback {
         let mean =
             (importance.iter().map(|&value| f64::from(value)).sum::<f64>() / importance.len() as f64) as f32;
         let cost = |value: Option<&f32>| value.map_or(0.0, |value| value * reciprocal(mean) + 0.01);
-        importance
-            .chunks(group)
-            .map(|values| Self { cost: std::array::from_fn(|j| cost(values.get(j))), carry: None })
-            .collect()
+        let of_group =
+            |values: &[f32]| Self { cost: std::array::from_fn(|j| cost(values.get(j))), carry: None };
+        importance.chunks(group).map(of_group).collect()
     }
 }

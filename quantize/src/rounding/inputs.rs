@@ -63,7 +63,8 @@ impl Inputs<'_> {
 
     /// The lower triangle of the damped Gram matrix over its mean diagonal, with the inputs in this order.
     fn damped(&self, order: &[usize], Damping { flat, own }: Damping) -> Mat<f32> {
-        let (size, mean) = (order.len(), self.mean_diagonal());
+        let size = order.len();
+        let mean = self.mean_diagonal();
         let gain = ((MAX_FIRST_SHARE * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0 / mean.sqrt());
         let firsts =
             Mat::from_fn(size, self.firsts.nrows(), |at, token| gain * self.firsts[(token, order[at])]);
@@ -116,7 +117,8 @@ pub(super) fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
 /// The symmetric matrix with this lower triangle.
 pub(super) fn mirrored(lower: &Mat<f32>) -> Mat<f32> {
     const TILE: usize = 64;
-    let (size, mut whole) = (lower.nrows(), lower.clone());
+    let size = lower.nrows();
+    let mut whole = lower.clone();
     for first in (0..size).step_by(TILE) {
         for column in first..size {
             let rows = first..column.min(first + TILE);

@@ -68,14 +68,15 @@ impl Grid for Q6K {
 
     fn pack(levels: &[f32], scales: &[Scale], units: Scale, out: &mut [u8]) {
         for (at, level) in levels.iter().enumerate() {
-            let (code, run, j) = ((level + 32.0) as u8, at / 32, at % 32);
+            let code = (level + 32.0) as u8;
+            let run = at / 32;
+            let j = at % 32;
             out[run / 4 * 64 + run % 2 * 32 + j] |= (code & 0xF) << (4 * (run / 2 % 2));
             out[128 + run / 4 * 32 + j] |= code >> 4 << (2 * (run % 4));
         }
-        out[192..]
-            .iter_mut()
-            .zip(scales)
-            .for_each(|(byte, scale)| *byte = multiple_of(scale[0], units[0]) as u8);
+        for (byte, scale) in out[192..].iter_mut().zip(scales) {
+            *byte = multiple_of(scale[0], units[0]) as u8;
+        }
         out[208..].copy_from_slice(&f16_bytes(units[0]));
     }
 }
@@ -119,7 +120,8 @@ impl<const TOP: u8> Grid for WithOffsets<TOP> {
         for kind in 0..2 {
             out[2 * kind..][..2].copy_from_slice(&f16_bytes(units[kind]));
             for (group, scale) in scales.iter().enumerate() {
-                let (six_bits, own) = (multiple_of(scale[kind], units[kind]) as u8, 4 + 4 * kind + group % 4);
+                let six_bits = multiple_of(scale[kind], units[kind]) as u8;
+                let own = 4 + 4 * kind + group % 4;
                 if group < 4 {
                     out[own] |= six_bits;
                 } else {
@@ -130,7 +132,9 @@ impl<const TOP: u8> Grid for WithOffsets<TOP> {
         }
         let nibbles_at = out.len() - 128;
         for (at, &level) in levels.iter().enumerate() {
-            let (code, group, j) = (level as u8, at / 32, at % 32);
+            let code = level as u8;
+            let group = at / 32;
+            let j = at % 32;
             out[nibbles_at + group / 2 * 32 + j] |= (code & 0xF) << (4 * (group % 2));
             out[16 + j] |= code >> 4 << group;
         }

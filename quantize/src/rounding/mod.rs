@@ -9,6 +9,7 @@ mod nonlinear;
 mod nvfp4;
 mod outputs;
 mod panel;
+pub mod rows;
 mod search;
 mod solver;
 
@@ -16,15 +17,17 @@ use denforge_formats::{Encoding, Result, Tensor, bail, invalid};
 use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
-use crate::rows::row_peaks;
 use feedback::Feedback;
 use grid::Grid;
 pub use inputs::Inputs;
 pub use outputs::Outputs;
 use panel::Panel;
+use rows::row_peaks;
 use search::WIDTH;
 pub use solver::Solver;
 
+/// With fewer tokens than this, a matrix is rounded by the data-free search.
+pub const MIN_TOKENS: usize = 32;
 /// Puts the largest weight's plain group scale at 224, half the largest, so the search has room above it.
 pub const PEAK_OVER_SCALE: f32 = 6.0 * 224.0;
 
@@ -90,7 +93,7 @@ fn round_as<G: Grid>(tensor: &Tensor, gain: f32, guide: Guide, data: &mut [u8]) 
         let mut round = |rows: &[usize], shifts: Option<MatRef<f32>>| {
             let mut panel = Panel::<G>::new(tensor, rows, gain);
             let errors = if let Guide::Compensated { solver, drift, .. } = guide {
-                let weights = solver.corrected(&panel, (drift, rows), gain, peak);
+                let weights = solver.corrected(&panel, drift, rows, gain, peak);
                 solver.round(&mut panel, &if let Some(shifts) = shifts { weights + shifts } else { weights })
             } else {
                 panel.round_in_order(&costs);

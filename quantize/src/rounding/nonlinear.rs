@@ -19,7 +19,8 @@ impl<const BLOCK: usize> Grid for Iq4<BLOCK> {
     fn level(value: f32) -> f32 {
         let mut level = IQ4_LEVELS[0];
         for index in 1..16 {
-            let (below, above) = (IQ4_LEVELS[index - 1], IQ4_LEVELS[index]);
+            let below = IQ4_LEVELS[index - 1];
+            let above = IQ4_LEVELS[index];
             level = if value > (below + above) / 2.0 { above } else { level };
         }
         level

@@ -55,10 +55,8 @@ impl Outputs {
         columns: usize,
         mut round: impl FnMut(&[usize], MatRef<f32>) -> Mat<f32>,
     ) {
-        let mut blocks: Vec<_> = rows
-            .step_by(self.block)
-            .map(|first| Block::new(first, &self.grams[first / self.block], columns))
-            .collect();
+        let block = |first: usize| Block::new(first, &self.grams[first / self.block], columns);
+        let mut blocks: Vec<_> = rows.step_by(self.block).map(block).collect();
         let mut shifts = Mat::zeros(WIDTH, columns);
         for first in (0..self.block).step_by(self.stride()).rev() {
             let step = first..self.block.min(first + self.stride());
@@ -70,10 +68,8 @@ impl Outputs {
                 blocks.iter().flat_map(|block| &block.rows[step.clone()]).copied().collect();
             let errors = round(&rows, shifts.as_ref()) - &shifts;
             for (index, block) in blocks.iter_mut().enumerate() {
-                block
-                    .errors
-                    .subrows_mut(first, step.len())
-                    .copy_from(errors.subrows(index * step.len(), step.len()));
+                let own = errors.subrows(index * step.len(), step.len());
+                block.errors.subrows_mut(first, step.len()).copy_from(own);
             }
         }
     }
@@ -89,7 +85,8 @@ struct Block {
 impl Block {
     /// Where `gram` is zero or not finite, the rows are left to themselves.
     fn new(first_row: usize, gram: &Mat<f32>, columns: usize) -> Self {
-        let (size, mut order) = (gram.nrows(), Vec::from_iter(0..gram.nrows()));
+        let size = gram.nrows();
+        let mut order = Vec::from_iter(0..size);
         order.sort_by(|&a, &b| gram[(a, a)].total_cmp(&gram[(b, b)]));
         let mean = gram.diagonal().column_vector().sum() / size as f32;
         let damped = Mat::from_fn(size, size, |row, column| {

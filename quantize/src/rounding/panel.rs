@@ -27,10 +27,12 @@ pub struct Panel<G> {
 impl<G: Grid> Panel<G> {
     /// At most [`WIDTH`] rows, times `gain`.
     pub fn new(tensor: &Tensor, rows: &[usize], gain: f32) -> Self {
-        let (columns, mut values) = (tensor.columns(), vec![0.0; rows.len() * tensor.columns()]);
+        let columns = tensor.columns();
+        let mut values = vec![0.0; rows.len() * tensor.columns()];
         values.chunks_exact_mut(columns).zip(rows).for_each(|(values, &row)| tensor.decode_rows(row, values));
         values.iter_mut().for_each(|value| *value *= gain);
-        let (mut units, mut spans) = (vec![[[0.0; WIDTH]; 2]; columns / G::BLOCK], Vec::new());
+        let mut units = vec![[[0.0; WIDTH]; 2]; columns / G::BLOCK];
+        let mut spans = Vec::new();
         // Only the types with blocks of 256 have units.
         for (index, block) in values.chunks_exact(G::BLOCK).enumerate().filter(|_| G::BLOCK == 256) {
             let span = |group: &[f32]| {
@@ -40,7 +42,8 @@ impl<G: Grid> Panel<G> {
             };
             spans.clear();
             spans.extend(block.chunks_exact(G::GROUP).map(span));
-            let (lane, block) = (index / units.len(), index % units.len());
+            let lane = index / units.len();
+            let block = index % units.len();
             [units[block][0][lane], units[block][1][lane]] = G::units(&spans);
         }
         let rounded = Box::new(Rounded {
@@ -78,17 +81,15 @@ impl<G: Grid> Panel<G> {
     }
 
     fn keep(&mut self, order: &[usize], kept: &[bool; WIDTH]) {
-        let (group, rounded) = (order[0] / G::GROUP, &self.rounded);
-        let rows = self
-            .values
-            .chunks_exact_mut(self.columns)
-            .zip(self.scales.chunks_exact_mut(self.columns / G::GROUP));
+        let group = order[0] / G::GROUP;
+        let rounded = &self.rounded;
+        let scales = self.scales.chunks_exact_mut(self.columns / G::GROUP);
+        let rows = self.values.chunks_exact_mut(self.columns).zip(scales);
         for ((levels, scales), lane) in rows.zip(0..WIDTH).filter(|&(_, lane)| kept[lane]) {
             scales[group] = [rounded.scales[0][lane], rounded.scales[1][lane]];
-            order[..G::GROUP]
-                .iter()
-                .zip(&rounded.levels)
-                .for_each(|(&column, found)| levels[column] = found[lane]);
+            for (&column, found) in order[..G::GROUP].iter().zip(&rounded.levels) {
+                levels[column] = found[lane];
+            }
         }
     }
 
@@ -97,10 +98,9 @@ impl<G: Grid> Panel<G> {
         let mut targets = [[0.0; WIDTH]; MAX_GROUP];
         for first in (0..self.columns).step_by(G::GROUP) {
             for (row, lane) in self.values.chunks_exact(self.columns).zip(0..WIDTH) {
-                targets
-                    .iter_mut()
-                    .zip(&row[first..][..G::GROUP])
-                    .for_each(|(target, &value)| target[lane] = value);
+                for (target, &value) in targets.iter_mut().zip(&row[first..][..G::GROUP]) {
+                    target[lane] = value;
+                }
             }
             let order: [usize; MAX_GROUP] = std::array::from_fn(|index| first + index);
             self.round(&order, &targets, costs.get(first / G::GROUP).unwrap_or(Feedback::UNIFORM));

@@ -39,12 +39,15 @@ fn round_groups<G: Grid>(
     errors: &mut Groups,
     out: &mut Rounded,
 ) -> Lanes {
-    let ([steps, offsets], mut gains, mut losses) = (out.scales, [0.0; WIDTH], [0.0; WIDTH]);
+    let [steps, offsets] = out.scales;
+    let mut gains = [0.0; WIDTH];
+    let mut losses = [0.0; WIDTH];
     for lane in 0..WIDTH {
         gains[lane] = reciprocal(steps[lane]);
     }
     for index in (0..G::GROUP).rev() {
-        let (mut wanted, cost) = (targets[index], feedback.cost[index]);
+        let mut wanted = targets[index];
+        let cost = feedback.cost[index];
         if let Some(carry) = &feedback.carry {
             for earlier in index + 1..G::GROUP {
                 for lane in 0..WIDTH {
@@ -105,8 +108,9 @@ pub fn best_scales<G: Grid>(
                     highs[lane] = if targets[lane] > highs[lane] { targets[lane] } else { highs[lane] };
                 }
             }
-            let (mut errors, mut best, mut least) =
-                ([[0.0; WIDTH]; MAX_GROUP], [[0.0; WIDTH]; 2], [f32::INFINITY; WIDTH]);
+            let mut errors = [[0.0; WIDTH]; MAX_GROUP];
+            let mut best = [[0.0; WIDTH]; 2];
+            let mut least = [f32::INFINITY; WIDTH];
             for trial in 0..G::TRIALS + G::REFITS {
                 if trial < G::TRIALS {
                     for lane in 0..WIDTH {

@@ -3,7 +3,7 @@
 use denforge_kernels::Divergence;
 
 use super::TensorError;
-use super::locate::StageError;
+use super::layers::StageError;
 use crate::tokenizer::Tokenizer;
 
 const WORST_TOKENS: usize = 10;

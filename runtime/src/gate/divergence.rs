@@ -5,8 +5,13 @@ use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, Divergence};
 use serde::Serialize;
 
-use crate::sweep::{self, Head};
+use super::control::Control;
+use super::verdict::ControlScores;
+use crate::sweep::{self, Head, Network};
 use crate::{Model, Progress};
+
+/// Controls run on one window in so many. The limit needs their KLD only roughly.
+const CONTROL_ONE_IN: usize = 4;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Distribution {
@@ -32,12 +37,13 @@ pub struct Scores {
     pub perplexity: Perplexity,
 }
 
-/// One candidate's scored tokens.
-#[derive(Clone, Default)]
+/// One file's scored tokens, in the order of the text.
+#[derive(Default)]
 pub struct Scored {
     pub model: Vec<Divergence>,
     /// Empty unless both it and the reference have a draft head.
     pub draft_head: Vec<Divergence>,
+    pub control: Option<ControlScores>,
 }
 
 /// The second half of each window, less the last token, which has no successor.
@@ -51,85 +57,158 @@ fn scored_rows(batch: &Batch) -> Vec<usize> {
 }
 
 /// A last stage, and its input for each batch.
-type Ending<'a, 'b, B> = (Head<'a, B>, &'b [<B as Backend>::Buf]);
-
-/// Adds each candidate's scored tokens to its list. `done` hears of each run of rows.
-fn score<B: Backend>(
-    backend: &B,
-    (batches, rows_per_call): (&[Batch], usize),
-    (head, expected): Ending<B>,
-    mut candidates: Vec<(Ending<B>, &mut Vec<Divergence>)>,
-    done: impl Fn(usize),
-) -> Result<()> {
-    for (index, batch) in batches.iter().enumerate() {
-        for rows in scored_rows(batch).chunks(rows_per_call) {
-            let next: Vec<u32> = rows.iter().map(|row| batch.tokens[row + 1]).collect();
-            let logits = head.logits(&expected[index], rows)?;
-            for ((head, found), tokens) in &mut candidates {
-                tokens.extend(backend.divergence(&logits, &head.logits(&found[index], rows)?, &next)?);
-            }
-            done(rows.len());
-        }
-    }
-    Ok(())
+struct Ending<'a, B: Backend> {
+    head: Head<'a, B>,
+    hidden: &'a [B::Buf],
 }
 
-/// Each candidate's scored tokens. The reference runs once for all of them.
-pub fn measure<B: Backend>(
-    (exact, reference): (&B, &Model),
-    (backend, candidates): (&B, &[&Model]),
-    (windows, held_tokens): (&[Vec<u32>], usize),
-    progress: &dyn Progress,
-) -> Result<Vec<Scored>> {
-    let (dimensions, steps) = (reference.arch.dimensions(), sweep::steps_per_token(reference));
-    // A head's share of the work, in the same steps as the sweeps.
-    let head_steps = (steps as usize * dimensions.vocabulary * dimensions.stream_width
-        / reference.parameters()) as u64
-        + 1;
-    let work =
-        |batch: &Batch| steps * batch.tokens.len() as u64 + head_steps * scored_rows(batch).len() as u64;
-    let models = 1 + candidates.len();
-    progress.begin("measuring KLD", models as u64 * sweep::batches(windows).iter().map(work).sum::<u64>());
+/// What one pass over some windows gave for each network.
+struct Pass {
+    models: Vec<Vec<Divergence>>,
+    draft_heads: Vec<Vec<Divergence>>,
+}
 
-    let mut scored = vec![Scored::default(); candidates.len()];
-    let rows_per_call = sweep::rows_per_head_call(reference);
-    let per_sweep = held_tokens / models / windows.first().map_or(1, Vec::len);
-    for windows in windows.chunks(per_sweep.max(1)) {
-        let batches = sweep::batches(windows);
-        let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;
-        let mut found = candidates
-            .iter()
-            .map(|model| sweep::hidden_states(backend, model, &batches, progress))
-            .collect::<Result<Vec<_>>>()?;
-        let mut endings = Vec::new();
-        for ((model, found), scored) in candidates.iter().zip(&found).zip(&mut scored) {
-            endings.push(((Head::load(backend, model)?, &found[..]), &mut scored.model));
+/// Scores files and their controls. The reference runs once for all of them.
+pub struct Measurement<'a, B> {
+    /// Runs the reference.
+    pub exact: &'a B,
+    pub backend: &'a B,
+    pub reference: &'a Model,
+    /// One for each file, which it names.
+    pub controls: Vec<Control<'a>>,
+    pub held_tokens: usize,
+    pub progress: &'a dyn Progress,
+}
+
+impl<B: Backend> Measurement<'_, B> {
+    pub fn run(&self, windows: &[Vec<u32>]) -> Result<Vec<Scored>> {
+        let files: Vec<&dyn Network> = self.controls.iter().map(|control| control.candidate as _).collect();
+        let controls = self.controls.iter().filter(|control| !control.is_exact());
+        let all: Vec<&dyn Network> =
+            files.iter().copied().chain(controls.map(|control| control as _)).collect();
+        let has_control = |index: usize| {
+            let is_chosen = index % CONTROL_ONE_IN == (windows.len() - 1).min(CONTROL_ONE_IN / 2);
+            is_chosen && all.len() > files.len()
+        };
+        let select = |wanted: bool| -> Vec<Vec<u32>> {
+            let chosen = windows.iter().enumerate().filter(|&(index, _)| has_control(index) == wanted);
+            chosen.map(|(_, window)| window.clone()).collect()
+        };
+        let [shared, others] = [true, false].map(select);
+        let steps =
+            (1 + all.len()) as u64 * self.steps(&shared) + (1 + files.len()) as u64 * self.steps(&others);
+        self.progress.begin("measuring KLD", steps);
+        let with_controls = self.pass(&all, &shared)?;
+        let without = self.pass(&files, &others)?;
+
+        // Windows are of one length, so each gave as many tokens.
+        let in_order = |shared_tokens: &[Divergence], other_tokens: &[Divergence]| -> Vec<Divergence> {
+            let each = ((shared_tokens.len() + other_tokens.len()) / windows.len()).max(1);
+            let mut by_kind = [other_tokens.chunks(each), shared_tokens.chunks(each)];
+            let chunks =
+                (0..windows.len()).filter_map(|index| by_kind[usize::from(has_control(index))].next());
+            chunks.flatten().copied().collect()
+        };
+        let mut control_tokens = with_controls.models[files.len()..].iter();
+        let mut scored = Vec::new();
+        for (file, control) in self.controls.iter().enumerate() {
+            let own = &with_controls.models[file];
+            let model = in_order(own, &without.models[file]);
+            ensure!(!model.is_empty(), "no token could be scored; give a longer --text or a larger --ctx");
+            let tokens = if control.is_exact() { None } else { control_tokens.next() };
+            let control = tokens.map(|tokens| {
+                let Distribution { mean, stderr, .. } = summarise(tokens).kld;
+                ControlScores {
+                    scored_tokens: tokens.len(),
+                    kld: mean,
+                    stderr,
+                    file_kld: summarise(own).kld.mean,
+                }
+            });
+            let draft_head = in_order(&with_controls.draft_heads[file], &without.draft_heads[file]);
+            scored.push(Scored { model, draft_head, control });
         }
-        let done = |rows| progress.advance(head_steps * (models * rows) as u64);
-        score(backend, (&batches, rows_per_call), (Head::load(exact, reference)?, &expected), endings, done)?;
+        Ok(scored)
+    }
 
-        let mut endings = Vec::new();
-        for ((model, found), scored) in candidates.iter().zip(&mut found).zip(&mut scored) {
-            if reference.has_draft_head() && model.has_draft_head() {
-                let head = sweep::through_draft_head(backend, model, &batches, found)?;
-                endings.push(((head, &found[..]), &mut scored.draft_head));
+    /// A head's work for one token, in the steps of the sweeps.
+    fn head_steps(&self) -> u64 {
+        let dimensions = self.reference.arch.dimensions();
+        let weights = (dimensions.vocabulary * dimensions.stream_width) as u64;
+        sweep::steps_per_token(self.reference) * weights / self.reference.parameters() as u64 + 1
+    }
+
+    /// One model's work on these windows.
+    fn steps(&self, windows: &[Vec<u32>]) -> u64 {
+        let work = |batch: &Batch| {
+            sweep::steps_per_token(self.reference) * batch.tokens.len() as u64
+                + self.head_steps() * scored_rows(batch).len() as u64
+        };
+        sweep::batches(windows).iter().map(work).sum()
+    }
+
+    /// `networks` starts with the files.
+    fn pass(&self, networks: &[&dyn Network], windows: &[Vec<u32>]) -> Result<Pass> {
+        let Self { exact, backend, reference, progress, .. } = *self;
+        let mut pass =
+            Pass { models: vec![Vec::new(); networks.len()], draft_heads: vec![Vec::new(); networks.len()] };
+        let per_sweep = self.held_tokens / (1 + networks.len()) / windows.first().map_or(1, Vec::len);
+        for windows in windows.chunks(per_sweep.max(1)) {
+            let batches = sweep::batches(windows);
+            let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;
+            let found =
+                networks.iter().map(|&network| sweep::hidden_states(backend, network, &batches, progress));
+            let mut found = found.collect::<Result<Vec<_>>>()?;
+            let mut endings = Vec::new();
+            for ((&network, hidden), tokens) in networks.iter().zip(&found).zip(&mut pass.models) {
+                endings.push((Ending { head: Head::load(backend, network)?, hidden }, tokens));
+            }
+            let source = Ending { head: Head::load(exact, reference)?, hidden: &expected };
+            self.score(&batches, source, endings, self.head_steps() * (1 + networks.len()) as u64)?;
+
+            let mut endings = Vec::new();
+            for ((control, hidden), tokens) in self.controls.iter().zip(&mut found).zip(&mut pass.draft_heads)
+            {
+                if reference.has_draft_head() && control.candidate.has_draft_head() {
+                    let head = sweep::through_draft_head(backend, control.candidate, &batches, hidden)?;
+                    endings.push((Ending { head, hidden }, tokens));
+                }
+            }
+            if !endings.is_empty() {
+                let head = sweep::through_draft_head(exact, reference, &batches, &mut expected)?;
+                let batches: Vec<Batch> = batches.iter().map(sweep::shifted).collect();
+                self.score(&batches, Ending { head, hidden: &expected }, endings, 0)?;
+            }
+            // A tied head belongs to the first stage.
+            for stage in [0, sweep::steps_per_token(reference) as usize] {
+                reference.release_stage(stage);
+                networks.iter().for_each(|network| network.release(stage));
             }
         }
-        if !endings.is_empty() {
-            let head = sweep::through_draft_head(exact, reference, &batches, &mut expected)?;
-            let batches: Vec<Batch> = batches.iter().map(sweep::shifted).collect();
-            score(backend, (&batches, rows_per_call), (head, &expected), endings, drop)?;
-        }
-        // A tied head belongs to the first stage.
-        for model in candidates.iter().chain([&reference]) {
-            [0, steps as usize].into_iter().for_each(|stage| model.release_stage(stage));
-        }
+        Ok(pass)
     }
-    ensure!(
-        scored.iter().all(|scored| !scored.model.is_empty()),
-        "no token could be scored; give a longer --text or a larger --ctx"
-    );
-    Ok(scored)
+
+    /// Adds each ending's scored tokens to its list.
+    fn score(
+        &self,
+        batches: &[Batch],
+        source: Ending<B>,
+        mut others: Vec<(Ending<B>, &mut Vec<Divergence>)>,
+        steps_per_row: u64,
+    ) -> Result<()> {
+        for (index, batch) in batches.iter().enumerate() {
+            for rows in scored_rows(batch).chunks(sweep::rows_per_head_call(self.reference)) {
+                let next: Vec<u32> = rows.iter().map(|row| batch.tokens[row + 1]).collect();
+                let expected = source.head.logits(&source.hidden[index], rows)?;
+                for (ending, tokens) in &mut others {
+                    let found = ending.head.logits(&ending.hidden[index], rows)?;
+                    tokens.extend(self.backend.divergence(&expected, &found, &next)?);
+                }
+                self.progress.step(steps_per_row * rows.len() as u64)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn summarise(tokens: &[Divergence]) -> Scores {
@@ -140,7 +219,8 @@ pub fn summarise(tokens: &[Divergence]) -> Scores {
     sorted.sort_by(f64::total_cmp);
     let quantile = |fraction: f64| {
         let position = fraction * (count - 1.0);
-        let (below, above) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
+        let below = sorted[position.floor() as usize];
+        let above = sorted[position.ceil() as usize];
         below + (above - below) * position.fract()
     };
     Scores {

@@ -10,12 +10,12 @@ use crate::tokenizer::Message;
 const SHAPES: &str =
     "give each record a `text` or a list of `messages`, or end the name in .txt to use it as it is";
 
-pub enum Record {
+pub enum TextEntry {
     Document(String),
     Chat(Vec<Message>),
 }
 
-impl Record {
+impl TextEntry {
     /// With no template.
     pub fn plain(&self) -> String {
         match self {
@@ -47,30 +47,30 @@ fn message(json: &Value) -> Option<Message> {
     Some(Message::new(role, &content))
 }
 
-fn chat(json: &Value) -> Option<Record> {
+fn chat(json: &Value) -> Option<TextEntry> {
     let messages = json.as_array().filter(|messages| !messages.is_empty())?;
-    messages.iter().map(message).collect::<Option<_>>().map(Record::Chat)
+    messages.iter().map(message).collect::<Option<_>>().map(TextEntry::Chat)
 }
 
-fn record(json: &Value) -> Option<Record> {
+fn record(json: &Value) -> Option<TextEntry> {
     if let Some(messages) = field(json, &["messages", "conversations", "conversation"]) {
         return chat(messages);
     }
     let text = |names: &[&str]| field(json, names)?.as_str();
     let null = json.get("text").filter(|text| text.is_null()).map(|_| "");
     if let Some(text) = json.as_str().or(text(&["text", "content"])).or(null) {
-        return Some(Record::Document(text.to_owned()));
+        return Some(TextEntry::Document(text.to_owned()));
     }
     let exchange = || {
         let question = [text(&["prompt", "instruction", "question"])?, text(&["input"]).unwrap_or_default()];
         let answer = text(&["completion", "response", "output", "answer"])?;
         Some(vec![Message::new("user", question.join("\n").trim_end()), Message::new("assistant", answer)])
     };
-    chat(json).or_else(|| exchange().map(Record::Chat))
+    chat(json).or_else(|| exchange().map(TextEntry::Chat))
 }
 
 /// One JSON document, or several in a row.
-fn parse(content: &str) -> Result<Vec<Record>> {
+fn parse(content: &str) -> Result<Vec<TextEntry>> {
     let values =
         serde_json::Deserializer::from_str(content).into_iter::<Value>().collect::<Result<Vec<_>, _>>();
     let values = match values.map_err(|error| invalid!("is not valid JSON ({error})"))? {
@@ -81,14 +81,14 @@ fn parse(content: &str) -> Result<Vec<Record>> {
     };
     ensure!(!values.is_empty(), "has no records");
     if let Some(messages) = values.iter().map(message).collect() {
-        return Ok(vec![Record::Chat(messages)]);
+        return Ok(vec![TextEntry::Chat(messages)]);
     }
     let read = |(json, number)| record(json).ok_or_else(|| invalid!("record {number} holds no text"));
     values.iter().zip(1_usize..).map(read).collect()
 }
 
 /// `None` for plain text. The extension decides; with an unknown one, or none, the content does.
-pub fn read(path: &Path, content: &str) -> Result<Option<Vec<Record>>> {
+pub fn read(path: &Path, content: &str) -> Result<Option<Vec<TextEntry>>> {
     match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
         "json" | "jsonl" | "ndjson" => parse(content).within(path.display()).remedy(SHAPES).map(Some),
         "txt" => Ok(None),

@@ -1,16 +1,19 @@
-//! Each tensor's error against the source, held to what its type and method allow.
+//! Compares each of a file's tensors with the source's.
 
-use denforge_archs::TensorSpec;
+use std::ops::Range;
+
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, Fault, Result, Tensor};
-use denforge_kernels::Isa;
-use denforge_kernels::cpu::lanes;
-use rayon::prelude::*;
 use serde::Serialize;
 
+use super::precision::Precision;
+use super::rows::{Difference, Original, Rounding, Sums};
 use crate::{Model, Progress};
 
 /// How denforge chose a file's rounded values: `fast` or `best`.
 pub const METHOD_KEY: &str = "denforge.method";
+/// A file whose median matrix has this many times plain rounding's error was made with error compensation.
+const COMPENSATED_EXCESS: f64 = 1.25;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct TensorError {
@@ -21,145 +24,142 @@ pub struct TensorError {
     pub encoding: &'static str,
 }
 
-pub struct Comparison {
-    pub errors: Vec<TensorError>,
-    pub coarsest: Encoding,
-    /// Tensors that are absent or of another shape.
-    pub mismatches: Vec<Fault>,
-    /// Tensors further from the source than rounding explains.
-    pub outliers: Vec<Fault>,
+/// One of the file's tensors, against the source's.
+pub struct Compared {
+    /// As the file has it.
+    pub spec: TensorSpec,
+    /// The embedding's, for a head that the file stores and the source ties.
+    source_spec: TensorSpec,
+    pub precision: Precision,
+    /// One for each expert, or one in all.
+    pub parts: Vec<Difference>,
 }
 
-pub fn made_by_denforge(model: &Model) -> bool {
-    model.container().is_some_and(|file| file.is_sealed() && file.metadata.value(METHOD_KEY).is_some())
-}
+impl Compared {
+    pub fn sums(&self) -> Sums {
+        let mut sums = Sums::default();
+        self.parts.iter().for_each(|part| sums.add(&part.sums));
+        sums
+    }
 
-/// Whether rounding errors may have been compensated, which moves weights further on purpose.
-fn may_be_calibrated(model: &Model) -> bool {
-    !made_by_denforge(model)
-        || model.container().is_some_and(|file| file.metadata.value(METHOD_KEY) != Some(&"fast".into()))
-}
+    pub fn is_exact(&self) -> bool {
+        self.sums().error_energy == 0.0
+    }
 
-/// The relative error allowed over a whole tensor, and for one weight relative to the tensor's largest.
-fn allowance(encoding: Encoding, calibrated: bool) -> (f64, f64) {
-    match encoding {
-        Encoding::F32 => (1e-6, 1e-6),
-        Encoding::F16 => (1e-3, 1e-3),
-        Encoding::Bf16 => (4e-3, 4e-3),
-        Encoding::Q8_0 => (0.03, 0.01),
-        _ if encoding.is_integer() || encoding.bits() >= 32.0 => (1e-6, 1e-6),
-        _ if encoding.bits() >= 5.0 => (0.2, 0.5),
-        _ if encoding.bits() < 3.0 => (0.95, 2.0),
-        _ if calibrated || encoding.canonical() != Encoding::NVFP4 => (0.7, 2.0),
-        _ => (0.15, 0.35),
+    pub fn source_part(&self, reference: &Model, part: usize) -> Result<Tensor> {
+        reference.part(&self.source_spec, part)
+    }
+
+    pub fn error(&self) -> TensorError {
+        TensorError {
+            name: self.spec.name.clone(),
+            relative_error: self.sums().relative_error(),
+            encoding: self.precision.encoding.name(),
+        }
+    }
+
+    /// What its type does not explain.
+    pub fn fault(&self, rounding: Rounding) -> Option<Fault> {
+        let mut parts = self.parts.iter().enumerate();
+        let (part, problem) = parts.find_map(|(part, found)| Some((part, found.problem(rounding)?)))?;
+        let place = if self.parts.len() > 1 { format!("in expert {part}, ") } else { String::new() };
+        Some(Fault::new(&self.spec.name, place + &problem))
+    }
+
+    fn add(&mut self, models: [&Model; 2], part: usize, run: Option<Range<usize>>) -> Result<()> {
+        let [reference, candidate] = models;
+        let source = reference.run(&self.source_spec, part, run.clone())?;
+        let found = candidate.run(&self.spec, part, run)?;
+        self.parts[part].add(&Original::plain(&source), &found);
+        source.release();
+        found.release();
+        Ok(())
     }
 }
 
-/// Sums of squares and largest magnitudes, of the source and of the error.
-#[derive(Clone, Copy, Default)]
-struct Difference {
-    energy: f64,
-    error_energy: f64,
-    peak: f32,
-    error_peak: f32,
-    worst_row: usize,
+pub struct Comparison {
+    /// In the order of the stages.
+    pub tensors: Vec<Compared>,
+    pub rounding: Rounding,
+    /// Tensors that one side lacks, or that have another shape.
+    pub mismatches: Vec<Fault>,
 }
 
-/// Adds one matrix, whose rows are numbered from `first_row`, to `so_far`.
-fn difference(so_far: Difference, first_row: usize, reference: &Tensor, candidate: &Tensor) -> Difference {
-    let (isa, columns) = (Isa::best(), reference.columns());
-    let row = |(source, error): &mut (Vec<f32>, Vec<f32>), row| {
-        reference.decode_rows(row, source);
-        candidate.decode_rows(row, error);
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                for (source, error) in source.iter_mut().zip(error.iter_mut()) {
-                    (*source, *error) = (source.abs(), (*error - *source).abs());
-                }
-                Difference {
-                    energy: lanes::sum_of(source, |value| value * value).into(),
-                    error_energy: lanes::sum_of(error, |value| value * value).into(),
-                    peak: lanes::max(source),
-                    error_peak: lanes::max(error),
-                    worst_row: first_row + row,
-                }
-            },
-        )
-    };
-    let rows: Vec<_> = (0..reference.rows())
-        .into_par_iter()
-        .map_init(|| (vec![0.0; columns], vec![0.0; columns]), row)
-        .collect();
-    rows.into_iter().fold(so_far, |all, row| Difference {
-        energy: all.energy + row.energy,
-        error_energy: all.error_energy + row.error_energy,
-        peak: all.peak.max(row.peak),
-        error_peak: all.error_peak.max(row.error_peak),
-        worst_row: if row.error_peak > all.error_peak { row.worst_row } else { all.worst_row },
-    })
+impl Comparison {
+    pub fn coarsest(&self) -> Encoding {
+        let encodings = self.tensors.iter().map(|tensor| tensor.precision.encoding);
+        encodings.min_by(|a, b| a.bits().total_cmp(&b.bits())).unwrap_or(Encoding::F32)
+    }
+}
+
+fn rounding_of(candidate: &Model, tensors: &[Compared]) -> Rounding {
+    let sealed = candidate.container().filter(|file| file.is_sealed());
+    let method = sealed.and_then(|file| file.metadata.get::<&str>(METHOD_KEY).ok()?);
+    let is_export = candidate.shards().is_some_and(|shards| shards.is_sealed());
+    let coarse = tensors.iter().filter(|tensor| tensor.precision.encoding.bits() < 8.0);
+    let mut excesses: Vec<f64> = coarse.map(|tensor| tensor.sums().excess()).collect();
+    excesses.sort_by(f64::total_cmp);
+    let has_moved = excesses.get(excesses.len() / 2).is_some_and(|&median| median > COMPENSATED_EXCESS);
+    match method {
+        Some("fast") => Rounding::Fast,
+        Some(method) if method.starts_with("best") => Rounding::Compensated,
+        _ if has_moved || is_export => Rounding::Compensated,
+        _ => Rounding::Nearest,
+    }
+}
+
+fn mismatches(reference: &Model, candidate: &Model) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for spec in &reference.specs {
+        let state = match candidate.spec(&spec.name) {
+            Some(found) if spec.has_shape(&found.shape) => continue,
+            Some(found) => format!("{:?}", found.shape),
+            // A file runs without its draft blocks.
+            None if spec.stage == TensorSpec::DRAFT => continue,
+            None => "missing".to_owned(),
+        };
+        faults.push(Fault::new(&spec.name, format!("is {state} here and {:?} in the source", spec.shape)));
+    }
+    faults
+}
+
+fn source_spec<'a>(reference: &'a Model, spec: &TensorSpec) -> Option<&'a TensorSpec> {
+    let embedding = || reference.specs.iter().find(|other| other.role == Role::Embedding);
+    reference.spec(&spec.name).or_else(|| embedding().filter(|_| spec.role == Role::Head))
 }
 
 pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) -> Result<Comparison> {
-    let mut comparison = Comparison {
-        errors: Vec::new(),
-        coarsest: Encoding::F32,
-        mismatches: Vec::new(),
-        outliers: Vec::new(),
-    };
-    progress.begin("comparing tensors", reference.parameters() as u64);
-    for spec in &reference.specs {
-        let name = &spec.name;
-        let found = match candidate.info(spec) {
-            Ok(found) if spec.has_shape(&found.shape) => found,
-            // A file runs without its draft blocks.
-            Err(_) if spec.stage == TensorSpec::DRAFT => continue,
-            found => {
-                let state = found.map_or("missing".to_owned(), |found| format!("{:?}", found.shape));
-                comparison
-                    .mismatches
-                    .push(Fault::new(name, format!("is {state} here and {:?} in the source", spec.shape)));
-                continue;
+    progress.begin("comparing tensors", candidate.parameters() as u64);
+    let mut mismatches = mismatches(reference, candidate);
+    let mut tensors = Vec::new();
+    for spec in &candidate.specs {
+        let Some(source_spec) = source_spec(reference, spec) else {
+            let is_harmless = spec.stage == TensorSpec::DRAFT
+                || candidate.part(spec, 0)?.to_f32().iter().all(|&value| value == 0.0);
+            mismatches.extend((!is_harmless).then(|| Fault::new(&spec.name, "is not in the source")));
+            continue;
+        };
+        if !source_spec.has_shape(&spec.shape) {
+            continue;
+        }
+        let info = candidate.info(spec)?;
+        let precision = Precision::of(info.encoding, info.scaled);
+        let mut compared = Compared {
+            spec: spec.clone(),
+            source_spec: source_spec.clone(),
+            precision,
+            parts: (0..spec.parts()).map(|_| Difference::new(precision)).collect(),
+        };
+        // A run must suit both sides, and a checkpoint's are the stricter.
+        let runs = if candidate.container().is_some() { source_spec.runs() } else { spec.runs() };
+        for part in 0..spec.parts() {
+            for run in &runs {
+                compared.add([reference, candidate], part, run.clone())?;
             }
-        };
-        let (encoding, elements) = (found.encoding, found.elements());
-        if encoding.bits() < comparison.coarsest.bits() {
-            comparison.coarsest = encoding;
         }
-        let (runs, mut first_row) = (spec.runs(), 0);
-        let mut runs = (0..spec.parts()).flat_map(|part| runs.iter().map(move |run| (part, run)));
-        let difference = runs.try_fold(Difference::default(), |so_far, (part, run)| -> Result<_> {
-            let pair = [reference.run(spec, part, run.clone())?, candidate.run(spec, part, run.clone())?];
-            let sum = difference(so_far, first_row, &pair[0], &pair[1]);
-            first_row += pair[0].rows();
-            pair.iter().for_each(Tensor::release);
-            Ok(sum)
-        })?;
-        // Types with a narrow range flush tiny weights to zero, which is no damage.
-        let floor: f64 = if encoding.bits() > 8.0 {
-            1e-4
-        } else if !found.scaled {
-            0.01
-        } else {
-            1e-30
-        };
-        let relative_error =
-            (difference.error_energy / difference.energy.max(floor.powi(2) * elements as f64)).sqrt();
-        let relative_peak = f64::from(difference.error_peak) / f64::from(difference.peak).max(floor);
-        let (allowed, allowed_peak) = allowance(encoding, may_be_calibrated(candidate));
-        if relative_error.is_nan() || relative_error > allowed {
-            let problem =
-                format!("its relative error is {relative_error:.3e}, and {encoding} allows {allowed}");
-            comparison.outliers.push(Fault::new(name, problem));
-        } else if relative_peak > allowed_peak {
-            let (row, error) = (difference.worst_row, difference.error_peak);
-            comparison.outliers.push(Fault::new(
-                name,
-                format!("a weight in row {row} is off by {error:.3e}, more than {encoding} allows"),
-            ));
-        }
-        comparison.errors.push(TensorError { name: name.clone(), relative_error, encoding: encoding.name() });
-        progress.advance(elements as u64);
+        tensors.push(compared);
+        progress.step(info.elements() as u64)?;
     }
-    Ok(comparison)
+    let rounding = rounding_of(candidate, &tensors);
+    Ok(Comparison { tensors, rounding, mismatches })
 }

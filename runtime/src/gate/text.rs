@@ -4,7 +4,7 @@ use std::path::Path;
 
 use denforge_formats::{Context, Result, ensure, file};
 
-use super::records::{self, Record};
+use super::records::{self, TextEntry};
 use crate::Progress;
 use crate::tokenizer::{Specials, Tokenizer};
 
@@ -14,7 +14,7 @@ pub struct Text {
     /// With any conversations in no template.
     pub content: String,
     /// Empty unless it has a conversation.
-    records: Vec<Record>,
+    records: Vec<TextEntry>,
 }
 
 const BETWEEN_RECORDS: &str = "\n\n";
@@ -31,12 +31,13 @@ impl Text {
 
     /// Plain text, JSON or JSON Lines.
     pub fn read(path: &Path) -> Result<Self> {
-        let (name, mut content) = (path.display().to_string(), file::read_text(path)?);
+        let name = path.display().to_string();
+        let mut content = file::read_text(path)?;
         let mut records = records::read(path, &content)?.unwrap_or_default();
         if !records.is_empty() {
-            content = records.iter().map(Record::plain).collect::<Vec<_>>().join(BETWEEN_RECORDS);
+            content = records.iter().map(TextEntry::plain).collect::<Vec<_>>().join(BETWEEN_RECORDS);
         }
-        if records.iter().all(|record| matches!(record, Record::Document(_))) {
+        if records.iter().all(|record| matches!(record, TextEntry::Document(_))) {
             records.clear();
         }
         Ok(Self { name, content, records })
@@ -50,10 +51,10 @@ impl Text {
                 break;
             }
             let ids = match record {
-                Record::Document(text) => {
+                TextEntry::Document(text) => {
                     tokenizer.encode(&(text.clone() + BETWEEN_RECORDS), Specials::AsText)?
                 }
-                Record::Chat(messages) => tokenizer
+                TextEntry::Chat(messages) => tokenizer
                     .encode_messages(messages, false)
                     .within(format!("{}: the model cannot take record {number}", self.name))
                     .remedy("correct or remove that record")?,

@@ -2,11 +2,13 @@
 
 use denforge_formats::{Context, Fault, Result, bail, ensure, file};
 
+use super::Verdict;
+use super::chat::{self, Vocabulary};
 use crate::Model;
 use crate::tokenizer::keys::{self, kind};
-use crate::tokenizer::{LibraryTokenizer, Specials, Tokenizer};
+use crate::tokenizer::{LibraryTokenizer, SPACE, Specials, Tokenizer};
 
-const SUBJECT: &str = "tokenizer";
+pub const SUBJECT: &str = "tokenizer";
 const MAX_PROBE_CHARS: usize = 100_000;
 /// The places where splitters differ: digits, runs of spaces, contractions, case and other scripts.
 const STRESS: &str = "It's 3.14159 or 1234567, a  1 b   22\tx\n\n\n  def f(x):\r\n    return x**2  # WE'LL see\n\
@@ -15,7 +17,8 @@ const STRESS: &str = "It's 3.14159 or 1234567, a  1 b   22\tx\n\n\n  def f(x):\r
 /// Without a source, all that can be asked is that the lists agree with each other and with the model.
 pub fn check_alone(candidate: &Model) -> Option<Fault> {
     let check = || -> Result<()> {
-        let (metadata, rows) = (candidate.vocabulary()?, candidate.arch.dimensions().vocabulary);
+        let metadata = candidate.vocabulary()?;
+        let rows = candidate.arch.dimensions().vocabulary;
         let tokens = metadata.require::<Vec<&str>>(keys::TOKENS)?.len();
         ensure!(tokens == rows, "{} has {tokens} tokens, but the embedding has {rows} rows", keys::TOKENS);
         let stops = metadata.get::<Vec<u32>>(keys::STOP_IDS)?.unwrap_or_default();
@@ -25,8 +28,7 @@ pub fn check_alone(candidate: &Model) -> Option<Fault> {
             keys::STOP_IDS
         );
         for key in [keys::BOS].into_iter().chain(keys::STOPS) {
-            // Some converters write -1, signed or not, for none.
-            let id = metadata.get::<u32>(key).ok().flatten().filter(|&id| id != u32::MAX).unwrap_or(0);
+            let id = keys::token_id(metadata, key).unwrap_or(0);
             ensure!((id as usize) < rows, "{key} is {id}, past the last of {rows} tokens");
         }
         Ok(())
@@ -45,60 +47,60 @@ pub fn check_import(model: &Model, tokenizer: &Tokenizer, text: &str) -> Result<
     Ok(())
 }
 
-pub fn compare(reference: &Model, candidate: &Model, text: &str) -> Result<Option<Fault>> {
+pub fn compare(reference: &Model, candidate: &Model, text: &str, verdict: &mut Verdict) -> Result<()> {
     let (source, built) = rayon::join(
         || reference.tokenizer(),
         || Tokenizer::new(candidate.vocabulary()?, candidate.arch.dimensions().vocabulary),
     );
-    let (source, merges) =
-        (source?, |model| Model::vocabulary(model).map(|metadata| metadata.value(keys::MERGES)));
-    let problem = match built {
-        Err(error) => Some(error.to_string()),
-        Ok(built) => match differing_entries(&source, &built) {
-            Some(problem) => Some(problem),
-            None if merges(reference)?
-                .zip(merges(candidate)?)
-                .is_some_and(|(ours, theirs)| ours != theirs) =>
-            {
-                Some(format!("{} differs from the source's", keys::MERGES))
-            }
-            // The source's own splitter was overridden on purpose.
-            None if reference.splitter.is_some()
-                && reference.splitter.as_deref() == candidate.vocabulary()?.get(keys::SPLITTER)? =>
-            {
-                None
-            }
-            None => differing_ids(reference, &source, &built, text)?,
-        },
+    let source = Vocabulary { tokenizer: &source?, keys: reference.vocabulary()? };
+    let file = match &built {
+        Ok(tokenizer) => Vocabulary { tokenizer, keys: candidate.vocabulary()? },
+        Err(error) => {
+            verdict.faults.push(Fault::new(SUBJECT, error.to_string()));
+            return Ok(());
+        }
     };
-    Ok(problem.map(|problem| Fault::new(SUBJECT, problem)))
+    let merges = source.keys.value(keys::MERGES).zip(file.keys.value(keys::MERGES));
+    // The source's own splitter was overridden on purpose.
+    let has_chosen_splitter =
+        reference.splitter.is_some() && reference.splitter.as_deref() == file.keys.get(keys::SPLITTER)?;
+    let problem = match differing_entries(source.tokenizer, file.tokenizer) {
+        Some(problem) => Some(problem),
+        None if merges.is_some_and(|(expected, found)| expected != found) => {
+            Some(format!("{} differs from the source's", keys::MERGES))
+        }
+        None if has_chosen_splitter => None,
+        None => differing_ids(reference, source.tokenizer, file.tokenizer, text)?,
+    };
+    verdict.faults.extend(problem.map(|problem| Fault::new(SUBJECT, problem)));
+    chat::compare(&source, &file, verdict)
 }
 
 fn differing_entries(source: &Tokenizer, built: &Tokenizer) -> Option<String> {
-    // Converters name padding and respell user-defined tokens as they like.
-    let is_changed = |((expected, kind), (found, _)): &((&str, u32), (&str, u32))| {
-        expected != found && !matches!(*kind, kind::UNUSED | kind::USER_DEFINED)
-    };
-    if let Some((id, ((expected, _), (found, _)))) =
-        source.entries().zip(built.entries()).enumerate().find(|(_, pair)| is_changed(pair))
+    for (id, ((expected, source_kind), (found, file_kind))) in
+        source.entries().zip(built.entries()).enumerate()
     {
-        return Some(format!("token {id} is {found:?} here and {expected:?} in the source"));
+        // Converters name padding as they like, and may spell an added token's spaces either way.
+        let is_same = expected == found
+            || source_kind == kind::UNUSED
+            || (source_kind == kind::USER_DEFINED
+                && expected.replace(SPACE, " ") == found.replace(SPACE, " "));
+        if !is_same {
+            return Some(format!("token {id} is {found:?} here and {expected:?} in the source"));
+        }
+        let is_text = [kind::NORMAL, kind::USER_DEFINED, kind::BYTE].contains(&source_kind);
+        if is_text && [kind::CONTROL, kind::UNUSED].contains(&file_kind) {
+            return Some(format!(
+                "token {id}, {found:?}, is text in the source, and here it is never printed"
+            ));
+        }
     }
-    if source.vocabulary_size() != built.vocabulary_size() {
-        return Some(format!(
-            "it has {} tokens and the source {}",
-            built.vocabulary_size(),
-            source.vocabulary_size()
-        ));
-    }
-    if source.leading_token() != built.leading_token() {
-        return Some(format!("{} or {} differs from the source's", keys::BOS, keys::ADD_BOS));
-    }
-    let stops_elsewhere = source.eos().is_some() && !built.eos().is_some_and(|eos| source.is_stop(eos));
-    stops_elsewhere.then(|| format!("{} is not one of the source's stop tokens", keys::EOS))
+    (source.vocabulary_size() != built.vocabulary_size()).then(|| {
+        format!("it has {} tokens and the source {}", built.vocabulary_size(), source.vocabulary_size())
+    })
 }
 
-/// Where the source has a tokenizer.json, the `tokenizers` library running it is the judge.
+/// Where the source has a tokenizer.json, the judge is the `tokenizers` library, set up as transformers does it.
 fn differing_ids(
     reference: &Model,
     source: &Tokenizer,
@@ -106,14 +108,18 @@ fn differing_ids(
     text: &str,
 ) -> Result<Option<String>> {
     let json = reference.tokenizer_path.join("tokenizer.json");
-    let mut library = file::is_present(&json).then(|| LibraryTokenizer::from_file(&json)).transpose()?;
+    let mut library = file::is_present(&json)
+        .then(|| LibraryTokenizer::from_checkpoint(&reference.tokenizer_path))
+        .transpose()?;
     let opening: String = text.trim_start().chars().take(MAX_PROBE_CHARS).collect();
-    let controls = source
-        .entries()
-        .filter(|&(_, kind)| kind == kind::CONTROL)
-        .map(|(token, _)| (token, Specials::Parse));
+    let known = source.entries().filter(|(_, kind)| [kind::CONTROL, kind::USER_DEFINED].contains(kind));
+    // The library's own list shows a token that the import has missed.
+    let mut added =
+        library.as_ref().map(|library| library.added_tokens(source.vocabulary_size())).unwrap_or_default();
+    added.extend(known.map(|(token, _)| token.to_owned()));
+    let added = added.iter().map(|token| (token.as_str(), Specials::Parse));
     for (probe, specials) in
-        [(STRESS, Specials::AsText), (&opening, Specials::AsText)].into_iter().chain(controls)
+        [(STRESS, Specials::AsText), (&opening, Specials::AsText)].into_iter().chain(added)
     {
         let expected = match &mut library {
             Some(library) => {

@@ -6,7 +6,6 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::gate::{Distribution, Perplexity, summarise};
-use crate::sweep::Head;
 
 #[derive(Clone, Copy)]
 pub(super) struct Compared {
@@ -56,29 +55,30 @@ impl Agreement {
 fn similarities(left: &[f32], right: &[f32]) -> (f64, f64) {
     let mut sums = [0.0; 5];
     for (&left, &right) in left.iter().zip(right) {
-        let (x, y) = (f64::from(left), f64::from(right));
+        let x = f64::from(left);
+        let y = f64::from(right);
         sums.iter_mut().zip([x, y, x * x, y * y, x * y]).for_each(|(sum, term)| *sum += term);
     }
     let [x, y, xx, yy, xy] = sums.map(|sum| sum / left.len() as f64);
     (xy / (xx * yy).sqrt(), (xy - x * y) / ((xx - x * x) * (yy - y * y)).sqrt())
 }
 
-/// Compares some rows of the reference's and the candidate's head inputs. `next` has the token after each.
+/// Compares the reference's and the candidate's logits. `next` has the token after each row.
 pub(super) fn compare<B: Backend>(
     backend: &B,
-    sides: [(&Head<B>, &B::Buf); 2],
-    rows: &[usize],
+    expected: &B::Buf,
+    found: &B::Buf,
     next: &[u32],
 ) -> Result<Vec<Compared>> {
-    let [expected, found] = sides.map(|(head, hidden)| head.logits(hidden, rows));
-    let (expected, found) = (expected?, found?);
-    let (divergences, width) = (backend.divergence(&expected, &found, next)?, backend.shape(&found).1);
-    let (expected, found) = (backend.download(&expected)?, backend.download(&found)?);
-    let compare = |((expected, found), divergence)| {
-        let (cosine, correlation) = similarities(expected, found);
-        Compared { divergence, cosine, correlation }
-    };
-    Ok(expected.par_chunks(width).zip(found.par_chunks(width)).zip(divergences).map(compare).collect())
+    let divergences = backend.divergence(expected, found, next)?;
+    let width = backend.shape(found).1;
+    let expected = backend.download(expected)?;
+    let found = backend.download(found)?;
+    let rows = expected.par_chunks(width).zip(found.par_chunks(width));
+    let similar = rows.map(|(expected, found)| similarities(expected, found)).zip(divergences);
+    Ok(similar
+        .map(|((cosine, correlation), divergence)| Compared { divergence, cosine, correlation })
+        .collect())
 }
 
 #[cfg(test)]

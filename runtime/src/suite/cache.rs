@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use super::agreement::{self, Agreement};
 use super::{Subject, doublings};
-use crate::session::PREFILL_TOKENS;
 use crate::{Progress, sweep};
 
 /// Only positions that can read a packed entry are scored.
@@ -45,32 +44,34 @@ pub fn compare<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<Comparison> {
     progress.begin("comparing caches", tokens.len() as u64);
-    let (backend, session, format) = (&subject.backend, subject.load()?, subject.kv());
+    let backend = &subject.backend;
+    let session = subject.load()?;
+    let format = subject.kv();
     let mut exact = session.sequence_on(&subject.with_exact_cache().backend, tokens.len())?;
     let mut packed = session.sequence(tokens.len())?;
-    let (mut compared, mut stretches) = (Vec::new(), Vec::new());
+    let mut compared = Vec::new();
+    let mut stretches = Vec::new();
     for context in doublings(tokens.len()) {
-        let (scored, read) = (compared.len(), backend.usage()?.packed_entries_read);
-        for piece in tokens[packed.length()..context].chunks(PREFILL_TOKENS) {
+        let scored = compared.len();
+        let read = backend.usage()?.packed_entries_read;
+        for piece in tokens[packed.length()..context].chunks(subject.piece_tokens(tokens.len())) {
             let start = packed.length();
-            let (expected, found) = (session.read(&mut exact, piece)?, session.read(&mut packed, piece)?);
+            let expected = session.read(&mut exact, piece)?;
+            let found = subject.read(&session, &mut packed, piece)?;
             // The last token has no successor.
             let positions = start.max(format.first_packed())..packed.length().min(tokens.len() - 1);
-            for rows in Vec::from_iter(positions.map(|position| position - start))
-                .chunks(sweep::rows_per_head_call(subject.model))
-            {
-                let (sides, next) =
-                    ([(&session.head, &expected), (&session.head, &found)], &tokens[start + rows[0] + 1..]);
-                compared.extend(agreement::compare(backend, sides, rows, &next[..rows.len()])?);
+            let scored = Vec::from_iter(positions.map(|position| position - start));
+            for rows in scored.chunks(sweep::rows_per_head_call(subject.model)) {
+                let expected = session.head.logits(&expected, rows)?;
+                let found = session.head.logits(&found, rows)?;
+                let next = &tokens[start + rows[0] + 1..][..rows.len()];
+                compared.extend(agreement::compare(backend, &expected, &found, next)?);
             }
             progress.advance(piece.len() as u64);
         }
         let quantized_entries_read = backend.usage()?.packed_entries_read - read;
-        stretches.push(Stretch {
-            context,
-            quantized_entries_read,
-            agreement: Agreement::of(&compared[scored..]),
-        });
+        let agreement = Agreement::of(&compared[scored..]);
+        stretches.push(Stretch { context, quantized_entries_read, agreement });
     }
     let whole = Stretch {
         context: tokens.len(),
@@ -78,13 +79,8 @@ pub fn compare<B: Backend>(
         agreement: Agreement::of(&compared),
     };
     let cache_bytes = [&exact, &packed].map(|sequence| sequence.resident_bytes(backend));
-    Ok(Comparison {
-        format,
-        caches_heads: subject.model.arch.caches_heads(),
-        whole,
-        doublings: stretches,
-        cache_bytes,
-    })
+    let caches_heads = subject.model.arch.caches_heads();
+    Ok(Comparison { format, caches_heads, whole, doublings: stretches, cache_bytes })
 }
 
 impl Comparison {
@@ -99,7 +95,8 @@ impl Comparison {
 
     fn faults_of(&self, stretches: &[Stretch], max_kld: f64) -> Vec<Fault> {
         if self.whole.quantized_entries_read == 0 || self.whole.agreement.is_none() {
-            let (context, first) = (self.whole.context, self.format.first_packed());
+            let context = self.whole.context;
+            let first = self.format.first_packed();
             let cause = match self.format.kind {
                 _ if !self.caches_heads => "this model caches no keys and values by head".to_owned(),
                 KvType::F32 => "an f32 cache has none; choose another --kv".to_owned(),

@@ -63,7 +63,8 @@ struct Observed<B: Backend> {
 }
 
 fn write<B: Backend>(session: &Session<B>, mut texts: Vec<Vec<u32>>) -> Result<Option<Vec<Vec<u32>>>> {
-    let (mut sequences, mut sampler) = (Vec::new(), Sampler::new(TEMPERATURE, TOP_P, 0));
+    let mut sequences = Vec::new();
+    let mut sampler = Sampler::new(TEMPERATURE, TOP_P, 0);
     for prompt in &texts {
         let mut sequence = session.sequence(prompt.len() + WRITTEN_TOKENS)?;
         session.read(&mut sequence, &prompt[..prompt.len() - 1])?;
@@ -82,11 +83,10 @@ fn write<B: Backend>(session: &Session<B>, mut texts: Vec<Vec<u32>>) -> Result<O
 }
 
 fn observe<B: Backend>(session: &Session<B>, tokens: &[u32]) -> Result<Observed<B>> {
-    let (mut sequence, length) = (session.sequence(tokens.len())?, PROMPT_TOKENS.min(tokens.len() - 1));
-    let hidden = tokens
-        .chunks(PREFILL_TOKENS)
-        .map(|piece| session.read(&mut sequence, piece))
-        .collect::<Result<_>>()?;
+    let mut sequence = session.sequence(tokens.len())?;
+    let length = PROMPT_TOKENS.min(tokens.len() - 1);
+    let pieces = tokens.chunks(PREFILL_TOKENS).map(|piece| session.read(&mut sequence, piece));
+    let hidden = pieces.collect::<Result<_>>()?;
     // The text's first token may be one that every sequence has to start with.
     let prompt =
         |index| [&tokens[..1], &tokens[1 + index * (tokens.len() - length) / PROMPTS..][..length]].concat();
@@ -112,24 +112,28 @@ pub fn measure<B: Backend>(
     progress.advance(1);
     let judge = |observed: &Observed<B>| -> Result<Option<Writing>> {
         let Some(texts) = &observed.written else { return Ok(None) };
-        let (mut repeated, mut loss) = (0.0, 0.0);
+        let mut repeated = 0.0;
+        let mut loss = 0.0;
         for text in texts {
             let first = text.len() - WRITTEN_TOKENS;
             repeated += repetition(&text[first..]);
-            loss += predict(&session, reference.model, text, first)?.perplexity.ln();
+            loss += predict(&session, reference, text, first)?.perplexity.ln();
         }
         Ok(Some(Writing { repetition: repeated / PROMPTS as f64, perplexity: (loss / PROMPTS as f64).exp() }))
     };
     let generation = Writings { reference: judge(&expected)?, candidate: judge(&found)? };
 
-    let heads = [session.into_head(), Head::load(&candidate.backend, candidate.model)?];
+    let reference_head = session.into_head();
+    let candidate_head = Head::load(&candidate.backend, candidate.model)?;
     let mut compared = Vec::new();
     for (index, (expected, found)) in expected.hidden.iter().zip(&found.hidden).enumerate() {
         let start = index * PREFILL_TOKENS;
         let scored = (tokens.len() / 2).saturating_sub(start)..PREFILL_TOKENS.min(tokens.len() - 1 - start);
         for rows in Vec::from_iter(scored).chunks(sweep::rows_per_head_call(candidate.model)) {
-            let (sides, next) = ([(&heads[0], expected), (&heads[1], found)], &tokens[start + rows[0] + 1..]);
-            compared.extend(agreement::compare(&candidate.backend, sides, rows, &next[..rows.len()])?);
+            let expected = reference_head.logits(expected, rows)?;
+            let found = candidate_head.logits(found, rows)?;
+            let next = &tokens[start + rows[0] + 1..][..rows.len()];
+            compared.extend(agreement::compare(&candidate.backend, &expected, &found, next)?);
         }
     }
     progress.advance(1);
@@ -144,19 +148,15 @@ impl Coherence {
         let mut check = |holds: bool, subject: &str, problem: String| {
             faults.extend((!holds).then(|| Fault::new(subject, problem)))
         };
-        let (correlation, least) = (self.agreement.correlation.mean, limits.min_correlation);
-        check(
-            correlation >= least,
-            "logit correlation",
-            format!("{correlation:.4} is under the limit of {least}"),
-        );
-        let (perplexity, most) = (self.agreement.perplexity, limits.max_perplexity_ratio);
+        let correlation = self.agreement.correlation.mean;
+        let least = limits.min_correlation;
+        let problem = format!("{correlation:.4} is under the limit of {least}");
+        check(correlation >= least, "logit correlation", problem);
+        let perplexity = self.agreement.perplexity;
+        let most = limits.max_perplexity_ratio;
         let ratio = perplexity.candidate / perplexity.reference;
-        check(
-            ratio <= most,
-            "perplexity",
-            format!("{ratio:.3} times the reference's is over the limit of {most}"),
-        );
+        let problem = format!("{ratio:.3} times the reference's is over the limit of {most}");
+        check(ratio <= most, "perplexity", problem);
         match self.generation {
             Writings { reference: Some(own), candidate: Some(found) } => {
                 let [found_share, own_share] = [found, own].map(|writing| 100.0 * writing.repetition);

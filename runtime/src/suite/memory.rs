@@ -43,14 +43,8 @@ pub struct Memory {
 fn touch_weights(model: &Model) -> Result<()> {
     for spec in model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT) {
         for part in 0..spec.parts() {
-            black_box(
-                model
-                    .stored_run(spec, part, None)?
-                    .data()
-                    .iter()
-                    .step_by(SYSTEM_PAGE)
-                    .fold(0, |all, byte| all ^ byte),
-            );
+            let stored = model.stored_run(spec, part, None)?;
+            black_box(stored.data().iter().step_by(SYSTEM_PAGE).fold(0, |all, byte| all ^ byte));
         }
     }
     Ok(())
@@ -58,15 +52,18 @@ fn touch_weights(model: &Model) -> Result<()> {
 
 pub fn measure<B: Backend>(subject: &Subject<B>, tokens: &[u32], progress: &dyn Progress) -> Result<Memory> {
     progress.begin("measuring memory", tokens.len() as u64);
-    let (backend, model) = (&subject.backend, subject.model);
+    let backend = &subject.backend;
+    let model = subject.model;
     model.specs.iter().for_each(|spec| model.release(spec));
-    let (before, session) = (backend.usage()?.bytes, subject.load()?);
+    let before = backend.usage()?.bytes;
+    let session = subject.load()?;
     if !B::HAS_OWN_MEMORY {
         touch_weights(model)?;
     }
     let weight_bytes = backend.usage()?.bytes.zip(before).map(|(after, before)| after.saturating_sub(before));
 
-    let (mut sequence, mut rows) = (session.sequence(tokens.len())?, Vec::new());
+    let mut sequence = session.sequence(tokens.len())?;
+    let mut rows = Vec::new();
     let slack = SLACK_PER_STAGE * sweep::steps_per_token(model) as usize;
     for context in [0].into_iter().chain(doublings(tokens.len())) {
         for piece in tokens[sequence.length()..context].chunks(PREFILL_TOKENS) {
@@ -80,7 +77,8 @@ pub fn measure<B: Backend>(subject: &Subject<B>, tokens: &[u32], progress: &dyn 
             plausible_bytes: 2 * cache_bytes(model, subject.kv(), context + SHORTEST_CONTEXT) + slack,
         });
     }
-    let (earlier, last) = (rows[rows.len() - 2], rows[rows.len() - 1]);
+    let earlier = rows[rows.len() - 2];
+    let last = rows[rows.len() - 1];
     let per_token = |bytes: &dyn Fn(Reading) -> usize| {
         bytes(last).saturating_sub(bytes(earlier)) as f64 / (last.context - earlier.context) as f64
     };
@@ -96,8 +94,8 @@ impl Memory {
     /// `limit` is on the weights and the cache together.
     pub fn faults(&self, limit: Option<u64>) -> Vec<Fault> {
         let fault = |reading: &Reading| {
-            let (cache, total) =
-                (reading.cache_bytes, self.weight_bytes.unwrap_or(0) + reading.cache_bytes as u64);
+            let cache = reading.cache_bytes;
+            let total = self.weight_bytes.unwrap_or(0) + cache as u64;
             let problem = match limit.filter(|&limit| total > limit) {
                 Some(limit) => format!("weights and cache take {total} bytes, over the limit of {limit}"),
                 None if cache > reading.plausible_bytes => {

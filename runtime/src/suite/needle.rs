@@ -38,8 +38,8 @@ pub struct Probe {
 
 /// One at each depth, for the whole text and for as many halvings of it as leave room, up to `halvings`.
 pub fn haystacks(tokenizer: &Tokenizer, text: &[u32], halvings: usize) -> Result<Vec<Haystack>> {
-    let (encode, mut random) =
-        (|text: &str| tokenizer.encode(text, Specials::AsText), fastrand::Rng::with_seed(1));
+    let encode = |text: &str| tokenizer.encode(text, Specials::AsText);
+    let mut random = fastrand::Rng::with_seed(1);
     let mut all = Vec::new();
     for length in (0..=halvings).rev().map(|halving| text.len() >> halving) {
         for (depth, owner) in DEPTHS.into_iter().zip(OWNERS) {
@@ -65,12 +65,10 @@ pub fn search<B: Backend>(
     progress.begin("finding needles", haystacks.iter().map(|haystack| haystack.tokens.len() as u64).sum());
     let session = subject.load()?;
     let score = |Haystack { tokens, answer_tokens, .. }: &Haystack| {
-        let answer = predict(&session, subject.model, tokens, tokens.len() - answer_tokens)?;
+        let answer = predict(&session, subject, tokens, tokens.len() - answer_tokens)?;
         progress.advance(tokens.len() as u64);
-        Ok(Score {
-            retrieved: answer.accuracy == 1.0,
-            probability: answer.perplexity.powi(-(*answer_tokens as i32)),
-        })
+        let probability = answer.perplexity.powi(-(*answer_tokens as i32));
+        Ok(Score { retrieved: answer.accuracy == 1.0, probability })
     };
     haystacks.iter().map(score).collect()
 }
@@ -86,15 +84,15 @@ pub fn measure<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<Vec<Probe>> {
     ensure!(!haystacks.is_empty(), "the context has no room to hide a code in; raise --ctx");
-    let scores =
-        search(reference, haystacks, progress)?.into_iter().zip(search(candidate, haystacks, progress)?);
-    let probe = |(haystack, (reference, candidate)): (&Haystack, _)| Probe {
+    let expected = search(reference, haystacks, progress)?;
+    let found = search(candidate, haystacks, progress)?;
+    let probes = haystacks.iter().zip(expected).zip(found).map(|((haystack, reference), candidate)| Probe {
         context: haystack.tokens.len(),
         depth: haystack.depth,
         reference,
         candidate,
-    };
-    Ok(haystacks.iter().zip(scores).map(probe).collect())
+    });
+    Ok(probes.collect())
 }
 
 /// Takes how many codes the reference and the candidate retrieved.

@@ -5,16 +5,9 @@ use denforge_kernels::{Backend, KvType};
 use serde::Serialize;
 
 use super::coherence::{self, Limits};
+use super::subject::Damage;
 use super::{Subject, cache, needle};
 use crate::Progress;
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Damage {
-    None,
-    Weights,
-    Cache,
-}
 
 #[derive(Serialize)]
 pub struct Case {
@@ -27,22 +20,20 @@ pub struct Case {
 pub fn run<B: Backend>(
     subject: &Subject<B>,
     tokens: &[u32],
-    (max_kld, limits): (f64, Limits),
+    max_kld: f64,
+    limits: Limits,
     progress: &dyn Progress,
 ) -> Result<Vec<Case>> {
-    let (exact, mut cases) = (subject.with_exact_cache(), Vec::new());
+    let exact = subject.with_exact_cache();
+    let mut cases = Vec::new();
     let mut note = |gate, damage, faults: Vec<Fault>| {
         cases.push(Case { gate, damage, failure: faults.first().map(Fault::to_string) });
     };
-    let copies = [
-        (Damage::None, &subject.with_kv(subject.kv())),
-        (Damage::Weights, &subject.with_damaged_weights()),
-        (Damage::Cache, &subject.with_damaged_cache()),
-    ];
     let haystacks = needle::haystacks(&subject.model.tokenizer()?, tokens, 0)?;
     let expected = needle::retrieved(needle::search(&exact, &haystacks, progress)?);
     let packs = subject.kv().kind != KvType::F32;
-    for (damage, copy) in copies.into_iter().filter(|&(damage, _)| packs || damage != Damage::Cache) {
+    for damage in [Damage::None, Damage::Weights].into_iter().chain(packs.then_some(Damage::Cache)) {
+        let copy = &subject.with_damage(damage);
         // Both sides of a comparison of caches share the weights.
         if packs && damage != Damage::Weights {
             let comparison = cache::compare(copy, tokens, progress)?;

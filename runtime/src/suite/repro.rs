@@ -11,7 +11,9 @@ const DRAWN_TOKENS: usize = 32;
 
 /// The CRC-32 of the logits of every token, and then of some that are drawn one by one.
 pub fn logits_checksum<B: Backend>(subject: &Subject<B>, tokens: &[u32]) -> Result<u32> {
-    let (backend, session, mut checksum) = (&subject.backend, subject.load()?, crc32fast::Hasher::new());
+    let backend = &subject.backend;
+    let session = subject.load()?;
+    let mut checksum = crc32fast::Hasher::new();
     let mut sequence = session.sequence(tokens.len() + DRAWN_TOKENS)?;
     for piece in tokens[..tokens.len() - 1].chunks(PREFILL_TOKENS) {
         let hidden = session.read(&mut sequence, piece)?;
@@ -19,7 +21,8 @@ pub fn logits_checksum<B: Backend>(subject: &Subject<B>, tokens: &[u32]) -> Resu
             checksum.update(bytemuck::cast_slice(&backend.download(&session.head.logits(&hidden, rows)?)?));
         }
     }
-    let (mut sampler, mut token) = (Sampler::new(1.0, 1.0, 0), tokens[tokens.len() - 1]);
+    let mut sampler = Sampler::new(1.0, 1.0, 0);
+    let mut token = tokens[tokens.len() - 1];
     for _ in 0..DRAWN_TOKENS {
         let logits = session.feed(&mut sequence, &[token])?;
         let logits = backend.download(&logits)?;

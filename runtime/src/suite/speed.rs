@@ -25,8 +25,9 @@ pub fn measure<B: Backend>(
     repetitions: usize,
     progress: &dyn Progress,
 ) -> Result<(Speed, [ExpertHits; 2])> {
-    let (backend, session, vocabulary) =
-        (&subject.backend, subject.load()?, subject.model.arch.dimensions().vocabulary);
+    let backend = &subject.backend;
+    let session = subject.load()?;
+    let vocabulary = subject.model.arch.dimensions().vocabulary;
     // Each run has tokens of its own, so that none finds the last one's experts waiting.
     let mut drawn = (1..).map(|index: usize| (index * 7919 % vocabulary) as u32);
     progress.begin("measuring speed", 2 * (repetitions as u64 + 1));
@@ -39,7 +40,8 @@ pub fn measure<B: Backend>(
     // Feeds `count` tokens, `step` at a time.
     let mut seconds = |count: usize, step: usize| -> Result<f64> {
         session.rewind(&mut sequence, &mark)?;
-        let (tokens, started) = (Vec::from_iter(drawn.by_ref().take(count)), Instant::now());
+        let tokens = Vec::from_iter(drawn.by_ref().take(count));
+        let started = Instant::now();
         for tokens in tokens.chunks(step) {
             backend.download(&session.feed(&mut sequence, tokens)?)?;
         }
@@ -52,9 +54,7 @@ pub fn measure<B: Backend>(
         let total: f64 = (0..repetitions).map(|_| seconds(count, step)).sum::<Result<f64>>()?;
         Ok(((count * repetitions) as f64 / total, backend.usage()?.experts.since(before)))
     };
-    let (prefill, decode) = (rate(PREFILL_TOKENS, PREFILL_TOKENS)?, rate(DECODE_TOKENS, 1)?);
-    Ok((
-        Speed { prefill_tokens_per_second: prefill.0, decode_tokens_per_second: decode.0 },
-        [prefill.1, decode.1],
-    ))
+    let (prefill_tokens_per_second, prefill_hits) = rate(PREFILL_TOKENS, PREFILL_TOKENS)?;
+    let (decode_tokens_per_second, decode_hits) = rate(DECODE_TOKENS, 1)?;
+    Ok((Speed { prefill_tokens_per_second, decode_tokens_per_second }, [prefill_hits, decode_hits]))
 }

@@ -1,92 +1,65 @@
 //! Renders a chat template the way transformers does.
 
 use denforge_formats::{Metadata, Result, invalid};
-use minijinja::{Environment, Error, ErrorKind, context};
-use serde::Serialize;
 
 use super::confined;
+pub use super::jinja::Message;
+use super::jinja::Request;
 use super::keys::{self, kind};
 
-/// Instructions that a template may run; real ones need a few thousand.
-const FUEL: u64 = 2_000_000;
-
-/// What a template may add to the messages.
-const MAX_ADDED_BYTES: usize = 1 << 20;
-
-#[derive(Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
-
-impl Message {
-    pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.to_owned(), content: content.to_owned() }
-    }
-}
+const ANSWER: &str = "Certainly";
 
 /// `ends` are the texts of the BOS and the EOS token. With `prompts`, the assistant's turn is opened.
 pub fn render(template: &str, messages: &[Message], ends: [&str; 2], prompts: bool) -> Result<String> {
-    let limit = MAX_ADDED_BYTES + 4 * messages.iter().map(|message| message.content.len()).sum::<usize>();
-    let work = || match render_here(template, messages, ends, prompts) {
-        Ok(text) if text.len() > limit => Err(format!("it writes over the limit of {limit} bytes")),
-        rendered => rendered.map_err(|error| error.to_string().chars().take(400).collect()),
+    let request = Request {
+        template: template.to_owned(),
+        messages: messages.to_vec(),
+        bos_token: ends[0].to_owned(),
+        eos_token: ends[1].to_owned(),
+        add_generation_prompt: prompts,
     };
-    confined::run(work).map_err(|cause| invalid!("its chat template fails ({cause})"))
+    confined::render(&request).map_err(|failure| invalid!("its chat template fails ({})", failure.cause))
 }
 
-/// Renders a question and its answer. Gives a warning if a token that is no stop token ends that answer.
-pub fn check_template(metadata: &Metadata) -> Result<Option<String>> {
-    const ANSWER: &str = "Certainly";
+/// Fails only for what no dialect of Jinja would take.
+pub fn check_syntax(template: &str) -> Result<()> {
+    match confined::render(&Request { template: template.to_owned(), ..Request::default() }) {
+        Err(failure) if failure.is_syntax => Err(invalid!("its chat template fails ({})", failure.cause)),
+        _ => Ok(()),
+    }
+}
+
+/// A question and its answer, with the BOS and EOS of these keys.
+pub fn render_sample(template: &str, metadata: &Metadata) -> Result<String> {
+    let tokens: Vec<&str> = metadata.get(keys::TOKENS)?.unwrap_or_default();
+    let text_of = |key| tokens.get(keys::token_id(metadata, key)? as usize).copied();
+    let ends = [keys::BOS, keys::EOS].map(|key| text_of(key).unwrap_or_default());
+    render(template, &[Message::new("user", "Hello"), Message::new("assistant", ANSWER)], ends, false)
+}
+
+/// The added token with which the template ends an answer.
+pub fn closing_token(metadata: &Metadata) -> Result<Option<u32>> {
     let Some(template) = metadata.get(keys::CHAT_TEMPLATE)? else { return Ok(None) };
+    let text = render_sample(template, metadata)?;
+    let after = text.rsplit_once(ANSWER).map_or("", |(_, after)| after.trim_start());
     let tokens: Vec<&str> = metadata.get(keys::TOKENS)?.unwrap_or_default();
     let kinds: Vec<u32> = metadata.get(keys::TYPES)?.unwrap_or_default();
-    let id = |key| metadata.get::<u32>(key).ok().flatten();
-    let ends = [keys::BOS, keys::EOS]
-        .map(|key| id(key).and_then(|id| tokens.get(id as usize).copied()).unwrap_or(""));
-    let text =
-        render(template, &[Message::new("user", "Hello"), Message::new("assistant", ANSWER)], ends, false)?;
-    let after = text.rsplit_once(ANSWER).map_or("", |(_, after)| after.trim_start());
     let closers = (0_u32..).zip(tokens.iter().zip(kinds)).filter(|(_, (token, kind))| {
         [kind::CONTROL, kind::USER_DEFINED].contains(kind) && !token.is_empty() && after.starts_with(**token)
     });
-    let mut stops: Vec<u32> = metadata.get(keys::STOP_IDS)?.unwrap_or_default();
-    stops.extend(keys::STOPS.into_iter().filter_map(id));
-    let closer = closers.max_by_key(|(_, (token, _))| token.len()).filter(|(id, _)| !stops.contains(id));
-    Ok(closer.map(|(id, (token, _))| {
-        format!(
-            "the chat template ends a turn with {token} (id {id}), which is not a stop token, so answers may run on; \
-             `denforge edit --stop-token` sets them"
-        )
-    }))
+    Ok(closers.max_by_key(|(_, (token, _))| token.len()).map(|(id, _)| id))
 }
 
-fn render_here(
-    template: &str,
-    messages: &[Message],
-    [bos_token, eos_token]: [&str; 2],
-    add_generation_prompt: bool,
-) -> Result<String, Error> {
-    let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
-        Err(Error::new(ErrorKind::InvalidOperation, message))
-    });
-    environment.add_function("strftime_now", |format: String| -> Result<String, Error> {
-        jiff::fmt::strtime::format(&format, &jiff::Zoned::now())
-            .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
-    });
-    // These tags only mark text for training.
-    let mut template = template.to_owned();
-    for (tag, neutral) in [(" generation ", " if true "), (" endgeneration ", " endif ")] {
-        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
-            template = template.replace(&format!("{open}{tag}{close}"), &format!("{open}{neutral}{close}"));
-        }
-    }
-    environment.render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt })
+/// Fails if the template does. Gives a warning if a token that is no stop token ends its answers.
+pub fn check_template(metadata: &Metadata) -> Result<Option<String>> {
+    let Some(id) = closing_token(metadata)?.filter(|id| !keys::stops(metadata).contains(id)) else {
+        return Ok(None);
+    };
+    let token = metadata.require::<Vec<&str>>(keys::TOKENS)?[id as usize];
+    Ok(Some(format!(
+        "the chat template ends a turn with {token} (id {id}), which is not a stop token, so answers may run on; \
+         `denforge edit --stop-token` sets them"
+    )))
 }
 
 #[cfg(test)]

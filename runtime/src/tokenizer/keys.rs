@@ -28,6 +28,31 @@ pub const STOP_IDS: &str = "tokenizer.denforge.stop_token_ids";
 /// `first` or `always`, for a Metaspace tokenizer; llama.cpp has no key for it.
 pub const PREPEND_SCHEME: &str = "tokenizer.denforge.prepend_scheme";
 
+/// llama.cpp stops at a token with one of these texts, whatever the keys say.
+#[rustfmt::skip]
+pub const STOPS_BY_NAME: [&str; 23] = [
+    "<|eot_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>",
+    "<end_of_turn>", "<|endoftext|>", "</s>", "<|eom_id|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
+    "<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>",
+    "<|ifm|im_end|>",
+];
+
+/// Some converters write -1, signed or not, for none.
+pub fn token_id(metadata: &Metadata, key: &str) -> Option<u32> {
+    metadata.get::<u32>(key).ok().flatten().filter(|&id| id != u32::MAX)
+}
+
+/// The stop tokens that the keys name.
+pub fn stops(metadata: &Metadata) -> Vec<u32> {
+    let mut ids: Vec<u32> = metadata.get(STOP_IDS).ok().flatten().unwrap_or_default();
+    for id in STOPS.into_iter().filter_map(|key| token_id(metadata, key)) {
+        if !ids.contains(&id) {
+            ids.push(id);
+        }
+    }
+    ids
+}
+
 /// Makes these the stop tokens. The first is the EOS.
 pub fn set_stops(metadata: &mut Metadata, ids: &[u32]) {
     for (index, key) in STOPS.into_iter().enumerate() {

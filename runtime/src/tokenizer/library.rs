@@ -8,8 +8,9 @@ use tokenizers::normalizers::{NFC, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{SplitDelimiterBehavior, Tokenizer};
+use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
 
+use super::import::{added, read_tokenizer_json};
 use super::sentencepiece::SPACE;
 use super::splitters::{Splitter, THOUSANDS, THOUSANDS_AS_RUN};
 
@@ -32,14 +33,34 @@ fn merging(tokens: &[&str], merges: Vec<(String, String)>) -> Result<BpeBuilder>
 }
 
 impl LibraryTokenizer {
-    /// A checkpoint's tokenizer.json, as its makers run it.
-    pub fn from_file(path: &Path) -> Result<Self> {
+    /// A checkpoint's tokenizer.json, with the tokens that transformers adds from the files beside it.
+    pub fn from_checkpoint(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let mut json = read_tokenizer_json(&path)?;
+        // Neither bears on a text's ids, and the library panics on a decoder that it cannot read.
+        json["decoder"].take();
+        json["post_processor"].take();
         let [written, run] =
             [THOUSANDS, THOUSANDS_AS_RUN].map(|pattern| serde_json::json!(pattern).to_string());
-        let text = file::read_text(path)?.replace(&written, &run);
+        let text = json.to_string().replace(&written, &run);
         let mut tokenizer = Tokenizer::from_bytes(text).map_err(failed).within(path.display())?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
+
+        let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let known = tokenizer.get_added_vocabulary().get_vocab().clone();
+        let others =
+            added::read(folder, &settings)?.into_iter().filter(|token| !known.contains_key(&token.text));
+        tokenizer
+            .add_tokens(others.map(|token| AddedToken::from(token.text, token.is_special)))
+            .map_err(failed)?;
         Ok(Self(tokenizer))
+    }
+
+    /// The tokens that are matched before the text is split, in order, up to an embedding of so many rows.
+    pub fn added_tokens(&self, rows: usize) -> Vec<String> {
+        let mut tokens = Vec::from_iter(self.0.get_added_tokens_decoder());
+        tokens.sort_by_key(|(id, _)| *id);
+        tokens.into_iter().filter(|(id, _)| (*id as usize) < rows).map(|(_, token)| token.content).collect()
     }
 
     /// Byte-level BPE with no special tokens.

@@ -1,8 +1,10 @@
 //! Text to token ids and back, from GGUF-style metadata alone.
 
 mod chat;
+#[cfg_attr(not(target_os = "linux"), path = "unconfined.rs")]
 mod confined;
 mod import;
+mod jinja;
 pub mod keys;
 mod library;
 mod sentencepiece;
@@ -11,12 +13,17 @@ pub(crate) mod splitters;
 use aho_corasick::{AhoCorasick, MatchKind};
 use denforge_formats::{Context, Metadata, Result, bail, ensure, invalid};
 
-pub use chat::{Message, check_template};
-pub use import::{Imported, MERGES_FILE, VOCABULARY_FILES, import};
+pub use chat::{Message, check_syntax, check_template};
+pub(crate) use chat::{closing_token, render_sample};
+pub use import::{
+    Imported, MERGES_FILE, Needs, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES, file_names, import,
+};
 use keys::kind;
 pub(crate) use library::LibraryTokenizer;
+use sentencepiece::fallback_byte;
 
-use sentencepiece::{Prefix, SPACE, SentencePiece};
+pub(crate) use sentencepiece::SPACE;
+use sentencepiece::{Prefix, SentencePiece};
 
 enum Engine {
     ByteLevel(Box<LibraryTokenizer>),
@@ -63,7 +70,7 @@ impl Tokenizer {
         let kinds: Vec<u32> = metadata.get(keys::TYPES)?.unwrap_or_else(|| vec![kind::NORMAL; tokens.len()]);
         ensure!(kinds.len() == tokens.len(), "{} does not have one entry for each token", keys::TYPES);
         let id = |key| {
-            let id = metadata.get::<u32>(key)?;
+            let id = keys::token_id(metadata, key);
             ensure!(id.is_none_or(|id| (id as usize) < tokens.len()), "{key} is outside the vocabulary");
             Ok(id)
         };
@@ -92,9 +99,10 @@ impl Tokenizer {
                 )
             }
         };
-        let mut stop_ids: Vec<u32> = metadata.get(keys::STOP_IDS)?.unwrap_or_default();
-        stop_ids.extend(
-            [id(keys::EOS)?, id(keys::END_OF_TURN)?, id(keys::END_OF_MESSAGE)?].into_iter().flatten(),
+        let stop_ids = keys::stops(metadata);
+        ensure!(
+            stop_ids.iter().all(|&id| (id as usize) < tokens.len()),
+            "a stop token is outside the vocabulary"
         );
         // As in llama.cpp, Gemma 4 always starts from BOS, whatever its files say.
         let needs_bos = matches!(engine, Engine::CharacterLevel(_));
@@ -119,7 +127,8 @@ impl Tokenizer {
             .automaton
             .find_iter(text)
             .map(|found| (found.range(), Some(matcher.ids[found.pattern().as_usize()])));
-        let (mut ids, mut start) = (Vec::new(), 0);
+        let mut ids = Vec::new();
+        let mut start = 0;
         for (range, special) in found.chain([(text.len()..text.len(), None)]) {
             match (&text[start..range.start], &self.engine) {
                 ("", _) => {}
@@ -169,6 +178,24 @@ impl Tokenizer {
         self.stop_ids.contains(&id)
     }
 
+    /// As [`Self::is_stop`], with the added tokens that llama.cpp knows by name.
+    pub fn ends_answer(&self, id: u32) -> bool {
+        let is_known = |(text, kind)| kind != kind::NORMAL && keys::STOPS_BY_NAME.contains(&text);
+        self.is_stop(id) || self.entry(id).is_some_and(is_known)
+    }
+
+    pub(crate) fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
+    pub(crate) fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    pub(crate) fn entry(&self, id: u32) -> Option<(&str, u32)> {
+        Some((self.tokens.get(id as usize)?, self.kinds[id as usize]))
+    }
+
     pub(crate) fn eos(&self) -> Option<u32> {
         self.eos
     }
@@ -206,17 +233,16 @@ fn merges(metadata: &Metadata) -> Result<Vec<(String, String)>> {
 }
 
 fn byte_level(metadata: &Metadata, tokens: &[&str]) -> Result<(Engine, bool)> {
-    let name: &str = metadata.require(keys::SPLITTER)?;
-    let splitter = splitters::all().into_iter().find(|splitter| splitter.names.contains(&name));
-    let splitter = splitter
-        .ok_or_else(|| invalid!("{} = {name} is not a splitter that denforge knows", keys::SPLITTER))?;
+    let name = metadata.get(keys::SPLITTER)?.unwrap_or("default");
+    let splitter = splitters::find(name)
+        .ok_or_else(|| invalid!("{} = {name} is not a pre-tokenizer that denforge knows", keys::SPLITTER))?;
     let engine = LibraryTokenizer::byte_level(
         tokens,
         merges(metadata)?,
         &splitter,
         metadata.get(keys::NFC)?.unwrap_or(false),
     )?;
-    Ok((Engine::ByteLevel(Box::new(engine)), splitter.whole_words))
+    Ok((Engine::ByteLevel(Box::new(engine)), splitter.adds_bos))
 }
 
 fn sentencepiece(
@@ -241,11 +267,6 @@ fn sentencepiece(
         }
     }
     Ok(Engine::SentencePiece(engine))
-}
-
-/// The byte of a token such as `<0x0A>`.
-fn fallback_byte(token: &str) -> Option<u8> {
-    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?, 16).ok()
 }
 
 /// Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.

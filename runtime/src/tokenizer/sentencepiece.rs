@@ -65,13 +65,15 @@ impl SentencePiece {
         let text: String = prefixed.then_some(SPACE).into_iter().chain(spaced).collect();
 
         // Symbols are linked by byte offset. An absorbed symbol's end is zero.
-        let (mut end_of, mut start_before) = (vec![0; text.len() + 1], vec![0; text.len() + 1]);
+        let mut end_of = vec![0; text.len() + 1];
+        let mut start_before = vec![0; text.len() + 1];
         for (start, letter) in text.char_indices() {
             end_of[start] = start + letter.len_utf8();
             start_before[end_of[start]] = start;
         }
         let merge_at = |middle: usize, end_of: &[usize], start_before: &[usize]| {
-            let (start, end) = (start_before[middle], end_of[middle]);
+            let start = start_before[middle];
+            let end = end_of[middle];
             let &(_, score) =
                 self.pieces.get(text.get(start..end).filter(|_| start < middle && middle < end)?)?;
             Some(Merge { score, start, middle, end })
@@ -80,7 +82,9 @@ impl SentencePiece {
             text.char_indices().filter_map(|(middle, _)| merge_at(middle, &end_of, &start_before)).collect();
         while let Some(Merge { start, middle, end, .. }) = queue.pop() {
             if end_of[start] == middle && end_of[middle] == end {
-                (end_of[start], end_of[middle], start_before[end]) = (end, 0, start);
+                end_of[start] = end;
+                end_of[middle] = 0;
+                start_before[end] = start;
                 queue.extend(
                     [start, end].into_iter().filter_map(|middle| merge_at(middle, &end_of, &start_before)),
                 );
@@ -97,4 +101,9 @@ impl SentencePiece {
             start = end_of[start];
         }
     }
+}
+
+/// The byte of a token such as `<0x0A>`.
+pub fn fallback_byte(token: &str) -> Option<u8> {
+    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?, 16).ok()
 }

@@ -1,5 +1,6 @@
 //! Downloads: whole checkpoints, headers alone and tokenizers alone.
 
+mod integrity;
 #[path = "../../../formats/tests/pytorch/save.rs"]
 mod save;
 mod server;
@@ -14,7 +15,8 @@ use server::{COMMIT, Hub, Quirk};
 
 /// Saves the checkpoint's weights again as PyTorch files, under an index if there are several.
 fn save_as_pytorch(scratch: &Scratch, files: &[&str]) {
-    let (bytes, mut map) = (scratch.read("tiny/model.safetensors"), json!({}));
+    let bytes = scratch.read("tiny/model.safetensors");
+    let mut map = json!({});
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
     for (file, tensors) in files.iter().zip(tensors.chunks(tensors.len().div_ceil(files.len()))) {
         let strides: Vec<_> =
@@ -61,8 +63,8 @@ fn gated_missing_and_offline_models_are_told_apart() {
 fn a_download_goes_on_from_where_it_broke_off() {
     for quirk in [Quirk::Flaky, Quirk::IgnoresRanges] {
         let scratch = Scratch::new();
-        let (whole, cached) =
-            (scratch.read("tiny/model.safetensors"), format!("hf/hub/models--org--tiny/snapshots/{COMMIT}"));
+        let whole = scratch.read("tiny/model.safetensors");
+        let cached = format!("hf/hub/models--org--tiny/snapshots/{COMMIT}");
         let broken = Hub::serve(&scratch, Quirk::CutsWeights);
         broken.run(&scratch, "convert org/tiny -o a.gguf", 3).says(&[
             "model.safetensors",
@@ -118,7 +120,8 @@ fn a_dry_run_fetches_headers_and_leaves_nothing_behind() {
         scratch.shard();
         // One header is padded until it takes a second request.
         let shard = scratch.read("tiny/part-1.safetensors");
-        let (length, padding) = (u64::from_le_bytes(*shard.first_chunk().unwrap()), [b' '; 70_000]);
+        let length = u64::from_le_bytes(*shard.first_chunk().unwrap());
+        let padding = [b' '; 70_000];
         let (header, data) = shard[8..].split_at(length as usize);
         let longer = (length + padding.len() as u64).to_le_bytes();
         scratch.write("tiny/part-1.safetensors", [&longer, header, &padding, data].concat());
@@ -140,7 +143,8 @@ fn a_dry_run_fetches_headers_and_leaves_nothing_behind() {
 #[test]
 fn a_dry_run_names_a_remote_file_that_is_damaged() {
     let scratch = Scratch::new();
-    let (hub, whole) = (Hub::serve(&scratch, Quirk::None), scratch.read("tiny/model.safetensors"));
+    let hub = Hub::serve(&scratch, Quirk::None);
+    let whole = scratch.read("tiny/model.safetensors");
     for (bytes, cause) in [(&whole[..100_000], "cut short"), (b"<html></html>", "not a safetensors file")] {
         scratch.write("tiny/model.safetensors", bytes);
         hub.run(&scratch, "convert org/tiny -o a.gguf --dry-run", 2).says(&["model.safetensors", cause]);

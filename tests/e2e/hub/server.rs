@@ -3,9 +3,12 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 use std::{fs, thread};
 
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 
 use crate::fixture::{Output, Scratch};
@@ -20,6 +23,13 @@ pub enum Quirk {
     /// Every other request for a file fails, and a long answer stops after 200 kB.
     Flaky,
     IgnoresRanges,
+    /// Part of the weights is zeros, at the right length.
+    ZeroesWeights,
+    ShortensSettings,
+    /// A proxy answers for the tokenizer's settings, with no hash.
+    LoginPage,
+    NewCommit,
+    BusyUntil(Instant),
 }
 
 /// Serves each folder of the scratch folder as `org/<folder>`, to holders of the token `secret`.
@@ -37,6 +47,18 @@ fn send(mut stream: TcpStream, status: u16, header: &str, body: &[u8], length: u
         format!("HTTP/1.1 {status} -\r\n{header}Content-Length: {length}\r\nConnection: close\r\n\r\n");
     // A client that has what it wants may hang up early.
     let _ = stream.write_all(&[head.as_bytes(), body].concat());
+}
+
+/// As the hub gives them: SHA-256 for a large file, and Git's hash for a small one.
+fn hash_headers(name: &str, file: &[u8]) -> String {
+    let hash = match name.ends_with(".safetensors") || name.ends_with(".bin") {
+        true => digest(&SHA256, file),
+        false => {
+            digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", file.len()).as_bytes(), file].concat())
+        }
+    };
+    let hex: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("X-Linked-Etag: \"{hex}\"\r\nX-Linked-Size: {}\r\n", file.len())
 }
 
 impl Hub {
@@ -58,7 +80,15 @@ impl Hub {
             Some((first.parse().unwrap(), last.parse().ok()))
         });
         let code = |status, code: &str| (status, format!("X-Error-Code: {code}\r\n"), Vec::new());
+        let commit =
+            if self.quirk == Quirk::NewCommit { COMMIT.replace('0', "f") } else { COMMIT.to_owned() };
         let (status, header, body) = match path.split('/').collect::<Vec<_>>()[1..] {
+            _ if matches!(self.quirk, Quirk::BusyUntil(end) if Instant::now() < end) => {
+                (429, "Retry-After: 4\r\n".to_owned(), Vec::new())
+            }
+            [.., "tokenizer_config.json"] if self.quirk == Quirk::LoginPage => {
+                (200, String::new(), b"<!DOCTYPE html><title>Sign in</title>".to_vec())
+            }
             ["api", "models", "org", model, ..] if !self.root.join(model).is_dir() => {
                 code(401, "RepoNotFound")
             }
@@ -67,11 +97,12 @@ impl Hub {
                 let files = self.root.join(model).read_dir().unwrap().flatten();
                 let names: Vec<_> =
                     files.map(|file| json!({ "rfilename": file.file_name().to_str() })).collect();
-                (200, String::new(), json!({ "sha": COMMIT, "siblings": names }).to_string().into_bytes())
+                (200, String::new(), json!({ "sha": commit, "siblings": names }).to_string().into_bytes())
             }
             // The real hub redirects too, and a range has to survive that.
-            ["org", model, "resolve", COMMIT, name] => {
-                (302, format!("Location: /store/{model}/{name}\r\n"), Vec::new())
+            ["org", model, "resolve", asked, name] if asked == commit => {
+                let file = fs::read(self.root.join(model).join(name)).unwrap_or_default();
+                (302, format!("Location: /store/{model}/{name}\r\n{}", hash_headers(name, &file)), Vec::new())
             }
             ["api", ..] => code(404, "RevisionNotFound"),
             ["store", model, name] => return self.send_file(stream, model, name, range),
@@ -81,11 +112,17 @@ impl Hub {
     }
 
     fn send_file(&self, stream: TcpStream, model: &str, name: &str, range: Option<(usize, Option<usize>)>) {
-        let Ok(file) = fs::read(self.root.join(model).join(name)) else {
+        let Ok(mut file) = fs::read(self.root.join(model).join(name)) else {
             return send(stream, 404, "", &[], 0);
         };
-        let (size, range, mut served) =
-            (file.len(), range.filter(|_| self.quirk != Quirk::IgnoresRanges), self.served.lock().unwrap());
+        match (self.quirk, name) {
+            (Quirk::ZeroesWeights, "model.safetensors") => file[100_000..][..256 << 10].fill(0),
+            (Quirk::ShortensSettings, "tokenizer_config.json") => file.truncate(20),
+            _ => {}
+        }
+        let size = file.len();
+        let range = range.filter(|_| self.quirk != Quirk::IgnoresRanges);
+        let mut served = self.served.lock().unwrap();
         let (first, end) =
             range.map_or((0, size), |(first, last)| (first, last.map_or(size, |last| size.min(last + 1))));
         let fails = self.quirk == Quirk::Flaky && served.len() % 2 == 1;
@@ -114,11 +151,16 @@ impl Hub {
         self.run_with_token(scratch, "secret", line, code)
     }
 
-    /// Temporary files go to the scratch folder, where a test can see what is left.
     #[track_caller]
     pub fn run_with_token(&self, scratch: &Scratch, token: &str, line: &str, code: i32) -> Output {
+        Output::of(self.command(scratch, line).env("HF_TOKEN", token), code)
+    }
+
+    /// Temporary files go to the scratch folder, where a test can see what is left.
+    pub fn command(&self, scratch: &Scratch, line: &str) -> Command {
         let mut command = scratch.command(line);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", token);
-        Output::of(command.env("NO_PROXY", "127.0.0.1").env("TMPDIR", &self.root), code)
+        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint);
+        command.env("NO_PROXY", "127.0.0.1").env("TMPDIR", &self.root);
+        command
     }
 }

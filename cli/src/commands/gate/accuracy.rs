@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::finding::Finding;
 use crate::page::table;
-use crate::report::{figure, percent, size};
+use crate::text::{figure, percent, size};
 
 fn agreement_facts(
     Agreement { scored_tokens, kld, same_top_token, perplexity, .. }: Agreement,
@@ -29,7 +29,8 @@ fn agreement_facts(
 }
 
 pub fn kv(comparison: &Comparison, max_kld: f64) -> Finding {
-    let (whole, [exact, packed]) = (comparison.whole, comparison.cache_bytes);
+    let whole = comparison.whole;
+    let [exact, packed] = comparison.cache_bytes;
     let mut facts = vec![(
         "entries read",
         format!("{} quantized, over {} tokens", whole.quantized_entries_read, whole.context),
@@ -41,8 +42,8 @@ pub fn kv(comparison: &Comparison, max_kld: f64) -> Finding {
     facts.push(("cache", format!("{} (F32 {})", size(packed as u64), size(exact as u64))));
     facts.push(("limit on KLD", max_kld.to_string()));
     let mut json = stretch_json(&whole);
-    (json["max_kld"], json["cache_bytes"]) =
-        (json!(max_kld), json!({ "reference": exact, "candidate": packed }));
+    json["max_kld"] = json!(max_kld);
+    json["cache_bytes"] = json!({ "reference": exact, "candidate": packed });
     Finding { faults: comparison.faults(max_kld), facts, json, ..Finding::default() }
 }
 
@@ -72,8 +73,10 @@ pub fn context(comparison: &Comparison, max_kld: f64) -> Finding {
     };
     let headers = ["Context", "Entries read", "Scored", "Cosine", "Same top token", "Mean KLD"]
         .map(|title| (title, true));
-    let (stretches, mut json) = (&comparison.doublings, stretch_json(&comparison.whole));
-    (json["max_kld"], json["rows"]) = (json!(max_kld), stretches.iter().map(stretch_json).collect());
+    let stretches = &comparison.doublings;
+    let mut json = stretch_json(&comparison.whole);
+    json["max_kld"] = json!(max_kld);
+    json["rows"] = stretches.iter().map(stretch_json).collect();
     Finding {
         faults: comparison.faults_by_length(max_kld),
         facts: vec![("limit on KLD", format!("{max_kld} in each row"))],
@@ -84,7 +87,8 @@ pub fn context(comparison: &Comparison, max_kld: f64) -> Finding {
 }
 
 pub fn coherence(coherence: &Coherence, limits: Limits) -> Finding {
-    let (mut facts, correlation) = (agreement_facts(coherence.agreement), coherence.agreement.correlation);
+    let mut facts = agreement_facts(coherence.agreement);
+    let correlation = coherence.agreement.correlation;
     facts.push(("correlation", format!("{:.4}, least {:.4}", correlation.mean, correlation.min)));
     if let Some((found, own)) = coherence.generation.candidate.zip(coherence.generation.reference) {
         facts.push((

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_convert::{check_destination, write_whole};
+use denforge_convert::{Claims, write_whole};
 use denforge_formats::{Fault, Result, ensure, file, invalid};
 use denforge_runtime::suite::prediction::Predictions;
 use denforge_runtime::suite::speed::Speed;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::finding::Finding;
-use crate::report::{figure, percent};
+use crate::text::{figure, percent};
 
 const VERSION: u32 = 1;
 const MAX_ACCURACY_DROP: f64 = 0.01;
@@ -28,7 +28,7 @@ pub struct Conditions {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct RecordedResult {
     #[serde(flatten)]
     pub conditions: Conditions,
     #[serde(flatten)]
@@ -40,7 +40,7 @@ pub struct Record {
 #[derive(Serialize, Deserialize)]
 struct Contents {
     version: u32,
-    results: Vec<Record>,
+    results: Vec<RecordedResult>,
 }
 
 pub struct Baseline {
@@ -54,11 +54,12 @@ impl Baseline {
     }
 
     /// A file that does not exist has no records.
-    fn read(&self) -> Result<Vec<Record>> {
+    fn read(&self) -> Result<Vec<RecordedResult>> {
         if !file::is_present(&self.path) {
             return Ok(Vec::new());
         }
-        let (json, name) = (file::read_json(&self.path)?, self.path.display());
+        let json = file::read_json(&self.path)?;
+        let name = self.path.display();
         ensure!(
             json["version"].as_u64().is_none_or(|version| version <= VERSION.into()),
             "{name}: was written by a later denforge; update this one"
@@ -69,21 +70,22 @@ impl Baseline {
             .map_err(|error| invalid!("{name}: is not a baseline ({error}); choose another --baseline"))
     }
 
-    fn is_own(&self, record: &Record) -> bool {
+    fn is_own(&self, record: &RecordedResult) -> bool {
         (&record.conditions.model, &record.conditions.device)
             == (&self.conditions.model, &self.conditions.device)
     }
 
-    pub fn record(&self) -> Result<Option<Record>> {
+    pub fn record(&self) -> Result<Option<RecordedResult>> {
         Ok(self.read()?.into_iter().find(|record| self.is_own(record)))
     }
 
     /// The record to judge against, if one is not to be made. Refuses, before any long work, what would fail later.
-    pub fn prepare(&self, update: bool) -> Result<Option<Record>> {
+    pub fn prepare(&self, update: bool) -> Result<Option<RecordedResult>> {
         let Some(record) = self.record()?.filter(|_| !update) else {
-            return check_destination(&self.path, &[], true).map(|()| None);
+            return Claims::default().write_over(&self.path).map(|()| None);
         };
-        let (then, now) = (&record.conditions, &self.conditions);
+        let then = &record.conditions;
+        let now = &self.conditions;
         ensure!(
             (then.context, then.text_checksum) == (now.context, now.text_checksum),
             "{}: its record of {} is of {} tokens that are not these; give the same --text and --ctx, or add --update",
@@ -95,7 +97,7 @@ impl Baseline {
     }
 
     /// Reads the file anew, so that records that others have added meanwhile are kept.
-    fn save(&self, record: Record) -> Result<()> {
+    fn save(&self, record: RecordedResult) -> Result<()> {
         let mut results = self.read()?;
         results.retain(|other| !self.is_own(other));
         results.push(record);
@@ -105,7 +107,8 @@ impl Baseline {
     /// Judges against `recorded`, or else makes a record, with the speed that `speed` measures.
     pub fn judge(
         &self,
-        (found, recorded): (Predictions, Option<Predictions>),
+        found: Predictions,
+        recorded: Option<Predictions>,
         max_ratio: f64,
         speed: impl FnOnce() -> Result<Speed>,
     ) -> Result<Finding> {
@@ -114,13 +117,18 @@ impl Baseline {
         );
         let records = recorded.is_none() && faults.is_empty();
         if let Some(recorded) = recorded {
-            let (ratio, fall) = (found.perplexity / recorded.perplexity, recorded.accuracy - found.accuracy);
+            let ratio = found.perplexity / recorded.perplexity;
+            let fall = recorded.accuracy - found.accuracy;
             let problem = format!("{ratio:.4} times the recorded one is over the limit of {max_ratio}");
             faults.extend((ratio > max_ratio).then(|| Fault::new("perplexity", problem)));
             let problem = format!("fell from {} to {}", percent(recorded.accuracy), percent(found.accuracy));
             faults.extend((fall > MAX_ACCURACY_DROP).then(|| Fault::new("accuracy", problem)));
         } else if records {
-            self.save(Record { conditions: self.conditions.clone(), predictions: found, speed: speed()? })?;
+            self.save(RecordedResult {
+                conditions: self.conditions.clone(),
+                predictions: found,
+                speed: speed()?,
+            })?;
         }
         let both = |show: fn(Predictions) -> String| {
             show(found)

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::finding::Finding;
 use crate::page::table;
-use crate::report::size;
+use crate::text::size;
 
 /// Times on a shared machine vary by a tenth or more.
 const SHARE_OF_RECORDED_SPEED: f64 = 0.8;
@@ -43,7 +43,8 @@ pub fn floor(given: Option<f64>, recorded: Option<Speed>) -> Option<f64> {
 }
 
 pub fn speed(speed: Speed, floor: f64) -> Finding {
-    let (decode, mut json) = (speed.decode_tokens_per_second, json!(speed));
+    let decode = speed.decode_tokens_per_second;
+    let mut json = json!(speed);
     json["min_speed"] = json!(floor);
     let fault = || Fault::new("decode", format!("{decode:.1} tokens/s is under the floor of {floor:.1}"));
     Finding {

@@ -3,8 +3,9 @@
 use denforge_formats::Fault;
 use serde_json::{Value, json};
 
+use crate::library::Failure;
 use crate::page::{Block, Chart, Shape, Table, table};
-use crate::report::{bar, faults_json, line};
+use crate::text::{bar, line};
 
 #[derive(Default)]
 pub struct Finding {
@@ -24,8 +25,9 @@ impl Finding {
 
     pub fn json(&self, name: &str) -> Value {
         let mut json = self.json.clone();
-        (json["gate"], json["passed"], json["failures"]) =
-            (json!(name), json!(self.passed()), faults_json(&self.faults));
+        json["gate"] = json!(name);
+        json["passed"] = json!(self.passed());
+        json["failures"] = json!(Failure::all(&self.faults));
         json
     }
 

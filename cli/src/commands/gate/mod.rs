@@ -8,16 +8,18 @@ mod repro;
 mod runner;
 
 use clap::ValueEnum;
-use denforge_convert::Located;
+use denforge_convert::{Claims, Located, files_of};
 use denforge_formats::{Result, bail};
 use denforge_kernels::Backend;
 use serde_json::json;
 
-use crate::arguments::{GateName, Gates};
-use crate::holding::{kv_json, kv_text};
+use crate::arguments::{GateName, Gates, command_line};
+use crate::commands::Report;
+use crate::commands::placement::{kv_json, kv_text};
+use crate::device::{Backends, measured_on};
 use crate::page::{Block, Page, table};
-use crate::report::{Report, line, measured_on};
-use crate::terminal::{Terminal, one_line};
+use crate::terminal::Terminal;
+use crate::text::{line, one_line};
 use runner::Runner;
 
 impl GateName {
@@ -26,21 +28,24 @@ impl GateName {
     }
 }
 
-/// `fast` is for the gates that measure speed.
-pub fn gate<B: Backend>([exact, fast]: [&B; 2], options: &Gates, terminal: &Terminal) -> Result<Report> {
-    let inputs =
-        [Some(&options.file), options.reference.as_ref(), options.text.as_ref(), options.baseline.as_ref()];
-    let inputs: Vec<_> = inputs.into_iter().flatten().map(|path| path.as_path()).collect();
-    let page = options.report.as_deref().map(|path| Page::at(path, &inputs, options.force)).transpose()?;
+pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Terminal) -> Result<Report> {
+    let Backends { exact, fast, .. } = backends;
+    let mut claims = Claims::new(options.force);
+    claims.read([&options.file].into_iter().chain(&options.text).chain(&options.baseline))?;
+    let page = options.report.as_deref().map(|path| Page::claim(path, Some(command_line()), &mut claims));
+    let page = page.transpose()?;
     let located = Located::find(&options.file, terminal)?;
     let model = located.open_with(options.tokenizer.as_deref(), terminal)?;
     let open = |source| Located::find(source, terminal)?.open_beside(options.tokenizer.as_deref(), terminal);
     let reference = options.reference.as_deref().map(open).transpose()?;
+    claims.read([&model].into_iter().chain(&reference).flat_map(files_of))?;
     let mut runner =
-        Runner::new([exact, fast], (&located.name, &model), reference.as_ref(), options, terminal)?;
+        Runner::new([exact, fast], &located.name, &model, reference.as_ref(), options, terminal)?;
 
     let is_all = options.name == GateName::All;
-    let (mut chosen, mut skipped, mut findings) = (Vec::new(), Vec::new(), Vec::new());
+    let mut chosen = Vec::new();
+    let mut skipped = Vec::new();
+    let mut findings = Vec::new();
     let is_asked = |name: &&GateName| **name != GateName::All && (is_all || **name == options.name);
     for &name in GateName::value_variants().iter().filter(is_asked) {
         match runner.obstacle(name)? {
@@ -60,7 +65,8 @@ pub fn gate<B: Backend>([exact, fast]: [&B; 2], options: &Gates, terminal: &Term
     }
 
     let passed = findings.iter().all(|(_, finding)| finding.passed());
-    let (kv, rates) = (runner.kv(), options.holding.hit_rates(exact.usage()?.experts));
+    let kv = runner.kv();
+    let rates = options.placement.hit_rates(exact.usage()?.experts);
     let device = if options.name == GateName::Speed { fast } else { exact };
     let mut facts = vec![("cache", kv_text(kv)), ("measured on", measured_on(device))];
     facts.extend(rates.map(|rates| ("experts", rates.text())));
@@ -78,9 +84,11 @@ pub fn gate<B: Backend>([exact, fast]: [&B; 2], options: &Gates, terminal: &Term
     } else {
         each.remove(0)
     };
-    (json["file"], json["kv"], json["experts"]) =
-        (json!(file), kv_json(kv), json!(rates.map(|rates| rates.json())));
-    (json["device"], json["activations"]) = (json!(device.name()), json!(device.activations().to_string()));
+    json["file"] = json!(file);
+    json["kv"] = kv_json(kv);
+    json["experts"] = json!(rates.map(|rates| rates.json()));
+    json["device"] = json!(device.name());
+    json["activations"] = json!(device.activations().to_string());
     if let Some(page) = page {
         let summary = table(
             [("Measure", false), ("Value", false)],
@@ -89,8 +97,8 @@ pub fn gate<B: Backend>([exact, fast]: [&B; 2], options: &Gates, terminal: &Term
         let mut blocks =
             vec![Block::Verdict { passed, subject: located.name.clone() }, Block::Table(summary)];
         blocks.extend(findings.into_iter().flat_map(|(name, finding)| finding.blocks(&name)));
-        blocks.extend(Block::reproduction(""));
-        page.write_blocks(&blocks)?;
+        blocks.extend(Block::warnings(&terminal.warnings()));
+        page.write_blocks(blocks, "")?;
     }
     Ok(Report { passed, text, json })
 }

@@ -1,7 +1,9 @@
 //! Quantizes twice and computes logits twice, the second time on another number of threads.
 
-use denforge_convert::{Calibration, Format, Gate, GateOptions, Job, Method, Types, scratch_folder};
-use denforge_formats::{ContainerKind, Encoding, Error, Fault, Result, file};
+use denforge_convert::{
+    Calibration, Claims, Conversion, Format, Gate, GateOptions, Method, Types, scratch_folder,
+};
+use denforge_formats::{Encoding, Error, Fault, Result, file};
 use denforge_kernels::Backend;
 use denforge_quantize::TypeRules;
 use denforge_runtime::Progress;
@@ -18,12 +20,12 @@ const CALIBRATION_TOKENS: usize = 1024;
 /// The CRC-32 of the file that `quantize` writes from this one.
 fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal: &Terminal) -> Result<u32> {
     let folder = scratch_folder(".".as_ref())?;
-    let job = Job {
+    let job = Conversion {
         source: subject.model.path.clone(),
         tokenizer: options.tokenizer.clone(),
         splitter: None,
         output: folder.path().join("repro.den"),
-        format: Format::Container(ContainerKind::Den),
+        format: Format::Den,
         types: Types { rules: TypeRules::new(Some(Encoding::NVFP4), &[])?, saved_plan: None, size: None },
         save_plan: None,
         calibration: (options.method == Method::Best)
@@ -34,10 +36,10 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         split_size: None,
         max_memory: None,
         dry_run: false,
-        force: false,
+        claims: Claims::default(),
     };
     let backend = subject.with_exact_cache().backend;
-    let written = job.run(&backend, terminal, |_| ())?.written.map_or(job.output, |(_, path)| path);
+    let written = job.run(&backend, terminal, &|_| ())?.written.map_or(job.output, |judged| judged.path);
     Ok(crc32fast::hash(&file::map(&written)?))
 }
 
@@ -55,7 +57,9 @@ pub fn repro<B: Backend>(
     let other = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads() + 1).build();
     let other = other
         .map_err(|error| Error::environment(format!("cannot start threads ({error}); lower --threads")))?;
-    let (first, second, mut finding) = (run()?, other.install(run)?, Finding::default());
+    let first = run()?;
+    let second = other.install(run)?;
+    let mut finding = Finding::default();
     for (index, (label, field)) in
         [("written bytes", "file_checksums"), ("logits", "logit_checksums")].into_iter().enumerate()
     {

@@ -17,7 +17,7 @@ use super::baseline::{Baseline, Conditions};
 use super::finding::Finding;
 use super::{accuracy, cost, repro};
 use crate::arguments::{GateName, Gates};
-use crate::holding::kv_text;
+use crate::commands::placement::kv_text;
 use crate::terminal::Terminal;
 
 const DEFAULT_BASELINE: &str = "denforge-baseline.json";
@@ -50,7 +50,8 @@ fn context_of(name: GateName, model: &Model, options: &Gates) -> usize {
 impl<'a, B: Backend> Runner<'a, B> {
     pub fn new(
         devices: [&'a B; 2],
-        (name, model): (&'a str, &'a Model),
+        name: &'a str,
+        model: &'a Model,
         reference: Option<&'a Model>,
         options: &'a Gates,
         terminal: &'a Terminal,
@@ -64,14 +65,15 @@ impl<'a, B: Backend> Runner<'a, B> {
                 model.path.display()
             );
         }
-        let (context, trained) = (context_of(options.name, model, options), model.arch.dimensions().context);
+        let context = context_of(options.name, model, options);
+        let trained = model.arch.dimensions().context;
         if context > trained {
             terminal.warn(&format!("{context} tokens are past the model's context of {trained}"));
         }
-        let mut placement = options.holding.placement::<B>(model, KvType::K8V8, terminal)?;
+        let mut placement = options.placement.placement::<B>(model, KvType::K8V8, terminal)?;
         // Only the gates of the cache itself insist on one that this model could never read.
         let insists =
-            matches!(options.name, GateName::Kv | GateName::Context) || options.holding.kv.is_some();
+            matches!(options.name, GateName::Kv | GateName::Context) || options.placement.kv.is_some();
         if !insists && context.max(trained) <= placement.kv.first_packed() {
             placement.kv = KvFormat::default();
         }
@@ -136,7 +138,8 @@ impl<'a, B: Backend> Runner<'a, B> {
 
     /// Why a gate does not apply. What would stop it later is an error now.
     pub fn obstacle(&self, name: GateName) -> Result<Option<String>> {
-        let (packs, is_all) = (self.kv().kind != KvType::F32, self.options.name == GateName::All);
+        let packs = self.kv().kind != KvType::F32;
+        let is_all = self.options.name == GateName::All;
         let obstacle = match (name, self.baseline()) {
             (GateName::Kv | GateName::Context, _) if is_all && !packs => "the cache is all in F32",
             (GateName::Coherence, _) if self.reference.is_none() => {
@@ -166,7 +169,9 @@ impl<'a, B: Backend> Runner<'a, B> {
     }
 
     pub fn run(&mut self, name: GateName) -> Result<Finding> {
-        let (options, terminal, tokens) = (self.options, self.terminal, &self.tokens(name).to_vec());
+        let options = self.options;
+        let terminal = self.terminal;
+        let tokens = &self.tokens(name).to_vec();
         let has_exact_cache = matches!(name, GateName::Kv | GateName::Context | GateName::Negative);
         let subject = self.subject(self.devices[0], self.model, tokens.len(), has_exact_cache)?;
         let reference = || -> Result<_> {
@@ -195,7 +200,7 @@ impl<'a, B: Backend> Runner<'a, B> {
                 accuracy::needle(&needle::measure(&subject, &reference()?, &haystacks, terminal)?)
             }
             GateName::Negative => {
-                accuracy::negative(&negative::run(&subject, tokens, (max_kld, limits), terminal)?)
+                accuracy::negative(&negative::run(&subject, tokens, max_kld, limits, terminal)?)
             }
             GateName::Repro => repro::repro(&subject, tokens, options, terminal)?,
             GateName::Memory => {
@@ -208,7 +213,7 @@ impl<'a, B: Backend> Runner<'a, B> {
                 let recorded = baseline.prepare(options.update)?.map(|record| record.predictions);
                 let found = prediction::second_half(&subject, tokens, terminal)?;
                 baseline
-                    .judge((found, recorded), options.max_perplexity_ratio.unwrap_or(1.01), || self.speed())?
+                    .judge(found, recorded, options.max_perplexity_ratio.unwrap_or(1.01), || self.speed())?
             }
             GateName::All => unreachable!("it stands for the others"),
         })

@@ -8,24 +8,24 @@ use rayon::prelude::*;
 use super::float::{MAX_DEPTH, Tiles};
 use super::{ROW_UNIT, int8_sums};
 use crate::Activations;
-use crate::cpu::simd::{Kernel, Simd};
-use crate::cpu::tile::spans;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::tile::spans;
+use crate::cpu::simd::{Isa, Kernel, Simd};
 
 const COLUMNS_PER_TASK: usize = 3 * ROW_UNIT;
 const ROWS_PER_TASK: usize = 288;
 
 pub fn transpose(x: &Buffer) -> Buffer {
     const SIDE: usize = 16;
-    let (length, mut out) = (x.rows(), Buffer::new(x.columns(), x.rows()));
+    let length = x.rows();
+    let mut out = Buffer::new(x.columns(), x.rows());
     out.par_chunks_mut(SIDE * length).enumerate().for_each(|(band, out)| {
         for rows in spans(0..length, SIDE) {
             let mut square = [[0.0; SIDE]; SIDE];
             for (index, row) in rows.clone().enumerate() {
-                square
-                    .iter_mut()
-                    .zip(&x.row(row)[band * SIDE..])
-                    .for_each(|(line, &value)| line[index] = value);
+                for (line, &value) in square.iter_mut().zip(&x.row(row)[band * SIDE..]) {
+                    line[index] = value;
+                }
             }
             for (out, line) in out.chunks_exact_mut(length).zip(&square) {
                 out[rows.clone()].copy_from_slice(&line[..rows.len()]);
@@ -36,7 +36,8 @@ pub fn transpose(x: &Buffer) -> Buffer {
 }
 
 pub fn add_product(
-    (isa, activations): (Isa, Activations),
+    isa: Isa,
+    activations: Activations,
     sum: &mut Buffer,
     left: &Buffer,
     right: &Buffer,
@@ -51,14 +52,18 @@ pub fn add_product(
         spans(0..height, ROWS_PER_TASK).map(move |rows| (rows, columns.clone()))
     };
     let tasks: Vec<_> = spans(0..right.columns(), COLUMNS_PER_TASK).flat_map(rows_for).collect();
-    let (sum, depth) = (sum.share(), left.columns().div_ceil(left.columns().div_ceil(MAX_DEPTH)));
+    let sum = sum.share();
+    let depth = left.columns().div_ceil(left.columns().div_ceil(MAX_DEPTH));
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, columns)| {
         // SAFETY: the tasks are disjoint rectangles of the sum.
         let mut out = unsafe { sum.window(rows.clone(), columns.clone()) };
         let mut panels = Buffer::new(COLUMNS_PER_TASK, depth);
         for inner in spans(0..left.columns(), depth) {
             isa.run(Pack { right, rows: inner.clone(), columns: columns.clone(), panels: &mut panels });
-            let (tokens, width, panels, out) = (rows.clone(), columns.len(), &mut *panels, &mut out);
+            let tokens = rows.clone();
+            let width = columns.len();
+            let panels = &mut *panels;
+            let out = &mut out;
             isa.run(Tiles { x: left, tokens, columns: inner, panels, width, accumulate: true, out });
         }
     });

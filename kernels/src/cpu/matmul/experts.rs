@@ -5,11 +5,13 @@ use denforge_formats::Tensor;
 
 use super::{FEW_TOKENS, Parts, ROWS_PER_BATCH_TASK, rows_per_streaming_task};
 use crate::Activations;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::simd::Isa;
 
 /// A row for each of `slots`: its `input` times the matrix that `expert` names, from each stack.
 pub fn multiply<'a, const N: usize>(
-    (isa, activations): (Isa, Activations),
+    isa: Isa,
+    activations: Activations,
     slots: usize,
     input: impl Fn(usize) -> &'a [f32] + Sync,
     expert: impl Fn(usize) -> usize,
@@ -20,7 +22,8 @@ pub fn multiply<'a, const N: usize>(
     let (order, rest) = cast_slice_mut::<f32, u32>(&mut scratch).split_at_mut(slots);
     let (places, starts) = rest.split_at_mut(slots);
     for (slot, (place, chosen)) in order.iter_mut().zip(places.iter_mut()).enumerate() {
-        (*place, *chosen) = (slot as u32, expert(slot) as u32);
+        *place = slot as u32;
+        *chosen = expert(slot) as u32;
     }
     order.sort_unstable_by_key(|&slot| (places[slot as usize], slot));
     let mut count = 0;
@@ -30,7 +33,9 @@ pub fn multiply<'a, const N: usize>(
             count += 1;
         }
     }
-    let (order, starts, experts) = (&*order, &starts[..count], &*places);
+    let order = &*order;
+    let starts = &starts[..count];
+    let experts = &*places;
 
     let columns = stacks[0][0].columns();
     let mut x = Buffer::new(slots, columns);

@@ -8,20 +8,18 @@ use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
 use super::{ROW_UNIT, Share, even_depth, int16};
-use crate::cpu::buffer::Window;
-use crate::cpu::simd::{Kernel, MAX_LANES, Simd};
-use crate::cpu::tile::{Product, Strided, TILE_ROWS, spans};
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::{Buffer, Window};
+use crate::cpu::primitives::tile::{Product, Strided, TILE_ROWS, spans};
+use crate::cpu::simd::{Isa, Kernel, MAX_LANES, Simd};
 
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
 pub const MAX_DEPTH: usize = 384;
 
-/// The left side of a product, and its rounded copy if the product is to be taken in integers.
-type Left<'a> = (&'a Buffer, Option<&'a int16::Input>);
-
-/// How many columns of the left side each round of [`Tiles`] takes.
-fn depth((x, rounded): Left) -> usize {
-    rounded.map_or_else(|| even_depth(x.columns(), MAX_DEPTH), int16::Input::depth)
+#[derive(Clone, Copy)]
+struct Left<'a> {
+    x: &'a Buffer,
+    /// Its rounded copy, if the product is to be taken in integers.
+    rounded: Option<&'a int16::Input>,
 }
 
 /// The rows of a weight that one task multiplies.
@@ -40,9 +38,12 @@ impl Rows<'_> {
     }
 }
 
-pub fn multiply(isa: Isa, left @ (x, _): Left, share: Share) {
+pub fn multiply(isa: Isa, x: &Buffer, rounded: Option<&int16::Input>, share: Share) {
+    let left = Left { x, rounded };
     let Share { weight, rows, tokens, few, mut out } = share;
-    let (encoding, row_bytes, scale) = (weight.encoding(), weight.row_bytes(), weight.scale_of_row(0));
+    let encoding = weight.encoding();
+    let row_bytes = weight.row_bytes();
+    let scale = weight.scale_of_row(0);
     let kernel = match encoding {
         Encoding::F32 => multiply_as::<stored::F32>,
         Encoding::F16 => multiply_as::<stored::F16>,
@@ -58,40 +59,44 @@ pub fn multiply(isa: Isa, left @ (x, _): Left, share: Share) {
             for part in spans(0..rows.len(), decoded.rows()) {
                 let values = &mut decoded[..part.len() * x.columns()];
                 weight.decode_rows(rows.start + part.start, values);
-                let rows = Rows {
-                    encoding: Encoding::F32,
-                    data: cast_slice(values),
-                    row_bytes: 4 * x.columns(),
-                    scale: 1.0,
-                };
-                multiply_as::<stored::F32>(isa, (left, tokens.clone()), rows, few, out.narrowed(part));
+                let data = cast_slice(values);
+                let rows = Rows { encoding: Encoding::F32, data, row_bytes: 4 * x.columns(), scale: 1.0 };
+                multiply_as::<stored::F32>(isa, left, tokens.clone(), rows, few, out.narrowed(part));
             }
             return;
         }
     };
     let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
-    kernel(isa, (left, tokens), Rows { encoding, data, row_bytes, scale }, few, out);
+    kernel(isa, left, tokens, Rows { encoding, data, row_bytes, scale }, few, out);
 }
 
 /// `W` must be the rows' own type, and they as long as those of `x`; the kernels' loads rely on it.
 fn multiply_as<W: Stored>(
     isa: Isa,
-    (left @ (x, _), tokens): (Left, Range<usize>),
+    left: Left,
+    tokens: Range<usize>,
     rows: Rows,
     few: bool,
     mut out: Window,
 ) {
-    let (length, stored) = (x.columns(), PhantomData::<W>);
+    let Left { x, rounded } = left;
+    let length = x.columns();
+    let stored = PhantomData::<W>;
     if few && length.is_multiple_of(MAX_LANES) {
         return isa.run(Dots { stored, x, tokens, rows, out });
     }
-    let depth = depth(left);
-    let mut panels = Buffer::new(rows.len().next_multiple_of(ROW_UNIT), depth);
+    let depth = rounded.map_or_else(|| even_depth(length, MAX_DEPTH), int16::Input::depth);
+    let width = rows.len();
+    let panels = &mut *Buffer::new(width.next_multiple_of(ROW_UNIT), depth);
+    let out = &mut out;
     for columns in spans(0..length, depth) {
-        isa.run(Unpack { stored, rows, columns: columns.clone(), panels: &mut panels });
-        let (tokens, width, accumulate) = (tokens.clone(), rows.len(), columns.start > 0);
-        Tiles { x: left, tokens, columns, panels: &mut panels, width, accumulate, out: &mut out }
-            .multiply(isa);
+        isa.run(Unpack { stored, rows, columns: columns.clone(), panels });
+        let tokens = tokens.clone();
+        let accumulate = columns.start > 0;
+        match rounded {
+            None => isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out }),
+            Some(x) => isa.run_int(Tiles { x, tokens, columns, panels, width, accumulate, out }),
+        }
     }
 }
 
@@ -108,10 +113,12 @@ impl<W: Stored> Kernel for Dots<'_, '_, W> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { tokens, rows, mut out, .. } = self;
-        let (columns, scale) = (self.x.columns(), rows.scale);
+        let columns = self.x.columns();
+        let scale = rows.scale;
         for (index, row) in rows.data.chunks_exact(rows.row_bytes).enumerate() {
             for token in tokens.clone() {
-                let (row, x) = (row.as_ptr(), self.x.row(token)[..columns].as_ptr());
+                let row = row.as_ptr();
+                let x = self.x.row(token)[..columns].as_ptr();
                 let mut sums = [simd.splat(0.0); 4];
                 // SAFETY: both rows have `columns` values, which `multiply_as` found to be whole vectors.
                 unsafe {
@@ -122,7 +129,8 @@ impl<W: Stored> Kernel for Dots<'_, '_, W> {
                             );
                         }
                         for vector in 0..64 / S::LANES {
-                            let (column, sum) = (64 * block + vector * S::LANES, &mut sums[vector % 4]);
+                            let column = 64 * block + vector * S::LANES;
+                            let sum = &mut sums[vector % 4];
                             *sum = simd.mul_add(W::load(simd, row, column), simd.load(x.add(column)), *sum);
                         }
                     }
@@ -149,7 +157,8 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { rows, columns, panels, .. } = self;
-        let (scale, whole) = (simd.splat(rows.scale), columns.len() / S::LANES * S::LANES);
+        let scale = simd.splat(rows.scale);
+        let whole = columns.len() / S::LANES * S::LANES;
         let Rows { data, row_bytes, .. } = rows;
         for first in (0..rows.len().next_multiple_of(S::PANEL)).step_by(S::LANES) {
             let panel =
@@ -161,7 +170,8 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
                 *start = data[row_of(lane) * row_bytes..].as_ptr();
             }
             for offset in (0..whole).step_by(S::LANES) {
-                let (mut square, column) = ([scale; MAX_LANES], columns.start + offset);
+                let mut square = [scale; MAX_LANES];
+                let column = columns.start + offset;
                 // SAFETY: each row has a whole vector at `column`, and the panel a line for each column.
                 unsafe {
                     for lane in 0..S::LANES {
@@ -173,10 +183,8 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
                     }
                     simd.transpose(&mut square);
                     for (lane, &line) in square.iter().enumerate().take(S::LANES) {
-                        simd.store(
-                            panel.as_mut_ptr().add((offset + lane) * S::PANEL + first % S::PANEL),
-                            line,
-                        );
+                        let at = (offset + lane) * S::PANEL + first % S::PANEL;
+                        simd.store(panel.as_mut_ptr().add(at), line);
                     }
                 }
             }
@@ -207,26 +215,15 @@ pub struct Tiles<'a, 'b, X> {
     pub out: &'a mut Window<'b>,
 }
 
-impl Tiles<'_, '_, Left<'_>> {
-    fn multiply(self, isa: Isa) {
-        let Self { x, tokens, columns, panels, width, accumulate, out } = self;
-        match x {
-            (x, None) => isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out }),
-            (_, Some(x)) => isa.run_int(Tiles { x, tokens, columns, panels, width, accumulate, out }),
-        }
-    }
-}
-
 impl Kernel for Tiles<'_, '_, &Buffer> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { tokens, width, accumulate, out, .. } = self;
-        let (depth, stride) = (self.columns.len(), self.x.columns());
+        let depth = self.columns.len();
+        let stride = self.x.columns();
         for tile in spans(0..tokens.len(), TILE_ROWS) {
-            let left = Strided {
-                values: &self.x[(tokens.start + tile.start) * stride + self.columns.start..],
-                stride,
-            };
+            let first = (tokens.start + tile.start) * stride + self.columns.start;
+            let left = Strided { values: &self.x[first..], stride };
             for panel in spans(0..width, S::PANEL) {
                 let right = Strided { values: &self.panels[panel.start * depth..], stride: S::PANEL };
                 if panel.len() == S::PANEL {

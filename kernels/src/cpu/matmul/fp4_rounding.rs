@@ -5,7 +5,8 @@
 
 use denforge_formats::fp4::{ELEMENTS, GROUP, MAX_SCALE_CODE, SCALES};
 
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::simd::Isa;
 
 /// The nearest E2M1 value, and the one with an even code on a tie.
 #[inline(always)]
@@ -30,7 +31,8 @@ pub fn nearest_scale_code(size: f32) -> i32 {
 fn round_group(values: [f32; GROUP]) -> [f32; GROUP] {
     let nearest =
         nearest_scale_code(values.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 6.0);
-    let (mut best, mut least_error) = ([0.0; GROUP], f32::INFINITY);
+    let mut best = [0.0; GROUP];
+    let mut least_error = f32::INFINITY;
     for code in [0, -1, 1, -2, 2].map(|offset| nearest + offset) {
         if !(0..=MAX_SCALE_CODE.into()).contains(&code) {
             continue;
@@ -41,7 +43,8 @@ fn round_group(values: [f32; GROUP]) -> [f32; GROUP] {
         let error =
             values.iter().zip(tried).fold(0.0, |sum, (value, tried)| sum + (value - tried) * (value - tried));
         if error < least_error {
-            (best, least_error) = (tried, error);
+            best = tried;
+            least_error = error;
         }
     }
     best

@@ -7,10 +7,10 @@
 
 use super::float::Tiles;
 use super::{ROW_UNIT, ROWS_PER_BATCH_TASK, even_depth};
-use crate::cpu::lanes::ROUNDER;
-use crate::cpu::simd::{IntKernel, IntSimd, MAX_PANEL_VECTORS};
-use crate::cpu::tile::{TILE_ROWS, spans};
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::lanes::ROUNDER;
+use crate::cpu::primitives::tile::{TILE_ROWS, spans};
+use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_PANEL_VECTORS};
 
 /// So many products of two largest codes still fit an `i32`.
 const MAX_DEPTH: usize = 512;
@@ -38,7 +38,8 @@ pub struct Input {
 
 impl Input {
     pub fn new(isa: Isa, x: &Buffer) -> Self {
-        let (rows, length) = (x.rows(), x.columns());
+        let rows = x.rows();
+        let length = x.columns();
         let depth = even_depth(length, MAX_DEPTH);
         let mut lines = Buffer::new(length.div_ceil(depth) * rows, depth / 2 + 1);
         lines.for_each_row(
@@ -74,7 +75,8 @@ impl IntKernel for Tiles<'_, '_, &Input> {
     #[inline(always)]
     fn run<S: IntSimd>(self, simd: S) {
         let Self { x, tokens, columns, panels, width, accumulate, out } = self;
-        let (pairs, stride) = (columns.len().div_ceil(2), x.lines.columns());
+        let pairs = columns.len().div_ceil(2);
+        let stride = x.lines.columns();
         let mut scales = [0.0; ROWS_PER_BATCH_TASK];
         for (index, scales) in scales.chunks_exact_mut(S::PANEL).take(width.div_ceil(S::PANEL)).enumerate() {
             round_panel::<S>(panels, index, columns.len(), scales);
@@ -90,7 +92,8 @@ impl IntKernel for Tiles<'_, '_, &Input> {
                 }
                 let sums = sum_tile(simd, lines, &panels[panel.start * pairs..][..S::PANEL * pairs]);
                 for (row, (line, sums)) in tile.clone().zip(lines.iter().zip(&sums)) {
-                    let (scale, out) = (line[stride - 1], &mut out.row(row)[panel.clone()]);
+                    let scale = line[stride - 1];
+                    let out = &mut out.row(row)[panel.clone()];
                     for ((out, &sum), &factor) in out.iter_mut().zip(sums).zip(&scales[panel.clone()]) {
                         *out = sum * scale * factor + if accumulate { *out } else { 0.0 };
                     }
@@ -103,8 +106,10 @@ impl IntKernel for Tiles<'_, '_, &Input> {
 /// Turns the `index`th panel into words, which follow those of the panel before.
 #[inline(always)]
 fn round_panel<S: IntSimd>(panels: &mut [f32], index: usize, depth: usize, scales: &mut [f32]) {
-    let (from, to) = (index * depth * S::PANEL, index * depth.div_ceil(2) * S::PANEL);
-    let (mut largest, mut gains) = ([0_u32; ROW_UNIT], [0.0; ROW_UNIT]);
+    let from = index * depth * S::PANEL;
+    let to = index * depth.div_ceil(2) * S::PANEL;
+    let mut largest = [0_u32; ROW_UNIT];
+    let mut gains = [0.0; ROW_UNIT];
     for line in panels[from..][..depth * S::PANEL].chunks_exact(S::PANEL) {
         for lane in 0..S::PANEL {
             largest[lane] = line[lane].abs().to_bits().max(largest[lane]);
@@ -116,9 +121,12 @@ fn round_panel<S: IntSimd>(panels: &mut [f32], index: usize, depth: usize, scale
     for pair in 0..depth.div_ceil(2) {
         // An odd last line stands in for its missing neighbour, which meets zeros on the left.
         let line = |at: usize| &panels[from + at.min(depth - 1) * S::PANEL..][..S::PANEL];
-        let (low, high, mut words) = (line(2 * pair), line(2 * pair + 1), [0.0; ROW_UNIT]);
+        let low = line(2 * pair);
+        let high = line(2 * pair + 1);
+        let mut words = [0.0; ROW_UNIT];
         for lane in 0..S::PANEL {
-            let [low, high] = [code(low[lane] * gains[lane]), code(high[lane] * gains[lane])];
+            let low = code(low[lane] * gains[lane]);
+            let high = code(high[lane] * gains[lane]);
             words[lane] = f32::from_bits(u32::from(low) | u32::from(high) << 16);
         }
         panels[to + pair * S::PANEL..][..S::PANEL].copy_from_slice(&words[..S::PANEL]);

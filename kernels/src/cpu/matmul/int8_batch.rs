@@ -11,9 +11,9 @@ use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Tensor, fp4};
 
 use super::rounding::round_block;
 use super::{DOUBLED_ELEMENTS, Share};
-use crate::cpu::simd::{IntKernel, IntSimd, MAX_LANES};
-use crate::cpu::tile::spans;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::tile::spans;
+use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_LANES};
 
 pub const TOKEN_TILE: usize = 64;
 /// Vectors for 32 columns: eight of elements, two of scales, and one that cancels the codes' offset.
@@ -104,23 +104,27 @@ impl IntKernel for Panels<'_> {
 /// Fills one slab of each row of `panel` from `S::LANES` weight rows. Lanes past the last row repeat it.
 #[inline(always)]
 fn unpack<S: IntSimd>(simd: S, weight: &Tensor, first_row: usize, slab: usize, panel: &mut Buffer) {
-    let (encoding, slab_floats) = (weight.encoding(), SLAB_VECTORS * S::LANES);
+    let encoding = weight.encoding();
+    let slab_floats = SLAB_VECTORS * S::LANES;
     // Doubled elements need half the scale.
     let gain = simd.splat(weight.scale_of_row(0) * if encoding == Encoding::Q8_0 { 1.0 } else { 0.5 });
-    let (data, row_bytes, last) = (weight.data(), weight.row_bytes(), weight.rows() - 1);
+    let data = weight.data();
+    let row_bytes = weight.row_bytes();
+    let last = weight.rows() - 1;
     let rows: [&[u8]; MAX_LANES] =
         std::array::from_fn(|lane| &data[(first_row + lane).min(last) * row_bytes..][..row_bytes]);
     for (index, slabs) in panel.chunks_exact_mut(S::RUNS * slab_floats).enumerate() {
         let (elements, scales) = gather(simd, encoding, &rows, index);
-        let (to, mut excess) = (slabs[slab * slab_floats..][..slab_floats].as_mut_ptr(), simd.splat(0.0));
+        let to = slabs[slab * slab_floats..][..slab_floats].as_mut_ptr();
+        let mut excess = simd.splat(0.0);
         // SAFETY: `to` has room for `SLAB_VECTORS` vectors.
         unsafe {
             for group in 0..2 {
                 for (index, &vector) in elements[group].iter().enumerate() {
                     simd.store_ints(to.add((4 * group + index) * S::LANES).cast(), vector);
                 }
-                let (scale, offsets) =
-                    (simd.mul(scales[group], gain), [simd.splat_i32(i32::from_ne_bytes([128; 4])); 4]);
+                let scale = simd.mul(scales[group], gain);
+                let offsets = [simd.splat_i32(i32::from_ne_bytes([128; 4])); 4];
                 simd.store(to.add((8 + group) * S::LANES), scale);
                 excess =
                     simd.mul_add(simd.to_floats(simd.dot_bytes(offsets, elements[group])), scale, excess);
@@ -138,7 +142,8 @@ fn gather<S: IntSimd>(
     rows: &[&[u8]; MAX_LANES],
     index: usize,
 ) -> ([[S::Ints; 4]; 2], [S::Floats; 2]) {
-    let (mut words, mut scales) = ([[[0_u8; 4]; MAX_LANES]; 8], [[0.0_f32; MAX_LANES]; 2]);
+    let mut words = [[[0_u8; 4]; MAX_LANES]; 8];
+    let mut scales = [[0.0_f32; MAX_LANES]; 2];
     let mut halves = [[0_u8; 2]; MAX_LANES];
     let lanes = rows.iter().enumerate().take(S::LANES);
     let mut take = |lane: usize, bytes: &[u8]| {
@@ -182,8 +187,10 @@ fn gather<S: IntSimd>(
         if encoding == Encoding::Q8_0 {
             return ([[a, b, c, d], [e, f, g, h]], [simd.load_f16(halves.as_ptr().cast()); 2]);
         }
-        let (a, b) = (simd.lookup_nibbles(a, &DOUBLED_ELEMENTS), simd.lookup_nibbles(b, &DOUBLED_ELEMENTS));
-        let (c, d) = (simd.lookup_nibbles(c, &DOUBLED_ELEMENTS), simd.lookup_nibbles(d, &DOUBLED_ELEMENTS));
+        let a = simd.lookup_nibbles(a, &DOUBLED_ELEMENTS);
+        let b = simd.lookup_nibbles(b, &DOUBLED_ELEMENTS);
+        let c = simd.lookup_nibbles(c, &DOUBLED_ELEMENTS);
+        let d = simd.lookup_nibbles(d, &DOUBLED_ELEMENTS);
         let first = simd.load(scales[0].as_ptr());
         if encoding == Encoding::Mxfp4 {
             return ([[a[0], b[0], c[0], d[0]], [a[1], b[1], c[1], d[1]]], [first; 2]);

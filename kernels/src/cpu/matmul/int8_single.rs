@@ -3,21 +3,20 @@
 //! Tokens share the unpacking of the weights, but a token's sums never depend on its company. That is what
 //! lets a batch of guesses give the very logits of single steps.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use denforge_formats::scaled::MX_BLOCK_BYTES;
 use denforge_formats::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
 
+#[cfg(target_arch = "x86_64")]
+use super::int8_single_avx2 as avx2;
 use super::rounding::round_block;
 use super::stored::PREFETCH_BYTES;
 use super::{DOUBLED_ELEMENTS, Share};
-use crate::cpu::simd::{IntKernel, IntSimd};
-use crate::cpu::tile::spans;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::tile::spans;
+use crate::cpu::simd::{IntKernel, IntSimd, Isa};
 
 /// The most tokens that share one unpacking.
 const TOGETHER: usize = 5;
@@ -25,10 +24,11 @@ const TOGETHER: usize = 5;
 const CACHED_ROWS: usize = 16;
 
 /// Added to each doubled element, because the byte multiplier wants one side unsigned.
-const ELEMENT_OFFSET: i8 = 12;
+pub const ELEMENT_OFFSET: i8 = 12;
 
-const OFFSET_ELEMENTS: [i8; 16] = {
-    let (mut table, mut code) = (DOUBLED_ELEMENTS, 0);
+pub const OFFSET_ELEMENTS: [i8; 16] = {
+    let mut table = DOUBLED_ELEMENTS;
+    let mut code = 0;
     while code < 16 {
         table[code] += ELEMENT_OFFSET;
         code += 1;
@@ -81,7 +81,7 @@ struct Q8Step {
 }
 
 /// One row of steps for each token, padded with zeros.
-fn arrange<Step: Pod>(
+pub fn arrange<Step: Pod>(
     isa: Isa,
     x: &Buffer,
     blocks_per_step: usize,
@@ -205,7 +205,7 @@ impl Q8Input {
     }
 }
 
-trait Dot {
+pub trait Dot {
     type Step: Pod;
     /// The activations in a step.
     const COLUMNS: usize;
@@ -241,7 +241,9 @@ impl<D: Dot> Rows<'_, D> {
     #[inline(always)]
     fn multiply<S: IntSimd, const T: usize>(&mut self, simd: S, part: Range<usize>, first_token: usize) {
         let Share { weight, rows, tokens, out, .. } = &mut self.share;
-        let (columns, row_bytes, scale) = (weight.columns(), weight.row_bytes(), weight.scale_of_row(0));
+        let columns = weight.columns();
+        let row_bytes = weight.row_bytes();
+        let scale = weight.scale_of_row(0);
         assert!(D::suits::<S>() && columns.is_multiple_of(64));
         let mut steps = [std::ptr::null(); T];
         for (token, steps) in (tokens.start + first_token..).zip(&mut steps) {
@@ -290,17 +292,19 @@ impl<L: Fn() -> Layout> Fp4Dot<L> {
         simd: S,
         tile: *const u8,
         blocks: [usize; 2],
-        (steps, first_step): ([*const Fp4Step; T], usize),
+        steps: [*const Fp4Step; T],
+        first_step: usize,
         sums: &mut [S::Floats; T],
     ) {
-        let (first, second) = (self.0().block_offsets(blocks[0]), self.0().block_offsets(blocks[1]));
+        let (first_scales, first_elements) = self.0().block_offsets(blocks[0]);
+        let (second_scales, second_elements) = self.0().block_offsets(blocks[1]);
         // SAFETY: the caller vouches for the blocks and the steps.
         unsafe {
-            let elements = simd.load_runs([tile.add(first.1), tile.add(second.1)]);
+            let elements = simd.load_runs([tile.add(first_elements), tile.add(second_elements)]);
             let weights = simd.lookup_nibbles(elements, &OFFSET_ELEMENTS);
             let scales = simd.spread_e4m3([
-                tile.add(first.0).cast::<u32>().read_unaligned(),
-                tile.add(second.0).cast::<u32>().read_unaligned(),
+                tile.add(first_scales).cast::<u32>().read_unaligned(),
+                tile.add(second_scales).cast::<u32>().read_unaligned(),
             ]);
             for token in 0..T {
                 let step = &*steps[token].add(first_step + blocks[0] / 2);
@@ -322,7 +326,8 @@ impl<L: Fn() -> Layout> Dot for Fp4Dot<L> {
         columns: usize,
         steps: [*const Fp4Step; T],
     ) -> [S::Floats; T] {
-        let (tiles, left) = (columns / 256, columns / 64 % 4);
+        let tiles = columns / 256;
+        let left = columns / 64 % 4;
         let tile_bytes = self.0().block_offsets(4).0 - self.0().block_offsets(0).0;
         let mut sums = [simd.splat(0.0); T];
         // SAFETY: `row` advances by four blocks at a time, and no block past the row's last is named.
@@ -333,7 +338,7 @@ impl<L: Fn() -> Layout> Dot for Fp4Dot<L> {
                 }
                 for vector in 0..4 / S::RUNS {
                     let block = vector * S::RUNS;
-                    self.add(simd, row, [block, block + S::RUNS - 1], (steps, 2 * tile), &mut sums);
+                    self.add(simd, row, [block, block + S::RUNS - 1], steps, 2 * tile, &mut sums);
                 }
                 row = row.add(tile_bytes);
             }
@@ -343,7 +348,7 @@ impl<L: Fn() -> Layout> Dot for Fp4Dot<L> {
                     simd.prefetch(row.wrapping_add(PREFETCH_BYTES + 64 * vector));
                     // An odd last block is read twice; the second copy meets the padding's zeros.
                     let pair = [block, (block + S::RUNS - 1).min(left - 1)];
-                    self.add(simd, row, pair, (steps, 2 * tiles), &mut sums);
+                    self.add(simd, row, pair, steps, 2 * tiles, &mut sums);
                 }
             }
         }

@@ -12,11 +12,10 @@ use rayon::prelude::*;
 
 use super::ROWS_PER_BATCH_TASK;
 use super::int8_batch::{Input, SLAB_VECTORS, TOKEN_TILE};
-use crate::cpu::buffer::Window;
-use crate::cpu::lanes::{self, ROUNDER};
-use crate::cpu::simd::{IntKernel, IntSimd, MAX_LANES};
-use crate::cpu::tile::spans;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::{Buffer, Window};
+use crate::cpu::primitives::lanes::{self, ROUNDER};
+use crate::cpu::primitives::tile::spans;
+use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_LANES};
 
 /// Eight products of this with a byte fit an `i16`.
 const LARGEST_CODE: f32 = 15.0;
@@ -30,7 +29,8 @@ pub fn add_product(isa: Isa, sum: &mut Buffer, left: &Buffer, right: &Buffer, up
         spans(first..right.columns(), ROWS_PER_BATCH_TASK).map(move |columns| (rows.clone(), columns))
     };
     let tasks: Vec<_> = spans(0..left.rows(), ROWS_PER_TASK).flat_map(columns_for).collect();
-    let (left, sum) = (&Input::new(isa, left), sum.share());
+    let left = &Input::new(isa, left);
+    let sum = sum.share();
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, columns)| {
         // SAFETY: the tasks are disjoint rectangles of the sum.
         let out = unsafe { sum.window(rows.clone(), columns.clone()) };
@@ -51,7 +51,8 @@ impl IntKernel for Task<'_> {
     #[inline(always)]
     fn run<S: IntSimd>(self, simd: S) {
         let Self { left, right, rows, columns, upper_only, mut out } = self;
-        let (width, blocks) = (S::RUNS * S::LANES, right.rows() / Q8_BLOCK);
+        let width = S::RUNS * S::LANES;
+        let blocks = right.rows() / Q8_BLOCK;
         let mut panels = Buffer::new(columns.len().div_ceil(width) * blocks, SLAB_VECTORS * width);
         for block in 0..blocks {
             for (index, part) in spans(columns.clone(), S::LANES).enumerate() {
@@ -80,7 +81,8 @@ impl IntKernel for Task<'_> {
 fn round_slab<S: IntSimd>(right: &Buffer, first_row: usize, columns: Range<usize>, slab: &mut [f32]) {
     let mut excess = [0.0; MAX_LANES];
     for group in 0..2 {
-        let (mut values, mut largest) = ([[0.0_f32; MAX_LANES]; 16], [0_u32; MAX_LANES]);
+        let mut values = [[0.0_f32; MAX_LANES]; 16];
+        let mut largest = [0_u32; MAX_LANES];
         for (index, line) in values.iter_mut().enumerate() {
             match &right.row(first_row + 16 * group + index)[columns.clone()] {
                 whole if whole.len() == S::LANES => line[..S::LANES].copy_from_slice(whole),
@@ -90,7 +92,8 @@ fn round_slab<S: IntSimd>(right: &Buffer, first_row: usize, columns: Range<usize
                 largest[lane] = line[lane].abs().to_bits().max(largest[lane]);
             }
         }
-        let (mut gains, mut totals) = ([0.0; MAX_LANES], [0; MAX_LANES]);
+        let mut gains = [0.0; MAX_LANES];
+        let mut totals = [0; MAX_LANES];
         let scales = largest.map(|bits| f32::from_bits(bits) / LARGEST_CODE);
         for lane in 0..S::LANES {
             gains[lane] = if scales[lane] > 1e-30 { 1.0 / scales[lane] } else { 0.0 };

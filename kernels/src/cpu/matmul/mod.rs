@@ -7,6 +7,8 @@ pub mod fp4_rounding;
 mod int16;
 mod int8_batch;
 mod int8_single;
+#[cfg(target_arch = "x86_64")]
+mod int8_single_avx2;
 mod int8_sums;
 mod rounding;
 mod stored;
@@ -16,10 +18,10 @@ use std::ops::Range;
 use denforge_formats::{Encoding, Layout, Tensor, fp4};
 use rayon::prelude::*;
 
-use super::buffer::Window;
+use crate::cpu::primitives::buffer::{Buffer, Window};
 
-use super::{Buffer, Isa};
 use crate::Activations;
+use crate::cpu::simd::Isa;
 
 /// Up to this many tokens, weights are streamed as stored, and each token gets the bits that it would alone.
 const FEW_TOKENS: usize = 1 + crate::MAX_GUESSES;
@@ -91,7 +93,9 @@ pub fn multiply<const N: usize>(
     x: &Buffer,
     weights: [&Tensor; N],
 ) -> [Buffer; N] {
-    let (tokens, rows, threads) = (x.rows(), weights.map(Tensor::rows), rayon::current_num_threads());
+    let tokens = x.rows();
+    let rows = weights.map(Tensor::rows);
+    let threads = rayon::current_num_threads();
     let few = tokens <= FEW_TOKENS;
     let (rows_per_task, tokens_per_task) = if few {
         (rows_per_streaming_task(rows.iter().sum(), x.columns()), FEW_TOKENS)
@@ -115,7 +119,8 @@ struct Parts<F> {
 
 impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync> Parts<F> {
     fn multiply(self, isa: Isa, activations: Activations, x: &Buffer) -> [Buffer; N] {
-        let (Self { count, few, rows_per_task, .. }, first) = (&self, (self.part)(0).1);
+        let Self { count, few, rows_per_task, .. } = &self;
+        let first = (self.part)(0).1;
         let routes = first.map(|weight| Route::choose(isa, activations, *few, weight));
         let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
         let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
@@ -133,10 +138,12 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let mut results = first.map(|weight| Buffer::new(x.rows(), weight.rows()));
         let outs = results.each_mut().map(Buffer::share);
         (0..count * tasks_per_part).into_par_iter().with_max_len(1).for_each(|task| {
-            let ((tokens, weights), mut task, mut index) =
-                ((self.part)(task / tasks_per_part), task % tasks_per_part, 0);
+            let (tokens, weights) = (self.part)(task / tasks_per_part);
+            let mut task = task % tasks_per_part;
+            let mut index = 0;
             while task >= row_tasks[index] {
-                (task, index) = (task - row_tasks[index], index + 1);
+                task -= row_tasks[index];
+                index += 1;
             }
             let weight = weights[index];
             assert!(weight.columns() == x.columns() && weight.encoding() == first[index].encoding());
@@ -146,12 +153,10 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             let share = Share { weight, rows, tokens, few: *few, out };
             const PREPARED: &str = "every route's input is prepared";
             match routes[index] {
-                Route::Float => float::multiply(isa, (x, None), share),
-                Route::Int16 => float::multiply(isa, (x, int16.as_ref()), share),
-                Route::RoundedFloat => float::multiply(isa, (rounded.as_ref().expect(PREPARED), None), share),
-                Route::SimulatedFp4 => {
-                    float::multiply(isa, (simulated.as_ref().expect(PREPARED), None), share)
-                }
+                Route::Float => float::multiply(isa, x, None, share),
+                Route::Int16 => float::multiply(isa, x, int16.as_ref(), share),
+                Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), None, share),
+                Route::SimulatedFp4 => float::multiply(isa, simulated.as_ref().expect(PREPARED), None, share),
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),

@@ -2,8 +2,9 @@
 
 use denforge_formats::Q8_BLOCK;
 
-use crate::cpu::lanes::ROUNDER;
-use crate::cpu::{Buffer, Isa};
+use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::lanes::ROUNDER;
+use crate::cpu::simd::Isa;
 
 /// The codes of one block and their scale. A block that is not finite gets a scale that is not either.
 #[inline(always)]

@@ -55,8 +55,10 @@ impl Simd for Avx2 {
         fn transpose(rows: &mut [__m256; MAX_LANES]) {
             let mut quads = [rows[0]; 8];
             for at in [0, 4] {
-                let (low01, high01) = (_mm256_unpacklo_ps(rows[at], rows[at + 1]), _mm256_unpackhi_ps(rows[at], rows[at + 1]));
-                let (low23, high23) = (_mm256_unpacklo_ps(rows[at + 2], rows[at + 3]), _mm256_unpackhi_ps(rows[at + 2], rows[at + 3]));
+                let low01 = _mm256_unpacklo_ps(rows[at], rows[at + 1]);
+                let high01 = _mm256_unpackhi_ps(rows[at], rows[at + 1]);
+                let low23 = _mm256_unpacklo_ps(rows[at + 2], rows[at + 3]);
+                let high23 = _mm256_unpackhi_ps(rows[at + 2], rows[at + 3]);
                 quads[at] = _mm256_shuffle_ps::<0x44>(low01, low23);
                 quads[at + 1] = _mm256_shuffle_ps::<0xEE>(low01, low23);
                 quads[at + 2] = _mm256_shuffle_ps::<0x44>(high01, high23);
@@ -110,8 +112,10 @@ impl IntSimd for Avx2 {
         }
 
         fn lookup_nibbles(bytes: __m256i, table: &[i8; 16]) -> [__m256i; 2] {
-            let (table, mask) = (_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), _mm256_set1_epi8(0xF));
-            let (low, high) = (_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask));
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            let mask = _mm256_set1_epi8(0xF);
+            let low = _mm256_and_si256(bytes, mask);
+            let high = _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask);
             [_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)]
         }
 

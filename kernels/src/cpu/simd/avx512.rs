@@ -67,8 +67,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn transpose(rows: &mut [__m512; MAX_LANES]) {
             let mut quads = *rows;
             for at in [0, 4, 8, 12] {
-                let (low01, high01) = (_mm512_unpacklo_ps(rows[at], rows[at + 1]), _mm512_unpackhi_ps(rows[at], rows[at + 1]));
-                let (low23, high23) = (_mm512_unpacklo_ps(rows[at + 2], rows[at + 3]), _mm512_unpackhi_ps(rows[at + 2], rows[at + 3]));
+                let low01 = _mm512_unpacklo_ps(rows[at], rows[at + 1]);
+                let high01 = _mm512_unpackhi_ps(rows[at], rows[at + 1]);
+                let low23 = _mm512_unpacklo_ps(rows[at + 2], rows[at + 3]);
+                let high23 = _mm512_unpackhi_ps(rows[at + 2], rows[at + 3]);
                 quads[at] = _mm512_shuffle_ps::<0x44>(low01, low23);
                 quads[at + 1] = _mm512_shuffle_ps::<0xEE>(low01, low23);
                 quads[at + 2] = _mm512_shuffle_ps::<0x44>(high01, high23);
@@ -142,8 +144,10 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
         }
 
         fn lookup_nibbles(bytes: __m512i, table: &[i8; 16]) -> [__m512i; 2] {
-            let (table, mask) = (_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), _mm512_set1_epi8(0xF));
-            let (low, high) = (_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask));
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            let mask = _mm512_set1_epi8(0xF);
+            let low = _mm512_and_si512(bytes, mask);
+            let high = _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask);
             [_mm512_shuffle_epi8(table, low), _mm512_shuffle_epi8(table, high)]
         }
 

@@ -5,17 +5,25 @@ use denforge_formats::{Encoding, Layout};
 use super::operations::{Matrices, Operation, Steps, TOP_K};
 use crate::{Activations, DeltaShape, Gating, HeadShape, KvFormat, KvType, Pairing, STREAM_WEIGHTS, STREAMS};
 
-const ENCODINGS: [(Encoding, &str); 9] = [
-    (Encoding::F32, "f32"),
-    (Encoding::F16, "f16"),
-    (Encoding::Bf16, "bf16"),
-    (Encoding::Q8_0, "q8_0"),
-    (Encoding::Fp8 { fits_bf16: false }, "fp8"),
-    (Encoding::Mxfp4, "mxfp4"),
-    (Encoding::NVFP4, "nvfp4"),
-    (Encoding::Nvfp4(Layout::TilesS), "nvfp4-s"),
-    (Encoding::Nvfp4(Layout::TilesN), "nvfp4-n"),
+const ENCODINGS: [Encoding; 9] = [
+    Encoding::F32,
+    Encoding::F16,
+    Encoding::Bf16,
+    Encoding::Q8_0,
+    Encoding::Fp8 { fits_bf16: false },
+    Encoding::Mxfp4,
+    Encoding::NVFP4,
+    Encoding::Nvfp4(Layout::TilesS),
+    Encoding::Nvfp4(Layout::TilesN),
 ];
+
+fn label(encoding: Encoding) -> String {
+    match encoding {
+        Encoding::Nvfp4(Layout::TilesS) => "nvfp4-s".to_owned(),
+        Encoding::Nvfp4(Layout::TilesN) => "nvfp4-n".to_owned(),
+        other => other.name().to_lowercase(),
+    }
+}
 
 /// The least that an operation must move or compute.
 #[derive(Clone, Copy, Debug)]
@@ -32,62 +40,68 @@ pub struct Case {
 }
 
 fn product(
-    (encoding, label): (Encoding, &str),
+    encoding: Encoding,
     activations: Activations,
     matrices: Matrices,
     tokens: usize,
     size @ [rows, columns]: [usize; 2],
-) -> (String, Operation) {
+) -> Case {
     let kind = match matrices {
         Matrices::One if tokens <= 4 => "matvec",
         Matrices::One => "gemm",
         Matrices::Groups(_) => "grouped",
         Matrices::Experts(..) => "experts",
     };
-    let name = format!("{kind} {label} {rows}x{columns}, {tokens} {activations}");
-    (name, Operation::Product { encoding, activations, matrices, tokens, size })
+    let name = format!("{kind} {} {rows}x{columns}, {tokens} {activations}", label(encoding));
+    Case { name, operation: Operation::Product { encoding, activations, matrices, tokens, size }, work: None }
 }
 
-fn ragged_products() -> Vec<(String, Operation)> {
+fn ragged_products() -> Vec<Case> {
     use {Activations::*, Matrices::*};
     let mut all = Vec::new();
-    for stored @ (encoding, label) in ENCODINGS {
+    for encoding in ENCODINGS {
         // The most awkward row length from here on that the type can hold.
         let fit =
             |from: usize| (from..).find(|&columns| encoding.row_bytes(columns).is_some()).unwrap_or(from);
-        all.push(product(stored, F32, One, 2, [37, fit(17413)]));
-        all.push(product(stored, F32, One, 9, [131, fit(131)]));
+        all.push(product(encoding, F32, One, 2, [37, fit(17413)]));
+        all.push(product(encoding, F32, One, 9, [131, fit(131)]));
         if encoding != Encoding::F32 {
-            all.push(product(stored, Half, One, 7, [36, fit(1091)]));
-            all.push(product(stored, Half, One, 67, [45, fit(261)]));
+            all.push(product(encoding, Half, One, 7, [36, fit(1091)]));
+            all.push(product(encoding, Half, One, 67, [45, fit(261)]));
         }
         if let Encoding::Nvfp4(_) = encoding {
-            all.push(product(stored, Fp4, One, 7, [36, fit(1091)]));
-            all.push(product(stored, Fp4, One, 67, [45, fit(261)]));
+            all.push(product(encoding, Fp4, One, 7, [36, fit(1091)]));
+            all.push(product(encoding, Fp4, One, 67, [45, fit(261)]));
         }
-        all.push((format!("embed {label}"), Operation::Embed { encoding, tokens: 5, size: [11, fit(131)] }));
+        let operation = Operation::Embed { encoding, tokens: 5, size: [11, fit(131)] };
+        all.push(Case { name: format!("embed {}", label(encoding)), operation, work: None });
     }
-    let (nvfp4, mxfp4, q8) = (ENCODINGS[6], ENCODINGS[5], ENCODINGS[3]);
     all.extend([
-        product(nvfp4, F32, One, 1, [9001, 64]),
-        product(nvfp4, F32, One, 1100, [1030, 64]),
-        product(nvfp4, Half, One, 260, [132, 64]),
-        product(nvfp4, Fp4, One, 1, [37, 4160]),
-        product(nvfp4, Int8, One, 3, [37, 1088]),
-        product(q8, Int8, One, 9, [37, 96]),
-        product((Encoding::I32, "i32"), F32, One, 3, [37, 70]),
-        product(q8, F32, Groups(3), 1, [20, 96]),
-        product(q8, F32, Groups(3), 35, [20, 96]),
-        product(q8, Half, Groups(3), 35, [20, 96]),
-        product(nvfp4, F32, Experts(7, 3), 1, [37, 128]),
-        product(nvfp4, F32, Experts(40, 3), 50, [37, 128]),
-        product(mxfp4, Half, Experts(3, 2), 100, [20, 96]),
-        product(nvfp4, Fp4Experts, Experts(4, 2), 30, [20, 128]),
+        product(Encoding::NVFP4, F32, One, 1, [9001, 64]),
+        product(Encoding::NVFP4, F32, One, 1100, [1030, 64]),
+        product(Encoding::NVFP4, Half, One, 260, [132, 64]),
+        product(Encoding::NVFP4, Fp4, One, 1, [37, 4160]),
+        product(Encoding::NVFP4, Int8, One, 3, [37, 1088]),
+        product(Encoding::Q8_0, Int8, One, 9, [37, 96]),
+        product(Encoding::I32, F32, One, 3, [37, 70]),
+        product(Encoding::Q8_0, F32, Groups(3), 1, [20, 96]),
+        product(Encoding::Q8_0, F32, Groups(3), 35, [20, 96]),
+        product(Encoding::Q8_0, Half, Groups(3), 35, [20, 96]),
+        product(Encoding::NVFP4, F32, Experts(7, 3), 1, [37, 128]),
+        product(Encoding::NVFP4, F32, Experts(40, 3), 50, [37, 128]),
+        product(Encoding::Mxfp4, Half, Experts(3, 2), 100, [20, 96]),
+        product(Encoding::NVFP4, Fp4Experts, Experts(4, 2), 30, [20, 128]),
     ]);
     all
 }
 
-fn delta_rule([key_heads, value_heads, key_dim, value_dim]: [usize; 4], steps: Steps) -> Operation {
+fn delta_rule(
+    key_heads: usize,
+    value_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    steps: Steps,
+) -> Operation {
     Operation::DeltaRule { shape: DeltaShape { key_heads, value_heads, key_dim, value_dim }, steps }
 }
 
@@ -96,26 +110,16 @@ pub fn ragged() -> Vec<Case> {
     const MIXED: Steps = (0, &[&[70, 1, 37], &[1, 1, 1], &[3, 66, 2], &[1, 1, 1]]);
     const MANY: Steps = (0, &[&[2; 35], &[1; 35]]);
     const LATE: Steps = (301, &[&[1], &[5], &[1]]);
-    let attention = |heads, kv_heads, head_dim, window, steps| Attention {
-        shape: HeadShape { heads, kv_heads, head_dim },
-        window,
-        kv: KvFormat::default(),
-        steps,
+    let packed = |heads, kv_heads, head_dim, window, kv, steps| {
+        let shape = HeadShape { heads, kv_heads, head_dim };
+        Attention { shape, window, kv, steps }
     };
-    let packed = |[heads, kv_heads, head_dim]: [usize; 3], window, (kind, tail, sink), steps| Attention {
-        shape: HeadShape { heads, kv_heads, head_dim },
-        window,
-        kv: KvFormat { kind, tail, sink, damaged: false },
-        steps,
+    let attention = |heads, kv_heads, head_dim, window, steps| {
+        packed(heads, kv_heads, head_dim, window, KvFormat::default(), steps)
     };
-    let shared = |heads, head_dim, ratio, top_k, steps| SharedAttention {
-        heads,
-        head_dim,
-        window: 20,
-        ratio,
-        top_k,
-        steps,
-    };
+    let kv = |kind, tail, sink| KvFormat { kind, tail, sink };
+    let shared =
+        |heads, head_dim, ratio, top_k, steps| Shared { heads, head_dim, window: 20, ratio, top_k, steps };
     let route = |gating, biased, fixed| Route { size: [9, 45], gating, biased, fixed };
     let others = [
         ("hessian", Hessian { size: [37, 131], upper_only: true }),
@@ -146,11 +150,11 @@ pub fn ragged() -> Vec<Case> {
         ("attention, window", attention(3, 3, 10, Some(19), MIXED)),
         ("attention, many sequences", attention(2, 1, 8, None, MANY)),
         ("attention, wide heads", attention(5, 1, 130, None, LATE)),
-        ("attention, k8v4", packed([6, 2, 72], None, (KvType::K8V4, 9, 3), MIXED)),
-        ("attention, nvfp4, window", packed([1, 1, 128], Some(19), (KvType::Nvfp4, 0, 0), MIXED)),
-        ("attention, f16, many sequences", packed([2, 1, 7], None, (KvType::F16, 1, 1), MANY)),
-        ("attention, k8v8, wide heads", packed([2, 1, 192], Some(290), (KvType::K8V8, 70, 20), LATE)),
-        ("attention, nvfp4, wide heads", packed([2, 1, 160], None, (KvType::Nvfp4, 5, 2), MIXED)),
+        ("attention, k8v4", packed(6, 2, 72, None, kv(KvType::K8V4, 9, 3), MIXED)),
+        ("attention, nvfp4, window", packed(1, 1, 128, Some(19), kv(KvType::Nvfp4, 0, 0), MIXED)),
+        ("attention, f16, many sequences", packed(2, 1, 7, None, kv(KvType::F16, 1, 1), MANY)),
+        ("attention, k8v8, wide heads", packed(2, 1, 192, Some(290), kv(KvType::K8V8, 70, 20), LATE)),
+        ("attention, nvfp4, wide heads", packed(2, 1, 160, None, kv(KvType::Nvfp4, 5, 2), MIXED)),
         ("shared attention", shared(3, 22, 0, None, MIXED)),
         ("shared attention, entries", shared(5, 140, 4, None, LATE)),
         ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
@@ -158,8 +162,8 @@ pub fn ragged() -> Vec<Case> {
         ("convolution", Convolve { channels: 45, steps: MIXED }),
         ("scan", Scan { heads: 4, head_dim: 35, groups: 2, state_size: 19, steps: MIXED }),
         ("scan, large state", Scan { heads: 1, head_dim: 5, groups: 1, state_size: 131, steps: MANY }),
-        ("delta rule", delta_rule([2, 4, 19, 35], MIXED)),
-        ("delta rule, large state", delta_rule([1, 1, 128, 83], MANY)),
+        ("delta rule", delta_rule(2, 4, 19, 35, MIXED)),
+        ("delta rule, large state", delta_rule(1, 1, 128, 83, MANY)),
         ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, steps: MIXED }),
         ("compressor, overlapping", Compress { head_dim: 300, ratio: 4, overlaps: true, steps: MIXED }),
         ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, steps: MIXED }),
@@ -168,12 +172,8 @@ pub fn ragged() -> Vec<Case> {
             Index { heads: 67, head_dim: 70, top_k: 270, steps: (2801, &[&[2], &[1]]) },
         ),
     ];
-    let others = others.map(|(name, operation)| (name.to_owned(), operation));
-    ragged_products()
-        .into_iter()
-        .chain(others)
-        .map(|(name, operation)| Case { name, operation, work: None })
-        .collect()
+    let others = others.map(|(name, operation)| Case { name: name.to_owned(), operation, work: None });
+    ragged_products().into_iter().chain(others).collect()
 }
 
 /// The sizes are those of an 8B Llama, a 2.7B Mamba-2, a 9B Qwen3.5 and DeepSeek V4 Flash, for one token or one piece of a prompt.
@@ -184,29 +184,31 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let bytes =
         |encoding: Encoding, [rows, columns]: [usize; 2]| rows * encoding.row_bytes(columns).unwrap_or(0);
     let mut all = Vec::new();
-    let mut push = |(name, operation), work| all.push(Case { name, operation, work: Some(work) });
+    let mut push = |case, work| all.push(Case { work: Some(work), ..case });
     for size @ [rows, columns] in [[4096, 14336], [14336, 4096]] {
-        let (flops, stored) = (Flops(2 * TOKENS * rows * columns), &ENCODINGS[..8]);
-        stored
-            .iter()
-            .for_each(|&stored| push(product(stored, F32, One, 1, size), Bytes(bytes(stored.0, size))));
-        stored[1..].iter().for_each(|&stored| push(product(stored, Half, One, TOKENS, size), flops));
-        push(product(ENCODINGS[2], F32, One, TOKENS, size), flops);
-        stored[6..]
-            .iter()
-            .filter(|_| with_fp4)
-            .for_each(|&stored| push(product(stored, Fp4, One, TOKENS, size), flops));
+        let flops = Flops(2 * TOKENS * rows * columns);
+        for &encoding in &ENCODINGS[..8] {
+            push(product(encoding, F32, One, 1, size), Bytes(bytes(encoding, size)));
+        }
+        for &encoding in &ENCODINGS[1..8] {
+            push(product(encoding, Half, One, TOKENS, size), flops);
+        }
+        push(product(Encoding::Bf16, F32, One, TOKENS, size), flops);
+        for &encoding in ENCODINGS[6..8].iter().filter(|_| with_fp4) {
+            push(product(encoding, Fp4, One, TOKENS, size), flops);
+        }
     }
-    let (mxfp4, expert) = (ENCODINGS[5], [2048, 4096]);
-    push(product(mxfp4, F32, Experts(8, TOP_K), 1, expert), Bytes(2 * TOP_K * bytes(mxfp4.0, expert)));
+    let mxfp4 = Encoding::Mxfp4;
+    let expert = [2048, 4096];
+    push(product(mxfp4, F32, Experts(8, TOP_K), 1, expert), Bytes(2 * TOP_K * bytes(mxfp4, expert)));
     push(product(mxfp4, Half, Experts(16, 2), 128, expert), Flops(2 * 2 * 2 * 128 * 2048 * 4096));
 
     // Larger than any card's cache.
     let size @ [rows, width] = [8192, 4096];
     let passes = |count: usize| Bytes(4 * count * rows * width);
-    let (shape, causal) = (HeadShape { heads: 32, kv_heads: 8, head_dim: 128 }, TOKENS * (TOKENS + 1) / 2);
-    let shared =
-        |steps| SharedAttention { heads: 64, head_dim: 512, window: 128, ratio: 4, top_k: Some(512), steps };
+    let shape = HeadShape { heads: 32, kv_heads: 8, head_dim: 128 };
+    let causal = TOKENS * (TOKENS + 1) / 2;
+    let shared = |steps| Shared { heads: 64, head_dim: 512, window: 128, ratio: 4, top_k: Some(512), steps };
     let attention =
         |kind, steps| Attention { shape, window: None, kv: KvFormat { kind, ..KvFormat::default() }, steps };
     let scan = |steps| Scan { heads: 80, head_dim: 64, groups: 1, state_size: 128, steps };
@@ -240,8 +242,8 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("convolution", Convolve { channels: 5376, steps: PROMPT }, Bytes(8 * TOKENS * 5376)),
         ("scan, prefill", scan(PROMPT), Flops(5 * TOKENS * 80 * 64 * 128)),
         ("scan, decode", scan((0, &[&[1]])), Bytes(8 * 80 * 64 * 128)),
-        ("delta rule, prefill", delta_rule([16, 32, 128, 128], PROMPT), Flops(7 * TOKENS * 32 * 128 * 128)),
-        ("delta rule, decode", delta_rule([16, 32, 128, 128], (0, &[&[1]])), Bytes(8 * 32 * 128 * 128)),
+        ("delta rule, prefill", delta_rule(16, 32, 128, 128, PROMPT), Flops(7 * TOKENS * 32 * 128 * 128)),
+        ("delta rule, decode", delta_rule(16, 32, 128, 128, (0, &[&[1]])), Bytes(8 * 32 * 128 * 128)),
         (
             "compressor",
             Compress { head_dim: 512, ratio: 4, overlaps: true, steps: PROMPT },
@@ -250,6 +252,8 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("indexer, prefill", index((32768, &[&[128]])), Flops(2 * 128 * 8192 * 64 * 128)),
         ("indexer, decode", index((32768, &[&[1]])), Flops(2 * 8192 * 64 * 128)),
     ];
-    others.into_iter().for_each(|(name, operation, work)| push((name.to_owned(), operation), work));
+    for (name, operation, work) in others {
+        all.push(Case { name: name.to_owned(), operation, work: Some(work) });
+    }
     all
 }

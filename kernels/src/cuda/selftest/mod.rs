@@ -84,12 +84,8 @@ pub fn run(
 }
 
 fn launches(cuda: &Cuda) -> BTreeMap<&'static str, usize> {
-    cuda.device
-        .kernels
-        .loaded()
-        .iter()
-        .map(|kernel| (kernel.name, kernel.launches.load(Ordering::Relaxed)))
-        .collect()
+    let kernels = cuda.device.kernels.loaded();
+    kernels.iter().map(|kernel| (kernel.name, kernel.launches.load(Ordering::Relaxed))).collect()
 }
 
 fn results<B: Backend>(backend: &B, job: &mut Job<B>) -> Result<Vec<Vec<f32>>> {
@@ -104,8 +100,10 @@ fn check(cuda: &Cuda, cpu: &Cpu, case: &Case, portable: bool) -> Result<Check> {
         (Operation::Index { .. } | Operation::Copy(_) | Operation::Transpose(_), _) => (1, 0.0),
         _ => (1, F32_LIMIT),
     };
-    let (mut job, before) = (prepare(case.operation, cuda, copies)?, launches(cuda));
-    let (found, expected) = (results(cuda, &mut job)?, results(cpu, &mut prepare(case.operation, cpu, 1)?)?);
+    let mut job = prepare(case.operation, cuda, copies)?;
+    let before = launches(cuda);
+    let found = results(cuda, &mut job)?;
+    let expected = results(cpu, &mut prepare(case.operation, cpu, 1)?)?;
     let launched = launches(cuda).into_iter().filter(|(name, count)| before.get(name).unwrap_or(&0) < count);
     let kernels = launched.map(|(name, _)| name).collect();
 
@@ -116,11 +114,8 @@ fn check(cuda: &Cuda, cpu: &Cpu, case: &Case, portable: bool) -> Result<Check> {
         (_, Operation::Divergence(_)) => Some(timing::seconds(cuda, run)?),
         _ => Some(timing::seconds_in_graph(cuda, run)?),
     };
-    let error = found
-        .iter()
-        .zip(&expected)
-        .map(|(found, expected)| relative_error(found, expected))
-        .fold(0.0, f64::max);
+    let errors = found.iter().zip(&expected).map(|(found, expected)| relative_error(found, expected));
+    let error = errors.fold(0.0, f64::max);
     Ok(Check { name: case.name.clone(), portable, kernels, error, limit, speed: case.work.zip(seconds) })
 }
 
@@ -131,8 +126,7 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
     }
     let squares: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
     let typical = (squares / expected.len() as f64).sqrt().max(1e-30);
-    let error = |(found, expected): (&f32, &f32)| {
-        f64::from((found - expected).abs()) / typical.max(expected.abs().into())
-    };
-    found.iter().zip(expected).map(error).fold(0.0, f64::max)
+    let error =
+        |found: f32, expected: f32| f64::from((found - expected).abs()) / typical.max(expected.abs().into());
+    found.iter().zip(expected).map(|(&found, &expected)| error(found, expected)).fold(0.0, f64::max)
 }

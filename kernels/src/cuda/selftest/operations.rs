@@ -20,95 +20,35 @@ pub enum Matrices {
     Experts(usize, usize),
 }
 
-/// Pairs of sizes are rows and columns.
+/// Rows and columns.
+type Size = [usize; 2];
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
-    Product {
-        encoding: Encoding,
-        activations: Activations,
-        matrices: Matrices,
-        tokens: usize,
-        size: [usize; 2],
-    },
-    Embed {
-        encoding: Encoding,
-        tokens: usize,
-        size: [usize; 2],
-    },
-    Hessian {
-        size: [usize; 2],
-        upper_only: bool,
-    },
-    Copy([usize; 2]),
-    Transpose([usize; 2]),
-    Norm {
-        size: [usize; 2],
-        width: usize,
-        centred: bool,
-    },
-    Add([usize; 2]),
-    Scale([usize; 2]),
-    Swiglu([usize; 2]),
-    Gate([usize; 2], Gate),
-    SoftCap([usize; 2]),
-    Columns([usize; 2]),
-    Rope {
-        size: [usize; 2],
-        head_dim: usize,
-        pairs: usize,
-        pairing: Pairing,
-    },
-    Route {
-        size: [usize; 2],
-        gating: Gating,
-        biased: bool,
-        fixed: bool,
-    },
-    JoinSlots([usize; 2]),
-    Sinkhorn([usize; 2]),
-    Streams([usize; 2]),
-    Divergence([usize; 2]),
-    Attention {
-        shape: HeadShape,
-        window: Option<usize>,
-        kv: KvFormat,
-        steps: Steps,
-    },
-    SharedAttention {
-        heads: usize,
-        head_dim: usize,
-        window: usize,
-        ratio: usize,
-        top_k: Option<usize>,
-        steps: Steps,
-    },
-    Convolve {
-        channels: usize,
-        steps: Steps,
-    },
-    Scan {
-        heads: usize,
-        head_dim: usize,
-        groups: usize,
-        state_size: usize,
-        steps: Steps,
-    },
-    DeltaRule {
-        shape: DeltaShape,
-        steps: Steps,
-    },
-    Compress {
-        head_dim: usize,
-        ratio: usize,
-        overlaps: bool,
-        steps: Steps,
-    },
-    Index {
-        heads: usize,
-        head_dim: usize,
-        top_k: usize,
-        steps: Steps,
-    },
+    Product { encoding: Encoding, activations: Activations, matrices: Matrices, tokens: usize, size: Size },
+    Embed { encoding: Encoding, tokens: usize, size: Size },
+    Hessian { size: Size, upper_only: bool },
+    Copy(Size),
+    Transpose(Size),
+    Norm { size: Size, width: usize, centred: bool },
+    Add(Size),
+    Scale(Size),
+    Swiglu(Size),
+    Gate(Size, Gate),
+    SoftCap(Size),
+    Columns(Size),
+    Rope { size: Size, head_dim: usize, pairs: usize, pairing: Pairing },
+    Route { size: Size, gating: Gating, biased: bool, fixed: bool },
+    JoinSlots(Size),
+    Sinkhorn(Size),
+    Streams(Size),
+    Divergence(Size),
+    Attention { shape: HeadShape, window: Option<usize>, kv: KvFormat, steps: Steps },
+    Shared { heads: usize, head_dim: usize, window: usize, ratio: usize, top_k: Option<usize>, steps: Steps },
+    Convolve { channels: usize, steps: Steps },
+    Scan { heads: usize, head_dim: usize, groups: usize, state_size: usize, steps: Steps },
+    DeltaRule { shape: DeltaShape, steps: Steps },
+    Compress { head_dim: usize, ratio: usize, overlaps: bool, steps: Steps },
+    Index { heads: usize, head_dim: usize, top_k: usize, steps: Steps },
 }
 
 /// What a job leaves, in the order in which it is compared.
@@ -143,7 +83,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             with_weights::prepare(operation, inputs, copies)
         }
         Operation::Attention { steps, .. }
-        | Operation::SharedAttention { steps, .. }
+        | Operation::Shared { steps, .. }
         | Operation::Convolve { steps, .. }
         | Operation::Scan { steps, .. }
         | Operation::DeltaRule { steps, .. }
@@ -170,15 +110,14 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
         }
         Operation::Norm { size: [rows, columns], width, centred } => {
             let x = inputs.shaped(rows, columns, |value| value + 0.5)?;
-            let (weight, norm) = (
-                centred.then(|| inputs.values(1, columns)).transpose()?,
-                Norm { width, epsilon: 1e-3, centred },
-            );
+            let weight = centred.then(|| inputs.values(1, columns)).transpose()?;
+            let norm = Norm { width, epsilon: 1e-3, centred };
             Ok(Box::new(move |results| results.keep(&backend.norm(&x, weight.as_ref(), norm)?)))
         }
         Operation::Add([rows, columns]) => {
-            let (mut x, y, row) =
-                (inputs.values(rows, columns)?, inputs.values(rows, columns)?, inputs.values(1, columns)?);
+            let mut x = inputs.values(rows, columns)?;
+            let y = inputs.values(rows, columns)?;
+            let row = inputs.values(1, columns)?;
             Ok(Box::new(move |results| {
                 backend.add(&mut x, &y, -0.5)?;
                 backend.add(&mut x, &row, 1.0)?;
@@ -190,14 +129,16 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             Ok(Box::new(move |results| backend.scale(&mut x, -1.01).and_then(|()| results.keep(&x))))
         }
         Operation::Swiglu([rows, columns]) => {
-            let (mut gate, up) = (inputs.values(rows, columns)?, inputs.values(rows, columns)?);
+            let mut gate = inputs.values(rows, columns)?;
+            let up = inputs.values(rows, columns)?;
             Ok(Box::new(move |results| {
                 backend.swiglu(&mut gate, &up, 2.0).and_then(|()| results.keep(&gate))
             }))
         }
         Operation::Gate([rows, columns], gate) => {
-            let (mut x, gates, column) =
-                (inputs.values(rows, columns)?, inputs.values(rows, columns)?, inputs.values(rows, 1)?);
+            let mut x = inputs.values(rows, columns)?;
+            let gates = inputs.values(rows, columns)?;
+            let column = inputs.values(rows, 1)?;
             Ok(Box::new(move |results| {
                 backend.gate(&mut x, &gates, gate)?;
                 backend.gate(&mut x, &column, Gate::Sigmoid)?;
@@ -216,8 +157,9 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             }))
         }
         Operation::Rope { size: [rows, columns], head_dim, pairs, pairing } => {
-            let (mut x, rope, mut batch) =
-                (inputs.values(rows, columns)?, Rope { pairing, ..rope(head_dim, pairs) }, Batch::default());
+            let mut x = inputs.values(rows, columns)?;
+            let rope = Rope { pairing, ..rope(head_dim, pairs) };
+            let mut batch = Batch::default();
             batch.push(&vec![0; rows], 200_000);
             Ok(Box::new(move |results| backend.rope(&mut x, &rope, &batch).and_then(|()| results.keep(&x))))
         }
@@ -241,23 +183,24 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             Ok(Box::new(move |results| results.keep(&backend.join_slots(&slots, &routes)?)))
         }
         Operation::Sinkhorn([tokens, columns]) => {
-            let (mut logits, base) = (inputs.values(tokens, columns)?, inputs.values(1, columns)?);
+            let mut logits = inputs.values(tokens, columns)?;
+            let base = inputs.values(1, columns)?;
             let connection = HyperConnection { scales: [0.7, 1.1, 1.6], base, iterations: 20, epsilon: 1e-3 };
             Ok(Box::new(move |results| {
                 backend.stream_weights(&mut logits, &connection).and_then(|()| results.keep(&logits))
             }))
         }
         Operation::Streams([tokens, width]) => {
-            let (streams, weights) =
-                (inputs.values(tokens, STREAMS * width)?, inputs.values(tokens, STREAM_WEIGHTS)?);
+            let streams = inputs.values(tokens, STREAMS * width)?;
+            let weights = inputs.values(tokens, STREAM_WEIGHTS)?;
             Ok(Box::new(move |results| {
                 let y = backend.read_streams(&streams, &weights)?;
                 results.keep(&y).and_then(|()| results.keep(&backend.write_streams(&streams, &y, &weights)?))
             }))
         }
         Operation::Divergence([tokens, vocabulary]) => {
-            let (reference, mut candidate) =
-                (inputs.values(tokens, vocabulary)?, inputs.values(tokens, vocabulary)?);
+            let reference = inputs.values(tokens, vocabulary)?;
+            let mut candidate = inputs.values(tokens, vocabulary)?;
             backend.scale(&mut candidate, 0.02)?;
             backend.add(&mut candidate, &reference, 1.1)?;
             let next: Vec<u32> = (0..tokens).map(|_| inputs.below(vocabulary) as u32).collect();

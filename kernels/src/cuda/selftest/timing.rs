@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys;
 use denforge_formats::Result;
 
-use crate::Cuda;
 use crate::cuda::graph::Graph;
+use crate::{Backend, Cuda};
 
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_millis(10);
@@ -36,8 +36,10 @@ pub fn seconds_in_graph(cuda: &Cuda, mut call: impl FnMut() -> Result<()>) -> Re
 
 /// Bytes read plus bytes written, in a second of the driver's own copy.
 pub fn copy_bandwidth(cuda: &Cuda) -> Result<f64> {
-    let (from, to) = (cuda.zeroed(1, COPY_FLOATS)?, cuda.buffer(1, COPY_FLOATS)?);
-    let (bytes, stream) = (COPY_FLOATS * size_of::<f32>(), cuda.device.stream.handle.0);
+    let from = cuda.zeros(1, COPY_FLOATS)?;
+    let to = cuda.buffer(1, COPY_FLOATS)?;
+    let bytes = COPY_FLOATS * size_of::<f32>();
+    let stream = cuda.device.stream.handle.0;
     // SAFETY: both buffers hold that many bytes.
     let copy = || unsafe { sys::cuMemcpyDtoDAsync_v2(to.address, from.address, bytes, stream) };
     Ok(2.0 * bytes as f64 / seconds(cuda, || cuda.device.card.call("copying", copy))?)

@@ -17,7 +17,8 @@ pub fn prepare<'a, B: Backend>(
     mut inputs: Inputs<'a, B>,
     batches: Vec<Batch>,
 ) -> Result<Job<'a, B>> {
-    let (backend, sequences) = (inputs.backend, batches[0].lengths.len());
+    let backend = inputs.backend;
+    let sequences = batches[0].lengths.len();
     let length = batches.iter().flat_map(|batch| &batch.positions).max().map_or(0, |&last| last as usize + 1);
     let each = |inputs: &mut Inputs<B>, make: &dyn Fn(&mut Inputs<B>) -> Result<B::Buf>| {
         (0..sequences).map(|_| make(inputs)).collect::<Result<Vec<_>>>()
@@ -35,8 +36,8 @@ pub fn prepare<'a, B: Backend>(
     };
     Ok(match operation {
         Operation::Attention { shape, window, kv, steps: (start, _) } => {
-            let (widths, scale) =
-                ([shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim), 0.1);
+            let widths = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
+            let scale = 0.1;
             // Too short a plan makes the caches grow.
             let planned = if start == 0 { 3 } else { length };
             let placed = backend.with_placement(Placement { kv, ..Placement::default() });
@@ -44,8 +45,8 @@ pub fn prepare<'a, B: Backend>(
                 .map(|_| placed.kv_cache(shape, window, planned))
                 .collect::<Result<Vec<_>>>()?;
             for cache in caches.iter_mut().filter(|_| start > 0) {
-                let (mut prompt, [q, k, v]) =
-                    (Batch::default(), widths.map(|width| inputs.values(start, width)));
+                let mut prompt = Batch::default();
+                let [q, k, v] = widths.map(|width| inputs.values(start, width));
                 prompt.push(&vec![0; start], 0);
                 backend.attention([&q?, &k?, &v?], scale, &prompt, &mut [cache])?;
                 *cache = backend.copy_kv_cache(cache)?;
@@ -58,7 +59,7 @@ pub fn prepare<'a, B: Backend>(
                 })
             })
         }
-        Operation::SharedAttention { heads, head_dim, window, ratio, top_k, .. } => {
+        Operation::Shared { heads, head_dim, window, ratio, top_k, .. } => {
             let attention = SharedAttention { window, ratio, scale: 0.1, sinks: inputs.values(1, heads)? };
             let mut rings = each(&mut inputs, &|inputs| inputs.entries(window, head_dim))?;
             let entries = each(&mut inputs, &|inputs| inputs.entries(length / ratio.max(1) + 1, head_dim))?;
@@ -74,31 +75,30 @@ pub fn prepare<'a, B: Backend>(
             };
             let selections =
                 batches.iter().map(|batch| top_k.map(|top_k| selection(batch, top_k)).transpose());
-            let (selections, steps) =
-                (selections.collect::<Result<Vec<_>>>()?, rows(&mut inputs, &[heads * head_dim, head_dim])?);
+            let selections = selections.collect::<Result<Vec<_>>>()?;
+            let steps = rows(&mut inputs, &[heads * head_dim, head_dim])?;
             Box::new(move |results| {
-                let cache =
-                    |(recent, entries)| SharedCache { recent, entries: (ratio > 0).then_some(entries) };
-                let caches = &mut rings.iter_mut().zip(&entries).map(cache).collect::<Vec<_>>();
+                let entries = entries.iter().map(|entries| (ratio > 0).then_some(entries));
+                let caches =
+                    rings.iter_mut().zip(entries).map(|(recent, entries)| SharedCache { recent, entries });
+                let caches = &mut Vec::from_iter(caches);
                 steps.iter().zip(&selections).try_for_each(|((batch, x), selected)| {
-                    results.keep(&backend.shared_attention(
+                    let out = backend.shared_attention(
                         [&x[0], &x[1]],
                         &attention,
                         selected.as_ref(),
                         batch,
                         caches,
-                    )?)
+                    );
+                    results.keep(&out?)
                 })
             })
         }
         Operation::Convolve { channels, .. } => {
-            let convolution = Convolution {
-                first_column: 5,
-                taps: inputs.values(TAPS, channels)?,
-                bias: inputs.values(1, channels)?,
-            };
-            let (mut rings, steps) =
-                (each(&mut inputs, &|_| backend.zeros(TAPS, channels))?, rows(&mut inputs, &[channels + 8])?);
+            let taps = inputs.values(TAPS, channels)?;
+            let convolution = Convolution { first_column: 5, taps, bias: inputs.values(1, channels)? };
+            let mut rings = each(&mut inputs, &|_| backend.zeros(TAPS, channels))?;
+            let steps = rows(&mut inputs, &[channels + 8])?;
             Box::new(move |results| {
                 let rings = &mut Vec::from_iter(&mut rings);
                 steps.iter().try_for_each(|(batch, x)| {
@@ -107,18 +107,11 @@ pub fn prepare<'a, B: Backend>(
             })
         }
         Operation::Scan { heads, head_dim, groups, state_size, .. } => {
-            let (step_bias, skip) = (inputs.values(1, heads)?, inputs.values(1, heads)?);
+            let step_bias = inputs.values(1, heads)?;
+            let skip = inputs.values(1, heads)?;
             let decay = inputs.shaped(1, heads, |value| -0.02 - value.abs())?;
-            let scan = Scan {
-                heads,
-                head_dim,
-                groups,
-                state_size,
-                step_limits: [0.05, 3.0],
-                step_bias,
-                decay,
-                skip,
-            };
+            let step_limits = [0.05, 3.0];
+            let scan = Scan { heads, head_dim, groups, state_size, step_limits, step_bias, decay, skip };
             let mut states = each(&mut inputs, &|_| backend.zeros(heads, state_size * head_dim))?;
             let convolved = heads * head_dim + 2 * groups * state_size;
             let steps = rows(&mut inputs, &[heads * head_dim + convolved + heads, convolved])?;
@@ -130,7 +123,8 @@ pub fn prepare<'a, B: Backend>(
             })
         }
         Operation::DeltaRule { shape, .. } => {
-            let (heads, step_bias) = (shape.value_heads, inputs.values(1, shape.value_heads)?);
+            let heads = shape.value_heads;
+            let step_bias = inputs.values(1, heads)?;
             let decay = inputs.shaped(1, heads, |value| -0.01 - 0.1 * value.abs())?;
             let rule = DeltaRule { shape, epsilon: 0.1, step_bias, decay };
             let mut states = each(&mut inputs, &|_| backend.zeros(heads, shape.key_dim * shape.value_dim))?;
@@ -144,7 +138,8 @@ pub fn prepare<'a, B: Backend>(
         }
         Operation::Compress { head_dim, ratio, overlaps, .. } => {
             let width = head_dim * (1 + usize::from(overlaps));
-            let (position_bias, norm) = (inputs.values(ratio, width)?, inputs.values(1, head_dim)?);
+            let position_bias = inputs.values(ratio, width)?;
+            let norm = inputs.values(1, head_dim)?;
             let compressor =
                 Compressor { ratio, overlaps, position_bias, norm, epsilon: 1e-3, rope: rope(head_dim, 8) };
             let mut rings =
@@ -161,8 +156,8 @@ pub fn prepare<'a, B: Backend>(
         }
         Operation::Index { heads, head_dim, top_k, .. } => {
             let entries = each(&mut inputs, &|inputs| inputs.entries(length / INDEXER_RATIO, head_dim))?;
-            let (steps, indexer) =
-                (rows(&mut inputs, &[heads * head_dim, heads])?, Indexer { ratio: INDEXER_RATIO, top_k });
+            let steps = rows(&mut inputs, &[heads * head_dim, heads])?;
+            let indexer = Indexer { ratio: INDEXER_RATIO, top_k };
             Box::new(move |results| {
                 let entries = &Vec::from_iter(&entries);
                 steps.iter().try_for_each(|(batch, x)| {

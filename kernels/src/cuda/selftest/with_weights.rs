@@ -14,7 +14,8 @@ pub fn prepare<'a, B: Backend>(
     let backend = inputs.backend;
     Ok(match operation {
         Operation::Product { encoding, activations, matrices, tokens, size: [rows, columns] } => {
-            let (backend, mut turns) = (backend.with_activations(activations), (0..copies).cycle());
+            let backend = backend.with_activations(activations);
+            let mut turns = (0..copies).cycle();
             let mut stacks = |count: usize| {
                 let tensors =
                     (0..count).map(|_| inputs.matrix(encoding, rows, columns)).collect::<Result<Vec<_>>>()?;
@@ -22,8 +23,8 @@ pub fn prepare<'a, B: Backend>(
             };
             match matrices {
                 Matrices::One => {
-                    let (tensor, x) =
-                        (inputs.matrix(encoding, rows, columns)?, inputs.values(tokens, columns)?);
+                    let tensor = inputs.matrix(encoding, rows, columns)?;
+                    let x = inputs.values(tokens, columns)?;
                     let weights =
                         (0..copies).map(|_| backend.matrix(tensor.clone())).collect::<Result<Vec<_>>>()?;
                     Box::new(move |results| {
@@ -31,7 +32,8 @@ pub fn prepare<'a, B: Backend>(
                     })
                 }
                 Matrices::Groups(count) => {
-                    let (stacks, x) = (stacks(count)?, inputs.values(tokens, count * columns)?);
+                    let stacks = stacks(count)?;
+                    let x = inputs.values(tokens, count * columns)?;
                     Box::new(move |results| {
                         results.keep(&backend.grouped_matmul(&x, &stacks[turns.next().unwrap_or(0)])?)
                     })
@@ -46,22 +48,22 @@ pub fn prepare<'a, B: Backend>(
                     let both = [inputs.values(tokens, columns)?, inputs.values(tokens * top_k, columns)?];
                     Box::new(move |results| {
                         both.iter().try_for_each(|x| {
-                            results.keep(
-                                &backend.expert_matmul(x, &routes, [&stacks[turns.next().unwrap_or(0)]])?[0],
-                            )
+                            let stack = &stacks[turns.next().unwrap_or(0)];
+                            results.keep(&backend.expert_matmul(x, &routes, [stack])?[0])
                         })
                     })
                 }
             }
         }
         Operation::Embed { encoding, tokens, size: [rows, columns] } => {
-            let (table, mut batch) =
-                (backend.matrix(inputs.matrix(encoding, rows, columns)?)?, Batch::default());
+            let table = backend.matrix(inputs.matrix(encoding, rows, columns)?)?;
+            let mut batch = Batch::default();
             batch.push(&(0..tokens).map(|_| inputs.below(rows) as u32).collect::<Vec<_>>(), 0);
             Box::new(move |results| results.keep(&backend.embed(&table, &batch, 2)?))
         }
         Operation::Hessian { size: [tokens, width], upper_only } => {
-            let (x, mut sum) = (inputs.values(tokens, width)?, inputs.values(width, width)?);
+            let x = inputs.values(tokens, width)?;
+            let mut sum = inputs.values(width, width)?;
             let turned = inputs.values(width, tokens)?;
             Box::new(move |results| {
                 backend.add_product(&mut sum, &turned, &x, upper_only)?;

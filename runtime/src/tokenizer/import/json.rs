@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::Draft;
 use crate::tokenizer::keys::{self, kind};
-use crate::tokenizer::sentencepiece::SPACE;
-use crate::tokenizer::{fallback_byte, splitters};
+use crate::tokenizer::sentencepiece::{SPACE, fallback_byte};
+use crate::tokenizer::splitters;
 
 const UNSUPPORTED: &str = "GGUF cannot describe this tokenizer, so use a model with another";
 
@@ -94,11 +94,16 @@ pub fn read(json: &Value, draft: &mut Draft) -> Result<()> {
     read_post_processor(&json["post_processor"], draft);
     if is_gemma4(json) {
         draft.metadata.set(keys::ADD_BOS, true);
+    }
+    Ok(())
+}
+
+pub fn show_gemma4_marks(draft: &mut Draft) {
+    if draft.metadata.value(keys::MODEL) == Some(&keys::GEMMA4.into()) {
         let visible =
             draft.tokens.iter_mut().flatten().filter(|token| GEMMA4_VISIBLE.contains(&&*token.text));
         visible.filter(|token| token.kind == kind::CONTROL).for_each(|token| token.kind = kind::USER_DEFINED);
     }
-    Ok(())
 }
 
 fn merge_pair(merge: &Value) -> Result<(&str, &str)> {
@@ -111,12 +116,13 @@ fn merge_pair(merge: &Value) -> Result<(&str, &str)> {
 fn recognise_splitter(json: &Value) -> Result<splitters::Splitter> {
     let unknown = || {
         invalid!(
-            "its splitter is not one that llama.cpp knows: {}; if one of {} is close enough, name it with --splitter",
+            "its pre-tokenizer is not one that llama.cpp knows: {}; if one of {} is close enough, name it with --splitter",
             json["pre_tokenizer"],
             splitters::names()
         )
     };
-    let (mut patterns, mut mapped) = (Vec::new(), false);
+    let mut patterns = Vec::new();
+    let mut mapped = false;
     for step in steps(&json["pre_tokenizer"]) {
         match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
             // Past ByteLevel, a step would see the bytes' stand-ins and not the text.
@@ -140,7 +146,9 @@ fn recognise_splitter(json: &Value) -> Result<splitters::Splitter> {
             _ => return Err(unknown()),
         }
     }
-    splitters::all().into_iter().find(|known| known.patterns == patterns).ok_or_else(unknown)
+    let alike = splitters::all().into_iter().filter(|known| known.patterns == patterns);
+    let whole_words = json["model"]["ignore_merges"] == true;
+    alike.min_by_key(|known| known.whole_words != whole_words).ok_or_else(unknown)
 }
 
 fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> Result<()> {
@@ -152,16 +160,16 @@ fn read_byte_level(json: &Value, merges: &[(&str, &str)], draft: &mut Draft) -> 
     );
     let splitter = draft.splitter.as_deref().map_or_else(|| recognise_splitter(json), splitters::named)?;
     match (json["model"]["ignore_merges"] == true, splitter.whole_words) {
-        (true, false) => bail!("it sets ignore_merges, which llama.cpp does not do with this splitter; {UNSUPPORTED}"),
+        (true, false) => bail!("it sets ignore_merges, which llama.cpp does not do with this pre-tokenizer; {UNSUPPORTED}"),
         (false, true) => draft.warnings.push(format!(
-            "the {} splitter takes any word that is a token whole, while this tokenizer always merges; rare words may differ",
-            splitter.names[0]
+            "the {} pre-tokenizer takes any word that is a token whole, while this tokenizer always merges; rare words may differ",
+            splitter.name()
         )),
         _ => {}
     }
 
     draft.metadata.set(keys::MODEL, keys::BYTE_LEVEL);
-    draft.metadata.set(keys::SPLITTER, draft.splitter.as_deref().unwrap_or(splitter.names[0]));
+    draft.metadata.set(keys::SPLITTER, draft.splitter.as_deref().unwrap_or(splitter.name()));
     if !normalizers.is_empty() {
         draft.metadata.set(keys::NFC, true);
     }
@@ -211,7 +219,7 @@ fn read_sentencepiece(
                 (scheme != "never" && step["add_prefix_space"] != false, Some(scheme))
             }
             _ => bail!(
-                "its normalizer is {} and its splitter {}; {UNSUPPORTED}",
+                "its normalizer is {} and its pre-tokenizer {}; {UNSUPPORTED}",
                 json["normalizer"],
                 json["pre_tokenizer"]
             ),

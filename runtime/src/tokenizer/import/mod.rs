@@ -1,15 +1,22 @@
 //! Turns a checkpoint's tokenizer files into GGUF metadata.
 
+pub(super) mod added;
 mod json;
 mod legacy;
 mod proto;
 mod roles;
+mod templates;
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use denforge_formats::{Context, Metadata, Result, Value, ValueType, bail, ensure, file};
+use denforge_formats::{Context, Metadata, Result, Value, ValueType, bail, ensure, file, invalid};
 
+use super::chat::closing_token;
 use super::keys::{self, kind};
+use crate::generation::GENERATION_FILE;
+use added::Added;
+pub use templates::TEMPLATES_FOLDER;
 
 const JSON_FILE: &str = "tokenizer.json";
 const LEGACY_FILE: &str = "vocab.json";
@@ -17,6 +24,34 @@ const LEGACY_FILE: &str = "vocab.json";
 pub const MERGES_FILE: &str = "merges.txt";
 /// The first that is present wins, as in transformers. The third is Mistral's name for a SentencePiece model.
 pub const VOCABULARY_FILES: [&str; 4] = [JSON_FILE, "tokenizer.model", "tokenizer.model.v3", LEGACY_FILE];
+
+/// What transformers reads beside the vocabulary.
+pub const SETTINGS_FILES: [&str; 6] = [
+    GENERATION_FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+/// Every file that a tokenizer in this folder has or could have, by its path from there.
+pub fn file_names(folder: &Path) -> Vec<String> {
+    let fixed = SETTINGS_FILES.into_iter().chain(VOCABULARY_FILES).chain([MERGES_FILE]);
+    fixed.map(str::to_owned).chain(templates::named_files(folder)).collect()
+}
+
+/// What the model and the user ask of a tokenizer.
+pub struct Needs<'a> {
+    /// The model's config.json.
+    pub config: &'a serde_json::Value,
+    /// The size of the embedding.
+    pub rows: usize,
+    /// In place of the one that the files describe.
+    pub splitter: Option<&'a str>,
+    /// For a checkpoint that has none.
+    pub chat_template: Option<&'a str>,
+}
 
 pub struct Imported {
     pub metadata: Metadata,
@@ -41,6 +76,8 @@ struct Draft {
     warnings: Vec<String>,
     /// In place of the one that the file describes.
     splitter: Option<String>,
+    /// The added tokens that have a rule about the space around them.
+    spaced: Vec<String>,
 }
 
 impl Draft {
@@ -54,28 +91,44 @@ impl Draft {
     /// A token that is matched before the text is split. `entry` has the fields of `added_tokens`.
     fn put_added(&mut self, id: u64, entry: &serde_json::Value) -> Result<()> {
         let Some(text) = entry["content"].as_str() else { bail!("the added token {id} has no content") };
-        let marked = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")]
-            .iter()
-            .any(|(open, close)| text.starts_with(open) && text.ends_with(close));
-        let is_unknown = self
-            .tokens
-            .get(id as usize)
-            .and_then(Option::as_ref)
-            .is_some_and(|known| known.kind == kind::UNKNOWN);
-        if ["lstrip", "rstrip", "single_word"].iter().any(|&option| entry[option] == true) {
-            self.warnings.push(format!(
-                "the token {text} has a rule about the space around it, which GGUF cannot carry"
-            ));
-        }
-        if !is_unknown {
-            self.put(
-                id,
-                text,
-                if entry["special"] == true || marked { kind::CONTROL } else { kind::USER_DEFINED },
-                0.0,
-            );
-        }
+        self.mark_added(id, text, entry["special"] == true, entry);
         Ok(())
+    }
+
+    fn mark_added(&mut self, id: u64, text: &str, is_special: bool, rules: &serde_json::Value) {
+        let has_rule = ["lstrip", "rstrip", "single_word"].iter().any(|&option| rules[option] == true);
+        if has_rule && !self.spaced.iter().any(|other| other == text) {
+            self.spaced.push(text.to_owned());
+        }
+        let known = self.tokens.get(id as usize).and_then(Option::as_ref);
+        match known.map(|known| (known.kind, known.text == text)) {
+            Some((kind::UNKNOWN, _) | (kind::CONTROL, true)) => {}
+            _ if is_special || looks_special(text) => self.put(id, text, kind::CONTROL, 0.0),
+            _ => self.put(id, text, kind::USER_DEFINED, 0.0),
+        }
+    }
+
+    /// As transformers does, it gives each new token the next id, whichever id its file lists.
+    fn add_listed(&mut self, listed: Vec<Added>) {
+        let known =
+            self.tokens.iter().zip(0..).filter_map(|(token, id)| Some((token.as_ref()?.text.clone(), id)));
+        let ids: HashMap<String, u64> = known.collect();
+        let mut next = ids.values().max().map_or(0, |last| last + 1);
+        for Added { text, is_special, listed_id, entry } in listed {
+            let id = ids.get(&text).copied().unwrap_or(next);
+            next = next.max(id + 1);
+            if id >= self.tokens.len() as u64 {
+                self.warnings
+                    .push(format!("the token {text} lies past the embedding's last row, so it is left out"));
+                continue;
+            }
+            if let Some(listed_id) = listed_id.filter(|&listed_id| listed_id != id) {
+                self.warnings.push(format!(
+                    "the token {text} is listed with the id {listed_id}, and gets {id} as in transformers"
+                ));
+            }
+            self.mark_added(id, &text, is_special, &entry);
+        }
     }
 
     fn id_of(&self, text: &str) -> Option<u32> {
@@ -86,13 +139,23 @@ impl Draft {
     }
 }
 
-/// `rows` is the size of the embedding.
-pub fn import(
-    folder: &Path,
-    config: &serde_json::Value,
-    rows: usize,
-    splitter: Option<&str>,
-) -> Result<Imported> {
+/// As llama.cpp's converter has it: some releases forget to mark such tokens.
+fn looks_special(text: &str) -> bool {
+    let brackets = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")];
+    ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text)
+        || brackets.iter().any(|(open, close)| text.starts_with(open) && text.ends_with(close))
+}
+
+/// Unlike a config, it may not hold Python's `Infinity` or `NaN`: no library loads that.
+pub(super) fn read_tokenizer_json(path: &Path) -> Result<serde_json::Value> {
+    let object = serde_json::from_str(&file::read_text(path)?).map_err(|error| {
+        invalid!("{}: is not valid JSON ({error}); fix it or download it again", path.display())
+    })?;
+    Ok(serde_json::Value::Object(object))
+}
+
+pub fn import(folder: &Path, needs: &Needs) -> Result<Imported> {
+    let Needs { config, rows, splitter, chat_template } = *needs;
     let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
     let mut draft = Draft {
         tokens: vec![None; rows],
@@ -100,6 +163,7 @@ pub fn import(
         metadata: Metadata::default(),
         warnings: Vec::new(),
         splitter: splitter.map(str::to_owned),
+        spaced: Vec::new(),
     };
     let mut paths = VOCABULARY_FILES.into_iter().map(|name| folder.join(name));
     let Some(path) = paths.find(|path| file::is_present(path)) else {
@@ -116,7 +180,7 @@ pub fn import(
         );
     };
     if path.ends_with(JSON_FILE) {
-        json::read(&file::read_json(&path)?, &mut draft).within(path.display())?;
+        json::read(&read_tokenizer_json(&path)?, &mut draft).within(path.display())?;
     } else if path.ends_with(LEGACY_FILE) {
         let (json, splitter) = legacy::read(&path, &settings, splitter)?;
         draft.splitter = Some(splitter);
@@ -127,7 +191,7 @@ pub fn import(
     }
     ensure!(
         splitter.is_none() || draft.metadata.get(keys::MODEL)? == Some(keys::BYTE_LEVEL),
-        "{}: is not byte-level BPE, so it has no splitter; leave out --splitter",
+        "{}: is not byte-level BPE, so it has no pre-tokenizer; leave out --splitter",
         path.display()
     );
     draft.overflow.sort_unstable();
@@ -140,9 +204,18 @@ pub fn import(
         draft.overflow.len(),
         &draft.overflow[..draft.overflow.len().min(16)]
     );
-    roles::read(folder, config, &settings, &mut draft)?;
+    draft.add_listed(added::read(folder, &settings)?);
+    json::show_gemma4_marks(&mut draft);
+    let stops = roles::read(folder, config, &settings, &mut draft)?;
+    templates::read(folder, &settings, chat_template, &mut draft.metadata)?;
 
-    let Draft { tokens, mut metadata, warnings, .. } = draft;
+    let Draft { tokens, mut metadata, mut warnings, spaced, .. } = draft;
+    if let [first, others @ ..] = &spaced[..] {
+        let others = if others.is_empty() { String::new() } else { format!(", as do {} more", others.len()) };
+        warnings.push(format!(
+            "the token {first} has a rule about the space around it, which GGUF cannot carry{others}"
+        ));
+    }
     let padding = |id| Token { text: format!("[PAD{id}]"), kind: kind::UNUSED, score: -1e9 };
     let tokens: Vec<Token> =
         tokens.into_iter().enumerate().map(|(id, token)| token.unwrap_or_else(|| padding(id))).collect();
@@ -151,7 +224,18 @@ pub fn import(
     }
     metadata.set(keys::TYPES, Value::array(ValueType::I32, tokens.iter().map(|token| token.kind as i32)));
     metadata.set(keys::TOKENS, Value::array(ValueType::String, tokens.into_iter().map(|token| token.text)));
+    set_stops(&mut metadata, stops);
     Ok(Imported { metadata, warnings })
+}
+
+/// The token that ends the template's turn is a stop token, and one of the three that llama.cpp has keys for.
+fn set_stops(metadata: &mut Metadata, mut stops: Vec<u32>) {
+    let closer = closing_token(metadata).ok().flatten();
+    if let Some(closer) = closer.filter(|id| !stops.iter().take(keys::STOPS.len()).any(|stop| stop == id)) {
+        stops.retain(|&id| id != closer);
+        stops.insert(stops.len().min(1), closer);
+    }
+    keys::set_stops(metadata, &stops);
 }
 
 #[cfg(test)]
@@ -161,7 +245,8 @@ mod tests {
     #[test]
     fn only_a_mamba_ssm_checkpoint_is_pointed_to_gpt_neox() {
         for (config, is_named) in [(json!({ "ssm_cfg": { "layer": "Mamba2" } }), true), (json!({}), false)] {
-            let error = super::import("no-such-folder".as_ref(), &config, 1, None).err().unwrap().to_string();
+            let needs = super::Needs { config: &config, rows: 1, splitter: None, chat_template: None };
+            let error = super::import("no-such-folder".as_ref(), &needs).err().unwrap().to_string();
             assert!(error.contains("--tokenizer SRC"), "{error}");
             assert_eq!(error.contains("EleutherAI/gpt-neox-20b"), is_named, "{error}");
         }

@@ -1,14 +1,15 @@
-//! Which tokens begin and end a text, and the chat templates: settings spread over several files.
+//! Which tokens begin and end a text: settings spread over several files.
 
 use std::path::Path;
 
-use denforge_formats::{Context, Result, Value as Stored, ValueType, ensure, file, invalid};
+use denforge_formats::{Context, Result, ensure, file, invalid};
 use serde_json::Value;
 
 use super::Draft;
 use crate::tokenizer::keys;
 
-pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) -> Result<()> {
+/// Gives the stop tokens, the EOS first.
+pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) -> Result<Vec<u32>> {
     let special_map = file::read_optional_json(&folder.join("special_tokens_map.json"))?;
     let generation = file::read_optional_json(&folder.join("generation_config.json"))?;
     let rows = draft.tokens.len();
@@ -45,6 +46,12 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
         let wanted = draft.metadata.get(flag)?.unwrap_or(value == true);
         draft.metadata.set(flag, wanted && draft.metadata.value(id).is_some());
     }
+    if draft.metadata.get(keys::ADD_EOS)? == Some(true) {
+        draft.metadata.set(keys::ADD_EOS, false);
+        let warning = "the tokenizer ends every text with EOS, as for training; that would end a prompt, so \
+                       add_eos_token is turned off";
+        draft.warnings.push(warning.to_owned());
+    }
     draft.metadata.set(keys::CLEAN_SPACES, settings["clean_up_tokenization_spaces"] == true);
 
     let mut stops: Vec<u32> = draft.metadata.get(keys::EOS)?.into_iter().collect();
@@ -55,8 +62,7 @@ pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) 
             stops.push(id);
         }
     }
-    keys::set_stops(&mut draft.metadata, &stops);
-    read_templates(folder, settings, draft)
+    Ok(stops)
 }
 
 /// One id or a list. Configs use -1, or an id that the embedding lacks, for "none".
@@ -72,34 +78,4 @@ fn token_ids(json: &Value, key: &str, rows: usize) -> Result<Vec<u32>> {
         ids.extend((0.0..rows as f64).contains(&id).then_some(id as u32));
     }
     Ok(ids)
-}
-
-fn read_templates(folder: &Path, settings: &Value, draft: &mut Draft) -> Result<()> {
-    let own_file = folder.join("chat_template.jinja");
-    if file::is_present(&own_file) {
-        draft.metadata.set(keys::CHAT_TEMPLATE, file::read_text(&own_file)?);
-        return Ok(());
-    }
-    let wrapped = file::read_optional_json(&folder.join("chat_template.json"))?;
-    match if wrapped.is_null() { &settings["chat_template"] } else { &wrapped["chat_template"] } {
-        Value::String(template) => draft.metadata.set(keys::CHAT_TEMPLATE, template.as_str()),
-        Value::Array(named) => {
-            let mut names = Vec::new();
-            for (name, template) in
-                named.iter().filter_map(|entry| entry["name"].as_str().zip(entry["template"].as_str()))
-            {
-                if name == "default" {
-                    draft.metadata.set(keys::CHAT_TEMPLATE, template);
-                } else {
-                    draft.metadata.set(format!("{}.{name}", keys::CHAT_TEMPLATE), template);
-                    names.push(name);
-                }
-            }
-            if !names.is_empty() {
-                draft.metadata.set(keys::CHAT_TEMPLATE_NAMES, Stored::array(ValueType::String, names));
-            }
-        }
-        _ => {}
-    }
-    Ok(())
 }

@@ -1,0 +1,214 @@
+//! Any supported architecture, as the other crates see it.
+
+use std::collections::BTreeSet;
+
+use denforge_formats::safetensors::Shards;
+use denforge_formats::{Container, Metadata, Result, Source, bail};
+use denforge_kernels::{Activations, Backend, Cpu, Isa};
+
+use crate::config::Config;
+use crate::family::{Family, Part};
+use crate::layers::{Builder, DraftHead, Scope, Table, Weights};
+use crate::params::{GgufExport, Keys, Outline, Params};
+use crate::pass::{Memory, Stage};
+use crate::registry::{ENTRIES, Entry, Model};
+use crate::stages::{build_draft, build_stage};
+use crate::tensors::{Checkpoint, Extras, Stored, TensorSpec, check_storage};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dimensions {
+    pub vocabulary: usize,
+    /// The longest sequence that the model was trained for.
+    pub context: usize,
+    /// Values for each token that pass from stage to stage.
+    pub stream_width: usize,
+}
+
+pub struct Architecture {
+    family: &'static Family,
+    model: Model,
+    outline: Outline,
+    extras: Extras,
+    export: GgufExport,
+    specs: Vec<TensorSpec>,
+    /// Of all stages, without the draft blocks.
+    memories: Vec<Memory>,
+}
+
+fn entry_for(config: Config) -> Result<&'static Entry> {
+    let name = config.architecture_name()?;
+    let claims = |family: &Family| {
+        name.is_some_and(|name| family.config_names.contains(&name)) || (family.claims_unnamed)(config)
+    };
+    if let Some(entry) = ENTRIES.iter().find(|entry| claims(entry.family)) {
+        return Ok(entry);
+    }
+    let known = ENTRIES.iter().map(|entry| entry.family.config_names[0]).collect::<Vec<_>>().join(", ");
+    match name {
+        Some(name) => bail!("the architecture {name} is not supported; use one of {known}"),
+        None => bail!("it names no architecture; add `architectures`, with one of {known}"),
+    }
+}
+
+impl Architecture {
+    /// The values of `general.architecture` that can be run.
+    pub fn gguf_names() -> BTreeSet<&'static str> {
+        ENTRIES.iter().map(|entry| entry.family.gguf_name).collect()
+    }
+
+    /// Refuses an unknown architecture from the config alone, before any weights are fetched.
+    pub fn recognise(config: &serde_json::Value) -> Result<&'static str> {
+        Ok(entry_for(Config::new(config))?.family.gguf_name)
+    }
+
+    pub fn from_checkpoint(config: &serde_json::Value, shards: Shards) -> Result<(Self, Checkpoint)> {
+        let config = Config::new(config);
+        let entry = entry_for(config)?;
+        check_storage(config)?;
+        let checkpoint = Checkpoint::new(shards, entry.family.base_prefix, entry.family.respell)?;
+        let architecture = Self::read(entry, config, &Metadata::default(), Stored::Checkpoint(&checkpoint))?;
+        Ok((architecture, checkpoint))
+    }
+
+    pub fn from_container(container: &Container) -> Result<Self> {
+        let name: &str = container.metadata.require("general.architecture")?;
+        let Some(entry) = ENTRIES.iter().find(|entry| entry.family.gguf_name == name) else {
+            let known = Vec::from_iter(Self::gguf_names()).join(", ");
+            bail!("the architecture {name} is not supported; use one of {known}");
+        };
+        Self::read(entry, Config::EMPTY, &container.metadata, Stored::File(container))
+    }
+
+    fn read(entry: &Entry, config: Config, metadata: &Metadata, stored: Stored) -> Result<Self> {
+        let family = entry.family;
+        let keys = Keys { metadata, architecture: family.gguf_name };
+        let mut params = Params::new(config, keys, stored, &family.names);
+        let model = (entry.read)(&mut params)?;
+        let Params { outline, extras, export, .. } = params;
+        let unlisted =
+            Self { family, model, outline, extras, export, specs: Vec::new(), memories: Vec::new() };
+        unlisted.listed(Weights::Listed(stored))
+    }
+
+    /// Builds every stage with placeholders, and keeps what its layers declare.
+    fn listed(mut self, weights: Weights) -> Result<Self> {
+        let cpu = Cpu::new(Isa::best(), Activations::F32);
+        let Outline { layers, drafts, .. } = self.outline;
+        for index in 0..layers * self.family.parts.len() + 2 {
+            let mut table = Table::new(index);
+            if let Some(rope) = self.outline.stored_rope.as_ref().filter(|_| index == 1) {
+                table.declare_divisors(rope);
+            }
+            let build = self.builder(&cpu, weights, &mut table);
+            build_stage(self.model.stages(), self.family, build, index)?;
+            self.specs.extend(table.specs);
+            self.memories.extend(table.memories);
+        }
+        for block in layers..layers + drafts {
+            let mut table = Table::new(TensorSpec::DRAFT);
+            let build = self.builder(&cpu, weights, &mut table);
+            build_draft(self.model.stages(), self.family, build, block)?;
+            self.specs.extend(table.specs);
+        }
+        Ok(self)
+    }
+
+    fn builder<'a, B>(
+        &'a self,
+        backend: &'a B,
+        weights: Weights<'a>,
+        table: &'a mut Table,
+    ) -> Builder<'a, B> {
+        let names = &self.family.names;
+        Builder { backend, weights, outline: &self.outline, names, table, scope: Scope::default() }
+    }
+
+    /// Loads one stage's weights from `source`.
+    pub fn stage<B: Backend>(
+        &self,
+        index: usize,
+        backend: &B,
+        source: &dyn Source,
+    ) -> Result<Box<dyn Stage<B>>> {
+        let mut table = Table::new(index);
+        let build = self.builder(backend, Weights::Loaded(source), &mut table);
+        let stage = build_stage(self.model.stages(), self.family, build, index)?;
+        Ok(table.finish(stage))
+    }
+
+    /// Loads the first draft block.
+    pub fn draft_head<B: Backend>(&self, backend: &B, source: &dyn Source) -> Result<DraftHead<B>> {
+        let mut table = Table::new(TensorSpec::DRAFT);
+        let build = self.builder(backend, Weights::Loaded(source), &mut table);
+        build_draft(self.model.stages(), self.family, build, self.outline.layers)
+    }
+
+    /// The first stage embeds tokens and the last gives logits.
+    pub fn stage_names(&self) -> Vec<String> {
+        let mut names = vec!["token_embd".to_owned()];
+        for layer in 0..self.outline.layers {
+            names.extend(self.family.parts.iter().map(|part| match part {
+                Part::Whole => format!("blk.{layer}"),
+                Part::Mixer => format!("blk.{layer}.attn"),
+                Part::FeedForward => format!("blk.{layer}.ffn"),
+            }));
+        }
+        names.push("output".to_owned());
+        names
+    }
+
+    /// Every tensor, in the order of the stages.
+    pub fn tensors(&self) -> Vec<TensorSpec> {
+        self.specs.clone()
+    }
+
+    pub fn dimensions(&self) -> Dimensions {
+        let Outline { vocabulary, context, width, streams, carried, .. } = self.outline;
+        Dimensions { vocabulary, context, stream_width: streams * width + carried }
+    }
+
+    /// Values that a sequence of so many tokens keeps, over all stages.
+    pub fn state_floats(&self, tokens: usize) -> usize {
+        self.memories.iter().map(|memory| memory.floats(tokens)).sum()
+    }
+
+    /// Whether it caches keys and values for each head, which is what a `KvFormat` applies to.
+    pub fn caches_heads(&self) -> bool {
+        self.memories.iter().any(|memory| matches!(memory, Memory::Cache { .. }))
+    }
+
+    /// The hyperparameters under their GGUF keys. Models that compute the same give the same keys.
+    pub fn metadata(&self) -> Metadata {
+        self.export.keys.clone()
+    }
+
+    /// The same keys, counting the draft blocks that the file carries.
+    pub fn file_metadata(&self) -> Metadata {
+        self.export.keys_with_drafts.clone()
+    }
+
+    /// Why llama.cpp would not compute this model from a GGUF.
+    pub fn gguf_obstacle(&self) -> Option<String> {
+        self.export.obstacle.clone()
+    }
+
+    /// The shortest sliding window, if llama.cpp has none for this architecture. It is exact up to that length.
+    pub fn window_that_gguf_ignores(&self) -> Option<usize> {
+        self.export.ignored_window
+    }
+
+    /// For releases that come with none.
+    pub fn chat_template(&self) -> Option<&'static str> {
+        self.family.chat_template
+    }
+
+    /// Why a checkpoint's tensor that no layer declares may be left out.
+    pub fn drop_rule(&self, source_name: &str) -> Option<&'static str> {
+        self.extras.drop_rule(source_name)
+    }
+
+    /// Whether a file may hold this tensor, which no layer declares.
+    pub fn tolerates(&self, name: &str) -> bool {
+        self.extras.tolerates(name)
+    }
+}

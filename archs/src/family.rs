@@ -1,0 +1,48 @@
+//! What is known of an architecture before any of its hyperparameters.
+
+use crate::config::Config;
+use crate::layers::DraftNames;
+use crate::tensors::SourceNames;
+
+pub struct Family {
+    pub gguf_name: &'static str,
+    /// Its `architectures` and `model_type` values in config.json.
+    pub config_names: &'static [&'static str],
+    /// Whether a config that has none of those names is this architecture's all the same.
+    pub claims_unnamed: fn(Config) -> bool,
+    /// Where transformers keeps the model under its head. A checkpoint of that part alone lacks it.
+    pub base_prefix: &'static str,
+    /// Gives a checkpoint's tensor the name that the layers use.
+    pub respell: fn(&str) -> String,
+    pub names: SourceNames,
+    pub draft_names: Option<DraftNames>,
+    /// The stages of each block.
+    pub parts: &'static [Part],
+    /// For releases that come with none.
+    pub chat_template: Option<&'static str>,
+}
+
+impl Family {
+    pub const fn new(gguf_name: &'static str, config_names: &'static [&'static str]) -> Self {
+        Self {
+            gguf_name,
+            config_names,
+            claims_unnamed: |_| false,
+            base_prefix: "model.",
+            respell: str::to_owned,
+            names: SourceNames::USUAL,
+            draft_names: None,
+            parts: &[Part::Mixer, Part::FeedForward],
+            chat_template: None,
+        }
+    }
+}
+
+/// A stage of a block. Two small stages give calibration less to replay than one large one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Whole,
+    /// Attention, or whatever mixes tokens in its place.
+    Mixer,
+    FeedForward,
+}

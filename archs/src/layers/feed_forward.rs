@@ -1,0 +1,87 @@
+//! The gated feed-forward network, as a dense layer or as shared experts.
+
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Gate};
+
+use super::{Builder, LoadedLayer, Update};
+use crate::pass::{Flow, Linear, Pass, State};
+use crate::tensors::Role;
+
+#[derive(Clone, Copy)]
+pub enum Activation {
+    /// The limit clamps both inputs; it may be infinite.
+    Swiglu {
+        limit: f32,
+    },
+    Geglu,
+}
+
+impl Activation {
+    pub const SWIGLU: Self = Self::Swiglu { limit: f32::INFINITY };
+
+    pub fn apply<B: Backend>(self, backend: &B, mut gate: B::Buf, mut up: B::Buf) -> Result<B::Buf> {
+        match self {
+            Self::Swiglu { limit } => backend.swiglu(&mut gate, &up, limit).map(|()| gate),
+            Self::Geglu => backend.gate(&mut up, &gate, Gate::Gelu).map(|()| up),
+        }
+    }
+}
+
+pub struct FeedForward<B: Backend> {
+    gate: Linear<B>,
+    up: Linear<B>,
+    down: Linear<B>,
+    activation: Activation,
+    /// Gives each token one gate for its whole output.
+    output_gate: Option<Linear<B>>,
+}
+
+impl<B: Backend> FeedForward<B> {
+    pub fn new(build: Builder<B>, hidden: usize) -> Result<Self> {
+        Self::named(build, hidden, ["ffn_gate", "ffn_up", "ffn_down"])
+    }
+
+    /// Experts that every token goes through. Side by side, they are one network.
+    pub fn shared(build: Builder<B>, hidden: usize) -> Result<Self> {
+        Self::named(build, hidden, ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"])
+    }
+
+    /// A shared expert with a gate, both within the builder's module.
+    pub fn gated_shared(mut build: Builder<B>, hidden: usize) -> Result<Self> {
+        let shape = [1, build.outline.width];
+        let output_gate =
+            Some(build.linear("ffn_gate_inp_shexp", "shared_expert_gate", shape, Role::Float)?);
+        Ok(Self { output_gate, ..Self::shared(build.within("shared_expert"), hidden)? })
+    }
+
+    fn named(mut build: Builder<B>, hidden: usize, stems: [&str; 3]) -> Result<Self> {
+        let width = build.outline.width;
+        let sources = build.names.projections;
+        let reads = build.table.stage_input();
+        let writes = build.table.new_input();
+        Ok(Self {
+            gate: build.linear(stems[0], sources[0], [hidden, width], reads)?,
+            up: build.linear(stems[1], sources[1], [hidden, width], reads)?,
+            down: build.linear(stems[2], sources[2], [width, hidden], writes)?,
+            activation: Activation::SWIGLU,
+            output_gate: None,
+        })
+    }
+
+    pub fn with_activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+}
+
+impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
+    fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
+        let [gate, up] = pass.project(x, [&self.gate, &self.up])?;
+        let mut hidden = self.activation.apply(pass.backend, gate, up)?;
+        if let Some(output_gate) = &self.output_gate {
+            // Gating before the projection lets calibration weigh each token by its gate.
+            let [gates] = pass.project(x, [output_gate])?;
+            pass.backend.gate(&mut hidden, &gates, Gate::Sigmoid)?;
+        }
+        Ok(Update::Projection { input: hidden, output: &self.down })
+    }
+}

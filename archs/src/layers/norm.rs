@@ -1,0 +1,47 @@
+//! RMSNorm and LayerNorm, with a weight.
+
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Norm};
+
+use super::Builder;
+use crate::tensors::{Origin, weight_of};
+
+pub struct Normalization<B: Backend> {
+    pub weight: B::Buf,
+    pub norm: Norm,
+}
+
+impl<B: Backend> Normalization<B> {
+    pub fn apply(&self, backend: &B, x: &B::Buf) -> Result<B::Buf> {
+        backend.norm(x, Some(&self.weight), self.norm)
+    }
+}
+
+impl<B: Backend> Builder<'_, B> {
+    /// The model's kind of norm, over runs of this width.
+    pub fn norm_over(&self, width: usize) -> Norm {
+        Norm { width, epsilon: self.outline.epsilon, centred: self.outline.centred_norms }
+    }
+
+    pub fn norm_origin(&self) -> Origin {
+        if self.outline.offset_norms { Origin::PlusOne } else { Origin::Copied }
+    }
+
+    /// A norm of the model's width.
+    pub fn norm(&mut self, stem: &str, source: &str) -> Result<Normalization<B>> {
+        self.norm_of_runs(stem, source, 1, self.outline.width)
+    }
+
+    /// Normalises `runs` runs of a row, such as heads, one by one and all with the same weight.
+    pub fn norm_of_runs(
+        &mut self,
+        stem: &str,
+        source: &str,
+        runs: usize,
+        width: usize,
+    ) -> Result<Normalization<B>> {
+        let values = self.values(&weight_of(stem), &weight_of(source), &[width], self.norm_origin())?;
+        let weight = self.upload(&values.repeat(runs), runs * width)?;
+        Ok(Normalization { weight, norm: self.norm_over(width) })
+    }
+}

@@ -1,0 +1,147 @@
+//! Which errors in attention's queries and keys change its scores. An error in a query counts as far as
+//! it points along the keys that it meets, and the other way round.
+
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Batch, HeadShape};
+
+use super::attention::Attention;
+use crate::pass::Probes;
+
+/// Attention falls off about as `1 / (distance + NEAR)`, up to `FAR`.
+const NEAR: f32 = 2.0;
+const FAR: f32 = 256.0;
+
+/// Gives each row, for its position, a distance from a query back to a key.
+fn at_distances(batch: &Batch) -> Batch {
+    let distance = |row: usize| {
+        let spread = (row as f32 * 0.618_034).fract();
+        (NEAR * (1.0 + FAR / NEAR).powf(spread) - NEAR) as u32
+    };
+    let rows = batch.tokens.len();
+    Batch {
+        tokens: batch.tokens.clone(),
+        positions: (0..rows).map(distance).collect(),
+        lengths: vec![1; rows],
+    }
+}
+
+/// Only differences of keys matter. Half are taken from the first token's, where attention rests.
+fn key_differences<B: Backend>(backend: &B, mut keys: B::Buf) -> Result<B::Buf> {
+    let rows = backend.shape(&keys).0;
+    let others: Vec<_> =
+        (0..rows).map(|row| if row % 2 == 0 { 0 } else { (row + rows / 3) % rows }).collect();
+    let others = backend.select_rows(&keys, &others)?;
+    backend.add(&mut keys, &others, -1.0)?;
+    Ok(keys)
+}
+
+impl<B: Backend> Attention<B> {
+    /// `queries` and `keys` are normalised, but not yet rotated.
+    pub(super) fn probes(
+        &self,
+        backend: &B,
+        batch: &Batch,
+        mut queries: B::Buf,
+        keys: B::Buf,
+    ) -> Result<Vec<Probes>> {
+        let mut keys = key_differences(backend, keys)?;
+        if let Some(rope) = &self.rope {
+            let batch = at_distances(batch);
+            backend.rope(&mut queries, rope, &batch)?;
+            backend.rope(&mut keys, &rope.reversed(), &batch)?;
+        }
+        let queries = backend.download(&queries)?;
+        let keys = backend.download(&keys)?;
+        let HeadShape { heads, kv_heads, head_dim: size } = self.heads;
+        // A norm's weight, the same for each head, scales the errors that pass through it.
+        let gains = |which: usize| match &self.norms {
+            Some(norms) => backend.download(&norms[which].weight).map(|weight| weight[..size].to_vec()),
+            None => Ok(vec![1.0; size]),
+        };
+        let query_gains = gains(0)?;
+        let key_gains = gains(1)?;
+        let sharing = heads / kv_heads;
+        // A query's gates follow it, and do not reach the scores.
+        let query_block = if self.gated { 2 * size } else { size };
+        let of_query = |head: usize| {
+            let met = keys.chunks_exact(size).skip(head / sharing).step_by(kv_heads);
+            met.flat_map(|key| scaled(key, &query_gains).chain(std::iter::repeat(0.0)).take(query_block))
+                .collect()
+        };
+        let of_key = |head: usize| {
+            let met = queries.chunks_exact(sharing * size).skip(head).step_by(kv_heads);
+            met.flat_map(|queries| scaled(queries, &key_gains)).collect()
+        };
+        Ok(vec![
+            Probes {
+                weight: self.q.name.clone(),
+                block: query_block,
+                directions: (0..heads).map(of_query).collect(),
+            },
+            Probes {
+                weight: self.k.name.clone(),
+                block: size,
+                directions: (0..kv_heads).map(of_key).collect(),
+            },
+        ])
+    }
+}
+
+fn scaled(heads: &[f32], gains: &[f32]) -> impl Iterator<Item = f32> {
+    heads.iter().zip(gains.iter().cycle()).map(|(value, gain)| value * gain)
+}
+
+#[cfg(test)]
+mod tests {
+    use denforge_formats::Tensor;
+    use denforge_kernels::{Activations, Cpu, Isa, Pairing, Rope};
+
+    use super::*;
+    use crate::pass::Linear;
+
+    #[test]
+    fn a_direction_gives_the_score_of_its_own_heads_at_its_distance() {
+        const ROWS: usize = 6;
+        let cpu = Cpu::new(Isa::best(), Activations::F32);
+        let mut batch = Batch::default();
+        batch.push(&[0; ROWS], 0);
+        let linear = |name: &str| {
+            let weight = cpu.matrix(Tensor::from_f32(vec![1, 1], &[0.0]).unwrap()).unwrap();
+            Linear { name: name.into(), weight, bias: None }
+        };
+        let attention = Attention::<Cpu> {
+            q: linear("q"),
+            k: linear("k"),
+            v: linear("v"),
+            output: linear("output"),
+            heads: HeadShape { heads: 4, kv_heads: 2, head_dim: 2 },
+            rope: Some(Rope {
+                head_dim: 2,
+                pairing: Pairing::Adjacent,
+                frequencies: vec![0.1],
+                magnitude: 1.0,
+            }),
+            scale: 1.0,
+            norms: None,
+            gated: true,
+        };
+        // Each head lies along the first axis, with a length of its own.
+        let heads = |count: usize| {
+            let values = (0..ROWS * count).flat_map(|at| [(at * at) as f32, 0.0]);
+            cpu.upload(&values.collect::<Vec<_>>(), 2 * count).unwrap()
+        };
+        let probes = attention.probes(&cpu, &batch, heads(4), heads(2)).unwrap();
+        assert_eq!([0, 1].map(|at| (&*probes[at].weight, probes[at].block)), [("q", 4), ("k", 2)]);
+
+        let row = 4;
+        let head = 3;
+        let (sin, cos) = (0.1 * at_distances(&batch).positions[row] as f32).sin_cos();
+        assert!(sin.abs() > 0.1);
+        let near =
+            |found: &[f32], wanted: &[f32]| found.iter().zip(wanted).all(|(a, b)| (a - b).abs() < 1e-3);
+        let query = 19.0 * 19.0;
+        let key = 9.0 * 9.0 - 1.0;
+        assert!(near(&probes[0].directions[head][4 * row..], &[key * cos, -key * sin, 0.0, 0.0]));
+        assert!(near(&probes[1].directions[head / 2][4 * row + 2..], &[query * cos, query * sin]));
+    }
+}

@@ -1,0 +1,187 @@
+//! What a stage sees while it runs: the device, the batch, and the tap that calibration listens on.
+
+mod saved_products;
+mod state;
+
+use denforge_formats::{Error, Result};
+use denforge_kernels::{Backend, Batch, Routes};
+
+pub use saved_products::SavedProducts;
+pub use state::{Few, Memory, Snapshot, State};
+
+/// A weight under the name by which a tap asks for its input.
+pub(crate) struct Linear<B: Backend> {
+    pub name: String,
+    pub weight: B::Matrix,
+    pub bias: Option<B::Buf>,
+}
+
+pub(crate) struct Stack<B: Backend> {
+    pub name: String,
+    pub weights: B::Stack,
+}
+
+/// Why a stage returned early.
+pub enum Halt {
+    /// The tap has what it was waiting for.
+    Tapped,
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub type Flow<T> = Result<T, Halt>;
+
+/// A slice of a model that can be loaded, run on every token and dropped.
+pub trait Stage<B: Backend>: Sync {
+    /// What a new sequence starts from, with room for `planned` tokens. It grows past them.
+    fn state(&self, _backend: &B, _planned: usize) -> Result<State<B>> {
+        Ok(State::default())
+    }
+
+    /// `states` has one entry for each sequence of the batch. The first stage ignores `x`.
+    fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf>;
+}
+
+pub(crate) type BoxedStage<B> = Box<dyn Stage<B>>;
+
+/// What a linear layer was given.
+pub struct Tapped<B: Backend> {
+    pub input: B::Buf,
+    /// The residual stream just before, if the layer adds to it.
+    pub stream: Option<B::Buf>,
+    /// Where each token went, if the layer is a stack of experts.
+    pub routes: Option<Routes<B::Buf>>,
+}
+
+/// Directions along which errors in a linear layer's outputs are felt.
+pub struct Probes {
+    pub weight: String,
+    /// Outputs act together in blocks of so many.
+    pub block: usize,
+    /// For each block, its directions one after another.
+    pub directions: Vec<Vec<f32>>,
+}
+
+pub struct Pass<'a, B: Backend> {
+    pub backend: &'a B,
+    pub batch: &'a Batch,
+    /// The weight whose input is wanted.
+    tap: Option<&'a str>,
+    halts_at_tap: bool,
+    pub tapped: Option<Tapped<B>>,
+    /// Set it to ask for the probes of the tapped layer and its neighbours. Most layers have none.
+    pub probes: Option<Vec<Probes>>,
+    pub products: Option<&'a mut SavedProducts<B>>,
+}
+
+impl<'a, B: Backend> Pass<'a, B> {
+    pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
+        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, probes: None, products: None }
+    }
+
+    pub fn tapping(self, weight: &'a str, halt: bool) -> Self {
+        Self { tap: Some(weight), halts_at_tap: halt, ..self }
+    }
+
+    /// Runs a stage on every sequence from its start. `None` means that the tap halted it.
+    pub fn run_fresh(&mut self, stage: &dyn Stage<B>, x: B::Buf) -> Result<Option<B::Buf>> {
+        let states = self.batch.lengths.iter().map(|&length| stage.state(self.backend, length));
+        let mut states = states.collect::<Result<Vec<_>>>()?;
+        match stage.forward(self, x, &mut states.iter_mut().collect::<Vec<_>>()) {
+            Ok(out) => Ok(Some(out)),
+            Err(Halt::Tapped) => Ok(None),
+            Err(Halt::Failed(error)) => Err(error),
+        }
+    }
+
+    pub(crate) fn wants_probes(&self, weights: &[&str]) -> bool {
+        self.probes.is_some() && self.taps(weights)
+    }
+
+    fn taps(&self, weights: &[&str]) -> bool {
+        self.tap.is_some_and(|wanted| weights.contains(&wanted))
+    }
+
+    fn listen(
+        &mut self,
+        weights: &[&str],
+        input: &B::Buf,
+        stream: Option<&B::Buf>,
+        routes: Option<&Routes<B::Buf>>,
+    ) -> Flow<()> {
+        if !self.taps(weights) {
+            return Ok(());
+        }
+        let copy = |x| self.backend.copy(x);
+        let routes = match routes {
+            Some(routes) => Some(Routes { experts: copy(&routes.experts)?, weights: copy(&routes.weights)? }),
+            None => None,
+        };
+        self.tapped = Some(Tapped { input: copy(input)?, stream: stream.map(copy).transpose()?, routes });
+        if self.halts_at_tap { Err(Halt::Tapped) } else { Ok(()) }
+    }
+
+    fn products<const N: usize>(
+        &mut self,
+        of: impl FnOnce(&B) -> Result<[B::Buf; N]>,
+    ) -> Result<[B::Buf; N]> {
+        match &mut self.products {
+            Some(saved) => saved.products(self.backend, self.batch.tokens.len(), || of(self.backend)),
+            None => of(self.backend),
+        }
+    }
+
+    pub(crate) fn multiply<const N: usize>(
+        &mut self,
+        x: &B::Buf,
+        layers: [&Linear<B>; N],
+    ) -> Result<[B::Buf; N]> {
+        let mut outputs = self.products(|backend| backend.matmul(x, layers.map(|layer| &layer.weight)))?;
+        for (output, layer) in outputs.iter_mut().zip(layers) {
+            if let Some(bias) = &layer.bias {
+                self.backend.add(output, bias, 1.0)?;
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// Applies linear layers to one input.
+    pub(crate) fn project<const N: usize>(
+        &mut self,
+        x: &B::Buf,
+        layers: [&Linear<B>; N],
+    ) -> Flow<[B::Buf; N]> {
+        self.listen(&layers.map(|layer| &*layer.name), x, None, None)?;
+        Ok(self.multiply(x, layers)?)
+    }
+
+    /// Applies each token's experts, giving a row for each slot.
+    pub(crate) fn project_routed<const N: usize>(
+        &mut self,
+        x: &B::Buf,
+        routes: &Routes<B::Buf>,
+        stacks: [&Stack<B>; N],
+    ) -> Flow<[B::Buf; N]> {
+        self.listen(&stacks.map(|stack| &*stack.name), x, None, Some(routes))?;
+        Ok(self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?)
+    }
+
+    pub(crate) fn project_grouped(&mut self, x: &B::Buf, stack: &Stack<B>) -> Flow<B::Buf> {
+        self.listen(&[&stack.name], x, None, None)?;
+        let [product] = self.products(|backend| Ok([backend.grouped_matmul(x, &stack.weights)?]))?;
+        Ok(product)
+    }
+
+    /// Applies a linear layer and adds the result to the residual stream.
+    pub(crate) fn project_into(&mut self, mut stream: B::Buf, x: &B::Buf, layer: &Linear<B>) -> Flow<B::Buf> {
+        self.listen(&[&layer.name], x, Some(&stream), None)?;
+        let [update] = self.multiply(x, [layer])?;
+        self.backend.add(&mut stream, &update, 1.0)?;
+        Ok(stream)
+    }
+}

@@ -1,0 +1,216 @@
+//! A checkpoint's tensors under the one spelling that its architecture's layers use.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use denforge_formats::safetensors::Shards;
+use denforge_formats::split::{Split, TensorScale};
+use denforge_formats::{Context, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
+use serde_json::json;
+
+use crate::config::{Config, MAX_EXPERTS};
+
+const FACTOR: &str = ".weight_scale_2";
+const DIVISOR: &str = ".weight_global_scale";
+const ACTIVATION_SCALES: [&str; 5] =
+    [".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale"];
+
+struct Entry {
+    /// The name in the file.
+    stored: String,
+    part: Option<Part>,
+}
+
+/// One projection of one expert, within a fused stack.
+struct Part {
+    expert: usize,
+    rows: Range<usize>,
+}
+
+pub struct Checkpoint {
+    pub shards: Shards,
+    entries: BTreeMap<String, Entry>,
+}
+
+impl Checkpoint {
+    pub(crate) fn new(shards: Shards, base_prefix: &str, respell: fn(&str) -> String) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        for stored in shards.names() {
+            ensure!(
+                !stored.ends_with(".pre_quant_scale"),
+                "{stored} rescales a layer's input, which no GGUF runtime does; use a checkpoint made without AWQ"
+            );
+            for (name, part) in unfuse(stored, &shards)? {
+                let name = respell(&with_prefix(plain_name(name), base_prefix));
+                if let Some(other) = entries.insert(name, Entry { stored: stored.to_owned(), part }) {
+                    bail!("{} and {stored} are the same tensor; remove one of them", other.stored);
+                }
+            }
+        }
+        Ok(Self { shards, entries })
+    }
+
+    /// Each tensor's usual name and its name in the file.
+    pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.entries.iter().map(|(name, entry)| (name.as_str(), entry.stored.as_str()))
+    }
+
+    pub fn stored_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.entries.get(name).map_or(name, |entry| &entry.stored)
+    }
+
+    /// Why a tensor that any quantized checkpoint may have is left out.
+    pub fn drop_rule(name: &str) -> Option<&'static str> {
+        ACTIVATION_SCALES
+            .iter()
+            .any(|suffix| name.ends_with(suffix))
+            .then_some("runtimes find the scales of activations themselves")
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// A tensor exactly as it lies in the file.
+    pub fn raw(&self, name: &str) -> Result<Tensor> {
+        let missing = || self.missing(name);
+        let entry = self.entries.get(name).ok_or_else(missing)?;
+        let tensor = self.shards.get(&entry.stored)?.ok_or_else(missing)?;
+        Ok(match &entry.part {
+            Some(part) => tensor.matrix(part.expert).slice(part.rows.clone()),
+            None => tensor.clone(),
+        })
+    }
+
+    /// Shows a name that ends alike, or else the first, since the names may all be of another kind.
+    fn missing(&self, name: &str) -> Error {
+        let shared_end =
+            |other: &str| other.bytes().rev().zip(name.bytes().rev()).take_while(|(a, b)| a == b).count();
+        let nearest = self.entries.values().rev().max_by_key(|entry| shared_end(&entry.stored));
+        let found = nearest.map(|entry| format!(" (the nearest name there is {})", entry.stored));
+        invalid!("the tensor {name} is missing{}", found.unwrap_or_default())
+    }
+
+    /// Where a tensor of codes has its scales, and then its tensor scale if it has one.
+    pub(crate) fn scale_names(&self, name: &str) -> Vec<String> {
+        let Some(Ok(codes)) = self.has(name).then(|| self.raw(name)) else { return Vec::new() };
+        let stem = name.strip_suffix(".weight").unwrap_or(name);
+        let tensor_scale = || {
+            [FACTOR, DIVISOR].map(|suffix| format!("{stem}{suffix}")).into_iter().find(|name| self.has(name))
+        };
+        if Split::needs_scales(&codes) {
+            [format!("{stem}.scale")].into_iter().chain(tensor_scale()).collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        plain: impl FnOnce(Tensor) -> T,
+        split: impl FnOnce(Split) -> Result<T>,
+    ) -> Result<T> {
+        let tensor = self.raw(name)?;
+        let [scales, tensor_scale @ ..] = &self.scale_names(name)[..] else { return Ok(plain(tensor)) };
+        let read_split = || {
+            let tensor_scale = match tensor_scale {
+                [name] if name.ends_with(DIVISOR) => Some(TensorScale::Divisor(self.raw(name)?)),
+                [name] => Some(TensorScale::Factor(self.raw(name)?)),
+                _ => None,
+            };
+            split(Split::new(&tensor, &self.raw(scales)?, tensor_scale)?)
+        };
+        read_split().within(self.stored_name(name))
+    }
+
+    /// The type and shape of what [`Self::load`] gives. No value is read.
+    pub(crate) fn info(&self, name: &str) -> Result<TensorInfo> {
+        let stored = self.stored_name(name);
+        self.read(name, |tensor| tensor.info(stored), |split| Ok(split.info(stored)))
+    }
+
+    /// A view of a plain tensor, or a copy of one whose scales lie apart.
+    pub(crate) fn load(&self, name: &str) -> Result<Tensor> {
+        self.read(name, |tensor| tensor, |split| split.join(None))
+    }
+
+    /// As [`Self::load`], for some rows of a matrix, or else all.
+    pub(crate) fn load_rows(&self, name: &str, rows: Option<Range<usize>>) -> Result<Tensor> {
+        let Some(rows) = rows else { return self.load(name) };
+        self.read(name, |tensor| tensor.slice(rows.clone()), |split| split.join(Some(rows.clone())))
+    }
+
+    /// Whether a head that the config ties is really the embedding. As in transformers, a stored head
+    /// that differs outranks the config.
+    pub(crate) fn repeats(&self, head: &str, embedding: &str) -> bool {
+        match (self.raw(head), self.raw(embedding)) {
+            (Ok(head), Ok(embedding)) => are_equal(&head, &embedding),
+            _ => !self.has(head),
+        }
+    }
+}
+
+/// Compares a run of rows at a time, so that neither tensor stays in memory.
+fn are_equal(left: &Tensor, right: &Tensor) -> bool {
+    let mut runs = left.runs().zip(right.runs()).map(|((_, left), (_, right))| {
+        let is_equal = left.data() == right.data();
+        left.release();
+        right.release();
+        is_equal
+    });
+    std::ptr::eq(left.data(), right.data())
+        || (left.shape() == right.shape() && runs.all(|is_equal| is_equal))
+}
+
+/// As transformers does when it loads, adds the prefix where it lacks and drops it where it is doubled.
+fn with_prefix(name: String, prefix: &str) -> String {
+    let is_outside = |name: &str| ["lm_head.", "mtp."].iter().any(|start| name.starts_with(start));
+    match name.strip_prefix(prefix) {
+        Some(rest) if rest.starts_with(prefix) || rest.starts_with("lm_head.") => rest.to_owned(),
+        None if !is_outside(&name) && !name.starts_with("model.") => format!("{prefix}{name}"),
+        _ => name,
+    }
+}
+
+/// One spelling for the codes and the scales of every quantizer.
+fn plain_name(name: String) -> String {
+    let spellings =
+        [(".weight_packed", ".weight"), (".weight_scale", ".scale"), (".weight_scale_inv", ".scale")];
+    spellings.iter().find_map(|(from, to)| Some(name.strip_suffix(from)?.to_owned() + to)).unwrap_or(name)
+}
+
+/// Refuses a quantization whose tensors would be read but mean something else.
+pub(crate) fn check_storage(config: Config) -> Result<()> {
+    let storage = config.section_or_empty("quantization_config")?;
+    let check = || {
+        storage.only("quant_method", ["fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"])?;
+        storage.only("weight_block_size", [json!([128, 128])])?;
+        storage.only("transform_config", [json!({})])?;
+        storage.section_or_empty("sparsity_config")?.only("format", ["dense"])
+    };
+    check().within("quantization_config")
+}
+
+/// transformers can save a layer's experts as two stacks, with gate and up in one.
+fn unfuse(name: &str, shards: &Shards) -> Result<Vec<(String, Option<Part>)>> {
+    let (stem, projections): (_, &[&str]) = match name.trim_end_matches(".weight").rsplit_once(".experts.") {
+        Some((stem, "gate_up_proj")) => (stem, &["gate", "up"]),
+        Some((stem, "down_proj")) => (stem, &["down"]),
+        _ => return Ok(vec![(name.to_owned(), None)]),
+    };
+    let shape = shards.get(name)?.map(Tensor::shape).unwrap_or_default();
+    let &[experts, rows, _] = shape else { bail!("{name} has the shape {shape:?}, not that of a stack") };
+    ensure!(
+        experts <= MAX_EXPERTS && rows.is_multiple_of(projections.len()),
+        "{name} has the impossible shape {shape:?}"
+    );
+    let rows = rows / projections.len();
+    let parts = |expert| {
+        projections.iter().enumerate().map(move |(index, projection)| {
+            let name = format!("{stem}.experts.{expert}.{projection}_proj.weight");
+            (name, Some(Part { expert, rows: index * rows..(index + 1) * rows }))
+        })
+    };
+    Ok((0..experts).flat_map(parts).collect())
+}

@@ -1,0 +1,64 @@
+//! What a model's tensors are, and where a checkpoint or a file has each of them.
+
+mod checkpoint;
+mod extras;
+mod fused;
+mod origin;
+mod spec;
+mod transposition;
+
+use denforge_formats::Container;
+
+pub use checkpoint::Checkpoint;
+pub(crate) use checkpoint::check_storage;
+pub use extras::Extras;
+pub use origin::Origin;
+pub use spec::{Role, TensorSpec, check_expert_numbers, check_shape};
+pub(crate) use transposition::{Axis, Transposition};
+
+/// What a model is opened from.
+#[derive(Clone, Copy)]
+pub enum Stored<'a> {
+    Checkpoint(&'a Checkpoint),
+    File(&'a Container),
+}
+
+impl Stored<'_> {
+    /// Whether it has the tensor that a file calls `name` and a checkpoint `source`.
+    pub fn has(self, name: &str, source: &str) -> bool {
+        match self {
+            Self::Checkpoint(checkpoint) => checkpoint.has(source),
+            Self::File(file) => file.tensors.contains_key(name),
+        }
+    }
+}
+
+/// What an architecture's checkpoints call the parts that every model has.
+pub struct SourceNames {
+    pub embedding: &'static str,
+    /// The prefix of a block, whose number replaces the `*`.
+    pub block: &'static str,
+    /// The gate, up and down projections of a feed-forward network.
+    pub projections: [&'static str; 3],
+    pub final_norm: &'static str,
+    pub head: &'static str,
+}
+
+impl SourceNames {
+    pub const USUAL: Self = Self {
+        embedding: "model.embed_tokens",
+        block: "model.layers.*.",
+        projections: ["gate_proj", "up_proj", "down_proj"],
+        final_norm: "model.norm",
+        head: "lm_head",
+    };
+}
+
+/// The name of a module's weight.
+pub fn weight_of(stem: &str) -> String {
+    format!("{stem}.weight")
+}
+
+fn block_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}

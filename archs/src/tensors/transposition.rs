@@ -1,0 +1,55 @@
+//! Heads that GGUF lists in another order than checkpoints do. Nothing is rounded on the way.
+
+use denforge_formats::{Encoding, Result, Tensor};
+
+/// Runs of rows or columns that a checkpoint lays out as `[outer][inner]`, and GGUF as `[inner][outer]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transposition {
+    pub axis: Axis,
+    pub outer: usize,
+    pub inner: usize,
+    /// The rows or columns in each run.
+    pub run: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Axis {
+    /// Those before `first` stay where they are.
+    Rows {
+        first: usize,
+    },
+    Columns,
+}
+
+impl Transposition {
+    /// `None` if nothing would move.
+    pub fn unless_trivial(self) -> Option<Self> {
+        (self.outer > 1 && self.inner > 1).then_some(self)
+    }
+
+    fn origin(self, run: usize) -> usize {
+        run % self.outer * self.inner + run / self.outer
+    }
+
+    /// Whether the stored bytes can move as they are. If runs of columns cut through blocks, F32 takes over.
+    pub fn keeps(self, encoding: Encoding) -> bool {
+        encoding.fills_blocks(self.run) || matches!(self.axis, Axis::Rows { .. })
+    }
+
+    pub fn apply(self, tensor: &Tensor) -> Result<Tensor> {
+        if let Axis::Rows { first } = self.axis {
+            let moved = |offset: usize| first + self.origin(offset / self.run) * self.run + offset % self.run;
+            return Ok(tensor.reordered(|row| row.checked_sub(first).map_or(row, moved)));
+        }
+        if !self.keeps(tensor.encoding()) {
+            return self.apply(&Tensor::from_f32(tensor.shape().to_vec(), &tensor.to_f32())?);
+        }
+        let runs = self.outer * self.inner;
+        let mut data = Vec::with_capacity(tensor.data().len());
+        let bytes = tensor.row_bytes() / runs;
+        for row in tensor.data().chunks_exact(tensor.row_bytes()) {
+            (0..runs).for_each(|run| data.extend_from_slice(&row[self.origin(run) * bytes..][..bytes]));
+        }
+        Tensor::new(tensor.encoding(), tensor.shape().to_vec(), data)?.with_scales(tensor.scales().to_vec())
+    }
+}

@@ -1,0 +1,150 @@
+//! An outcome as the command prints it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use denforge_convert::Part;
+use denforge_quantize::{Coverage, MIN_TOKENS};
+
+use super::{FileReport, Outcome, PlanReport, PlannedTensor};
+use crate::text::{
+    BAR_LENGTH, agreement, bar, figure, line, one_line, percent, printable, size, type_counts,
+};
+
+const MAX_FAILURES_SHOWN: usize = 12;
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match self {
+            Self::Planned(plan) => {
+                format!("{plan}\n") + &plan.tensors.iter().map(tensor_row).collect::<String>()
+            }
+            Self::Written(written) => {
+                let time = line("time", format!("{:.1} s", written.seconds));
+                written.file.to_string() + &coverage(&written.expert_coverage) + &time
+            }
+            Self::Verified(file) => file.to_string(),
+            Self::Compared(all) => {
+                all.files.iter().map(|file| format!("{file}\n")).collect::<String>() + &by_size(&all.files)
+            }
+        };
+        f.write_str(&printable(&text))
+    }
+}
+
+impl fmt::Display for FileReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text =
+            format!("{} {}\n", if self.passed { "PASSED" } else { "FAILED" }, one_line(&self.file));
+        text += &line("size", format!("{}, {:.2} bits per weight", size(self.bytes), self.bits_per_weight));
+        if let Some((kld, limit)) = self.kld.zip(self.max_kld) {
+            text +=
+                &line("mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr)));
+            let [median, p99, max] = [kld.median, kld.p99, kld.max].map(figure);
+            text += &line("", format!("median {median}, 99th percentile {p99}, largest {max}"));
+            text.extend(self.same_top_token.map(|share| line("same top token", percent(share))));
+            if let Some(perplexity) = self.perplexity {
+                let source = figure(perplexity.reference);
+                text += &line("perplexity", format!("{} (source {source})", figure(perplexity.candidate)));
+            }
+            if let Some(head) = &self.draft_head {
+                text += &line("draft head", agreement(head.kld.mean, head.same_top_token));
+            }
+            let Self { scored_tokens, device, activations, .. } = self;
+            text +=
+                &line("measured on", format!("{scored_tokens} tokens, {device}, {activations} activations"));
+            text.extend(self.summary.iter().map(|summary| line("in short", summary)));
+        } else {
+            let checksums = if self.checksummed { " and checksums" } else { " (no checksums in the file)" };
+            text += &line("checked", format!("structure, values{checksums}; KLD was not measured"));
+        }
+        for failure in self.failures.iter().take(MAX_FAILURES_SHOWN) {
+            text += &line("failure", format!("{}: {}", failure.subject, failure.problem));
+        }
+        if let more @ 1.. = self.failures.len().saturating_sub(MAX_FAILURES_SHOWN) {
+            text += &line("", format!("and {more} more; --json lists all"));
+        }
+        text.extend(self.first_divergent_layer.iter().map(|layer| line("diverges from", layer)));
+        f.write_str(&printable(&text))
+    }
+}
+
+impl fmt::Display for PlanReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = format!("Plan for {}\n", one_line(&self.output));
+        text += &line("size", format!("{}, {:.2} bits per weight", size(self.bytes), self.bits_per_weight));
+        if self.shards > 1 {
+            text += &line("shards", self.shards.to_string());
+        }
+        if let Some(Part { index, count }) = self.part {
+            text +=
+                &line("part", format!("{index} of {count}; `denforge merge` joins and verifies the parts"));
+        }
+        text += &line("tensors", type_counts(self.tensors.iter().map(|tensor| tensor.type_name)));
+        text += &line("peak memory", format!("about {}", size(self.peak_memory_bytes)));
+        text.extend(self.method.map(|method| line("method", method.to_string())));
+        let mut remarks = BTreeMap::<_, Vec<&str>>::new();
+        for tensor in &self.tensors {
+            if let Some((wanted, columns)) = tensor.instead_of.zip(tensor.shape.last()) {
+                let reason =
+                    format!("rows of {columns} do not fit {wanted}, so {} is used", tensor.type_name);
+                remarks.entry(("fallback", reason)).or_default().push(&tensor.name);
+            }
+        }
+        for dropped in &self.dropped {
+            remarks.entry(("left out", dropped.rule.to_owned())).or_default().push(&dropped.name);
+        }
+        for ((label, reason), names) in remarks {
+            let others =
+                if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            text += &line(label, format!("{}{others}: {reason}", names[0]));
+        }
+        text.extend(self.notes.iter().map(|note| line("note", note)));
+        f.write_str(&printable(&text))
+    }
+}
+
+fn tensor_row(tensor: &PlannedTensor) -> String {
+    let PlannedTensor { name, source_type, type_name, shape, .. } = tensor;
+    format!("  {:<40} {source_type:>6} -> {type_name:<6} {shape:?}\n", one_line(name))
+}
+
+fn coverage(coverage: &[Coverage]) -> String {
+    let counts = || coverage.iter().flat_map(|stack| stack.tokens.iter());
+    let Some((least, most)) = counts().min().zip(counts().max()) else { return String::new() };
+    let mut text = line("experts", format!("calibration gave each from {least} to {most} tokens"));
+    let mut missed =
+        coverage.iter().flat_map(|stack| stack.data_free.iter().map(move |&expert| (stack, expert)));
+    if let Some((stack, expert)) = missed.next() {
+        let remark = format!(
+            "{} of {} matrices had under {MIN_TOKENS} usable tokens and fell back to the data-free search, the \
+             first being expert {expert} of {} ({} tokens); raise --calib-tokens",
+            1 + missed.count(),
+            counts().count(),
+            stack.tensor,
+            stack.tokens[expert]
+        );
+        text += &line("", remark);
+    }
+    text
+}
+
+/// The files from the smallest up, each with a bar for its KLD.
+fn by_size(files: &[FileReport]) -> String {
+    let mut files = Vec::from_iter(files);
+    files.sort_by_key(|file| file.bytes);
+    let largest = files.iter().filter_map(|file| file.kld).map(|kld| kld.mean).fold(0.0, f64::max);
+    let mut text = format!("{:>10} {:>6} {:>10}\n", "size", "bits", "mean KLD");
+    for file in files {
+        let mean = file.kld.map(|kld| kld.mean);
+        let bar = bar(mean.unwrap_or(0.0), largest);
+        let kld = mean.map(figure).unwrap_or_default();
+        let name = one_line(&file.file);
+        text += &format!(
+            "{:>10} {:>6.2} {kld:>10} {bar:<BAR_LENGTH$} {name}\n",
+            size(file.bytes),
+            file.bits_per_weight
+        );
+    }
+    text
+}

@@ -1,0 +1,15 @@
+//! The library's interface. The command parses its arguments into a [`Job`] and prints the [`Outcome`].
+
+mod display;
+mod error;
+mod events;
+mod job;
+mod outcome;
+mod running;
+
+pub use error::Error;
+pub use events::{Cancellation, Event};
+pub use job::{Job, Type};
+pub use outcome::{
+    Comparison, DraftHead, Dropped, Failure, FileReport, Outcome, PlanReport, PlannedTensor, WriteReport,
+};

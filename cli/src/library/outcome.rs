@@ -1,0 +1,301 @@
+//! What a job found. These serialize to the command's JSON.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use denforge_convert::{Conversion, Judged, Method, Part, Plan};
+use denforge_formats::{Fault, TensorInfo};
+use denforge_kernels::Backend;
+use denforge_quantize::Coverage;
+use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
+use serde::Serialize;
+
+use crate::text::{json_line, size};
+
+/// What a job found. It displays as the command's report, and serializes to its JSON.
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Of a dry run.
+    Planned(PlanReport),
+    /// Of `quantize` or `convert`.
+    Written(WriteReport),
+    /// Of `verify` with one file.
+    Verified(FileReport),
+    /// Of `verify` with several.
+    Compared(Comparison),
+}
+
+impl Outcome {
+    /// Whether every check held.
+    pub fn passed(&self) -> bool {
+        self.files().iter().all(|file| file.passed)
+    }
+
+    /// The verdict on each file.
+    pub fn files(&self) -> &[FileReport] {
+        match self {
+            Self::Planned(_) => &[],
+            Self::Written(WriteReport { file, .. }) | Self::Verified(file) => std::slice::from_ref(file),
+            Self::Compared(comparison) => &comparison.files,
+        }
+    }
+
+    /// From the source, if there is one file and that was measured.
+    pub fn mean_kld(&self) -> Option<f64> {
+        let [file] = self.files() else { return None };
+        file.kld.map(|kld| kld.mean).filter(|mean| mean.is_finite())
+    }
+
+    /// What the command would have warned of.
+    pub fn warnings(&self) -> &[String] {
+        match self {
+            Self::Planned(plan) => &plan.warnings,
+            Self::Written(WriteReport { file, .. }) | Self::Verified(file) => &file.warnings,
+            Self::Compared(comparison) => &comparison.warnings,
+        }
+    }
+
+    /// What the command prints with `--json`.
+    pub fn json(&self) -> String {
+        json_line(&serde_json::json!(self))
+    }
+}
+
+/// The verdict on one file. What was not measured is `None`.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct FileReport {
+    /// Whether there is no failure.
+    pub passed: bool,
+    /// The path to open.
+    pub file: String,
+    /// Of all its shards.
+    pub bytes: u64,
+    /// The whole file over the number of weights.
+    pub bits_per_weight: f64,
+    /// `cpu`, or a card.
+    pub device: String,
+    /// What the file's weights were multiplied with.
+    pub activations: String,
+    /// The tokens that the KLD was measured on.
+    pub scored_tokens: usize,
+    /// The KL divergence from the source.
+    pub kld: Option<Distribution>,
+    /// The limit on its mean.
+    pub max_kld: Option<f64>,
+    /// What plain rounding to the same types costs.
+    pub control: Option<ControlScores>,
+    /// From 0 to 1.
+    pub same_top_token: Option<f64>,
+    /// Of the source and of the file.
+    pub perplexity: Option<Perplexity>,
+    /// Where both have one.
+    pub draft_head: Option<DraftHead>,
+    /// How much was lost, in a sentence.
+    pub summary: Option<String>,
+    /// The one that is furthest from the source's.
+    pub worst_tensor: Option<TensorError>,
+    /// In a damaged file.
+    pub first_divergent_layer: Option<String>,
+    /// Why it did not pass.
+    pub failures: Vec<Failure>,
+    /// What a user should know, even if it passed.
+    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub(super) checksummed: bool,
+}
+
+/// How closely a file's draft head follows the source's.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "as in FileReport")]
+pub struct DraftHead {
+    pub scored_tokens: usize,
+    pub kld: Distribution,
+    pub same_top_token: f64,
+}
+
+/// One failed check.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The tensor, key or measure at fault.
+    pub subject: String,
+    /// What is wrong with it.
+    pub problem: String,
+}
+
+impl Failure {
+    pub(crate) fn all(faults: &[Fault]) -> Vec<Self> {
+        faults.iter().cloned().map(|Fault { subject, problem }| Self { subject, problem }).collect()
+    }
+}
+
+impl FileReport {
+    pub(crate) fn new(backend: &impl Backend, judged: &Judged, warnings: Vec<String>) -> Self {
+        let verdict = &judged.verdict;
+        let scores = verdict.scores;
+        Self {
+            passed: verdict.passed(),
+            file: judged.path.to_string_lossy().into_owned(),
+            bytes: verdict.bytes,
+            bits_per_weight: verdict.bits_per_weight,
+            device: backend.name(),
+            activations: backend.activations().to_string(),
+            scored_tokens: scores.map_or(0, |scores| scores.tokens),
+            kld: scores.map(|scores| scores.kld),
+            max_kld: verdict.max_kld,
+            control: verdict.control,
+            same_top_token: scores.map(|scores| scores.same_top_token),
+            perplexity: scores.map(|scores| scores.perplexity),
+            draft_head: verdict.draft_scores.map(|scores| DraftHead {
+                scored_tokens: scores.tokens,
+                kld: scores.kld,
+                same_top_token: scores.same_top_token,
+            }),
+            summary: verdict.summary(),
+            worst_tensor: verdict.worst_tensor.clone(),
+            first_divergent_layer: verdict.first_divergent_layer.clone(),
+            failures: Failure::all(&verdict.faults),
+            warnings,
+            checksummed: verdict.checksummed,
+        }
+    }
+}
+
+/// A file that was written.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct WriteReport {
+    /// Its verdict.
+    #[serde(flatten)]
+    pub file: FileReport,
+    /// `None` where no values had to be chosen.
+    pub method: Option<Method>,
+    /// How many files it is split into.
+    pub shards: usize,
+    /// One for each calibrated stack of experts.
+    pub expert_coverage: Vec<Coverage>,
+    /// Of the whole job.
+    pub seconds: f64,
+}
+
+/// Several files, verified together.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Whether all did.
+    pub passed: bool,
+    /// In the order given.
+    pub files: Vec<FileReport>,
+    /// Those of the job and of every file.
+    pub warnings: Vec<String>,
+}
+
+/// What a job will write.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlanReport {
+    /// Whether the job ends here.
+    pub dry_run: bool,
+    /// The exact size.
+    pub bytes: u64,
+    /// An estimate, for the CPU.
+    pub peak_memory_bytes: u64,
+    /// The whole file over the number of weights.
+    pub bits_per_weight: f64,
+    /// `None` where no values have to be chosen.
+    pub method: Option<Method>,
+    /// How many files it is split into.
+    pub shards: usize,
+    /// What the output holds.
+    pub tensors: Vec<PlannedTensor>,
+    /// The source's tensors that it does not.
+    pub dropped: Vec<Dropped>,
+    /// Hints on the types.
+    pub notes: Vec<String>,
+    /// Those so far.
+    pub warnings: Vec<String>,
+    /// Of the job so far.
+    pub seconds: f64,
+    #[serde(skip)]
+    pub(super) output: String,
+    #[serde(skip)]
+    pub(super) part: Option<Part>,
+}
+
+/// One tensor of a plan.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedTensor {
+    /// In GGUF.
+    pub name: String,
+    /// llama.cpp's name for it.
+    #[serde(rename = "type")]
+    pub type_name: &'static str,
+    /// Outermost first, as in PyTorch.
+    pub shape: Vec<usize>,
+    /// Whether it has a tensor scale.
+    pub scaled: bool,
+    #[serde(skip)]
+    pub(super) source_type: &'static str,
+    /// The type that was asked for, where the rows do not fit it.
+    #[serde(skip)]
+    pub(super) instead_of: Option<&'static str>,
+}
+
+/// A tensor that is left out.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Dropped {
+    /// In the source.
+    pub name: String,
+    /// Why.
+    pub rule: &'static str,
+}
+
+impl PlannedTensor {
+    pub(crate) fn new(info: &TensorInfo) -> Self {
+        let TensorInfo { name, encoding, shape, scaled } = info.clone();
+        Self {
+            name,
+            type_name: encoding.name(),
+            shape,
+            scaled,
+            source_type: encoding.name(),
+            instead_of: None,
+        }
+    }
+}
+
+impl PlanReport {
+    pub(super) fn new(job: &Conversion, plan: &Plan, started: Instant, warnings: Vec<String>) -> Self {
+        let choices: BTreeMap<_, _> =
+            plan.choices.iter().map(|choice| (&choice.target.name, choice)).collect();
+        let tensor = |info: &TensorInfo| {
+            let mut tensor = PlannedTensor::new(info);
+            if let Some(choice) = choices.get(&info.name) {
+                tensor.source_type = choice.source.name();
+                tensor.instead_of = choice.instead_of.map(|wanted| wanted.name());
+            }
+            tensor
+        };
+        Self {
+            dry_run: job.dry_run,
+            bytes: plan.bytes,
+            peak_memory_bytes: plan.peak_memory,
+            bits_per_weight: plan.bits_per_weight(),
+            method: plan.method,
+            shards: plan.shards,
+            tensors: plan.tensors.iter().map(tensor).collect(),
+            dropped: plan.dropped.iter().cloned().map(|(name, rule)| Dropped { name, rule }).collect(),
+            notes: plan.notes(size),
+            warnings,
+            seconds: started.elapsed().as_secs_f64(),
+            output: job.output.to_string_lossy().into_owned(),
+            part: job.part,
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Checks a job's options, runs it, and gathers its outcome.
+
+use std::path::Path;
+use std::time::Instant;
+
+use denforge_convert::{
+    Calibration, Claims, Conversion, Format, Gate, GateOptions, Judged, Method, Size, Types, Verification,
+};
+use denforge_formats::{ContainerKind, Encoding, Result, ensure};
+use denforge_kernels::{Activations, Backend};
+use denforge_quantize::TypeRules;
+
+use super::events::{Event, Listener};
+use super::job::{Job, Kind, Quantizing, Writing};
+use super::{Comparison, Error, FileReport, Outcome, PlanReport, WriteReport};
+use crate::device::{Backends, Work, measured_on};
+use crate::page::{Findings, Page, Subject};
+
+impl Job {
+    /// Does the work, on threads of its own. A file that fails its checks is an [`Outcome`], not an error.
+    pub fn run(&self) -> Result<Outcome, Error> {
+        self.execute().map_err(|error| Error::new(&error))
+    }
+
+    pub(crate) fn execute(&self) -> Result<Outcome> {
+        self.check_ranges()?;
+        self.check_combination()?;
+        let mut claims = Claims::new(self.force);
+        claims.read(&self.source)?;
+        if self.kind == Kind::Verify {
+            claims.read(&self.files)?;
+        }
+        let page =
+            self.report.as_deref().map(|path| Page::claim(path, self.command_line.clone(), &mut claims));
+        let listener = Listener::new(&self.callback, &self.cancellation);
+        let running = Running { job: self, page: page.transpose()?, claims, listener: &listener };
+        self.machine.run(&running, &listener)
+    }
+
+    /// The command's parser refuses these too.
+    fn check_ranges(&self) -> Result<()> {
+        let counts = [
+            ("--calib-tokens", self.quantizing.calibration_tokens, 1..=1 << 22),
+            ("--ctx", self.gate.window, 3..=1 << 24),
+            ("--windows", self.gate.windows, 1..=usize::MAX),
+            ("--threads", self.machine.threads, 1..=1024),
+        ];
+        for (name, count, range) in counts {
+            let (least, most) = range.clone().into_inner();
+            ensure!(
+                count.is_none_or(|count| range.contains(&count)),
+                "{name} must be from {least} to {most}"
+            );
+        }
+        let bits = if let Some(Size::Bits(bits)) = self.quantizing.size { Some(bits) } else { None };
+        for (name, number) in [("--max-kld", self.gate.max_kld), ("--bits", bits)] {
+            ensure!(number.is_none_or(|number| (0.0..1e30).contains(&number)), "{name} must be zero or more");
+        }
+        ensure!(self.writing.split_size != Some(0), "--split-size must be more than zero");
+        let activations = self.machine.activations;
+        ensure!(
+            activations.is_none_or(|kind| Activations::ALL.contains(&kind)),
+            "no model runs with these activations"
+        );
+        Ok(())
+    }
+
+    fn has_gate_options(&self) -> bool {
+        self.gate != GateOptions::default() || self.report.is_some()
+    }
+
+    fn check_combination(&self) -> Result<()> {
+        let Self { quantizing, writing, .. } = self;
+        ensure!(
+            self.kind == Kind::Quantize || *quantizing == Quantizing::default(),
+            "--method, --calib, --calib-tokens and a size are options of quantize; leave them out"
+        );
+        if self.kind == Kind::Verify {
+            ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
+            ensure!(
+                self.source.is_some()
+                    || !(self.has_gate_options() || self.tokenizer.is_some() || self.pre_tokenizer.is_some()),
+                "--text, --ctx, --windows, --max-kld, --report, --tokenizer and --splitter need a source to measure \
+                 against; add --reference SRC"
+            );
+            return Ok(());
+        }
+        ensure!(self.files.len() == 1, "only verify takes several files; leave out the others");
+        ensure!(
+            quantizing.method != Some(Method::Fast)
+                || (quantizing.calibration.is_none() && quantizing.calibration_tokens.is_none()),
+            "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
+        );
+        ensure!(
+            self.report.is_none() || !(writing.no_verify || writing.dry_run),
+            "--report shows the measured KLD; leave out --no-verify and --dry-run"
+        );
+        ensure!(
+            writing.part.is_none() || (writing.split_size.is_none() && self.report.is_none()),
+            "a part has no shards and no report; give --split-size and --report to `denforge merge`"
+        );
+        Ok(())
+    }
+
+    fn gate_options(&self) -> GateOptions {
+        GateOptions { detailed: self.report.is_some(), ..self.gate.clone() }
+    }
+
+    fn chosen_format(&self, output: &Path) -> Result<Format> {
+        let by_name = ContainerKind::for_output(output);
+        ensure!(
+            self.writing.format != Some(Format::DenCompat) || matches!(by_name, Ok(ContainerKind::Den)),
+            "{}: --den-compat writes a .den; end the name in .den",
+            output.display()
+        );
+        self.writing.format.map_or_else(|| by_name.map(Format::from), Ok)
+    }
+
+    fn conversion(&self, claims: Claims) -> Result<Conversion> {
+        let Self { quantizing, writing, .. } = self;
+        let quantizes = self.kind == Kind::Quantize;
+        let default = (quantizes && quantizing.size.is_none()).then_some(Encoding::NVFP4);
+        let overrides: Vec<_> =
+            writing.tensor_types.iter().map(|(pattern, kind)| (pattern.as_str(), kind.0)).collect();
+        let rules = TypeRules::new(writing.matrix_type.map(|kind| kind.0).or(default), &overrides)?;
+        let calibration =
+            Calibration { file: quantizing.calibration.clone(), tokens: quantizing.calibration_tokens };
+        Ok(Conversion {
+            source: self.source.clone().unwrap_or_default(),
+            tokenizer: self.tokenizer.clone(),
+            splitter: self.pre_tokenizer.clone(),
+            output: self.files[0].clone(),
+            format: self.chosen_format(&self.files[0])?,
+            types: Types { rules, saved_plan: writing.plan.clone(), size: quantizing.size },
+            save_plan: writing.save_plan.clone(),
+            calibration: (quantizes && quantizing.method != Some(Method::Fast)).then_some(calibration),
+            gate: match writing.no_verify {
+                true => Gate::Never,
+                false if quantizes || self.has_gate_options() => Gate::Always,
+                false => Gate::IfRounded,
+            },
+            gate_options: self.gate_options(),
+            part: writing.part,
+            split_size: writing.split_size,
+            max_memory: self.max_memory,
+            dry_run: writing.dry_run,
+            claims,
+        })
+    }
+}
+
+struct Running<'a> {
+    job: &'a Job,
+    page: Option<Page<'a>>,
+    claims: Claims,
+    listener: &'a Listener<'a>,
+}
+
+impl Work for Running<'_> {
+    type Output = Outcome;
+
+    fn run<B: Backend>(&self, backends: &Backends<B>) -> Result<Outcome> {
+        if self.job.kind == Kind::Verify { self.verify(&backends.exact) } else { self.write(&backends.exact) }
+    }
+}
+
+impl Running<'_> {
+    fn write_page(&self, backend: &impl Backend, subjects: &[Subject]) -> Result<()> {
+        let Some(page) = &self.page else { return Ok(()) };
+        page.write(&Findings {
+            measured_on: &measured_on(backend),
+            subjects,
+            warnings: &self.listener.warnings(),
+        })
+    }
+
+    fn write(&self, backend: &impl Backend) -> Result<Outcome> {
+        let started = Instant::now();
+        let conversion = self.job.conversion(self.claims.clone())?;
+        let report_of = |plan: &_| PlanReport::new(&conversion, plan, started, self.listener.warnings());
+        let announce = |plan: &_| self.listener.tell(Event::Planned(&report_of(plan)));
+        let converted = conversion.run(backend, self.listener, &announce)?;
+        let Some(judged) = &converted.written else {
+            return Ok(Outcome::Planned(report_of(&converted.plan)));
+        };
+        self.write_page(backend, &[Subject { judged, coverage: &converted.coverage }])?;
+        Ok(Outcome::Written(WriteReport {
+            file: FileReport::new(backend, judged, self.listener.warnings()),
+            method: converted.plan.method,
+            shards: converted.plan.shards,
+            expert_coverage: converted.coverage,
+            seconds: started.elapsed().as_secs_f64(),
+        }))
+    }
+
+    fn verify(&self, backend: &impl Backend) -> Result<Outcome> {
+        let job = self.job;
+        let verification = Verification {
+            files: job.files.clone(),
+            reference: job.source.clone(),
+            tokenizer: job.tokenizer.clone(),
+            splitter: job.pre_tokenizer.clone(),
+            gate_options: job.gate_options(),
+            max_memory: job.max_memory,
+            claims: self.claims.clone(),
+        };
+        let all = verification.run(backend, self.listener)?;
+        self.write_page(
+            backend,
+            &Vec::from_iter(all.iter().map(|judged| Subject { judged, coverage: &[] })),
+        )?;
+        let warnings = self.listener.warnings();
+        if let [only] = &all[..] {
+            return Ok(Outcome::Verified(FileReport::new(backend, only, warnings)));
+        }
+        let report = |judged: &Judged| FileReport::new(backend, judged, judged.verdict.warnings.clone());
+        let files: Vec<FileReport> = all.iter().map(report).collect();
+        Ok(Outcome::Compared(Comparison { passed: files.iter().all(|file| file.passed), files, warnings }))
+    }
+}

@@ -1,0 +1,242 @@
+//! All that can be refused from headers and small files, before any long work.
+
+use std::path::PathBuf;
+
+use denforge_formats::{Metadata, Result, ensure};
+use denforge_kernels::{Activations, Backend};
+use denforge_quantize::{Choice, TypeRules};
+use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
+use denforge_runtime::{Model, Progress, gate};
+
+use super::{Conversion, Gate};
+use crate::disk::folder_of;
+use crate::jobs::Evaluation;
+use crate::memory::{self, Allotment, Work};
+use crate::output::{Destination, Format};
+use crate::plan::{CalibrationData, Draft, Planner, Size, compat, saved};
+use crate::source::{Located, card, files_of};
+use crate::work::{Dependencies, WorkFolder};
+
+/// A job that has passed its checks.
+pub struct Checked<'a> {
+    pub planner: Planner<'a>,
+    pub destination: Destination,
+    pub allotment: Allotment,
+    pub evaluation: Option<Evaluation>,
+    /// `None` unless it calibrates on text.
+    pub tokenizer: Option<Tokenizer>,
+    /// The bytes for a mix to meet.
+    pub budget: Option<u64>,
+    size: Option<Size>,
+    rules: TypeRules,
+}
+
+impl Conversion {
+    pub(super) fn check_options(&self) -> Result<()> {
+        if self.split_size.is_some() {
+            self.format.check_can_split()?;
+        }
+        ensure!(
+            self.part.is_none() || matches!(self.format, Format::Gguf | Format::Den),
+            "--part writes a GGUF or a .den; leave out --den-compat and --format compressed-tensors"
+        );
+        // A local source is opened at once, and may be among the shards that stand under the output's name.
+        if self.source.exists() { Ok(()) } else { self.claim(&[]).map(drop) }
+    }
+
+    fn claim(&self, model_files: &[PathBuf]) -> Result<Destination> {
+        let mut claims = self.claims.clone();
+        claims.read([&self.source].into_iter().chain(model_files))?;
+        claims.read(self.calibration.iter().flat_map(|calibration| &calibration.file))?;
+        claims.read(self.gate_options.text.iter().chain(&self.types.saved_plan))?;
+        if let Some(path) = &self.save_plan {
+            ensure!(
+                !same_file::is_same_file(folder_of(path), &self.output).unwrap_or(false),
+                "{}: lies in the output's folder, which must be empty; save the plan elsewhere",
+                path.display()
+            );
+            if saved::was_saved_by(path, &self.output) {
+                claims.write_over(path)
+            } else {
+                claims.write(path)
+            }?;
+        }
+        Destination::claim(&self.output, self.format, claims, self.dry_run)
+    }
+
+    pub(super) fn open(&self, source: &Located, progress: &dyn Progress) -> Result<Model> {
+        let model = source.open_with(self.tokenizer.as_deref(), progress)?;
+        let model = model.with_splitter(self.splitter.as_deref())?;
+        if self.format == Format::DenCompat { compat::admit(model) } else { Ok(model) }
+    }
+
+    /// With the draft of the plan, or for a mix the smallest one.
+    pub(super) fn check<'a>(
+        &self,
+        source: &'a Located,
+        model: &'a Model,
+        data: &'a CalibrationData,
+        activations: Activations,
+        progress: &dyn Progress,
+    ) -> Result<(Checked<'a>, Draft)> {
+        let destination = self.claim(&files_of(model))?;
+        ensure!(
+            self.format != Format::CompressedTensors
+                || !matches!(activations, Activations::Fp4 | Activations::Fp4Experts),
+            "an exported checkpoint has 16-bit activations; leave out --activations {activations}"
+        );
+        let planner = Planner {
+            source,
+            model,
+            format: self.format,
+            calibration: data,
+            activations: (self.gate != Gate::Never).then_some(activations),
+            metadata: self.metadata(model, progress)?,
+            part: self.part,
+            split_size: self.split_size,
+        };
+        if let Some(window) = planner.shortened_context() {
+            progress.warn(&format!(
+                "llama.cpp ignores this model's sliding window, so the file claims a context of {window} tokens, \
+                 within which it is exact; a .den keeps the window"
+            ));
+        }
+        let rules = planner.rules(&self.types)?;
+        let (draft, budget) = match self.types.size {
+            Some(size) => planner.smallest_mix(&rules, size).map(|(draft, bytes)| (draft, Some(bytes)))?,
+            None => (planner.draft(&rules)?, None),
+        };
+        self.part.map(|part| part.stages(model)).transpose()?;
+        if let Some(imatrix) = data.imatrix()
+            && let missing @ [first, ..] = &imatrix.check(model, &draft.choices)?[..]
+        {
+            progress.warn(&format!(
+                "{} lacks {} tensor(s), {first} among them; they are rounded without data",
+                imatrix.name,
+                missing.len()
+            ));
+        }
+        let rounds = draft.choices.iter().any(Choice::rounds);
+        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && rounds);
+        let text = data.text().filter(|_| draft.method.is_some());
+        let tokenizer =
+            (!self.dry_run && (gated || text.is_some())).then(|| model.tokenizer()).transpose()?;
+        let evaluate = |tokenizer| self.prepare_evaluation(model, tokenizer, progress);
+        let evaluation = tokenizer.as_ref().filter(|_| gated).map(evaluate).transpose()?;
+        let tokenizer = tokenizer.filter(|_| text.is_some());
+        if let Some((text, tokenizer)) = text.zip(tokenizer.as_ref()) {
+            let windows = text.given_windows(model, tokenizer)?;
+            if let Some((given, evaluation)) = text.given.as_ref().zip(evaluation.as_ref()) {
+                ensure!(
+                    !evaluation.overlaps(&windows),
+                    "{} and {} overlap, so the KLD would flatter the file; calibrate and evaluate on different texts",
+                    given.name,
+                    evaluation.text.name
+                );
+            }
+        }
+        // Parts are gated when they have been merged.
+        let gate_tokens = evaluation.as_ref().map_or(self.gate_options.most_tokens(), Evaluation::tokens);
+        let evaluation = evaluation.filter(|_| self.part.is_none());
+        let work = Work {
+            choices: &draft.choices,
+            gate: (gated && self.part.is_none()).then_some(gate_tokens),
+            calibration_tokens: text.map_or(0, |text| text.tokens(model)),
+            mixes: budget.is_some(),
+            ..Work::default()
+        };
+        let allotment = memory::allot(model, &work, self.max_memory, !self.dry_run)?;
+        if !self.dry_run {
+            let share = budget.unwrap_or(draft.bytes) / self.part.map_or(1, |part| part.count.into());
+            let bytes = share + memory::scratch_bytes(model, &work);
+            WorkFolder::check_space(&self.output, bytes + source.download_beside(&self.output))?;
+        }
+        let size = self.types.size;
+        Ok((Checked { planner, destination, allotment, evaluation, tokenizer, budget, size, rules }, draft))
+    }
+
+    fn prepare_evaluation(
+        &self,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        progress: &dyn Progress,
+    ) -> Result<Evaluation> {
+        let evaluation = Evaluation::prepare(model, tokenizer, &self.gate_options)?;
+        if model.container().is_none() {
+            match gate::check_import(model, tokenizer, &evaluation.text.content) {
+                Err(error) if self.splitter.is_some() => {
+                    progress.warn(&format!("with this --splitter, {error}"))
+                }
+                checked => checked?,
+            }
+        }
+        Ok(evaluation)
+    }
+
+    /// A dry run needs no tokenizer.
+    fn metadata(&self, model: &Model, progress: &dyn Progress) -> Result<Metadata> {
+        if self.dry_run && !model.has_tokenizer() {
+            progress
+                .warn("there is no tokenizer, so the size leaves it out; a real run needs --tokenizer SRC");
+            return Ok(model.arch.file_metadata());
+        }
+        model.tokenizer_warnings()?.iter().for_each(|warning| progress.warn(warning));
+        let mut metadata = model.metadata()?;
+        let tokenizer = model.tokenizer_path.display();
+        if metadata.value(keys::CHAT_TEMPLATE).is_none() {
+            progress.warn(&format!(
+                "{tokenizer}: has no chat template, so llama.cpp will chat in ChatML; if the model is made for \
+                 chat, add one with `denforge edit --chat-template`"
+            ));
+        }
+        if let Some(warning) = check_template(&metadata).unwrap_or_else(|error| Some(error.to_string())) {
+            progress.warn(&format!("{tokenizer}: {warning}"));
+        }
+        if model.container().is_none() {
+            card::record(&mut metadata, &model.path, progress);
+        }
+        Ok(metadata)
+    }
+}
+
+impl Checked<'_> {
+    /// The draft itself, or for a size the best mix. A work folder keeps the measurement, which depends on
+    /// the source and on what is asked of the mix.
+    pub fn settle<B: Backend>(
+        &self,
+        backend: &B,
+        least: Draft,
+        work: Option<&WorkFolder>,
+        source: &Dependencies,
+        progress: &dyn Progress,
+    ) -> Result<Draft> {
+        let Self { planner, rules, .. } = self;
+        let Some(bytes) = self.budget else { return Ok(least) };
+        let measure = || planner.measure_mix(backend, rules, &least, bytes, progress);
+        let types = match work {
+            None => measure()?,
+            Some(work) => {
+                let named: Vec<_> = planner.model.specs.iter().map(|spec| rules.named(&spec.name)).collect();
+                let dependencies = (source.clone())
+                    .with("the size", self.size)
+                    .with("the types", (rules.default, named))
+                    .with("the format", planner.format)
+                    .with("the method", planner.calibration.text().is_some());
+                work.once("mix", &dependencies, measure)?
+            }
+        };
+        let best = planner.draft_of_mix(rules, types)?;
+        Ok(if best.bytes <= bytes { best } else { least })
+    }
+
+    /// Adds what the calibration's tokens, or the importance matrix, depend on.
+    pub fn calibration_dependencies(&self, source: Dependencies) -> Result<Dependencies> {
+        let Planner { model, calibration, .. } = self.planner;
+        let tokenizer = self.tokenizer.as_ref().map(|_| model.vocabulary()).transpose()?;
+        let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
+        let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
+        Ok(source
+            .with("the calibration (--method, --calib or --calib-tokens)", calibration.describe(model))
+            .with("the tokenizer", keys))
+    }
+}

@@ -1,0 +1,104 @@
+//! The long part of a job: reads the weights, rounds them and stores them. Each step is skipped if an earlier
+//! run finished it.
+
+use denforge_archs::TensorSpec;
+use denforge_formats::{Context, Result};
+use denforge_kernels::Backend;
+use denforge_quantize::{
+    CalibrationJob, Choice, Coverage, Output, encode_calibrated, encode_runs, share_scales,
+};
+use denforge_runtime::{Model, Progress};
+
+use super::checks::Checked;
+use crate::output::{Format, Pending};
+use crate::plan::{Plan, Planner};
+use crate::work::{Dependencies, WorkFolder};
+
+const CHECKED: &str = "checked";
+
+pub struct Writing<'a> {
+    pub checked: &'a Checked<'a>,
+    pub plan: &'a Plan,
+    pub work: &'a WorkFolder<'a>,
+    pub progress: &'a dyn Progress,
+}
+
+impl Writing<'_> {
+    /// `text_dependencies` are those of the calibration's tokens.
+    pub fn run<B: Backend>(
+        &self,
+        backend: &B,
+        text_dependencies: &Dependencies,
+        output: &mut Pending,
+    ) -> Result<Vec<Coverage>> {
+        let Self { checked, plan, work, progress } = *self;
+        let Planner { model, calibration, format, .. } = checked.planner;
+        plan.carried.iter().try_for_each(|info| model.check_tensor(&info.name))?;
+        // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
+        let checks_first = checked.tokenizer.is_some() || format == Format::CompressedTensors;
+        if checks_first && work.files.recall(CHECKED) != Some(true) {
+            progress.begin("checking the weights", 0);
+            self.own(&plan.choices).try_for_each(|(spec, choice)| check_weights(model, spec, choice))?;
+            work.files.remember(CHECKED, &true)?;
+        }
+        // Shared scales come from the weights, which the plan never reads.
+        let mut choices = plan.choices.clone();
+        if format == Format::CompressedTensors {
+            share_scales(model, &mut choices)?;
+        }
+        let mut coverage = Vec::new();
+        if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
+            let windows = work.once("windows", text_dependencies, || {
+                let runs = checked.allotment.sampled_runs;
+                text.windows(backend, model, tokenizer, runs, &work.files, progress)
+                    .within(model.path.display())
+            })?;
+            let stages = plan.stages.clone();
+            let job = CalibrationJob {
+                model,
+                choices: &choices,
+                stages,
+                windows: &windows,
+                work_files: &work.files,
+            };
+            coverage = encode_calibrated(backend, job, progress, output)?;
+        }
+        self.write_the_rest(&choices, checks_first, output)?;
+        Ok(coverage)
+    }
+
+    fn own<'a>(&'a self, choices: &'a [Choice]) -> impl Iterator<Item = (&'a TensorSpec, &'a Choice)> {
+        let specs = &self.checked.planner.model.specs;
+        specs.iter().zip(choices).filter(|(spec, _)| self.plan.stages.contains(&spec.stage))
+    }
+
+    fn write_the_rest(&self, choices: &[Choice], is_checked: bool, output: &mut Pending) -> Result<()> {
+        let Self { checked, plan, progress, .. } = *self;
+        let Planner { model, calibration, .. } = checked.planner;
+        let left: Vec<_> = self.own(choices).filter(|(spec, _)| !output.has(&spec.name)).collect();
+        let infos = left.iter().map(|(_, choice)| &choice.target).chain(&plan.carried);
+        progress.begin("writing", infos.map(|info| info.elements() as u64).sum());
+        for (spec, choice) in left {
+            // The writer checks a plain copy's values on the way, but not a source's checksums.
+            if !is_checked && (!choice.is_copy() || model.container().is_some()) {
+                check_weights(model, spec, choice)?;
+            }
+            let written =
+                encode_runs(model, spec, choice, calibration.imatrix(), progress, &mut |name, rows| {
+                    progress.step((rows.rows() * rows.columns()) as u64)?;
+                    output.put(name, rows)
+                });
+            // A damaged weight is best reported in the source's own names.
+            written.or_else(|error| model.check_tensor(&spec.name).and(Err(error)))?;
+        }
+        output.copy(&plan.carried, model, progress)
+    }
+}
+
+fn check_weights(model: &Model, spec: &TensorSpec, choice: &Choice) -> Result<()> {
+    model.check_tensor(&spec.name)?;
+    (0..spec.parts()).try_for_each(|part| {
+        let runs = spec.runs().into_iter().map(|run| model.stored_run(spec, part, run));
+        choice.check_range(runs).within(model.path.display())
+    })
+}

@@ -1,0 +1,55 @@
+//! Judges files that exist, alone or against their source.
+
+use std::path::{Path, PathBuf};
+
+use denforge_formats::{Container, Result, companion_path};
+use denforge_kernels::Backend;
+use denforge_runtime::{Model, Progress, gate};
+
+use super::{Evaluation, GateOptions, Judged};
+use crate::disk::Claims;
+use crate::source::{Located, files_of};
+
+pub struct Verification {
+    pub files: Vec<PathBuf>,
+    /// `None` checks only the structure, the values and the checksums.
+    pub reference: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
+    pub splitter: Option<String>,
+    pub gate_options: GateOptions,
+    pub max_memory: Option<u64>,
+    /// With the outputs of the caller's own, such as a report.
+    pub claims: Claims,
+}
+
+impl Verification {
+    pub fn run<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Vec<Judged>> {
+        let paths: Vec<&Path> = self.files.iter().map(PathBuf::as_path).collect();
+        let verdicts = match &self.reference {
+            None => gate::verify(backend, &paths, None, progress)?,
+            Some(source) => {
+                let mut claims = self.claims.clone();
+                claims.read(&self.gate_options.text)?;
+                // An unreadable file should not wait for the reference to download.
+                for path in &paths {
+                    if path.is_dir() {
+                        claims.read(files_of(&Model::open(path)?))?;
+                    } else {
+                        claims
+                            .read(Container::open(path)?.files.into_iter().chain([companion_path(path)]))?;
+                    }
+                }
+                let reference =
+                    Located::find(source, progress)?.open_with(self.tokenizer.as_deref(), progress)?;
+                let reference = reference.with_splitter(self.splitter.as_deref())?;
+                claims.read(files_of(&reference))?;
+                let evaluation =
+                    Evaluation::prepare(&reference, &reference.tokenizer()?, &self.gate_options)?;
+                let trial = evaluation.trial_of(&reference, &paths, self.max_memory)?;
+                reference.check_values()?;
+                gate::verify(backend, &paths, Some(&trial), progress)?
+            }
+        };
+        Ok(self.files.iter().cloned().zip(verdicts).map(|(path, verdict)| Judged { path, verdict }).collect())
+    }
+}

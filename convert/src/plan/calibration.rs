@@ -1,0 +1,69 @@
+//! What guides the rounding: a text, an importance matrix, or nothing.
+
+use std::path::PathBuf;
+
+use denforge_formats::Result;
+use denforge_quantize::{CalibrationText, Imatrix};
+use denforge_runtime::gate::Text;
+
+use super::Method;
+
+pub struct Calibration {
+    /// A text or an importance matrix. `None` leaves only the model's own text.
+    pub file: Option<PathBuf>,
+    pub tokens: Option<usize>,
+}
+
+pub enum CalibrationData {
+    Nothing,
+    Text(CalibrationText),
+    Imatrix(Imatrix),
+}
+
+impl CalibrationData {
+    pub fn read(calibration: Option<&Calibration>) -> Result<Self> {
+        let Some(Calibration { file, tokens }) = calibration else { return Ok(Self::Nothing) };
+        if let Some(imatrix) = file.as_deref().map(Imatrix::read).transpose()?.flatten() {
+            return Ok(Self::Imatrix(imatrix));
+        }
+        Ok(Self::Text(CalibrationText {
+            given: file.as_deref().map(Text::read).transpose()?,
+            tokens: *tokens,
+        }))
+    }
+
+    pub fn method(&self) -> Method {
+        if matches!(self, Self::Nothing) { Method::Fast } else { Method::Best }
+    }
+
+    pub fn text(&self) -> Option<&CalibrationText> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn imatrix(&self) -> Option<&Imatrix> {
+        if let Self::Imatrix(imatrix) = self { Some(imatrix) } else { None }
+    }
+
+    /// For the file's record of how it was made.
+    pub fn describe(&self, model: &denforge_runtime::Model) -> Option<String> {
+        let own = if CalibrationText::is_sampled(model) {
+            "the model's own and the embedded text"
+        } else {
+            "the embedded text"
+        };
+        match self {
+            Self::Nothing => None,
+            Self::Imatrix(imatrix) => {
+                Some(format!("an importance matrix with CRC-32 {:08x}", imatrix.checksum))
+            }
+            Self::Text(calibration @ CalibrationText { given: None, .. }) => {
+                Some(format!("up to {} tokens of {own}", calibration.tokens(model)))
+            }
+            Self::Text(calibration @ CalibrationText { given: Some(text), .. }) => {
+                let tokens = calibration.tokens(model);
+                let checksum = crc32fast::hash(text.content.as_bytes());
+                Some(format!("up to {tokens} tokens, from a text with CRC-32 {checksum:08x} and from {own}"))
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Everything about the output that is known before it is written. A plan never changes once it is made.
+
+mod calibration;
+pub mod compat;
+mod notes;
+pub mod part;
+mod planner;
+mod provenance;
+pub mod saved;
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use denforge_formats::TensorInfo;
+use denforge_quantize::Choice;
+use serde::Serialize;
+
+pub use calibration::{Calibration, CalibrationData};
+pub use part::Part;
+pub use planner::{Draft, Planner, Size, Types};
+
+/// How the values of the types under eight bits are chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    /// From the weights alone.
+    Fast,
+    /// Calibrated on text.
+    Best,
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Fast { "fast" } else { "best" })
+    }
+}
+
+pub struct Plan {
+    /// One for each of the model's specs.
+    pub choices: Vec<Choice>,
+    /// A source file's tensors that the forward pass does not use. They are copied.
+    pub(crate) carried: Vec<TensorInfo>,
+    /// What the output holds.
+    pub tensors: Vec<TensorInfo>,
+    /// Each source tensor that is left out, with the rule that allows it.
+    pub dropped: Vec<(String, &'static str)>,
+    /// `None` where no values have to be chosen.
+    pub method: Option<Method>,
+    /// The size of the output.
+    pub bytes: u64,
+    /// An estimate, for the CPU.
+    pub peak_memory: u64,
+    /// How many files it is split into.
+    pub shards: usize,
+    /// The stages that it holds: all, unless it is a part. The last part has the carried tensors too.
+    pub(crate) stages: RangeInclusive<usize>,
+}
+
+fn bits_per_weight(bytes: u64, tensors: &[TensorInfo]) -> f64 {
+    8.0 * bytes as f64 / tensors.iter().map(TensorInfo::elements).sum::<usize>() as f64
+}
+
+impl Plan {
+    pub fn bits_per_weight(&self) -> f64 {
+        bits_per_weight(self.bytes, &self.tensors)
+    }
+}

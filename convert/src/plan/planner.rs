@@ -1,0 +1,232 @@
+//! Settles each tensor's type, from the rules, a saved plan or a size to meet, and lays the output out.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use denforge_archs::{Role, TensorSpec};
+use denforge_formats::{
+    CompatWriter, ContainerKind, Context, Encoding, Metadata, Result, Source, TensorInfo, Writer, bail,
+    ensure,
+};
+use denforge_kernels::{Activations, Backend};
+use denforge_quantize::{Choice, Mix, TypeRules};
+use denforge_runtime::{Model, Progress};
+
+use super::{CalibrationData, Method, Part, Plan, bits_per_weight, compat, provenance, saved};
+use crate::output::export::{self, Export};
+use crate::output::{Format, Layout};
+use crate::source::Located;
+
+/// A size for a mix of types to meet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Size {
+    /// Of the whole file.
+    Bytes(u64),
+    /// Of the whole file, for each weight.
+    Bits(f64),
+}
+
+pub struct Types {
+    pub rules: TypeRules,
+    pub saved_plan: Option<PathBuf>,
+    pub size: Option<Size>,
+}
+
+pub struct Planner<'a> {
+    pub source: &'a Located,
+    pub model: &'a Model,
+    pub format: Format,
+    pub calibration: &'a CalibrationData,
+    /// The gate's, unless it is off.
+    pub activations: Option<Activations>,
+    pub metadata: Metadata,
+    pub part: Option<Part>,
+    pub split_size: Option<u64>,
+}
+
+/// The whole model with its types, before it is cut to a part or into shards.
+pub struct Draft {
+    /// One for each of the model's specs.
+    pub choices: Vec<Choice>,
+    pub method: Option<Method>,
+    pub bytes: u64,
+    carried: Vec<TensorInfo>,
+    /// In the order of the file.
+    tensors: Vec<TensorInfo>,
+    metadata: Metadata,
+}
+
+impl Planner<'_> {
+    /// The container whose limits on types apply.
+    fn container(&self) -> ContainerKind {
+        if self.format == Format::Den { ContainerKind::Den } else { ContainerKind::Gguf }
+    }
+
+    /// llama.cpp ignores some sliding windows, so a GGUF claims only the context within which it is exact.
+    pub fn shortened_context(&self) -> Option<usize> {
+        let window = self.model.arch.window_that_gguf_ignores()?;
+        (self.format == Format::Gguf && window < self.model.arch.dimensions().context).then_some(window)
+    }
+
+    /// With the saved plan's types.
+    pub fn rules(&self, types: &Types) -> Result<TypeRules> {
+        let model = self.model;
+        let mut rules = types.rules.clone();
+        if let Some(path) = &types.saved_plan {
+            rules.pinned.extend(saved::load(path, model)?);
+        }
+        if types.size.is_some() && rules.default.is_none() {
+            // A mix does not choose for the draft head, which would otherwise keep its source's size.
+            for spec in model.specs.iter().filter(|spec| spec.stage == TensorSpec::DRAFT) {
+                if spec.role != Role::Float && model.info(spec)?.encoding.bits() >= 8.0 {
+                    rules.pinned.entry(spec.name.clone()).or_insert(Encoding::Q8_0);
+                }
+            }
+        }
+        Ok(rules)
+    }
+
+    fn choose(&self, rules: &TypeRules) -> Result<Vec<Choice>> {
+        let model = self.model;
+        let mut choices = rules.choose(model, self.container())?;
+        match self.format {
+            Format::CompressedTensors => export::restrict(model, rules, &mut choices)?,
+            Format::DenCompat => compat::restrict(model, rules, &mut choices)?,
+            _ if model.container().is_some_and(|file| file.is_bare) => {
+                compat::widen_vectors(model, &mut choices)
+            }
+            _ => {}
+        }
+        Ok(choices)
+    }
+
+    /// Reads no weight.
+    pub fn draft(&self, rules: &TypeRules) -> Result<Draft> {
+        let model = self.model;
+        if let Some(obstacle) = model.arch.gguf_obstacle().filter(|_| self.format == Format::Gguf) {
+            let path = model.path.display();
+            bail!("{path}: cannot become a GGUF: {obstacle}; write a .den, which denforge runs");
+        }
+        let choices = self.choose(rules)?;
+        let method = choices.iter().any(Choice::is_searched).then_some(self.calibration.method());
+        let carried = model.extra_tensors().map(|name| Ok(model.tensor(name)?.info(name)));
+        let carried: Vec<TensorInfo> = carried.collect::<Result<_>>()?;
+        let mut tensors: Vec<TensorInfo> =
+            choices.iter().map(|choice| &choice.target).chain(&carried).cloned().collect();
+        if let Some(source) = model.container().filter(|_| self.format != Format::DenCompat) {
+            tensors.sort_by_key(|info| source.tensors.get_index_of(&info.name));
+        }
+
+        let mut metadata = self.metadata.clone();
+        if let Some(window) = self.shortened_context() {
+            let architecture: &str = self.metadata.require("general.architecture")?;
+            metadata.set(format!("{architecture}.context_length"), window as u32);
+        }
+        if self.format == Format::DenCompat {
+            compat::restate(&mut metadata, model)?;
+        }
+        // Only changing the container leaves the metadata as it is, so that the way back is exact.
+        if model.container().is_none() || !choices.iter().all(Choice::is_copy) {
+            let calibration = self.calibration.describe(model);
+            provenance::record(&mut metadata, self.source, &choices, method, calibration.as_deref());
+            let measured = self.activations.filter(|_| choices.iter().any(Choice::rounds));
+            provenance::mark_activations(&mut metadata, model, &choices, measured);
+        }
+        let bytes = self.layout(&choices, metadata.clone(), &tensors, None)?.bytes();
+        Ok(Draft { choices, method, bytes, carried, tensors, metadata })
+    }
+
+    fn layout(
+        &self,
+        choices: &[Choice],
+        metadata: Metadata,
+        tensors: &[TensorInfo],
+        split_size: Option<u64>,
+    ) -> Result<Box<dyn Layout>> {
+        let path = self.model.path.display();
+        Ok(match self.format {
+            Format::Gguf | Format::Den => {
+                let writer = Writer::new(self.container(), metadata, tensors.iter().cloned()).within(path)?;
+                Box::new(writer.split(split_size.unwrap_or(u64::MAX))?)
+            }
+            Format::DenCompat => Box::new(CompatWriter::new(metadata, tensors).within(path)?),
+            Format::CompressedTensors => Box::new(Export::new(self.model, choices)?),
+        })
+    }
+
+    /// Cuts the draft to the job's part or into its shards.
+    pub fn plan(&self, draft: Draft, peak_memory: u64) -> Result<(Plan, Box<dyn Layout>)> {
+        let Draft { choices, method, mut carried, mut tensors, mut metadata, .. } = draft;
+        let mut stages = 0..=usize::MAX;
+        if let Some(part) = self.part {
+            stages = part.stages(self.model)?;
+            part.record(&mut metadata, self, &tensors);
+            let is_last = part.index == part.count;
+            carried.retain(|_| is_last);
+            tensors.retain(|info| {
+                self.model.spec(&info.name).map_or(is_last, |spec| stages.contains(&spec.stage))
+            });
+        }
+        let layout = self.layout(&choices, metadata, &tensors, self.split_size)?;
+        let shards = if self.format == Format::Gguf { layout.file_bytes().len() } else { 1 };
+        let dropped = self.model.dropped.clone();
+        let bytes = layout.bytes();
+        Ok((Plan { choices, carried, tensors, dropped, method, bytes, peak_memory, shards, stages }, layout))
+    }
+
+    fn draft_with(&self, rules: &TypeRules, more: HashMap<String, Encoding>) -> Result<Draft> {
+        let mut rules = rules.clone();
+        rules.pinned.extend(more);
+        self.draft(&rules)
+    }
+
+    /// The smallest mix, and `size` in bytes. Reads no weight.
+    pub fn smallest_mix(&self, rules: &TypeRules, size: Size) -> Result<(Draft, u64)> {
+        ensure!(
+            self.format != Format::CompressedTensors,
+            "compressed-tensors has one quantized type; leave out --bits and --target-size"
+        );
+        ensure!(
+            self.format != Format::DenCompat,
+            "Den's loader has one quantized type; leave out --bits and --target-size, or --den-compat"
+        );
+        let least = self.draft_with(rules, Mix::new(self.model, rules, self.container())?.smallest())?;
+        let least_bits = bits_per_weight(least.bytes, &least.tensors);
+        let bytes = match size {
+            Size::Bytes(bytes) => bytes,
+            Size::Bits(bits) => (bits / least_bits * least.bytes as f64) as u64,
+        };
+        ensure!(
+            least.bytes <= bytes,
+            "{}: its smallest mix takes {} bytes, {:.3} bits for each weight; ask for at least that",
+            self.model.path.display(),
+            least.bytes,
+            (least_bits * 1e3).ceil() / 1e3
+        );
+        Ok((least, bytes))
+    }
+
+    /// Measures the best mix within `bytes`, and gives each tensor's ggml type.
+    pub fn measure_mix<B: Backend>(
+        &self,
+        backend: &B,
+        rules: &TypeRules,
+        least: &Draft,
+        bytes: u64,
+        progress: &dyn Progress,
+    ) -> Result<HashMap<String, u32>> {
+        // Other types have longer or shorter names in the header, which is then padded to a page.
+        let header_slack = 4096 + 2 * least.choices.len() as u64;
+        let spare = (bytes - least.bytes).saturating_sub(header_slack);
+        progress.begin("checking the weights", 0);
+        self.model.check_values()?;
+        let mix = Mix::new(self.model, rules, self.container())?;
+        let types = mix.best(backend, spare, self.calibration.text().is_some(), progress)?;
+        Ok(types.into_iter().map(|(name, encoding)| (name, encoding.ggml_id())).collect())
+    }
+
+    pub fn draft_of_mix(&self, rules: &TypeRules, ids: HashMap<String, u32>) -> Result<Draft> {
+        let types = ids.into_iter().filter_map(|(name, id)| Some((name, Encoding::from_ggml_id(id)?)));
+        self.draft_with(rules, types.collect())
+    }
+}

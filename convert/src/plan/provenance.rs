@@ -1,0 +1,87 @@
+//! The keys that say what a file is and how it was made.
+
+use denforge_archs::{Role, TensorSpec};
+use denforge_formats::{Encoding, Metadata, Value, ValueType};
+use denforge_kernels::Activations;
+use denforge_quantize::Choice;
+use denforge_runtime::Model;
+use denforge_runtime::gate::METHOD_KEY;
+
+use super::Method;
+use crate::source::Located;
+
+pub fn record(
+    metadata: &mut Metadata,
+    source: &Located,
+    choices: &[Choice],
+    method: Option<Method>,
+    calibration: Option<&str>,
+) {
+    if metadata.value("general.name").is_none() {
+        metadata.set("general.type", "model");
+        metadata.set("general.name", source.name.rsplit('/').next().unwrap_or_default());
+    }
+    metadata.set("general.file_type", file_type(choices));
+    metadata.set("general.quantization_version", 2_u32);
+
+    metadata.remove_prefixed("denforge.");
+    metadata.set("denforge.version", env!("CARGO_PKG_VERSION"));
+    metadata.set("denforge.source", source.name.as_str());
+    if let Some(revision) = &source.revision {
+        metadata.set("denforge.revision", revision.as_str());
+    }
+    let was_quantized = choices.iter().any(|choice| !choice.source.is_float() && !choice.source.is_integer());
+    let name = method.map_or("none".to_owned(), |method| method.to_string());
+    metadata.set(METHOD_KEY, if was_quantized { format!("{name}, from a quantized file") } else { name });
+    if let Some(calibration) = calibration.filter(|_| method == Some(Method::Best)) {
+        metadata.set("denforge.calibration", calibration);
+    }
+}
+
+/// On Blackwell, llama.cpp rounds a 4-bit tensor's activations to 4 bits too, unless the file marks it. So
+/// each one that the gate did not measure that way is marked.
+pub fn mark_activations(
+    metadata: &mut Metadata,
+    model: &Model,
+    choices: &[Choice],
+    gated: Option<Activations>,
+) {
+    let is_wider = |(spec, encoding): &(&TensorSpec, Encoding)| {
+        let routed = matches!(spec.role, Role::Experts { .. });
+        let measured = spec.stage != TensorSpec::DRAFT
+            && gated.is_some_and(|gated| gated.for_role(routed) == Activations::Fp4);
+        *encoding == Encoding::Mxfp4 || (*encoding == Encoding::NVFP4 && !measured)
+    };
+    let tensors =
+        model.specs.iter().zip(choices).map(|(spec, choice)| (spec, choice.target.encoding.canonical()));
+    let names: Vec<&str> = tensors.filter(is_wider).map(|(spec, _)| spec.name.as_str()).collect();
+    metadata.remove_prefixed("general.tensor_extra.");
+    if !names.is_empty() {
+        metadata.set("general.tensor_extra.prec_a4", Value::array(ValueType::Bool, vec![false; names.len()]));
+        metadata.set("general.tensor_extra.name", Value::array(ValueType::String, names));
+    }
+}
+
+/// llama.cpp's number for the type that holds most of the blocks' weights.
+fn file_type(choices: &[Choice]) -> u32 {
+    let in_blocks =
+        || choices.iter().map(|choice| &choice.target).filter(|info| info.name.starts_with("blk."));
+    let weights = |encoding| {
+        in_blocks().filter(|info| info.encoding == encoding).map(|info| info.elements()).sum::<usize>()
+    };
+    let numbers = [
+        (Encoding::F32, 0),
+        (Encoding::F16, 1),
+        (Encoding::Q8_0, 7),
+        (Encoding::Q5_0, 8),
+        (Encoding::Q4_K, 14),
+        (Encoding::Q5_K, 16),
+        (Encoding::Q6_K, 18),
+        (Encoding::IQ4_NL, 25),
+        (Encoding::IQ4_XS, 30),
+        (Encoding::Bf16, 32),
+        (Encoding::Mxfp4, 38),
+        (Encoding::NVFP4, 39),
+    ];
+    numbers.into_iter().max_by_key(|&(encoding, _)| weights(encoding)).map_or(0, |(_, number)| number)
+}

@@ -1,0 +1,64 @@
+//! A saved plan: each matrix's type, as JSON that a person can edit.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use denforge_archs::Role;
+use denforge_formats::{Context, Encoding, Result, ensure, file, invalid};
+use denforge_quantize::{Choice, parse_type};
+use denforge_runtime::Model;
+use serde_json::json;
+
+use crate::disk::write_whole;
+use crate::work::WorkFolder;
+
+const VERSION: u32 = 1;
+const SAVED: &str = "saved-plan";
+
+fn is_planned(role: Role) -> bool {
+    !matches!(role, Role::Float | Role::Lookup { .. })
+}
+
+/// Whether this is the plan that a stopped job for `output` saved, which that job may save again.
+pub fn was_saved_by(path: &Path, output: &Path) -> bool {
+    let saved = WorkFolder::files_for(output).recall::<String>(SAVED);
+    saved.is_some_and(|saved| path.is_file() && file::read(path).is_ok_and(|found| found == saved.as_bytes()))
+}
+
+pub fn save(path: &Path, model: &Model, choices: &[Choice], work: Option<&WorkFolder>) -> Result<()> {
+    // Written by hand to keep the model's order, one line for each matrix.
+    let matrices = model.specs.iter().zip(choices).filter(|(spec, _)| is_planned(spec.role));
+    let lines: Vec<String> = matrices
+        .map(|(spec, choice)| {
+            format!("    {}: {}", json!(spec.name), json!(choice.target.encoding.name().to_lowercase()))
+        })
+        .collect();
+    let text = format!("{{\n  \"version\": {VERSION},\n  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
+    work.map(|work| work.files.remember(SAVED, &text)).transpose()?;
+    write_whole(path, text.as_bytes())
+}
+
+pub fn load(path: &Path, model: &Model) -> Result<HashMap<String, Encoding>> {
+    let json = file::read_json(path)?;
+    let entry = |(name, kind): (&String, &serde_json::Value)| {
+        let spec = model.spec(name).filter(|spec| is_planned(spec.role));
+        let spec =
+            spec.ok_or_else(|| invalid!("{name} is no matrix of this model; use a plan made for it"))?;
+        let kind = kind.as_str().map_or_else(|| kind.to_string(), str::to_owned);
+        let stored = model.info(spec)?.encoding.canonical();
+        // A type that denforge cannot round to can still be kept.
+        let is_kept = stored.name().eq_ignore_ascii_case(&kind) && !matches!(stored, Encoding::Fp8 { .. });
+        Ok((name.clone(), if is_kept { stored } else { parse_type(&kind).within(name)? }))
+    };
+    let read = || {
+        ensure!(
+            json["version"].as_f64() == Some(VERSION.into()),
+            "is not a plan of version {VERSION}; make one with --save-plan"
+        );
+        let types = json["types"]
+            .as_object()
+            .ok_or_else(|| invalid!("has no `types`; make a plan with --save-plan"))?;
+        types.iter().map(entry).collect()
+    };
+    read().within(path.display())
+}

@@ -1,0 +1,204 @@
+//! Downloads checkpoints into the cache that Hugging Face's own clients use, under their settings.
+
+mod cache;
+mod client;
+mod hash;
+mod layout;
+mod remote;
+mod settings;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use denforge_formats::safetensors::WeightFiles;
+use denforge_formats::{Context, Error, Result};
+use denforge_runtime::Progress;
+use denforge_runtime::tokenizer::{self, VOCABULARY_FILES};
+use tempfile::TempDir;
+
+use crate::disk::{check_space, scratch_folder, write_whole};
+use cache::{Cache, make_folder_for};
+pub use layout::{origin_of, snapshot_in};
+use remote::{CONFIG_FILE, Remote};
+
+/// The part of a repository that a command needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Everything,
+    Tokenizer,
+    /// Everything but the values of the weights.
+    Headers {
+        weights_follow: bool,
+    },
+}
+
+impl Need {
+    fn is_met_by(self, folder: &Path) -> bool {
+        let has = |name: &str| folder.join(name).exists();
+        if self == Self::Tokenizer {
+            return VOCABULARY_FILES.into_iter().any(has);
+        }
+        WeightFiles::in_folder(folder).is_ok_and(|weights| has_every_shard(folder, &weights))
+    }
+}
+
+fn has_every_shard(folder: &Path, weights: &WeightFiles) -> bool {
+    weights.shards(folder).is_ok_and(|shards| shards.iter().all(|name| folder.join(name).exists()))
+}
+
+/// One commit's files on this disk.
+pub struct Snapshot {
+    pub folder: PathBuf,
+    pub commit: String,
+    /// Owns `folder` where it holds headers without their weights, which must never enter the cache.
+    pub temporary: Option<TempDir>,
+    /// Where those weights would go, and the bytes that are not there yet.
+    pub download: Option<(PathBuf, u64)>,
+}
+
+pub struct Repository {
+    pub id: String,
+    revision: String,
+}
+
+/// Safe as one part of a URL and of a path.
+fn is_plain_name(name: &str) -> bool {
+    !name.is_empty()
+        && !name.starts_with('.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Repository {
+    /// Reads `org/name` or `org/name@revision`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let (owner, name) = id.split_once('/')?;
+        let valid = [owner, name].into_iter().chain(revision.split('/')).all(is_plain_name);
+        valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned() })
+    }
+
+    fn folder(&self) -> PathBuf {
+        settings::cache().join(format!("models--{}", self.id.replace('/', "--")))
+    }
+
+    fn snapshot(&self, commit: &str) -> Snapshot {
+        Snapshot {
+            folder: self.folder().join("snapshots").join(commit),
+            commit: commit.to_owned(),
+            temporary: None,
+            download: None,
+        }
+    }
+
+    fn reference_file(&self) -> PathBuf {
+        self.folder().join("refs").join(&self.revision)
+    }
+
+    fn cached(&self, need: Need) -> Option<Snapshot> {
+        let commit = if is_commit(&self.revision) {
+            self.revision.clone()
+        } else {
+            fs::read_to_string(self.reference_file()).ok()?
+        };
+        Some(self.snapshot(commit.trim())).filter(|snapshot| need.is_met_by(&snapshot.folder))
+    }
+
+    /// A cached snapshot, once every file that is needed has matched the name of its blob.
+    fn checked(&self, snapshot: Snapshot, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
+        let folder = self.folder();
+        let cache = Cache { folder: &folder, commit: &snapshot.commit, progress };
+        let mut names = tokenizer::file_names(&snapshot.folder);
+        names.push(CONFIG_FILE.to_owned());
+        if matches!(need, Need::Everything | Need::Headers { weights_follow: true }) {
+            let weights = WeightFiles::in_folder(&snapshot.folder)?;
+            names.extend(weights.index().map(str::to_owned));
+            names.extend(weights.shards(&snapshot.folder)?);
+        }
+        for name in names {
+            if cache.is_intact(&name)? == Some(false) {
+                return Err(Error::environment(format!(
+                    "{}: the cached {name} does not match its hash; run this once with the hub in reach",
+                    self.id
+                )));
+            }
+        }
+        Ok(snapshot)
+    }
+
+    pub fn fetch(&self, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
+        if settings::is_offline() {
+            let absent = format!("{}: is not in the cache and HF_HUB_OFFLINE is set; unset it", self.id);
+            return self.checked(self.cached(need).ok_or(Error::environment(absent))?, need, progress);
+        }
+        match (Remote::open(self, progress).within(&self.id), self.cached(need)) {
+            (Err(error), Some(cached)) => {
+                progress.warn(&format!("{error}. Using the cached copy"));
+                self.checked(cached, need, progress)
+            }
+            (remote, _) => self.download(&remote?, need, progress).within(&self.id),
+        }
+    }
+
+    fn download(&self, remote: &Remote, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
+        let folder = self.folder();
+        let cache = Cache { folder: &folder, commit: &remote.commit, progress };
+        let snapshot = self.snapshot(&remote.commit);
+        let missing = remote.weights().ok().filter(|weights| !has_every_shard(&snapshot.folder, weights));
+        match need {
+            Need::Tokenizer => remote.download_tokenizer(cache)?,
+            Need::Headers { weights_follow }
+                if missing.as_ref().is_some_and(|weights| !weights.is_pytorch()) =>
+            {
+                return outline(remote, cache, weights_follow);
+            }
+            Need::Headers { .. } | Need::Everything => {
+                let shards = remote.download_small_files(cache)?;
+                if need == (Need::Headers { weights_follow: false }) && missing.is_some() {
+                    progress.warn(&format!(
+                        "{}: its PyTorch weights have no single header, so they are downloaded whole",
+                        self.id
+                    ));
+                }
+                shards.iter().try_for_each(|name| remote.download(name, cache))?;
+            }
+        }
+        // A newer tokenizer alone must not hide an older, whole checkpoint from offline use.
+        let hides_weights = need == Need::Tokenizer && self.cached(Need::Everything).is_some();
+        let is_recorded =
+            fs::read_to_string(self.reference_file()).is_ok_and(|commit| commit == remote.commit);
+        if self.revision != remote.commit && !hides_weights && !is_recorded {
+            make_folder_for(&self.reference_file())?;
+            write_whole(&self.reference_file(), remote.commit.as_bytes())?;
+        }
+        Ok(snapshot)
+    }
+}
+
+/// A temporary folder with the small files, and with headers in place of the weights.
+fn outline(remote: &Remote, cache: Cache, weights_follow: bool) -> Result<Snapshot> {
+    let temporary = scratch_folder(&settings::cache())?;
+    let repository = temporary.path().join("repository");
+    let scratch = Cache { folder: &repository, ..cache };
+    let folder = scratch.snapshot();
+    let shards = remote.download_small_files(if weights_follow { cache } else { scratch })?;
+    if weights_follow {
+        let index = remote.weights()?.index();
+        let others = [CONFIG_FILE, super::card::CARD_FILE].into_iter().chain(index).map(str::to_owned);
+        let names = tokenizer::file_names(&cache.snapshot()).into_iter().chain(others);
+        for name in names.filter(|name| cache.snapshot().join(name).exists()) {
+            make_folder_for(&folder.join(&name))?;
+            let copied = fs::copy(cache.snapshot().join(&name), folder.join(name));
+            copied.map_err(|error| Error::writing(&folder, &error))?;
+        }
+    }
+    let bytes = remote.download_headers(&shards, &folder, cache)?;
+    if weights_follow {
+        check_space(&cache.snapshot(), bytes).remedy("HF_HOME moves the cache")?;
+    }
+    let download = Some((cache.snapshot(), bytes));
+    Ok(Snapshot { folder, temporary: Some(temporary), download, commit: cache.commit.to_owned() })
+}

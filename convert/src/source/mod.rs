@@ -1,0 +1,134 @@
+//! What a `SRC` argument means: a path if there is one, else a Hugging Face id.
+
+pub mod card;
+mod hub;
+
+use std::path::{Path, PathBuf};
+
+use denforge_formats::{Error, Result, companion_path, file};
+use denforge_runtime::{Model, Progress, tokenizer};
+use tempfile::TempDir;
+
+use crate::disk::folder_of;
+use hub::{Need, Repository, Snapshot};
+
+/// A source on this disk, with the name that a file made from it records.
+pub struct Located {
+    pub path: PathBuf,
+    /// A Hugging Face id, or the last part of a path.
+    pub name: String,
+    pub revision: Option<String>,
+    /// Deletes `path` when dropped.
+    temporary: Option<TempDir>,
+    /// Where weights are still to be downloaded to, and their bytes.
+    download: Option<(PathBuf, u64)>,
+    is_id: bool,
+}
+
+impl Located {
+    /// Downloads the source if it is an id that the cache lacks.
+    pub fn find(source: &Path, progress: &dyn Progress) -> Result<Self> {
+        Self::with(source, Need::Everything, progress)
+    }
+
+    /// As [`Self::find`], for a tokenizer alone: the model may be of any kind, and its weights are not fetched.
+    pub fn find_tokenizer(source: &Path, progress: &dyn Progress) -> Result<Self> {
+        Self::with(source, Need::Tokenizer, progress)
+    }
+
+    /// As [`Self::find`], for planning: weights that the cache lacks read as zeros, from a folder that lasts
+    /// as long as the result. PyTorch weights are downloaded whole. If the `weights_follow`, the small files go
+    /// into the cache, and its room is checked.
+    pub fn find_headers(source: &Path, weights_follow: bool, progress: &dyn Progress) -> Result<Self> {
+        Self::with(source, Need::Headers { weights_follow }, progress)
+    }
+
+    fn with(source: &Path, need: Need, progress: &dyn Progress) -> Result<Self> {
+        if let Some(repository) = source.to_str().filter(|_| !looks_local(source)).and_then(Repository::parse)
+        {
+            let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
+            let name = repository.id;
+            let revision = Some(commit);
+            return Ok(Self { path: folder, name, revision, temporary, download, is_id: true });
+        }
+        let path = hub::snapshot_in(source)?.unwrap_or_else(|| source.to_owned());
+        // The name of `..` is that of the folder it leads to.
+        let absolute = std::path::absolute(&path).ok().filter(|path| path.file_name().is_some());
+        let absolute = absolute.or_else(|| path.canonicalize().ok()).unwrap_or_default();
+        let plain = || (absolute.file_name().unwrap_or_default().to_string_lossy().into_owned(), None);
+        let (name, revision) =
+            hub::origin_of(&absolute).map_or_else(plain, |(id, commit)| (id, Some(commit)));
+        Ok(Self { path, name, revision, temporary: None, download: None, is_id: false })
+    }
+
+    pub(crate) fn lacks_weights(&self) -> bool {
+        self.temporary.is_some()
+    }
+
+    /// Puts the id in place of a temporary folder's name.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if self.lacks_weights() { error.renaming(&self.path, &self.name) } else { error }
+    }
+
+    /// The bytes that are still to be downloaded to the disk that `output` is on.
+    pub(crate) fn download_beside(&self, output: &Path) -> u64 {
+        #[cfg(unix)]
+        let disk =
+            |path: &Path| path.metadata().ok().map(|status| std::os::unix::fs::MetadataExt::dev(&status));
+        #[cfg(not(unix))]
+        let disk = |path: &Path| path.canonicalize().ok()?.ancestors().last().map(Path::to_owned);
+        let same_disk = self.download.as_ref().filter(|(cache, _)| disk(cache) == disk(folder_of(output)));
+        same_disk.map_or(0, |(_, bytes)| *bytes)
+    }
+
+    /// An argument that finds it again, from any folder.
+    pub(crate) fn argument(&self) -> String {
+        match &self.revision {
+            Some(commit) if self.is_id => format!("{}@{commit}", self.name),
+            _ => std::path::absolute(&self.path).unwrap_or_default().to_string_lossy().into_owned(),
+        }
+    }
+
+    pub fn open(&self) -> Result<Model> {
+        Model::open(&self.path)
+    }
+
+    /// With the tokenizer that `--tokenizer` names.
+    pub fn open_with(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
+        let model = self.open()?;
+        if let Some(warning) = model.shards().and_then(|shards| shards.passed_over(&self.path)) {
+            progress.warn(&warning);
+        }
+        match tokenizer {
+            Some(source) => model.with_tokenizer(&Self::find_tokenizer(source, progress)?.path),
+            None => Ok(model),
+        }
+    }
+
+    /// For a second model, which takes `tokenizer` only if it has none.
+    pub fn open_beside(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
+        let model = self.open()?;
+        if model.has_tokenizer() { Ok(model) } else { self.open_with(tokenizer, progress) }
+    }
+}
+
+/// Every file that a model is read from, so that none is written over.
+pub fn files_of(model: &Model) -> Vec<PathBuf> {
+    let mut files = model.weight_files().to_vec();
+    files.extend(model.container().filter(|file| file.is_bare).map(|_| companion_path(&model.path)));
+    files.extend(model.shards().and_then(|shards| Some(model.path.join(shards.index()?))));
+    files.extend(["config.json", card::CARD_FILE].map(|name| model.path.join(name)));
+    for folder in [&model.path, &model.tokenizer_path] {
+        files.extend(tokenizer::file_names(folder).into_iter().map(|name| folder.join(name)));
+        files.push(folder.clone());
+    }
+    files
+}
+
+/// `models/typo` and `out/x.gguf` are missing files, not ids to send to the network.
+fn looks_local(source: &Path) -> bool {
+    let is_model_file = source.extension().is_some_and(|extension| {
+        ["gguf", "den", "safetensors", "bin"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    });
+    is_model_file || file::is_present(source) || source.parent().is_some_and(Path::is_dir)
+}

@@ -1,0 +1,4 @@
+//! The weights of Hugging Face checkpoints.
+
+mod pytorch;
+pub mod safetensors;

@@ -1,0 +1,6 @@
+//! What the kernels are built from: buffers, vectorised maths and the register tile.
+
+pub mod buffer;
+pub mod lanes;
+pub mod reservation;
+pub mod tile;

@@ -1,0 +1,130 @@
+//! What the gate found, and the limit on a file's KLD.
+
+use denforge_formats::{Container, Encoding, Fault};
+use serde::Serialize;
+
+use super::{Details, Scores, TensorError};
+
+/// The subject of the one fault that is no damage.
+pub(super) const TYPES: &str = "types";
+/// Sound files of llama.cpp's types mostly have less KLD than their control, and at most about twice.
+const CONTROL_MARGIN: f64 = 3.0;
+/// For a file that nothing but its KLD vouches for.
+const ROTATED_MARGIN: f64 = 1.5;
+/// What summing in another order and 16-bit weights may cost.
+const LEAST_LIMIT: f64 = 1e-4;
+/// A model is ruined if it keeps under half of the top tokens and its KLD is over this. Where many tokens
+/// are about as likely, the top one changes at no loss.
+const RUINOUS_KLD: f64 = 0.5;
+
+/// The source plainly rounded to the file's types, and the file, on the same windows.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ControlScores {
+    pub scored_tokens: usize,
+    pub kld: f64,
+    pub stderr: f64,
+    pub file_kld: f64,
+}
+
+#[derive(Default)]
+pub struct Verdict {
+    pub faults: Vec<Fault>,
+    /// What a user should know of a file that may pass all the same.
+    pub warnings: Vec<String>,
+    pub bytes: u64,
+    /// The whole file over the number of weights.
+    pub bits_per_weight: f64,
+    /// Whether checksums covered every tensor.
+    pub checksummed: bool,
+    pub max_kld: Option<f64>,
+    pub scores: Option<Scores>,
+    /// `None` where nothing is rounded.
+    pub control: Option<ControlScores>,
+    /// Of the draft head against the source's. It has no limit, because a poor head only costs speed.
+    pub draft_scores: Option<Scores>,
+    pub worst_tensor: Option<TensorError>,
+    pub first_divergent_layer: Option<String>,
+    pub details: Details,
+}
+
+/// What bears on the limit, besides the scores.
+pub(super) struct Standard {
+    /// The publisher's own, which takes the place of the default.
+    pub max_kld: Option<f64>,
+    pub coarsest: Encoding,
+    pub is_rotated: bool,
+}
+
+impl Verdict {
+    /// Checks the values and checksums alone.
+    pub fn of_container(container: &Container) -> Self {
+        let weights: usize = container.tensors.values().map(|tensor| tensor.rows() * tensor.columns()).sum();
+        Self {
+            faults: container.check(),
+            bytes: container.bytes,
+            bits_per_weight: 8.0 * container.bytes as f64 / weights.max(1) as f64,
+            checksummed: container.is_sealed(),
+            ..Self::default()
+        }
+    }
+
+    pub fn passed(&self) -> bool {
+        self.faults.is_empty()
+    }
+
+    pub(super) fn judge(&mut self, scores: Scores, standard: &Standard) {
+        let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores, standard));
+        self.scores = Some(scores);
+        self.max_kld = Some(limit);
+        let mean = scores.kld.mean;
+        let is_ruined = standard.max_kld.is_none() && scores.same_top_token < 0.5 && mean > RUINOUS_KLD;
+        // Under two and a half bits, llama.cpp has types that are worse than the coarsest control.
+        let types_explain_it = mean <= limit || standard.coarsest.bits() < 2.5;
+        if mean.is_nan() {
+            self.faults.push(Fault::new("mean KLD", "is not a number"));
+        } else if is_ruined && types_explain_it && self.passed() && !standard.is_rotated {
+            let problem = format!(
+                "{} is too coarse for this model, which then keeps only {:.0}% of its top tokens; every tensor is \
+                 as near to the source as its type allows, so choose finer types",
+                standard.coarsest,
+                100.0 * scores.same_top_token
+            );
+            self.faults.push(Fault::new(TYPES, problem));
+        } else if mean > limit {
+            let origin = if standard.max_kld.is_some() { "--max-kld sets" } else { "its types explain" };
+            let problem = format!("{mean:.4e} is over the limit of {limit}, which {origin}");
+            self.faults.push(Fault::new("mean KLD", problem));
+        }
+    }
+
+    fn default_limit(&self, scores: &Scores, standard: &Standard) -> f64 {
+        let Some(control) = self.control else { return LEAST_LIMIT };
+        let margin = if standard.is_rotated { ROTATED_MARGIN } else { CONTROL_MARGIN };
+        let chance = 2.0 * (margin * control.stderr).hypot(scores.kld.stderr);
+        let limit = LEAST_LIMIT.max(margin * control.kld + chance);
+        // Three digits, so that the limit that is shown is the one that is applied.
+        format!("{limit:.2e}").parse().unwrap_or(limit)
+    }
+
+    /// How much was lost, and against what.
+    pub fn summary(&self) -> Option<String> {
+        let scores = self.scores.filter(|scores| !scores.kld.mean.is_nan())?;
+        let amount = match scores.kld.mean {
+            ..1e-6 => "nothing that can be measured",
+            ..0.01 => "very little",
+            ..0.1 => "a little",
+            ..0.4 => "a noticeable amount",
+            _ => "a great deal",
+        };
+        let changed = 100.0 * (1.0 - scores.same_top_token);
+        let mut sentence = format!(
+            "Against the source in F32 it loses {amount}: the top token changes at {changed:.1}% of positions"
+        );
+        if let Some(control) = self.control.filter(|control| control.kld >= 1e-6) {
+            let ratio = control.file_kld / control.kld;
+            sentence +=
+                &format!(", and its KLD is {ratio:.2} times that of plain rounding to the same types");
+        }
+        Some(sentence + ".")
+    }
+}

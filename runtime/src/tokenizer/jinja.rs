@@ -1,0 +1,83 @@
+//! Runs a chat template with the settings and functions that transformers gives it.
+
+use minijinja::{Environment, Error, ErrorKind, context};
+use serde::{Deserialize, Serialize};
+
+/// Instructions that a template may run; real ones need a few thousand.
+const FUEL: u64 = 2_000_000;
+/// What a template may add to the messages.
+const MAX_ADDED_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.to_owned(), content: content.to_owned() }
+    }
+}
+
+/// A template, and its variables under transformers' names.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Request {
+    pub template: String,
+    pub messages: Vec<Message>,
+    pub bos_token: String,
+    pub eos_token: String,
+    pub add_generation_prompt: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: String,
+    pub is_syntax: bool,
+}
+
+impl Failure {
+    pub fn new(cause: String) -> Self {
+        Self { cause, is_syntax: false }
+    }
+}
+
+impl Request {
+    pub fn render(&self) -> Result<String, Failure> {
+        let text = self.run().map_err(|error| Failure {
+            cause: error.to_string().chars().take(400).collect(),
+            is_syntax: error.kind() == ErrorKind::SyntaxError,
+        })?;
+        let limit =
+            MAX_ADDED_BYTES + 4 * self.messages.iter().map(|message| message.content.len()).sum::<usize>();
+        if text.len() > limit {
+            return Err(Failure::new(format!("it writes over the limit of {limit} bytes")));
+        }
+        Ok(text)
+    }
+
+    fn run(&self) -> Result<String, Error> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+            Err(Error::new(ErrorKind::InvalidOperation, message))
+        });
+        environment.add_function("strftime_now", |format: String| -> Result<String, Error> {
+            jiff::fmt::strtime::format(&format, &jiff::Zoned::now())
+                .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+        });
+        // These tags only mark text for training.
+        let mut template = self.template.clone();
+        for (tag, neutral) in [(" generation ", " if true "), (" endgeneration ", " endif ")] {
+            for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
+                template =
+                    template.replace(&format!("{open}{tag}{close}"), &format!("{open}{neutral}{close}"));
+            }
+        }
+        let Self { messages, bos_token, eos_token, add_generation_prompt, .. } = self;
+        environment.render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt })
+    }
+}

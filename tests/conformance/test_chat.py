@@ -1,0 +1,105 @@
+"""Added tokens, stop tokens and templates, against transformers and llama.cpp."""
+
+import json
+
+import pytest
+from tokenizers import processors
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from conftest import train_byte_level
+from judges import LLAMA_SOURCE, denforge, llama
+
+WEATHER = {"name": "weather", "description": "Für eine Stadt", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(id, **arguments):
+    return {"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+CALLS = [call("a", city="Köln", days=2), call("b", city="Oslo", hours=[1, 2])]
+CHATS = {
+    "one_turn": ([say("user", "Hi")], None),
+    "two_turns": (
+        [
+            say("system", "Be brief."),
+            say("user", "Hi"),
+            say("assistant", "Hello", reasoning_content="Greet."),
+            say("user", "Bye"),
+        ],
+        None,
+    ),
+    "tools": (
+        [
+            say("system", "Be brief."),
+            say("user", "Weather?"),
+            say("assistant", "", reasoning_content="Look it up.", tool_calls=CALLS),
+            say("tool", "Rain", tool_call_id="a"),
+            say("tool", "Snow", tool_call_id="b"),
+        ],
+        TOOLS,
+    ),
+}
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_deepseek4_gets_a_template_that_renders_what_llama_cpps_copy_of_its_encoder_does(tiny_dsv4, thinks):
+    checkpoint, _ = tiny_dsv4()
+    file = checkpoint.parent / "ours.gguf"
+    assert denforge("convert", checkpoint, "-o", file)["warnings"] == []
+    ours = denforge("inspect", file)["metadata"]["tokenizer.chat_template"]
+    theirs = (LLAMA_SOURCE / "models/templates/deepseek-ai-DeepSeek-V4.jinja").read_text()
+
+    def render(template, messages, tools):
+        options = {"add_generation_prompt": True, "enable_thinking": thinks}
+        bos = "<｜begin▁of▁sentence｜>"
+        return render_jinja_template([messages], tools, chat_template=template, bos_token=bos, **options)[0][
+            0
+        ]
+
+    for messages, tools in CHATS.values():
+        assert render(ours, messages, tools) == render(theirs, messages, tools)
+
+    expected = render(theirs, *CHATS["one_turn"])
+    # llama.cpp turns thinking on by default, and denforge does not.
+    if thinks:
+        assert expected in llama(
+            "llama-completion", "-m", file, "--jinja", "-st", "-p", "Hi", "-n", 1, "-c", 256
+        )
+    else:
+        ids = AutoTokenizer.from_pretrained(checkpoint).encode(expected, add_special_tokens=False)
+        assert denforge("run", file, "--chat", "-p", "Hi", "-n", 0)["prompt_ids"] == ids
+
+
+def test_tokens_that_only_the_settings_list_get_the_ids_of_transformers(tiny, tmp_path):
+    checkpoint = tiny()
+    size = len(AutoTokenizer.from_pretrained(checkpoint))
+    added = {
+        size: {"content": "<plan>", "special": False},
+        size + 1: {"content": "<|tool|>", "special": True},
+    }
+    settings = checkpoint / "tokenizer_config.json"
+    more = {"added_tokens_decoder": added, "pad_token": "<|pad|>"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | more))
+    text = "a<plan>b <|tool|>c<|pad|>"
+    expected = AutoTokenizer.from_pretrained(checkpoint).encode(text)
+    assert {size, size + 1, size + 2} <= set(expected)
+    file = tmp_path / "ours.gguf"
+    denforge("convert", checkpoint, "-o", file, "--windows", 1)
+    assert denforge("run", file, "-n", 0, "-p", text)["prompt_ids"] == expected
+    assert json.loads(llama("llama-tokenize", "-m", file, "--ids", "-p", text)) == expected
+
+
+def test_llama_cpp_generates_from_a_model_whose_tokenizer_appends_eos(tiny, tmp_path):
+    (tmp_path / "words").mkdir()
+    appends = processors.TemplateProcessing(single="$A <|end|>", special_tokens=[("<|end|>", 1)])
+    train_byte_level(tmp_path / "words", ByteLevel(add_prefix_space=False), {"post_processor": appends})
+    file = tmp_path / "ours.gguf"
+    assert "EOS" in str(denforge("convert", tiny(tmp_path / "words"), "-o", file)["warnings"])
+    assert len(llama("llama-completion", "-m", file, "-p", "Once", "-n", 4, "-c", 64, "-no-cnv").strip()) > 4

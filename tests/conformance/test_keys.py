@@ -1,0 +1,139 @@
+"""Our keys against those of llama.cpp's converter, one by one. Each difference has a reason."""
+
+import json
+import re
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+from conftest import VOCABULARY
+from judges import denforge, llama_convert
+from make_dsv4 import DEEPSEEK4, make_dsv4
+from make_tiny import (
+    COHERE2MOE,
+    GEMMA4,
+    GEMMA4_SMALL,
+    GEMMA4MOE,
+    LLAMA,
+    MAMBA2,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    QWEN3MOE,
+    QWEN35,
+    QWEN35MOE,
+    make_tiny,
+)
+
+CONFIGS = {
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3moe": QWEN3MOE,
+    "qwen35": QWEN35,
+    "qwen35moe": QWEN35MOE,
+    "gemma4": GEMMA4,
+    "gemma4moe": GEMMA4MOE,
+    "gemma4_small": GEMMA4_SMALL,
+    "cohere2moe": COHERE2MOE,
+    "mamba2": MAMBA2 | {"n_groups": 1},
+    "deepseek4": DEEPSEEK4,
+}
+CARD = """---
+license: other
+license_name: own-terms
+license_link: LICENSE
+pipeline_tag: text-generation
+tags: [chat, small]
+language: [en, de]
+base_model: [meta-llama/Llama-3.1-8B-Instruct, https://huggingface.co/mistralai/Mistral-7B-v0.3]
+datasets: [org/some-text-v2, plain]
+---
+"""
+GENERATION = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "suppress_tokens": [5, 9]}
+# Where a key may differ (the models, the key, and whose file has it), and why.
+REASONS = [
+    (".*", r"denforge\..*", "ours", "they say how the file was made, and hold its checksums"),
+    (".*", "general.name", "both", "we keep the repository's spelling, and the converter adds capitals"),
+    (".*", "general.size_label", "theirs", "it is guessed from the folder's name or the weights, as a label"),
+    (".*", r"tokenizer.ggml.(add_.os_token|clean_spaces)", "ours", "llama.cpp would guess by pre-tokenizer"),
+    (".*", "tokenizer.ggml.suppress_tokens", "ours", "the converter writes it for few models"),
+    (".*", r"\w+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
+    ("qwen[23](moe)?", r"\w+.rope.dimension_count", "ours", "it is llama.cpp's default, the head size"),
+    ("qwen2", r"qwen2.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
+    ("qwen3moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
+    ("qwen35moe", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
+    ("qwen35.*", r"\w+.attention.recurrent_layers", "theirs", "full_attention_interval says the same"),
+    ("gemma4.*", "tokenizer.ggml.scores", "theirs", "they are all equal, since merges decide"),
+    ("gemma4.*", "tokenizer.ggml.mask_token_id", "theirs", "llama.cpp uses it for diffusion models only"),
+    (
+        "gemma4.*",
+        "tokenizer.ggml.token_type",
+        "both",
+        "<unk> has the type for it here, and is a control there",
+    ),
+    ("cohere2moe", r"\w+.attention.layer_norm_epsilon", "theirs", "the RMS key beside it decides"),
+    ("cohere2moe", r"\w+.rope.scaling.type", "theirs", "with no factor, llama.cpp scales nothing"),
+    (
+        "deepseek4",
+        r"\w+.(block_count|swiglu_clamp_\w+)",
+        "both",
+        "the draft block is in our file, and not theirs",
+    ),
+    ("deepseek4", r"\w+.(nextn_predict_layers|denforge.draft_\w+)", "ours", "they describe the draft block"),
+    ("deepseek4", "general.file_type", "both", "--type f32 widens our experts, and not the converter's"),
+]
+
+
+def keys_of(path):
+    fields = gguf.GGUFReader(path).fields
+    return {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}
+
+
+def differences(ours, theirs):
+    for key in sorted(ours.keys() | theirs.keys()):
+        if key not in theirs or key not in ours:
+            yield key, "ours" if key in ours else "theirs"
+        elif not np.array_equal(ours[key], theirs[key]):
+            yield key, "both"
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_key_is_the_converters_or_has_a_reason(small_tokenizer, gemma4_tokenizer, tmp_path, name):
+    tokenizer = shutil.copytree(gemma4_tokenizer if "gemma" in name else small_tokenizer, tmp_path / "words")
+    (tokenizer / "README.md").write_text(CARD)
+    (tokenizer / "generation_config.json").write_text(json.dumps(GENERATION))
+    (tokenizer / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (tokenizer / "additional_chat_templates").mkdir()
+    (tokenizer / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    if name.startswith(("qwen", "mamba")):
+        # Or else their classes in transformers add tokens for these, which the released vocabularies have.
+        settings = tokenizer / "tokenizer_config.json"
+        settings.write_text(
+            json.dumps(json.loads(settings.read_text()) | {"unk_token": None, "pad_token": None})
+        )
+    config = CONFIGS[name] | {"vocab_size": VOCABULARY}
+    if name == "deepseek4":
+        checkpoint = make_dsv4(tmp_path / "tiny", config, tokenizer, "mxfp4")
+    else:
+        checkpoint = make_tiny(tmp_path / "tiny", config, tokenizer)
+    llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32", splitter="gpt-2")
+    denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf", "--type", "f32")
+    ours, theirs = keys_of(tmp_path / "ours.gguf"), keys_of(tmp_path / "theirs.gguf")
+
+    def has_reason(key, whose):
+        return any(
+            re.fullmatch(models, name) and re.fullmatch(keys, key) and whose == side
+            for models, keys, side, _ in REASONS
+        )
+
+    unexplained = [
+        f"{key} ({whose}): {str(ours.get(key))[:60]} here, {str(theirs.get(key))[:60]} there"
+        for key, whose in differences(ours, theirs)
+        if not has_reason(key, whose)
+    ]
+    assert not unexplained, "\n".join(unexplained)
+    assert ours["general.sampling.top_k"] == 20 and ours["general.base_model.count"] == 2

@@ -1,0 +1,64 @@
+//! Files that a release wrote still open, and compute what they did then.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::fixture::Scratch;
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in from.read_dir().unwrap().flatten() {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+fn released() -> Scratch {
+    let scratch = Scratch::new();
+    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/0962f2b"), &scratch.path(""));
+    scratch
+}
+
+#[track_caller]
+fn assert_logits(scratch: &Scratch, file: &str, recorded: &str) {
+    scratch.run(&format!("logits {file} --tokens ids.i32 -o now.f32 --force"), 0);
+    let now = scratch.floats("now.f32");
+    let then = scratch.floats(recorded);
+    assert!(now.len() == then.len() && now.iter().zip(&then).all(|(a, b)| (a - b).abs() < 1e-4), "{file}");
+}
+
+#[test]
+fn every_kind_of_file_passes_and_has_its_recorded_logits() {
+    let scratch = released();
+    for (file, recorded) in [
+        ("model.gguf", "model.f32"),
+        ("shards-00001-of-00002.gguf", "model.f32"),
+        ("model.den", "model.f32"),
+        ("update.den", "update.f32"),
+        ("export", "export.f32"),
+    ] {
+        scratch.run(&format!("verify {file} --reference source --ctx 32 --windows 4"), 0);
+        assert_logits(&scratch, file, recorded);
+    }
+}
+
+#[test]
+fn the_same_source_and_plan_give_the_same_tensors() {
+    let scratch = released();
+    for (flags, then) in [("", "model.gguf"), (" --plan plan.json", "update.den")] {
+        scratch.run(&format!("quantize source -o now.gguf --force --method fast --no-verify{flags}"), 0);
+        assert_eq!(scratch.json(&format!("diff {then} now.gguf"), 0)["tensors"], json!([]));
+    }
+}
+
+#[test]
+fn a_released_differential_opens_after_its_parent_is_edited() {
+    let scratch = released();
+    scratch.run("edit model.gguf --set general.name=Other", 0).says(&["update.den", "is replaced"]);
+    assert_logits(&scratch, "update.den", "update.f32");
+}
