@@ -18,7 +18,7 @@ pub struct Overlay<'a> {
 }
 
 impl Overlay<'_> {
-    /// Puts a tensor in place, rounded without data. With a work_files, a large one lies on disk.
+    /// Puts a tensor in place, rounded without data. Given work files, a large one lies on disk.
     pub fn encode(
         &mut self,
         spec: &TensorSpec,

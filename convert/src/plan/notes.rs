@@ -14,9 +14,10 @@ fn is_widened(choice: &Choice) -> bool {
 impl Plan {
     /// `size` spells a number of bytes.
     pub fn notes(&self, size: fn(u64) -> String) -> Vec<String> {
+        let written: BTreeSet<_> = self.tensors.iter().map(|info| &info.name).collect();
         let weights = |wanted: fn(&Choice) -> bool| -> u64 {
             let chosen =
-                self.choices.iter().filter(|choice| wanted(choice) && self.tensors.contains(&choice.target));
+                self.choices.iter().filter(|choice| wanted(choice) && written.contains(&choice.target.name));
             chosen.map(|choice| choice.target.elements() as u64).sum()
         };
         let mut notes = Vec::new();

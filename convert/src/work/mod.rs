@@ -39,7 +39,6 @@ pub struct WorkFolder<'a> {
     /// Whether the tensors are this job's.
     owns_tensors: Cell<bool>,
     is_resumed: Cell<bool>,
-    is_costly: Cell<bool>,
     has_warned: Cell<bool>,
     /// Set when this job has passed, so that no earlier one is wanted.
     is_superseded: Cell<bool>,
@@ -109,7 +108,7 @@ impl<'a> WorkFolder<'a> {
         let outcome = work(&folder);
         let mut started = started();
         let has_work = started.remove(&folder.folder) == Some(true);
-        let is_worth_keeping = folder.is_costly.get() || folder.is_resumed.get();
+        let is_worth_keeping = folder.is_costly() || folder.is_resumed.get();
         if has_work && outcome.as_ref().is_err_and(|error| is_worth_keeping || error.kind != ErrorKind::Input)
         {
             return outcome.remedy(&kept_note(&folder.folder));
@@ -146,7 +145,6 @@ impl<'a> WorkFolder<'a> {
             results: RefCell::default(),
             owns_tensors: Cell::default(),
             is_resumed: Cell::default(),
-            is_costly: Cell::default(),
             has_warned: Cell::default(),
             is_superseded: Cell::default(),
             _lock: lock,
@@ -172,6 +170,10 @@ impl<'a> WorkFolder<'a> {
         has_results || self.has_tensors() || self.has_earlier()
     }
 
+    fn remove_results(&self) {
+        self.results.borrow().iter().for_each(|name| drop(remove(&self.path(name))));
+    }
+
     /// Removes what is this job's, and the folder unless another's work is in it.
     fn clean(&self) {
         if self.owns_tensors.get() {
@@ -179,7 +181,7 @@ impl<'a> WorkFolder<'a> {
         }
         // An earlier job may share them.
         if !self.has_earlier() {
-            self.results.borrow().iter().for_each(|name| drop(remove(&self.path(name))));
+            self.remove_results();
         }
         if self.is_superseded.get() || !self.holds_work() {
             let _ = fs::remove_dir_all(&self.folder);
@@ -269,19 +271,19 @@ impl<'a> WorkFolder<'a> {
                 result
             }
         };
-        self.is_costly.set(true);
         self.results.borrow_mut().push(name);
         Ok(result)
     }
 
     /// Says that what this job has made cannot be trusted.
     pub fn give_up(&self) {
+        self.remove_results();
         started().insert(self.folder.clone(), false);
     }
 
     /// Whether a calibration or a measurement went into the output.
     pub fn is_costly(&self) -> bool {
-        self.is_costly.get()
+        !self.results.borrow().is_empty()
     }
 
     /// Runs `place`, which moves the output out of the folder. An interrupt waits for it.
