@@ -21,5 +21,5 @@ mod tensors;
 pub use architecture::{Architecture, Dimensions};
 pub use denforge_kernels::Batch;
 pub use layers::{DraftHead, Seeds};
-pub use pass::{Few, Flow, Halt, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
+pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
 pub use tensors::{Checkpoint, Role, TensorSpec};

@@ -7,6 +7,7 @@ use crate::deepseek4::{self, DeepSeek4};
 use crate::family::Family;
 use crate::gemma4::{self, Gemma4};
 use crate::layers::Block;
+use crate::llama::granite;
 use crate::params::Params;
 use crate::stages::Stages;
 use crate::{cohere2moe, llama, mamba2, qwen35};
@@ -23,6 +24,9 @@ pub const ENTRIES: &[Entry] = &[
     Entry { family: &deepseek4::FAMILY, read: |params| DeepSeek4::read(params).map(Model::DeepSeek4) },
     Entry { family: &mamba2::FAMILY, read: |params| mamba2::read(params).map(Model::List) },
     Entry { family: &llama::MISTRAL, read: |params| llama::mistral(params).map(Model::List) },
+    Entry { family: &llama::MIXTRAL, read: |params| llama::mixtral(params).map(Model::List) },
+    Entry { family: &granite::DENSE, read: |params| granite::dense(params).map(Model::List) },
+    Entry { family: &granite::SPARSE, read: |params| granite::sparse(params).map(Model::List) },
     Entry { family: &llama::QWEN2, read: |params| llama::qwen2(params).map(Model::List) },
     Entry { family: &llama::QWEN3, read: |params| llama::qwen3(params).map(Model::List) },
     Entry { family: &llama::QWEN3MOE, read: |params| llama::qwen3moe(params).map(Model::List) },

@@ -117,6 +117,34 @@ QWEN3MOE: Config = (
     | EXPERTS
     | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
 )
+LOCAL_EXPERTS: Config = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64}
+MIXTRAL: Config = LLAMA | LOCAL_EXPERTS | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+GRANITE: Config = LLAMA | {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "head_dim": None,
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.25,
+}
+GRANITEMOE: Config = (
+    GRANITE | LOCAL_EXPERTS | {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe"}
+)
+GRANITE_SHARED: Config = GRANITEMOE | {
+    "architectures": ["GraniteMoeSharedForCausalLM"],
+    "model_type": "granitemoeshared",
+    "shared_intermediate_size": 192,
+}
+# transformers' names in memory, and those of the releases.
+RELEASED_NAMES: dict[str, dict[str, str]] = {
+    "mixtral": {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+    "granitemoe": {
+        "router.weight": "router.layer.weight",
+        "experts.gate_up_proj": "input_linear.weight",
+        "experts.down_proj": "output_linear.weight",
+    },
+}
 TOWER: Config = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4: Config = LLAMA | {
     "architectures": ["Gemma4ForConditionalGeneration"],
@@ -187,8 +215,14 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
     return noise * spread / math.sqrt(shape[-1])
 
 
+def released_name(name: str, model_type: str) -> str:
+    for own, released in RELEASED_NAMES.get(model_type.removesuffix("shared"), {}).items():
+        name = name.replace(own, released)
+    return name
+
+
 def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """Ask transformers which tensors the model has. Only releases with towers fuse their experts."""
+    """Ask transformers which tensors the model has. Only Granite and releases with towers fuse their experts."""
     parsed, has_towers = AutoConfig.for_model(**copy.deepcopy(config)), "text_config" in config
     with torch.device("meta"):
         state = (
@@ -201,13 +235,14 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     for name, tensor in state.items():
         stem, _, leaf = name.rpartition(".")
-        if stem.endswith(".experts") and not has_towers:
+        if stem.endswith(".experts") and not has_towers and not parsed.model_type.startswith("granite"):
             parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
             experts, rows, columns = tensor.shape
             for expert in range(experts):
                 shapes |= {f"{stem}.{expert}.{part}.weight": (rows // len(parts), columns) for part in parts}
         else:
             shapes[name] = tuple(tensor.shape)
+    shapes = {released_name(name, parsed.model_type): shape for name, shape in shapes.items()}
     text = parsed.get_text_config()
     return shapes | (qwen35_draft(text, shapes) if getattr(text, "mtp_num_hidden_layers", 0) else {})
 

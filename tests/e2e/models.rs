@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 10] = [
+pub const ARCHITECTURES: [&str; 12] = [
     "llama",
     "deepseek4",
     "cohere2moe",
@@ -19,6 +19,8 @@ pub const ARCHITECTURES: [&str; 10] = [
     "qwen3",
     "qwen3moe",
     "gemma4",
+    "granitemoe",
+    "mixtral",
 ];
 const WIDTH: usize = 128;
 const EXPERTS: usize = 6;
@@ -249,6 +251,50 @@ impl Builder {
         config
     }
 
+    /// All of a model with two layers but their experts, which `experts` adds.
+    fn sparse_llama(&mut self, model_type: &str, experts: impl Fn(&mut Self)) -> Value {
+        self.around("model.embed_tokens.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
+        self.weight("model.norm", &[WIDTH]);
+        self.weight("lm_head", &[VOCABULARY, WIDTH]);
+        for layer in 0..2 {
+            self.prefix = format!("model.layers.{layer}.");
+            self.norms(&["input_layernorm", "post_attention_layernorm"], WIDTH);
+            self.attention(&[("q", WIDTH), ("k", 64), ("v", 64)], WIDTH);
+            experts(self);
+        }
+        json!({
+            "model_type": model_type, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "intermediate_size": 64, "num_local_experts": EXPERTS, "num_experts_per_tok": 2,
+        })
+    }
+
+    fn granite(&mut self) -> Value {
+        let mut config = self.sparse_llama("granitemoeshared", |builder| {
+            builder.weight("block_sparse_moe.router.layer", &[EXPERTS, WIDTH]);
+            builder.weight("block_sparse_moe.input_linear", &[EXPERTS, 2 * 64, WIDTH]);
+            builder.weight("block_sparse_moe.output_linear", &[EXPERTS, WIDTH, 64]);
+            builder.weight("shared_mlp.input_linear", &[2 * 192, WIDTH]);
+            builder.weight("shared_mlp.output_linear", &[WIDTH, 192]);
+        });
+        config["shared_intermediate_size"] = json!(192);
+        config["attention_multiplier"] = json!(0.1);
+        config["embedding_multiplier"] = json!(0.5);
+        config["residual_multiplier"] = json!(0.3);
+        config["logits_scaling"] = json!(1.25);
+        config
+    }
+
+    fn mixtral(&mut self) -> Value {
+        self.sparse_llama("mixtral", |builder| {
+            builder.weight("block_sparse_moe.gate", &[EXPERTS, WIDTH]);
+            for expert in 0..EXPERTS {
+                for (part, shape) in [("w1", [64, WIDTH]), ("w3", [64, WIDTH]), ("w2", [WIDTH, 64])] {
+                    builder.weight(&format!("block_sparse_moe.experts.{expert}.{part}"), &shape);
+                }
+            }
+        })
+    }
+
     /// Has what the small releases have, and what the large ones do.
     fn gemma4(&mut self) -> Value {
         self.weight("model.audio_tower.output_proj", &[4, 4]);
@@ -368,6 +414,8 @@ impl Scratch {
             "qwen35" | "qwen35moe" => builder.qwen35(architecture == "qwen35moe"),
             "qwen2" | "qwen3" | "qwen3moe" => builder.qwen(&architecture.replace("moe", "_moe")),
             "gemma4" => builder.gemma4(),
+            "granitemoe" => builder.granite(),
+            "mixtral" => builder.mixtral(),
             _ => return scratch,
         };
         text_config(&mut config)["vocab_size"] = json!(VOCABULARY);

@@ -49,10 +49,20 @@ impl ExpertsConfig {
 
     /// Experts of that kind in every layer. `used` is the architecture's [`EXPERTS_USED`].
     pub fn read(params: &mut Params, used: Param<usize>) -> Result<Self> {
+        Self::read_as(params, EXPERTS, used, EXPERT_WIDTH)
+    }
+
+    /// The same, for an architecture with keys or defaults of its own.
+    pub fn read_as(
+        params: &mut Params,
+        count: Param<usize>,
+        used: Param<usize>,
+        width: Param<usize>,
+    ) -> Result<Self> {
         params.config.only("mlp_only_layers", [json!([])])?;
         params.config.only("decoder_sparse_step", [1])?;
         params.keys.only(ROUTED_SCALE.key, 1.0)?;
-        Self::new(params.get(EXPERTS)?, params.get(used)?, params.get(EXPERT_WIDTH)?)
+        Self::new(params.get(count)?, params.get(used)?, params.get(width)?)
     }
 }
 

@@ -49,7 +49,7 @@ struct Term {
     /// Where a checkpoint keeps the layer, within the block.
     module: &'static str,
     layer: Layer,
-    scale: Option<f32>,
+    scale: f32,
 }
 
 impl Residual {
@@ -58,13 +58,12 @@ impl Residual {
         Self { norm_stem, norm_source, terms: Vec::new() }
     }
 
-    pub fn plus(mut self, module: &'static str, layer: Layer) -> Self {
-        self.terms.push(Term { module, layer, scale: None });
-        self
+    pub fn plus(self, module: &'static str, layer: Layer) -> Self {
+        self.plus_scaled(module, layer, 1.0)
     }
 
     pub fn plus_scaled(mut self, module: &'static str, layer: Layer, scale: f32) -> Self {
-        self.terms.push(Term { module, layer, scale: Some(scale) });
+        self.terms.push(Term { module, layer, scale });
         self
     }
 
@@ -79,7 +78,7 @@ impl Residual {
 struct LoadedResidual<B: Backend> {
     norm: Normalization<B>,
     layers: Vec<Box<dyn LoadedLayer<B>>>,
-    scales: Vec<Option<f32>>,
+    scales: Vec<f32>,
 }
 
 impl<B: Backend> Stage<B> for LoadedResidual<B> {

@@ -2,7 +2,7 @@
 
 use denforge_kernels::Backend;
 
-use crate::pass::{Flow, Linear, Pass, State};
+use crate::pass::{Flow, Joins, Linear, Pass, State};
 
 pub trait LoadedLayer<B: Backend>: Sync {
     /// `states` has one entry for each sequence of the batch, with the memories that the layer declared.
@@ -27,13 +27,15 @@ impl<B: Backend> Update<'_, B> {
         }
     }
 
-    /// Calibration sees the stream only if the update has no scale.
-    pub fn add_to(self, pass: &mut Pass<B>, mut stream: B::Buf, scale: Option<f32>) -> Flow<B::Buf> {
-        if let (Self::Projection { input, output }, None) = (&self, scale) {
-            return pass.project_into(stream, input, output);
-        }
-        let values = self.values(pass)?;
-        pass.backend.add(&mut stream, &values, scale.unwrap_or(1.0))?;
+    /// Adds `scale` times itself.
+    pub fn add_to(self, pass: &mut Pass<B>, mut stream: B::Buf, scale: f32) -> Flow<B::Buf> {
+        let values = match self {
+            Self::Values(values) => values,
+            Self::Projection { input, output } => {
+                pass.project_beside(&input, output, Joins { stream: &stream, scale })?
+            }
+        };
+        pass.backend.add(&mut stream, &values, scale)?;
         Ok(stream)
     }
 }

@@ -11,29 +11,44 @@ pub const ATTENTION_STEMS: [&str; 4] = ["attn_q", "attn_k", "attn_v", "attn_outp
 pub const FFN_STEMS: [&str; 3] = ["ffn_gate", "ffn_up", "ffn_down"];
 
 /// A file may have any number here, even zero.
-const NORM_EPSILON: Param<f32> = EPSILON.default(1e-6).read_from_file_by(|keys, key| keys.get(key));
-const TOP_K_NORMALISED: Param<bool> =
-    flag("denforge.expert_weights_norm").config(&["norm_topk_prob"]).default(false).usually(true);
+pub const NORM_EPSILON: Param<f32> = EPSILON.default(1e-6).read_from_file_by(|keys, key| keys.get(key));
 /// Zero means no window.
 const WINDOWS_KEY: &str = "denforge.sliding_windows";
 
 /// For each layer, how many positions it sees, unless that is all.
 pub type Windows = Vec<Option<usize>>;
 
-/// The ways in which a family may differ from Llama.
+/// The ways in which a family may differ from Llama. Its [`Param`]s carry transformers' defaults.
 pub struct Variation {
     /// What transformers takes for an absent `max_position_embeddings`.
     pub context: usize,
     pub head_dim: Param<usize>,
+    pub epsilon: Param<f32>,
+    pub rope_base: Param<f32>,
     /// How llama.cpp rotates.
     pub pairing: Pairing,
     pub head_norms: bool,
-    /// Whether routed experts take the place of every network.
-    pub is_sparse: bool,
+    /// The routed experts that take the place of every network.
+    pub experts: Option<Sparsity>,
     /// The GGUF stems of a checkpoint's linear layers that have a bias.
     pub biased: Vec<&'static str>,
     /// Takes the number of layers.
     pub windows: fn(Config, usize) -> Result<Windows>,
+    /// Multiplies the attention scores, in place of the usual factor.
+    pub attention_scale: Option<f32>,
+    /// Multiplies what each layer adds to the stream.
+    pub residual_scale: f32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sparsity {
+    pub count: Param<usize>,
+    pub used: Param<usize>,
+    pub width: Param<usize>,
+    /// Whether the chosen experts' weights sum to one. `None` means always.
+    pub normalised: Option<Param<bool>>,
+    /// The width of a network beside the experts, or zero.
+    pub shared_width: usize,
 }
 
 pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
@@ -42,22 +57,23 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     params.read_layers(LAYERS)?;
     params.outline.context = params.get(CONTEXT.default(variation.context))?;
     params.outline.width = params.get(WIDTH)?;
-    let ffn_width = params.require(if variation.is_sparse { EXPERT_WIDTH } else { FEED_FORWARD })?;
+    let ffn_width = params.require(variation.experts.map_or(FEED_FORWARD, |experts| experts.width))?;
     params.set(FEED_FORWARD, ffn_width);
     params.outline.vocabulary = params.get(VOCABULARY.file_default(params.embedding_rows()))?;
     let heads = params.head_shape(variation.head_dim)?;
-    params.outline.epsilon = params.get(NORM_EPSILON)?;
-    let mut rope = RopeConfig::read(params, heads.head_dim)?;
+    params.outline.epsilon = params.get(variation.epsilon)?;
+    let mut rope = RopeConfig::read_with_base(params, heads.head_dim, variation.rope_base)?;
     if variation.pairing == Pairing::Halves {
         rope = rope.in_halves(heads.head_dim)?;
     }
     params.outline.stored_rope = Some(rope.clone());
     let windows = windows(params, &variation)?;
-    let experts = experts(params, variation.is_sparse)?;
+    let experts = experts(params, variation.experts)?;
+    let shared_width = variation.experts.map_or(0, |experts| experts.shared_width);
     params.tie_head(params.config.is_set("tie_word_embeddings")?);
     params.outline.biased = if params.is_file() { stored_biases(params) } else { variation.biased };
     params.not_for_gguf(
-        rope.divisors.is_some() && params.keys.architecture != "llama",
+        rope.divisors.is_some() && params.keys.architecture.starts_with("qwen"),
         "its rope scaling needs a table of frequencies, which llama.cpp would refuse to load",
     );
     params.not_for_gguf(
@@ -65,19 +81,25 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
         "head_dim is not hidden_size over the heads, and llama.cpp would refuse to load it",
     );
 
+    let scale = variation.residual_scale;
     let block = |window| {
-        let attention = AttentionConfig {
+        let mut attention = AttentionConfig {
             rope: Some(rope.clone()),
             window,
             head_norms: variation.head_norms,
             interleaved: variation.pairing == Pairing::Adjacent,
             ..AttentionConfig::new(heads)
         };
+        attention.scale = variation.attention_scale.unwrap_or(attention.scale);
+        let mixer = Residual::normed("attn_norm", "input_layernorm");
+        let mixer = mixer.plus_scaled("self_attn", Layer::Attention(attention), scale);
         let network = experts.map_or(Layer::FeedForward(ffn_width), Layer::Experts);
-        vec![
-            Residual::normed("attn_norm", "input_layernorm").plus("self_attn", Layer::Attention(attention)),
-            Residual::normed("ffn_norm", "post_attention_layernorm").plus("mlp", network),
-        ]
+        let mut networks =
+            Residual::normed("ffn_norm", "post_attention_layernorm").plus_scaled("mlp", network, scale);
+        if shared_width > 0 {
+            networks = networks.plus_scaled("shared_mlp", Layer::SharedExperts(shared_width), scale);
+        }
+        vec![mixer, networks]
     };
     Ok(windows.into_iter().map(block).collect())
 }
@@ -105,8 +127,8 @@ fn windows(params: &mut Params, variation: &Variation) -> Result<Windows> {
     Ok(windows)
 }
 
-fn experts(params: &mut Params, is_sparse: bool) -> Result<Option<ExpertsConfig>> {
-    if !is_sparse {
+fn experts(params: &mut Params, sparsity: Option<Sparsity>) -> Result<Option<ExpertsConfig>> {
+    let Some(sparsity) = sparsity else {
         params.config.refuse("num_local_experts")?;
         ensure!(
             params.keys.size(EXPERTS.key)?.is_none(),
@@ -115,9 +137,11 @@ fn experts(params: &mut Params, is_sparse: bool) -> Result<Option<ExpertsConfig>
             params.keys.full(EXPERTS.key)
         );
         return Ok(None);
+    };
+    let mut experts = ExpertsConfig::read_as(params, sparsity.count, sparsity.used, sparsity.width)?;
+    if let Some(normalised) = sparsity.normalised {
+        experts.normalised = params.get(normalised)?;
     }
-    let mut experts = ExpertsConfig::read(params, EXPERTS_USED)?;
-    experts.normalised = params.get(TOP_K_NORMALISED)?;
     params
         .not_for_gguf(!experts.normalised, "norm_topk_prob is false, and llama.cpp would silently normalise");
     Ok(Some(experts))

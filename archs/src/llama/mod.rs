@@ -1,6 +1,7 @@
 //! Llama, with grouped-query attention and a gated network, and the families that differ in a few details.
 
 mod decoder;
+pub mod granite;
 
 use denforge_formats::Result;
 use denforge_kernels::Pairing;
@@ -8,11 +9,18 @@ use denforge_kernels::Pairing;
 use crate::config::{Config, SLIDING_KINDS};
 use crate::family::Family;
 use crate::layers::Block;
-use crate::params::{HEAD_DIM, Params};
-use decoder::{ATTENTION_STEMS, FFN_STEMS, Variation, Windows};
+use crate::params::*;
+use decoder::{ATTENTION_STEMS, FFN_STEMS, NORM_EPSILON, Sparsity, Variation, Windows};
 
 pub const LLAMA: Family = Family::new("llama", &["LlamaForCausalLM", "LLaMAForCausalLM", "llama"]);
 pub const MISTRAL: Family = Family::new("llama", &["MistralForCausalLM", "mistral"]);
+pub const MIXTRAL: Family = Family {
+    respell: |name| {
+        let name = name.replace(".block_sparse_moe.", ".mlp.");
+        name.replace(".w1.", ".gate_proj.").replace(".w3.", ".up_proj.").replace(".w2.", ".down_proj.")
+    },
+    ..Family::new("llama", &["MixtralForCausalLM", "mixtral"])
+};
 pub const QWEN2: Family = Family::new("qwen2", &["Qwen2ForCausalLM", "qwen2"]);
 pub const QWEN3: Family = Family::new("qwen3", &["Qwen3ForCausalLM", "qwen3"]);
 pub const QWEN3MOE: Family = Family::new("qwen3moe", &["Qwen3MoeForCausalLM", "qwen3_moe"]);
@@ -20,20 +28,56 @@ pub const QWEN3MOE: Family = Family::new("qwen3moe", &["Qwen3MoeForCausalLM", "q
 const ORIGINAL: Variation = Variation {
     context: 2048,
     head_dim: HEAD_DIM,
+    epsilon: NORM_EPSILON,
+    rope_base: ROPE_BASE,
     pairing: Pairing::Adjacent,
     head_norms: false,
-    is_sparse: false,
+    experts: None,
     biased: Vec::new(),
     windows: |_, layers| Ok(vec![None; layers]),
+    attention_scale: None,
+    residual_scale: 1.0,
 };
 
+/// Granite has these too.
+const MIXTRAL_EXPERTS: Sparsity = Sparsity {
+    count: EXPERTS.default(8),
+    used: EXPERTS_USED.default(2),
+    width: FEED_FORWARD,
+    normalised: None,
+    shared_width: 0,
+};
+const QWEN_EXPERTS: Sparsity = Sparsity {
+    count: EXPERTS,
+    used: EXPERTS_USED,
+    width: EXPERT_WIDTH,
+    normalised: Some(
+        flag("denforge.expert_weights_norm").config(&["norm_topk_prob"]).default(false).usually(true),
+    ),
+    shared_width: 0,
+};
+
+/// Reads the files of Mistral and Mixtral too.
 pub fn llama(params: &mut Params) -> Result<Vec<Block>> {
-    params.config.refuse("sliding_window")?;
-    let mut biased = attention_biases(params.config)?;
-    if params.config.is_set("mlp_bias")? {
-        biased.extend(FFN_STEMS);
+    if params.keys.size(EXPERTS.key)?.is_some() {
+        return mixtral(params);
     }
+    params.config.refuse("sliding_window")?;
+    let biased = biases(params.config)?;
     decoder::read(params, Variation { biased, ..ORIGINAL })
+}
+
+/// Mistral with experts. Its window is none unless the config gives one.
+pub fn mixtral(params: &mut Params) -> Result<Vec<Block>> {
+    let variation = Variation {
+        context: 131_072,
+        epsilon: NORM_EPSILON.default(1e-5),
+        rope_base: ROPE_BASE.default(1e6),
+        experts: Some(MIXTRAL_EXPERTS),
+        windows: |config, layers| Ok(vec![config.size("sliding_window")?; layers]),
+        ..ORIGINAL
+    };
+    decoder::read(params, variation)
 }
 
 /// Has an optional sliding window.
@@ -55,7 +99,7 @@ pub fn qwen3(params: &mut Params) -> Result<Vec<Block>> {
 
 pub fn qwen3moe(params: &mut Params) -> Result<Vec<Block>> {
     let windows = |config: Config, layers| Ok(vec![qwen_window(config)?; layers]);
-    any_qwen3(params, Variation { is_sparse: true, windows, ..qwen() })
+    any_qwen3(params, Variation { experts: Some(QWEN_EXPERTS), windows, ..qwen() })
 }
 
 /// Has a norm on each head's query and key.
@@ -71,6 +115,14 @@ fn any_qwen3(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
 
 fn qwen() -> Variation {
     Variation { context: 32_768, pairing: Pairing::Halves, windows: later_windows, ..ORIGINAL }
+}
+
+fn biases(config: Config) -> Result<Vec<&'static str>> {
+    let mut biased = attention_biases(config)?;
+    if config.is_set("mlp_bias")? {
+        biased.extend(FFN_STEMS);
+    }
+    Ok(biased)
 }
 
 fn attention_biases(config: Config) -> Result<Vec<&'static str>> {

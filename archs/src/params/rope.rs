@@ -117,18 +117,27 @@ impl RopeConfig {
 
     /// Rotates whole heads.
     pub fn read(params: &mut Params, head_dim: usize) -> Result<Self> {
+        Self::read_with_base(params, head_dim, ROPE_BASE)
+    }
+
+    /// `base` is the architecture's [`ROPE_BASE`], with its default.
+    pub fn read_with_base(params: &mut Params, head_dim: usize, base: Param<f32>) -> Result<Self> {
         let (key, section) = scaling_section(params.config)?;
         params.config.only(SHARE, [1])?;
         section.only(SHARE, [1]).within(key)?;
         params.fixed(ROPE_DIM, head_dim)?;
         params.extras.leave_out("*.rotary_emb.inv_freq", "rope frequencies follow from the config");
-        Self::read_scaled(params, head_dim, &[])
+        Self::plain(head_dim, params.require(base)?).scaled(params, &[])
     }
 
     /// Rotates so many of a head's values. The caller answers for `own_keys` of the config's section.
     pub fn read_scaled(params: &mut Params, dimensions: usize, own_keys: &[&str]) -> Result<Self> {
+        Self::plain(dimensions, params.require(ROPE_BASE)?).scaled(params, own_keys)
+    }
+
+    fn scaled(self, params: &mut Params, own_keys: &[&str]) -> Result<Self> {
         let context = params.outline.context;
-        let mut rope = Self::plain(dimensions, params.require(ROPE_BASE)?);
+        let mut rope = self;
         if params.is_file() {
             rope.read_keys(params, context)?;
         } else {

@@ -52,10 +52,16 @@ pub(crate) type BoxedStage<B> = Box<dyn Stage<B>>;
 /// What a linear layer was given.
 pub struct Tapped<B: Backend> {
     pub input: B::Buf,
-    /// The residual stream just before, if the layer adds to it.
-    pub stream: Option<B::Buf>,
+    /// Set if the layer adds to the residual stream.
+    pub joins: Option<Joins<B::Buf>>,
     /// Where each token went, if the layer is a stack of experts.
     pub routes: Option<Routes<B::Buf>>,
+}
+
+/// The residual stream just before a layer adds `scale` times its output.
+pub struct Joins<Rows> {
+    pub stream: Rows,
+    pub scale: f32,
 }
 
 /// Directions along which errors in a linear layer's outputs are felt.
@@ -111,7 +117,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         &mut self,
         weights: &[&str],
         input: &B::Buf,
-        stream: Option<&B::Buf>,
+        joins: Option<Joins<&B::Buf>>,
         routes: Option<&Routes<B::Buf>>,
     ) -> Flow<()> {
         if !self.taps(weights) {
@@ -122,7 +128,11 @@ impl<'a, B: Backend> Pass<'a, B> {
             Some(routes) => Some(Routes { experts: copy(&routes.experts)?, weights: copy(&routes.weights)? }),
             None => None,
         };
-        self.tapped = Some(Tapped { input: copy(input)?, stream: stream.map(copy).transpose()?, routes });
+        let joins = match joins {
+            Some(Joins { stream, scale }) => Some(Joins { stream: copy(stream)?, scale }),
+            None => None,
+        };
+        self.tapped = Some(Tapped { input: copy(input)?, joins, routes });
         if self.halts_at_tap { Err(Halt::Tapped) } else { Ok(()) }
     }
 
@@ -177,11 +187,15 @@ impl<'a, B: Backend> Pass<'a, B> {
         Ok(product)
     }
 
-    /// Applies a linear layer and adds the result to the residual stream.
-    pub(crate) fn project_into(&mut self, mut stream: B::Buf, x: &B::Buf, layer: &Linear<B>) -> Flow<B::Buf> {
-        self.listen(&[&layer.name], x, Some(&stream), None)?;
+    /// Applies a linear layer whose output is about to join the residual stream.
+    pub(crate) fn project_beside(
+        &mut self,
+        x: &B::Buf,
+        layer: &Linear<B>,
+        joins: Joins<&B::Buf>,
+    ) -> Flow<B::Buf> {
+        self.listen(&[&layer.name], x, Some(joins), None)?;
         let [update] = self.multiply(x, [layer])?;
-        self.backend.add(&mut stream, &update, 1.0)?;
-        Ok(stream)
+        Ok(update)
     }
 }

@@ -8,7 +8,8 @@ use denforge_formats::split::{Split, TensorScale};
 use denforge_formats::{Context, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
 use serde_json::json;
 
-use crate::config::{Config, MAX_EXPERTS};
+use super::stacks::{Part, unfuse};
+use crate::config::Config;
 
 const FACTOR: &str = ".weight_scale_2";
 const DIVISOR: &str = ".weight_global_scale";
@@ -19,12 +20,6 @@ struct Entry {
     /// The name in the file.
     stored: String,
     part: Option<Part>,
-}
-
-/// One projection of one expert, within a fused stack.
-struct Part {
-    expert: usize,
-    rows: Range<usize>,
 }
 
 pub struct Checkpoint {
@@ -190,27 +185,4 @@ pub(crate) fn check_storage(config: Config) -> Result<()> {
         storage.section_or_empty("sparsity_config")?.only("format", ["dense"])
     };
     check().within("quantization_config")
-}
-
-/// transformers can save a layer's experts as two stacks, with gate and up in one.
-fn unfuse(name: &str, shards: &Shards) -> Result<Vec<(String, Option<Part>)>> {
-    let (stem, projections): (_, &[&str]) = match name.trim_end_matches(".weight").rsplit_once(".experts.") {
-        Some((stem, "gate_up_proj")) => (stem, &["gate", "up"]),
-        Some((stem, "down_proj")) => (stem, &["down"]),
-        _ => return Ok(vec![(name.to_owned(), None)]),
-    };
-    let shape = shards.get(name)?.map(Tensor::shape).unwrap_or_default();
-    let &[experts, rows, _] = shape else { bail!("{name} has the shape {shape:?}, not that of a stack") };
-    ensure!(
-        experts <= MAX_EXPERTS && rows.is_multiple_of(projections.len()),
-        "{name} has the impossible shape {shape:?}"
-    );
-    let rows = rows / projections.len();
-    let parts = |expert| {
-        projections.iter().enumerate().map(move |(index, projection)| {
-            let name = format!("{stem}.experts.{expert}.{projection}_proj.weight");
-            (name, Some(Part { expert, rows: index * rows..(index + 1) * rows }))
-        })
-    };
-    Ok((0..experts).flat_map(parts).collect())
 }

@@ -5,6 +5,7 @@ mod extras;
 mod fused;
 mod origin;
 mod spec;
+mod stacks;
 mod transposition;
 
 use denforge_formats::Container;

@@ -48,7 +48,11 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
         "{path}: an export needs the config and names of a checkpoint; give its folder or id"
     );
     let is_llama = model.arch.metadata().get("general.architecture")? == Some("llama");
-    ensure!(is_llama, "{path}: only Llama can be exported as compressed-tensors; write a GGUF or a .den");
+    let is_dense = model.specs.iter().all(|spec| spec.parts() == 1);
+    ensure!(
+        is_llama && is_dense,
+        "{path}: only Llama can be exported as compressed-tensors; write a GGUF or a .den"
+    );
     ensure!(
         rules.default == Some(Encoding::NVFP4),
         "compressed-tensors is written as NVFP4; use quantize, with no other --type"

@@ -111,7 +111,7 @@ pub fn encode_calibrated<B: Backend>(
         }
         let source_stage = model.stage(index, &fine)?;
         let goes_on = index < last_stage;
-        // The weight of the stage's last layer, if it adds to the stream.
+        // The weight of the stage's last layer and its multiplier, if it adds to the stream.
         let mut last_layer = None;
         for (position, members) in groups.values().enumerate() {
             let name = &members[0].0.name;
@@ -128,8 +128,8 @@ pub fn encode_calibrated<B: Backend>(
                 let expected = source.tap(index, number, &*source_stage, name, advances)?;
                 let found = quantized.tap(index, number, &*stage, name, false)?;
                 group.add(expected, &found, batch)?;
-                if advances && quantized.keep_last_tap(number, &found)? {
-                    last_layer = Some(name);
+                if advances && let Some(scale) = quantized.keep_last_tap(number, &found)? {
+                    last_layer = Some((name, scale));
                 }
                 progress.step(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum())?;
             }
@@ -147,7 +147,9 @@ pub fn encode_calibrated<B: Backend>(
             }
             let stage = model.arch.stage(index, &rounding, &overlay)?;
             match last_layer {
-                Some(name) => quantized.advance_from_last_taps(index, &*stage, overlay.tensor(name)?)?,
+                Some((name, scale)) => {
+                    quantized.advance_from_last_taps(index, &*stage, overlay.tensor(name)?, scale)?
+                }
                 None => quantized.advance(index, &*stage)?,
             }
         }

@@ -98,7 +98,7 @@ impl RoutedInputs {
                 };
                 let input =
                     backend.upload(&visits.iter().flat_map(weighted).collect::<Vec<_>>(), self.width)?;
-                Ok::<_, denforge_formats::Error>(Tapped { input, stream: None, routes: None })
+                Ok::<_, denforge_formats::Error>(Tapped { input, joins: None, routes: None })
             };
             statistics.add(gather(true)?, &gather(false)?, &[])?;
             self.rows.iter().flatten().for_each(Tensor::release);

@@ -1,7 +1,7 @@
 //! What calibration learns about the layers that share one input. The sums stay on the device.
 //!
 //! Below, `x` is a token's input in the source, `x̃` its input in the quantized model, and `r` the
-//! residual stream's error where the layer adds to it.
+//! residual stream's error where the layer adds to it, over the multiplier of the layer's output.
 
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
@@ -55,10 +55,10 @@ impl<'a, B: Backend> Statistics<'a, B> {
         let rows = backend.shape(&found.input).0;
         self.tokens += rows;
         backend.add(&mut error, &found.input, -1.0)?;
-        if let Some((expected, found)) = expected.stream.zip(found.stream.as_ref()) {
+        if let Some((expected, found)) = expected.joins.zip(found.joins.as_ref()) {
             [error] = backend.matmul(&error, [&self.layers[0]])?;
-            backend.add(&mut error, &expected, 1.0)?;
-            backend.add(&mut error, found, -1.0)?;
+            backend.add(&mut error, &expected.stream, 1.0 / found.scale)?;
+            backend.add(&mut error, &found.stream, -1.0 / found.scale)?;
             self.adds_to_stream = true;
         }
         let (firsts, others): (Vec<_>, Vec<_>) = (0..positions.len()).partition(|&row| positions[row] == 0);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use denforge_archs::{Batch, Pass, Probes, Stage, Tapped};
+use denforge_archs::{Batch, Joins, Pass, Probes, Stage, Tapped};
 use denforge_formats::{Result, Tensor, invalid};
 use denforge_kernels::Backend;
 use denforge_runtime::sweep;
@@ -91,18 +91,24 @@ impl<B: Backend> ResidualStream<'_, B> {
         self.batches().try_for_each(|batch| self.put(index + 1, batch, &self.through(index, batch, stage)?))
     }
 
-    /// Keeps what a stage's last layer was given, if it adds to the stream.
-    pub fn keep_last_tap(&self, batch: usize, tapped: &Tapped<B>) -> Result<bool> {
-        let Some(stream) = &tapped.stream else { return Ok(false) };
+    /// Keeps what a stage's last layer was given, if it adds to the stream, and gives its multiplier.
+    pub fn keep_last_tap(&self, batch: usize, tapped: &Tapped<B>) -> Result<Option<f32>> {
+        let Some(Joins { stream, scale }) = &tapped.joins else { return Ok(None) };
         for (name, rows) in last_tap_names(batch).iter().zip([&tapped.input, stream]) {
             self.work_files.put_rows(name, self.backend, rows)?;
         }
-        Ok(true)
+        Ok(Some(*scale))
     }
 
     /// Advances without running the stage again. That works if the stage ends by adding its last layer's
     /// product to the stream, which the first batch shows.
-    pub fn advance_from_last_taps(&self, index: usize, stage: &dyn Stage<B>, weight: Tensor) -> Result<()> {
+    pub fn advance_from_last_taps(
+        &self,
+        index: usize,
+        stage: &dyn Stage<B>,
+        weight: Tensor,
+        scale: f32,
+    ) -> Result<()> {
         let backend = self.backend;
         let weight = backend.matrix(weight)?;
         for batch in self.batches() {
@@ -112,7 +118,7 @@ impl<B: Backend> ResidualStream<'_, B> {
                 rows
             });
             let mut stream = stream?;
-            backend.add(&mut stream, &backend.matmul(&input?, [&weight])?[0], 1.0)?;
+            backend.add(&mut stream, &backend.matmul(&input?, [&weight])?[0], scale)?;
             if batch == 0
                 && backend.download(&self.through(index, batch, stage)?)? != backend.download(&stream)?
             {

@@ -1,0 +1,62 @@
+//! Checkpoints that keep several matrices in one tensor: all of a layer's experts, or gate above up.
+
+use std::ops::Range;
+
+use denforge_formats::safetensors::Shards;
+use denforge_formats::{Result, Tensor, bail, ensure};
+
+use crate::config::MAX_EXPERTS;
+
+/// One matrix within such a tensor.
+pub struct Part {
+    pub expert: usize,
+    pub rows: Range<usize>,
+}
+
+struct Fusion {
+    /// The end of the tensor's name, without `.weight`.
+    ending: &'static str,
+    /// What replaces that in a matrix's name. The expert's number replaces any `*`.
+    module: &'static str,
+    /// From the first rows to the last.
+    projections: &'static [&'static str],
+}
+
+const GATE_AND_UP: &[&str] = &["gate", "up"];
+const FUSIONS: [Fusion; 5] = [
+    Fusion { ending: ".experts.gate_up_proj", module: ".experts.*", projections: GATE_AND_UP },
+    Fusion { ending: ".experts.down_proj", module: ".experts.*", projections: &["down"] },
+    Fusion { ending: "_moe.input_linear", module: "_moe.experts.*", projections: GATE_AND_UP },
+    Fusion { ending: "_moe.output_linear", module: "_moe.experts.*", projections: &["down"] },
+    Fusion { ending: ".shared_mlp.input_linear", module: ".shared_mlp", projections: GATE_AND_UP },
+];
+
+/// The names of a tensor's matrices with their places, or else its own name.
+pub fn unfuse(name: &str, shards: &Shards) -> Result<Vec<(String, Option<Part>)>> {
+    let bare = name.trim_end_matches(".weight");
+    let found = FUSIONS.iter().find_map(|fusion| Some((bare.strip_suffix(fusion.ending)?, fusion)));
+    let Some((stem, Fusion { module, projections, .. })) = found else {
+        return Ok(vec![(name.to_owned(), None)]);
+    };
+    let shape = shards.get(name)?.map(Tensor::shape).unwrap_or_default();
+    let (experts, rows) = match (shape, module.contains('*')) {
+        (&[experts, rows, _], true) => (experts, rows),
+        (&[rows, _], false) => (1, rows),
+        (_, true) => bail!("{name} has the shape {shape:?}, not that of a stack"),
+        (_, false) => bail!("{name} has the shape {shape:?}, not that of a matrix"),
+    };
+    ensure!(
+        experts <= MAX_EXPERTS && rows.is_multiple_of(projections.len()),
+        "{name} has the impossible shape {shape:?}"
+    );
+    let rows = rows / projections.len();
+    let mut parts = Vec::new();
+    for expert in 0..experts {
+        let module = module.replace('*', &expert.to_string());
+        for (index, projection) in projections.iter().enumerate() {
+            let part = Part { expert, rows: index * rows..(index + 1) * rows };
+            parts.push((format!("{stem}{module}.{projection}_proj.weight"), Some(part)));
+        }
+    }
+    Ok(parts)
+}
