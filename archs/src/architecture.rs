@@ -9,11 +9,11 @@ use denforge_kernels::{Activations, Backend, Cpu, Isa};
 use crate::config::Config;
 use crate::family::{Family, Part};
 use crate::layers::{Builder, DraftHead, Scope, Table, Weights};
-use crate::params::{GgufExport, Keys, Outline, Params};
+use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params};
 use crate::pass::{Memory, Stage};
 use crate::registry::{ENTRIES, Entry, Model};
 use crate::stages::{build_draft, build_stage};
-use crate::tensors::{Checkpoint, Extras, Stored, TensorSpec, check_storage};
+use crate::tensors::{Checkpoint, Extras, Role, Stored, TensorSpec, check_storage};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -165,6 +165,15 @@ impl Architecture {
     pub fn dimensions(&self) -> Dimensions {
         let Outline { vocabulary, context, width, streams, carried, .. } = self.outline;
         Dimensions { vocabulary, context, stream_width: streams * width + carried }
+    }
+
+    /// The share of the tokens that go through each matrix of this tensor.
+    pub fn share_of_tokens(&self, spec: &TensorSpec) -> f64 {
+        let keys = Keys { metadata: &self.export.keys, architecture: self.family.gguf_name };
+        match (spec.role, keys.size(EXPERTS_USED.key)) {
+            (Role::Experts { .. }, Ok(Some(used))) => used as f64 / spec.parts() as f64,
+            _ => 1.0,
+        }
     }
 
     /// Values that a sequence of so many tokens keeps, over all stages.

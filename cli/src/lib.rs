@@ -30,7 +30,7 @@ mod program;
 mod terminal;
 mod text;
 
-pub use denforge_convert::{Format, Method, Part, Size};
+pub use denforge_convert::{CalibrationPlan, Format, Method, Part, Size};
 pub use denforge_kernels::{Activations, Isa};
 pub use denforge_quantize::Coverage;
 pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};

@@ -24,6 +24,8 @@ pub fn print(text: &str) -> Result<()> {
 #[derive(Default)]
 pub struct Terminal {
     bar: Mutex<Option<ProgressBar>>,
+    /// Starts each label, such as "step 2 of 4: ".
+    step: Mutex<String>,
     warnings: Mutex<Vec<String>>,
 }
 
@@ -55,14 +57,15 @@ impl Terminal {
 impl Progress for Terminal {
     fn begin(&self, label: &str, total: u64) {
         self.finish();
-        let label = printable(&one_line(label));
+        let label =
+            self.step.lock().unwrap_or_else(PoisonError::into_inner).clone() + &printable(&one_line(label));
         if !io::stderr().is_terminal() {
             return self.note(&format!("{label}..."));
         }
         let template = if total == 0 {
             "{msg}..."
         } else {
-            "{msg:26} [{wide_bar}] {percent:>3}%  {elapsed}, {eta} left"
+            "{msg:38} [{wide_bar}] {percent:>3}%  {elapsed}, {eta} left"
         };
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_message(label);
@@ -72,6 +75,10 @@ impl Progress for Terminal {
 
     fn advance(&self, steps: u64) {
         self.bar().iter().for_each(|bar| bar.inc(steps));
+    }
+
+    fn number(&self, step: usize, steps: usize) {
+        *self.step.lock().unwrap_or_else(PoisonError::into_inner) = format!("step {step} of {steps}: ");
     }
 
     fn warn(&self, message: &str) {

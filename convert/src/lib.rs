@@ -14,5 +14,5 @@ pub use jobs::{
     Conversion, Converted, Edit, Edited, Evaluation, Gate, GateOptions, Judged, Merge, Update, Verification,
 };
 pub use output::{Format, write_large};
-pub use plan::{Calibration, Method, Part, Plan, Size, Types};
+pub use plan::{Calibration, CalibrationPlan, Method, Part, Plan, Size, Types};
 pub use source::{Located, files_of};

@@ -106,6 +106,8 @@ impl ExpertHits {
 pub struct Usage {
     /// The process's resident memory, or all that is in use on a card. `None` where the system does not say.
     pub bytes: Option<u64>,
+    /// What a card has left. `None` for the CPU.
+    pub free_bytes: Option<u64>,
     /// A head's packed key, or its value, counts once for each token that attends to it.
     pub packed_entries_read: u64,
     pub experts: ExpertHits,

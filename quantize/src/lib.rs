@@ -13,7 +13,10 @@ mod shared_scales;
 mod texts;
 mod work_files;
 
-pub use calibration::{CalibrationJob, CalibrationText, Coverage, Output, encode_calibrated};
+pub use calibration::{
+    CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling, SamplingNeeds,
+    encode_calibrated, estimate_seconds,
+};
 pub use choice::{Choice, TypeRules, parse_type};
 pub use encode::{encode, encode_runs};
 pub use imatrix::Imatrix;

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 
 use denforge_archs::TensorSpec;
 use denforge_formats::{Result, Source, Tensor};
+use denforge_runtime::sweep::Network;
 use denforge_runtime::{Model, Progress};
 
 use crate::encode::encode_in;
+use crate::work_files::Spool;
 use crate::{Choice, WorkFiles};
 
 const MIN_SPILLED_BYTES: usize = 1 << 20;
@@ -26,13 +28,34 @@ impl Overlay<'_> {
         progress: &dyn Progress,
         work_files: Option<&WorkFiles>,
     ) -> Result<()> {
-        encode_in(self.model, spec, &[None], choice, None, progress, &mut |name, part| {
-            let work_files =
-                work_files.filter(|_| part.data().len() >= MIN_SPILLED_BYTES && !choice.is_copy());
-            let part = work_files.map_or_else(|| Ok(part.clone()), |work_files| work_files.spill(part))?;
-            self.finished.entry(name.to_owned()).or_default().push(part);
-            Ok(())
-        })
+        let is_view = choice.is_copy() && !self.model.is_copied(spec);
+        let is_large = !is_view && choice.target.byte_len()? >= MIN_SPILLED_BYTES;
+        let mut spool = work_files.filter(|_| is_large).map(WorkFiles::spool).transpose()?;
+        let mut parts = Vec::new();
+        encode_in(self.model, spec, &[None], choice, None, progress, &mut |_, part| {
+            match &mut spool {
+                Some(spool) => spool.push(part)?,
+                None => parts.push(part.clone()),
+            }
+            progress.step(0)
+        })?;
+        self.finished.insert(spec.name.clone(), spool.map_or(Ok(parts), Spool::finish)?);
+        Ok(())
+    }
+}
+
+impl Network for Overlay<'_> {
+    fn model(&self) -> &Model {
+        self.model
+    }
+
+    fn release(&self, stage: usize) {
+        for spec in self.model.specs.iter().filter(|spec| spec.stage == stage) {
+            match self.finished.get(&spec.name) {
+                Some(parts) => parts.iter().for_each(Tensor::release),
+                None => self.model.release(spec),
+            }
+        }
     }
 }
 

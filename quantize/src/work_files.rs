@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -9,6 +10,7 @@ use denforge_formats::{Encoding, Error, Result, Tensor, file, invalid};
 use denforge_kernels::Backend;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
 
 /// Each file ends in a number of the caller's, and then in the CRC-32 of all before it.
 const TRAILER_BYTES: usize = 8;
@@ -76,17 +78,55 @@ impl WorkFiles {
         backend.upload(bytemuck::try_cast_slice(&bytes).map_err(|_| invalid!("{name} is cut short"))?, width)
     }
 
-    /// The same tensor, mapped from a file that lasts as long as it does.
-    pub(crate) fn spill(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.spill_bytes(tensor.encoding(), tensor.shape().to_vec(), tensor.data())?
-            .with_scales(tensor.scales().to_vec())
+    pub(crate) fn spool(&self) -> Result<Spool> {
+        let file = NamedTempFile::new_in(&self.0).map_err(|error| Error::writing(&self.0, &error))?;
+        Ok(Spool { file, folder: self.0.clone(), length: 0, pieces: Vec::new() })
+    }
+}
+
+/// Moves tensors from memory to one file, since a process may have only so many mappings.
+pub(crate) struct Spool {
+    file: NamedTempFile,
+    folder: PathBuf,
+    length: usize,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    encoding: Encoding,
+    shape: Vec<usize>,
+    scales: Vec<f32>,
+    bytes: Range<usize>,
+}
+
+impl Spool {
+    pub fn push(&mut self, tensor: &Tensor) -> Result<()> {
+        self.append(tensor.encoding(), tensor.shape().to_vec(), tensor.scales().to_vec(), tensor.data())
     }
 
-    pub(crate) fn spill_bytes(&self, encoding: Encoding, shape: Vec<usize>, bytes: &[u8]) -> Result<Tensor> {
-        const NAME: &str = "spilled";
-        self.store(NAME, bytes, 0)?;
-        let mapped = self.map(NAME)?.0;
-        self.discard(NAME);
-        Tensor::new(encoding, shape, mapped)
+    pub fn push_rows<B: Backend>(&mut self, backend: &B, rows: &B::Buf, width: usize) -> Result<()> {
+        let values = backend.download(rows)?;
+        self.append(
+            Encoding::F32,
+            vec![values.len() / width, width],
+            Vec::new(),
+            bytemuck::cast_slice(&values),
+        )
+    }
+
+    fn append(&mut self, encoding: Encoding, shape: Vec<usize>, scales: Vec<f32>, data: &[u8]) -> Result<()> {
+        self.file.as_file().write_all(data).map_err(|error| Error::writing(&self.folder, &error))?;
+        self.pieces.push(Piece { encoding, shape, scales, bytes: self.length..self.length + data.len() });
+        self.length += data.len();
+        Ok(())
+    }
+
+    /// The same tensors, mapped from a file that lasts as long as they do.
+    pub fn finish(self) -> Result<Vec<Tensor>> {
+        let mapped = file::map(self.file.path())?;
+        let tensor = |Piece { encoding, shape, scales, bytes }| {
+            Tensor::new(encoding, shape, mapped.slice(bytes))?.with_scales(scales)
+        };
+        self.pieces.into_iter().map(tensor).collect()
     }
 }

@@ -8,6 +8,9 @@ pub trait Progress: Sync {
     fn advance(&self, steps: u64);
     fn warn(&self, message: &str);
 
+    /// Says that the phases from here on belong to a job's step with this number, counted from one.
+    fn number(&self, _step: usize, _steps: usize) {}
+
     fn is_cancelled(&self) -> bool {
         false
     }

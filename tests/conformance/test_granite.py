@@ -1,9 +1,11 @@
 """Granite and Mixtral against transformers and llama.cpp."""
 
+import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from conftest import EVALUATION_TEXT, Logits, assert_close, check_everywhere, check_their_file
+from conftest import EVALUATION_TEXT, Logits, assert_close, check_everywhere, check_their_file, edit_config
 from judges import denforge, download, llama_convert
 from make_tiny import GRANITE, GRANITE_SHARED, GRANITEMOE, MIXTRAL
 
@@ -45,6 +47,24 @@ def test_the_names_that_transformers_has_in_memory(tiny, logits, tmp_path, shape
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     model.save_pretrained(tmp_path / "saved", save_original_format=False)
     assert_close(logits.transformers(checkpoint), {"saved": logits.denforge(tmp_path / "saved")})
+
+
+@pytest.mark.parametrize("shape", ["granite", "granite_shared"])
+def test_calibration_treats_a_residual_multiplier_as_if_it_were_in_the_weights(tiny, logits, tmp_path, shape):
+    """A power of two changes no rounding, so the two files must compute the same."""
+    checkpoint = tiny(base=SHAPES[shape], residual_multiplier=0.25, attention_bias=False, num_hidden_layers=2)
+
+    def quantized():
+        denforge("quantize", checkpoint, "-o", tmp_path / "a.gguf", "--calib-tokens", 2048, "--force")
+        return logits.denforge(tmp_path / "a.gguf")
+
+    scaled = quantized()
+    tensors = load_file(checkpoint / "model.safetensors")
+    joining = ("o_proj.weight", "down_proj.weight", "output_linear.weight")
+    folded = {name: tensor / (4 if name.endswith(joining) else 1) for name, tensor in tensors.items()}
+    save_file(folded, checkpoint / "model.safetensors")
+    edit_config(checkpoint, residual_multiplier=1.0)
+    np.testing.assert_array_equal(quantized(), scaled)
 
 
 def test_mixtral_is_not_exported_as_if_it_were_llama(tiny, tmp_path):

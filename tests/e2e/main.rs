@@ -4,6 +4,7 @@ mod activations;
 mod architectures;
 mod bad_input;
 mod caches;
+mod calibration;
 mod commands;
 mod den_compat;
 mod drafting;

@@ -41,6 +41,7 @@ impl<B: Backend> AllExperts<B> {
 impl<B: Backend> LoadedLayer<B> for AllExperts<B> {
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let shared = self.shared.forward(pass, x, states)?.values(pass)?;
-        self.routed.forward(pass, x, states)?.add_to(pass, shared, 1.0).map(Update::Values)
+        let routed = self.routed.apply(pass, x, x)?;
+        Update::Values(routed).add_to(pass, shared, 1.0).map(Update::Values)
     }
 }

@@ -103,7 +103,10 @@ impl<B: Backend> LoadedLayer<B> for Attention<B> {
         if pass.wants_probes(&[&self.q.name, &self.k.name]) {
             let [q, k] = pass.multiply(x, [&self.q, &self.k])?;
             let [q, k] = self.unrotated(backend, q, k)?;
-            pass.probes = Some(self.probes(backend, batch, q, k)?);
+            let averages = self.averages(backend, batch, x, [&q, &k])?;
+            let mut probes = self.probes(backend, batch, q, k)?;
+            probes.extend(averages);
+            pass.probes = Some(probes);
         }
         let [q, k, v] = pass.project(x, [&self.q, &self.k, &self.v])?;
         let size = self.heads.head_dim;

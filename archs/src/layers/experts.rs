@@ -122,19 +122,22 @@ impl<B: Backend> Experts<B> {
 
     /// The router reads `scored`, and the experts `x`.
     pub fn apply(&self, pass: &mut Pass<B>, scored: &B::Buf, x: &B::Buf) -> Flow<B::Buf> {
+        self.update(pass, scored, x)?.values(pass)
+    }
+
+    fn update(&self, pass: &mut Pass<B>, scored: &B::Buf, x: &B::Buf) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
         let [logits] = pass.project(scored, [&self.routing.scorer])?;
         let fixed = self.routing.lookup.as_ref().map(|table| backend.embed(table, batch, 1)).transpose()?;
         let routes = backend.route(&logits, &self.routing.router, fixed)?;
-        let [gate, up] = pass.project_routed(x, &routes, [&self.gate, &self.up])?;
+        let [gate, up] = pass.project_routed(x, &routes, [&self.gate, &self.up], None)?;
         let hidden = self.activation.apply(backend, gate, up)?;
-        let [slots] = pass.project_routed(&hidden, &routes, [&self.down])?;
-        Ok(backend.join_slots(&slots, &routes)?)
+        Ok(Update::Routed { hidden, routes, down: &self.down })
     }
 }
 
 impl<B: Backend> LoadedLayer<B> for Experts<B> {
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
-        self.apply(pass, x, x).map(Update::Values)
+        self.update(pass, x, x)
     }
 }

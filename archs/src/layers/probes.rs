@@ -1,5 +1,6 @@
 //! Which errors in attention's queries and keys change its scores. An error in a query counts as far as
-//! it points along the keys that it meets, and the other way round.
+//! it points along the keys that it meets, and the other way round. An error in a value counts
+//! as far as it survives attention's average.
 
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Batch, HeadShape};
@@ -10,6 +11,8 @@ use crate::pass::Probes;
 /// Attention falls off about as `1 / (distance + NEAR)`, up to `FAR`.
 const NEAR: f32 = 2.0;
 const FAR: f32 = 256.0;
+/// The heads that average the inputs of one batch.
+const AVERAGED_HEADS: usize = 4;
 
 /// Gives each row, for its position, a distance from a query back to a key.
 fn at_distances(batch: &Batch) -> Batch {
@@ -73,17 +76,55 @@ impl<B: Backend> Attention<B> {
             met.flat_map(|queries| scaled(queries, &key_gains)).collect()
         };
         Ok(vec![
-            Probes {
+            Probes::Directions {
                 weight: self.q.name.clone(),
                 block: query_block,
                 directions: (0..heads).map(of_query).collect(),
             },
-            Probes {
+            Probes::Directions {
                 weight: self.k.name.clone(),
                 block: size,
                 directions: (0..kv_heads).map(of_key).collect(),
             },
         ])
+    }
+
+    /// The layer's input `x`, averaged as some heads average their values. The rows may be far fewer than
+    /// all heads would give, since each batch takes other heads. `queries` and `keys` are not yet rotated.
+    pub(super) fn averages(
+        &self,
+        backend: &B,
+        batch: &Batch,
+        x: &B::Buf,
+        [queries, keys]: [&B::Buf; 2],
+    ) -> Result<Option<Probes>> {
+        let HeadShape { heads, kv_heads, head_dim } = self.heads;
+        let width = backend.shape(x).1;
+        if !width.is_multiple_of(head_dim) {
+            return Ok(None);
+        }
+        // Each slice of `x` poses as the value of a copy of one head.
+        let copies = width / head_dim;
+        let shape = HeadShape { heads: copies, kv_heads: copies, head_dim };
+        let copied = |all: &B::Buf, head: usize| {
+            let own =
+                backend.select_columns(all, head * head_dim..(head + 1) * head_dim, backend.shape(all).1)?;
+            let mut copied = backend.join_columns(&vec![&own; copies])?;
+            self.rope.iter().try_for_each(|rope| backend.rope(&mut copied, rope, batch)).map(|()| copied)
+        };
+        let stride = heads.div_ceil(AVERAGED_HEADS);
+        let first = batch.tokens.iter().map(|&token| token as usize).sum::<usize>() % stride;
+        let mut rows = Vec::new();
+        for head in (first..heads).step_by(stride) {
+            let query = copied(queries, head)?;
+            let key = copied(keys, head / (heads / kv_heads))?;
+            let caches = batch.lengths.iter().map(|&length| backend.kv_cache(shape, None, length));
+            let mut caches = caches.collect::<Result<Vec<_>>>()?;
+            let mut caches: Vec<_> = caches.iter_mut().collect();
+            let averaged = backend.attention([&query, &key, x], self.scale, batch, &mut caches)?;
+            rows.extend_from_slice(&backend.download(&averaged)?);
+        }
+        Ok(Some(Probes::Averages { weight: self.v.name.clone(), rows }))
     }
 }
 
@@ -100,7 +141,7 @@ mod tests {
     use crate::pass::Linear;
 
     #[test]
-    fn a_direction_gives_the_score_of_its_own_heads_at_its_distance() {
+    fn a_direction_gives_the_score_at_its_distance_and_an_average_is_attentions() {
         const ROWS: usize = 6;
         let cpu = Cpu::new(Isa::best(), Activations::F32);
         let mut batch = Batch::default();
@@ -131,7 +172,11 @@ mod tests {
             cpu.upload(&values.collect::<Vec<_>>(), 2 * count).unwrap()
         };
         let probes = attention.probes(&cpu, &batch, heads(4), heads(2)).unwrap();
-        assert_eq!([0, 1].map(|at| (&*probes[at].weight, probes[at].block)), [("q", 4), ("k", 2)]);
+        let probes = [0, 1].map(|at| match &probes[at] {
+            Probes::Directions { weight, block, directions } => ((weight.as_str(), *block), directions),
+            Probes::Averages { .. } => panic!("not a direction"),
+        });
+        assert_eq!(probes.map(|probe| probe.0), [("q", 4), ("k", 2)]);
 
         let row = 4;
         let head = 3;
@@ -141,7 +186,18 @@ mod tests {
             |found: &[f32], wanted: &[f32]| found.iter().zip(wanted).all(|(a, b)| (a - b).abs() < 1e-3);
         let query = 19.0 * 19.0;
         let key = 9.0 * 9.0 - 1.0;
-        assert!(near(&probes[0].directions[head][4 * row..], &[key * cos, -key * sin, 0.0, 0.0]));
-        assert!(near(&probes[1].directions[head / 2][4 * row + 2..], &[query * cos, query * sin]));
+        assert!(near(&probes[0].1[head][4 * row..], &[key * cos, -key * sin, 0.0, 0.0]));
+        assert!(near(&probes[1].1[head / 2][4 * row + 2..], &[query * cos, query * sin]));
+
+        // With keys of zero, every head takes the plain mean of the rows so far.
+        let x = heads(3);
+        let keys = cpu.zeros(ROWS, 4).unwrap();
+        let Some(Probes::Averages { weight, rows }) =
+            attention.averages(&cpu, &batch, &x, [&heads(4), &keys]).unwrap()
+        else {
+            panic!("no averages")
+        };
+        assert_eq!((weight.as_str(), rows.len()), ("v", 4 * ROWS * 6));
+        assert!(near(&rows[3 * ROWS * 6 + 6..], &[4.5, 0.0, 8.5, 0.0, 14.5, 0.0]));
     }
 }

@@ -1,8 +1,8 @@
 //! What a layer does once its weights are loaded.
 
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Routes};
 
-use crate::pass::{Flow, Joins, Linear, Pass, State};
+use crate::pass::{Flow, Joins, Linear, Pass, Stack, State};
 
 pub trait LoadedLayer<B: Backend>: Sync {
     /// `states` has one entry for each sequence of the batch, with the memories that the layer declared.
@@ -17,25 +17,34 @@ pub enum Update<'a, B: Backend> {
         input: B::Buf,
         output: &'a Linear<B>,
     },
+    /// The same for experts, with a row of `hidden` for each slot.
+    Routed {
+        hidden: B::Buf,
+        routes: Routes<B::Buf>,
+        down: &'a Stack<B>,
+    },
 }
 
 impl<B: Backend> Update<'_, B> {
     pub fn values(self, pass: &mut Pass<B>) -> Flow<B::Buf> {
-        match self {
-            Self::Values(values) => Ok(values),
-            Self::Projection { input, output } => pass.project(&input, [output]).map(|[values]| values),
-        }
+        self.finish(pass, None)
     }
 
     /// Adds `scale` times itself.
     pub fn add_to(self, pass: &mut Pass<B>, mut stream: B::Buf, scale: f32) -> Flow<B::Buf> {
-        let values = match self {
-            Self::Values(values) => values,
-            Self::Projection { input, output } => {
-                pass.project_beside(&input, output, Joins { stream: &stream, scale })?
-            }
-        };
+        let values = self.finish(pass, Some(Joins { stream: &stream, scale }))?;
         pass.backend.add(&mut stream, &values, scale)?;
         Ok(stream)
+    }
+
+    fn finish(self, pass: &mut Pass<B>, joins: Option<Joins<&B::Buf>>) -> Flow<B::Buf> {
+        match self {
+            Self::Values(values) => Ok(values),
+            Self::Projection { input, output } => pass.project_last(&input, output, joins),
+            Self::Routed { hidden, routes, down } => {
+                let [slots] = pass.project_routed(&hidden, &routes, [down], joins)?;
+                Ok(pass.backend.join_slots(&slots, &routes)?)
+            }
+        }
     }
 }

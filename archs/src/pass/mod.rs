@@ -64,13 +64,18 @@ pub struct Joins<Rows> {
     pub scale: f32,
 }
 
-/// Directions along which errors in a linear layer's outputs are felt.
-pub struct Probes {
-    pub weight: String,
-    /// Outputs act together in blocks of so many.
-    pub block: usize,
-    /// For each block, its directions one after another.
-    pub directions: Vec<Vec<f32>>,
+/// What shows how errors in a linear layer's outputs are felt.
+pub enum Probes {
+    /// They count as far as they point along some directions.
+    Directions {
+        weight: String,
+        /// Outputs act together in blocks of so many.
+        block: usize,
+        /// For each block, its directions one after another.
+        directions: Vec<Vec<f32>>,
+    },
+    /// Attention averages the outputs, so what counts is their error on inputs that are averaged likewise.
+    Averages { weight: String, rows: Vec<f32> },
 }
 
 pub struct Pass<'a, B: Backend> {
@@ -176,8 +181,9 @@ impl<'a, B: Backend> Pass<'a, B> {
         x: &B::Buf,
         routes: &Routes<B::Buf>,
         stacks: [&Stack<B>; N],
+        joins: Option<Joins<&B::Buf>>,
     ) -> Flow<[B::Buf; N]> {
-        self.listen(&stacks.map(|stack| &*stack.name), x, None, Some(routes))?;
+        self.listen(&stacks.map(|stack| &*stack.name), x, joins, Some(routes))?;
         Ok(self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?)
     }
 
@@ -187,14 +193,14 @@ impl<'a, B: Backend> Pass<'a, B> {
         Ok(product)
     }
 
-    /// Applies a linear layer whose output is about to join the residual stream.
-    pub(crate) fn project_beside(
+    /// Applies a layer's last weight, whose output may be about to join the residual stream.
+    pub(crate) fn project_last(
         &mut self,
         x: &B::Buf,
         layer: &Linear<B>,
-        joins: Joins<&B::Buf>,
+        joins: Option<Joins<&B::Buf>>,
     ) -> Flow<B::Buf> {
-        self.listen(&[&layer.name], x, Some(joins), None)?;
+        self.listen(&[&layer.name], x, joins, None)?;
         let [update] = self.multiply(x, [layer])?;
         Ok(update)
     }

@@ -65,6 +65,7 @@ pub fn run(mut job: Job, machine: Machine, terminal: &Arc<Terminal>) -> Result<R
     let show = move |event: Event| match event {
         Event::Step { label, done: 0, total } => terminal.begin(label, total),
         Event::Step { done, .. } => terminal.reach(done),
+        Event::Numbered { step, steps } => terminal.number(step, steps),
         Event::Planned(plan) => terminal.note(plan.to_string().trim_end()),
         Event::Warning(message) => terminal.warn(message),
     };

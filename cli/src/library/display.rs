@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use denforge_convert::Part;
+use denforge_convert::{CalibrationPlan, Part};
 use denforge_quantize::{Coverage, MIN_TOKENS};
 
 use super::{FileReport, Outcome, PlanReport, PlannedTensor};
@@ -83,6 +83,9 @@ impl fmt::Display for PlanReport {
         text += &line("tensors", type_counts(self.tensors.iter().map(|tensor| tensor.type_name)));
         text += &line("peak memory", format!("about {}", size(self.peak_memory_bytes)));
         text.extend(self.method.map(|method| line("method", method.to_string())));
+        if let Some(CalibrationPlan { tokens, seconds }) = self.calibration {
+            text += &line("calibration", format!("{tokens} tokens, in {}", rough_time(seconds)));
+        }
         let mut remarks = BTreeMap::<_, Vec<&str>>::new();
         for tensor in &self.tensors {
             if let Some((wanted, columns)) = tensor.instead_of.zip(tensor.shape.last()) {
@@ -101,6 +104,14 @@ impl fmt::Display for PlanReport {
         }
         text.extend(self.notes.iter().map(|note| line("note", note)));
         f.write_str(&printable(&text))
+    }
+}
+
+fn rough_time(seconds: f64) -> String {
+    match seconds / 60.0 {
+        ..1.5 => "a minute or less".to_owned(),
+        minutes @ ..90.0 => format!("roughly {minutes:.0} minutes"),
+        minutes => format!("roughly {:.1} hours", minutes / 60.0),
     }
 }
 

@@ -21,6 +21,13 @@ pub enum Event<'a> {
         /// Zero where it is not known.
         total: u64,
     },
+    /// The phases from here on belong to one of the job's long steps, such as calibrating or verifying.
+    Numbered {
+        /// Counted from one.
+        step: usize,
+        /// How many the job has.
+        steps: usize,
+    },
     /// What is about to be written.
     Planned(&'a PlanReport),
     /// It is in the outcome too.
@@ -109,6 +116,10 @@ impl Progress for Listener<'_> {
             state.warnings.push(message.to_owned());
             self.tell(Event::Warning(message));
         }
+    }
+
+    fn number(&self, step: usize, steps: usize) {
+        self.tell(Event::Numbered { step, steps });
     }
 
     fn is_cancelled(&self) -> bool {

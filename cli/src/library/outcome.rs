@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use denforge_convert::{Conversion, Judged, Method, Part, Plan};
+use denforge_convert::{CalibrationPlan, Conversion, Judged, Method, Part, Plan};
 use denforge_formats::{Fault, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
@@ -208,6 +208,8 @@ pub struct PlanReport {
     pub bits_per_weight: f64,
     /// `None` where no values have to be chosen.
     pub method: Option<Method>,
+    /// `None` unless it calibrates on text.
+    pub calibration: Option<CalibrationPlan>,
     /// How many files it is split into.
     pub shards: usize,
     /// What the output holds.
@@ -288,6 +290,7 @@ impl PlanReport {
             peak_memory_bytes: plan.peak_memory,
             bits_per_weight: plan.bits_per_weight(),
             method: plan.method,
+            calibration: plan.calibration,
             shards: plan.shards,
             tensors: plan.tensors.iter().map(tensor).collect(),
             dropped: plan.dropped.iter().cloned().map(|(name, rule)| Dropped { name, rule }).collect(),

@@ -31,3 +31,8 @@ pub fn of_machine() -> Option<u64> {
     let installed = kilobytes("MemTotal:").map(|total| (total + kilobytes("SwapTotal:").unwrap_or(0)) << 10);
     installed.into_iter().chain(number_in("/proc/self/limits", "Max data size")).chain(group_limits()).min()
 }
+
+/// What could be taken now without swapping. Known on Linux only.
+pub fn available() -> Option<u64> {
+    number_in("/proc/meminfo", "MemAvailable:").map(|kilobytes| kilobytes << 10)
+}

@@ -5,6 +5,7 @@ mod phases;
 
 use denforge_formats::{Error, Result, ensure};
 use denforge_kernels::cpu;
+use denforge_quantize::Sampling;
 use denforge_runtime::Model;
 
 pub(crate) use phases::{Work, scratch_bytes};
@@ -13,13 +14,14 @@ pub(crate) use phases::{Work, scratch_bytes};
 const IDLE_ONE_IN: u64 = 8;
 
 /// What a job may do at once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Allotment {
     /// An estimate, for the CPU.
     pub peak: u64,
     /// Of the gate's models together.
     pub held_tokens: usize,
-    pub sampled_runs: usize,
+    pub experts_at_once: usize,
+    pub sampling: Sampling,
 }
 
 /// `limit` is the user's, and counts mapped weights while they are in use. The machine's counts only what
@@ -27,12 +29,18 @@ pub(crate) struct Allotment {
 pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool) -> Result<Allotment> {
     let machine = limits::of_machine().unwrap_or(u64::MAX);
     let idle = cpu::limit_idle_bytes((limit.unwrap_or(u64::MAX).min(machine) / IDLE_ONE_IN) as usize);
-    let mut allotment = Allotment { peak: 0, held_tokens: 0, sampled_runs: usize::MAX };
+    let mut allotment = Allotment::default();
     for phase in phases::of(model, work, idle) {
         let held = phase.held as u64;
         let mapped = phase.mapped as u64;
         let [fewest, most] = phase.units;
-        let room = limit.unwrap_or(u64::MAX).saturating_sub(mapped).min(machine).saturating_sub(held);
+        let spare = limit.unwrap_or(u64::MAX).saturating_sub(mapped + held);
+        // Weights that stay mapped get what the units leave, and at least half.
+        let beyond_fewest = spare.saturating_sub((fewest * phase.unit_bytes) as u64);
+        let beyond_most = spare.saturating_sub((most * phase.unit_bytes) as u64);
+        let kept = (phase.keepable as u64).min(beyond_most.max(beyond_fewest / 2));
+        // Other programs and the file cache need some of the machine.
+        let room = (spare - kept).min(machine.saturating_sub(held) / 2);
         let units = (room as usize / phase.unit_bytes.max(1)).min(most).max(fewest);
         let held = held + (units * phase.unit_bytes) as u64;
         let problem = |bytes: u64| {
@@ -52,7 +60,8 @@ pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool)
                 phase.way_out
             )));
         }
-        allotment.peak = allotment.peak.max(held + mapped);
+        allotment.peak = allotment.peak.max(held + mapped + kept);
+        allotment.sampling.kept_bytes += kept as usize;
         (phase.set)(&mut allotment, units);
     }
     Ok(allotment)

@@ -2,10 +2,10 @@
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, TensorInfo};
-use denforge_quantize::{CalibrationText, Choice, Mix};
+use denforge_quantize::{Choice, Mix, ROWS_PER_PRODUCT, SamplingNeeds};
 use denforge_runtime::{Model, sweep};
 
-use super::Allotment;
+use super::{Allotment, limits};
 
 const PROGRAM_BYTES: usize = 48 << 20;
 const THREAD_BYTES: usize = 3 << 20;
@@ -31,6 +31,8 @@ pub struct Phase {
     pub way_out: &'static str,
     pub held: usize,
     pub mapped: usize,
+    /// More that it leaves mapped if there is room.
+    pub keepable: usize,
     /// The fewest and the most of something that it takes at once, the bytes of each, and where to note it.
     pub units: [usize; 2],
     pub unit_bytes: usize,
@@ -51,6 +53,8 @@ struct Stage {
     is_head: bool,
     /// The largest solver's matrices.
     solver: usize,
+    /// The same for one of its experts, with its inputs.
+    expert: usize,
 }
 
 fn bytes(model: &Model, spec: &TensorSpec) -> usize {
@@ -72,6 +76,12 @@ fn control_bytes(spec: &TensorSpec, source: Encoding, target: &TensorInfo) -> us
     (target.elements() as f64 * bits / 8.0) as usize
 }
 
+fn solver_bytes((spec, Choice { target, .. }): (&TensorSpec, &Choice)) -> usize {
+    // Attention's values have a solver of their own, beside that of its queries and keys.
+    let squares = if spec.name.contains(".attn_v.") { 10 } else { 5 };
+    FLOAT * (squares * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
+}
+
 fn stages(model: &Model, work: &Work) -> Vec<Stage> {
     let specs: Vec<_> = model.specs.iter().enumerate().collect();
     let stage = |specs: &[(usize, &TensorSpec)]| {
@@ -88,10 +98,11 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
                 _ => 0,
             })
         });
-        let solver = chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding);
-        let solver = solver.map(|(spec, Choice { target, .. })| {
-            FLOAT * (5 * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
-        });
+        let solved =
+            || chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding);
+        let solver = solved().map(solver_bytes);
+        let experts = solved().filter(|(spec, _)| spec.matrices() > 1);
+        let rows = FLOAT * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width;
         let widest = specs.iter().map(|(_, spec)| spec.widest_row()).max().unwrap_or(0);
         Stage {
             source: sum(&|spec| bytes(model, spec)),
@@ -102,6 +113,7 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
             activations: FLOAT * 4 * widest,
             is_head,
             solver: solver.max().unwrap_or(0),
+            expert: experts.map(|expert| solver_bytes(expert) + rows).max().unwrap_or(0),
         }
     };
     specs.chunk_by(|a, b| a.1.stage == b.1.stage).map(stage).collect()
@@ -132,6 +144,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         // Buffers that wait were in use before.
         held: fixed + held + if computes { idle.min(held) } else { 0 },
         mapped,
+        keepable: 0,
         units: [0, 0],
         unit_bytes: 0,
         set: |_, _| (),
@@ -161,7 +174,9 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
                 (held, stage.source.max(stage.target) - stage.copied)
             }
         };
-        let most = (2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);
+        // Each sweep reads the models again, so it takes as many tokens as half of the free memory holds.
+        let in_free_memory = limits::available().unwrap_or(0) as usize / 2 / stream;
+        let most = in_free_memory.max(2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);
         let way_out =
             if work.choices.is_empty() { "" } else { ", or add --no-verify and verify the file elsewhere" };
         phases.push(Phase {
@@ -191,20 +206,22 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
                 stage.source - stage.copied + stage.target,
             )
         };
-        phases.push(phase("calibration", WAY_OUT, worst(&need)));
-        if CalibrationText::is_sampled(model) {
-            let (weights, unit_bytes) = CalibrationText::sampling_bytes(model);
-            phases.push(Phase {
-                units: CalibrationText::sampled_together(model, work.calibration_tokens),
-                unit_bytes,
-                set: |allotment, runs| allotment.sampled_runs = runs,
-                ..phase(
-                    "writing calibration text",
-                    WAY_OUT,
-                    (worst(&|stage| (stage.copied + stage.source / 2, 0)).0, weights),
-                )
-            });
-        }
+        phases.push(Phase {
+            // These come on top of the first expert. Twice the threads even out the experts' sizes.
+            units: [0, 2 * rayon::current_num_threads() - 1],
+            unit_bytes: stages.iter().map(|stage| stage.expert).max().unwrap_or(0),
+            set: |allotment, more| allotment.experts_at_once = 1 + more,
+            ..phase("calibration", WAY_OUT, worst(&need))
+        });
+        let needs = SamplingNeeds::of(model, work.calibration_tokens);
+        let shrinking = worst(&|stage| (stage.copied + stage.source / 2, 0)).0;
+        phases.push(Phase {
+            keepable: needs.weights(),
+            units: needs.runs,
+            unit_bytes: needs.for_each_run,
+            set: |allotment, runs| allotment.sampling.runs = runs,
+            ..phase("writing calibration text", WAY_OUT, (shrinking, needs.passing()))
+        });
     }
     phases
 }
@@ -215,13 +232,21 @@ pub fn scratch_bytes(model: &Model, work: &Work) -> u64 {
         return 0;
     }
     let inputs = |(spec, choice): (&TensorSpec, &Choice)| {
-        let rows = if spec.matrices() > 1 { 2 * TensorSpec::SLOTS_PER_TOKEN } else { 1 };
+        // An expert's gate and up read the token's own row, and its down one for each slot.
+        let is_shared = spec.parts() > 1 && !spec.name.contains(".ffn_down");
+        let slots = (spec.matrices() as f64 * model.arch.share_of_tokens(spec)).ceil() as usize;
+        let rows = if spec.matrices() == 1 {
+            1
+        } else if is_shared {
+            2
+        } else {
+            2 * slots
+        };
         if choice.is_searched() { rows * choice.target.columns() } else { 0 }
     };
     let widest = model.specs.iter().zip(work.choices).map(inputs).max().unwrap_or(0);
     let rows = FLOAT * work.calibration_tokens * (5 * model.arch.dimensions().stream_width + widest);
     let stage = stages(model, work).iter().map(|stage| stage.target).max().unwrap_or(0);
-    let sampling =
-        if CalibrationText::is_sampled(model) { CalibrationText::sampling_bytes(model).0 } else { 0 };
+    let sampling = SamplingNeeds::of(model, work.calibration_tokens).weights();
     sampling.max(rows + stage) as u64
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use denforge_formats::Result;
 use denforge_quantize::{CalibrationText, Imatrix};
 use denforge_runtime::gate::Text;
+use serde::Serialize;
 
 use super::Method;
 
@@ -14,6 +15,15 @@ pub struct Calibration {
     pub tokens: Option<usize>,
 }
 
+/// The calibration that a job will do.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct CalibrationPlan {
+    /// From all texts together.
+    pub tokens: usize,
+    /// A rough estimate for this device.
+    pub seconds: f64,
+}
+
 pub enum CalibrationData {
     Nothing,
     Text(CalibrationText),
@@ -21,7 +31,7 @@ pub enum CalibrationData {
 }
 
 impl CalibrationData {
-    pub fn read(calibration: Option<&Calibration>) -> Result<Self> {
+    pub fn read(calibration: Option<&Calibration>, is_on_card: bool) -> Result<Self> {
         let Some(Calibration { file, tokens }) = calibration else { return Ok(Self::Nothing) };
         if let Some(imatrix) = file.as_deref().map(Imatrix::read).transpose()?.flatten() {
             return Ok(Self::Imatrix(imatrix));
@@ -29,6 +39,7 @@ impl CalibrationData {
         Ok(Self::Text(CalibrationText {
             given: file.as_deref().map(Text::read).transpose()?,
             tokens: *tokens,
+            is_on_card,
         }))
     }
 
@@ -46,11 +57,7 @@ impl CalibrationData {
 
     /// For the file's record of how it was made.
     pub fn describe(&self, model: &denforge_runtime::Model) -> Option<String> {
-        let own = if CalibrationText::is_sampled(model) {
-            "the model's own and the embedded text"
-        } else {
-            "the embedded text"
-        };
+        let own = "the model's own and the embedded text";
         match self {
             Self::Nothing => None,
             Self::Imatrix(imatrix) => {

@@ -15,7 +15,7 @@ use denforge_formats::TensorInfo;
 use denforge_quantize::Choice;
 use serde::Serialize;
 
-pub use calibration::{Calibration, CalibrationData};
+pub use calibration::{Calibration, CalibrationData, CalibrationPlan};
 pub use part::Part;
 pub use planner::{Draft, Planner, Size, Types};
 
@@ -46,6 +46,8 @@ pub struct Plan {
     pub dropped: Vec<(String, &'static str)>,
     /// `None` where no values have to be chosen.
     pub method: Option<Method>,
+    /// `None` unless it calibrates on text.
+    pub calibration: Option<CalibrationPlan>,
     /// The size of the output.
     pub bytes: u64,
     /// An estimate, for the CPU.

@@ -9,10 +9,12 @@ use denforge_formats::{
     ensure,
 };
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, Mix, TypeRules};
+use denforge_quantize::{Choice, Mix, TypeRules, estimate_seconds};
 use denforge_runtime::{Model, Progress};
 
-use super::{CalibrationData, Method, Part, Plan, bits_per_weight, compat, provenance, saved};
+use super::{
+    CalibrationData, CalibrationPlan, Method, Part, Plan, bits_per_weight, compat, provenance, saved,
+};
 use crate::output::export::{self, Export};
 use crate::output::{Format, Layout};
 use crate::source::Located;
@@ -155,7 +157,12 @@ impl Planner<'_> {
     }
 
     /// Cuts the draft to the job's part or into its shards.
-    pub fn plan(&self, draft: Draft, peak_memory: u64) -> Result<(Plan, Box<dyn Layout>)> {
+    pub fn plan<B: Backend>(
+        &self,
+        backend: &B,
+        draft: Draft,
+        peak_memory: u64,
+    ) -> Result<(Plan, Box<dyn Layout>)> {
         let Draft { choices, method, mut carried, mut tensors, mut metadata, .. } = draft;
         let mut stages = 0..=usize::MAX;
         if let Some(part) = self.part {
@@ -171,7 +178,28 @@ impl Planner<'_> {
         let shards = if self.format == Format::Gguf { layout.file_bytes().len() } else { 1 };
         let dropped = self.model.dropped.clone();
         let bytes = layout.bytes();
-        Ok((Plan { choices, carried, tensors, dropped, method, bytes, peak_memory, shards, stages }, layout))
+        let mut calibration = None;
+        if let Some(text) = self.calibration.text().filter(|_| method.is_some()) {
+            let tokens = text.tokens(self.model);
+            let own = self.model.specs.iter().zip(&choices).filter(|(spec, _)| stages.contains(&spec.stage));
+            let seconds = estimate_seconds(backend, self.model, own, tokens)?;
+            calibration = Some(CalibrationPlan { tokens, seconds });
+        }
+        Ok((
+            Plan {
+                choices,
+                carried,
+                tensors,
+                dropped,
+                method,
+                calibration,
+                bytes,
+                peak_memory,
+                shards,
+                stages,
+            },
+            layout,
+        ))
     }
 
     fn draft_with(&self, rules: &TypeRules, more: HashMap<String, Encoding>) -> Result<Draft> {

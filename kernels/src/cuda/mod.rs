@@ -178,7 +178,12 @@ impl Backend for Cuda {
         let packed_entries_read = self.receive(&self.device.packed_entries_read)?[0];
         let [free, total] = self.device.card.memory()?;
         let bytes = Some((total - free) as u64);
-        Ok(Usage { bytes, packed_entries_read, experts: *lock(&self.device.hits) })
+        Ok(Usage {
+            bytes,
+            free_bytes: Some(free as u64),
+            packed_entries_read,
+            experts: *lock(&self.device.hits),
+        })
     }
 
     fn step(

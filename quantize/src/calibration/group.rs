@@ -1,20 +1,19 @@
 //! Encodes the layers that share an input, from what calibration saw of it.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
-use denforge_archs::{Batch, Probes, Role, Tapped, TensorSpec};
-use denforge_formats::{Error, Result, Tensor};
+use denforge_archs::{Batch, Role, Tapped};
+use denforge_formats::{Result, Tensor};
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Progress};
-use faer::MatRef;
+use denforge_runtime::Progress;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::routed::RoutedInputs;
-use super::statistics::{Statistics, Sums};
-use crate::encode::encode_guided;
-use crate::rounding::{Guide, Inputs, MIN_TOKENS, Outputs, Solver, group_size};
-use crate::{Choice, WorkFiles};
+use super::members::{Members, Rounded};
+use super::routed::{RoutedInputs, RoutedRecorder};
+use super::statistics::Statistics;
+use crate::WorkFiles;
+use crate::rounding::MIN_TOKENS;
 
 /// How well calibration reached a stack of experts.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,85 +27,77 @@ pub struct Coverage {
 
 enum Seen<'a, B: Backend> {
     Shared(Statistics<'a, B>),
-    Routed(RoutedInputs),
+    Routed(RoutedRecorder),
 }
 
 pub struct Group<'a, B: Backend> {
     backend: &'a B,
-    model: &'a Model,
     work_files: &'a WorkFiles,
-    members: &'a [(&'a TensorSpec, &'a Choice)],
+    members: Members<'a>,
     seen: Seen<'a, B>,
-    /// By the name of the weight.
-    outputs: BTreeMap<String, Outputs>,
 }
 
 impl<'a, B: Backend> Group<'a, B> {
-    pub fn new(
-        backend: &'a B,
-        model: &'a Model,
-        work_files: &'a WorkFiles,
-        members: &'a [(&'a TensorSpec, &'a Choice)],
-    ) -> Result<Self> {
-        let (spec, choice) = members[0];
+    pub fn new(backend: &'a B, work_files: &'a WorkFiles, members: Members<'a>) -> Result<Self> {
+        let (spec, choice) = members.tensors[0];
         let seen = match spec.role {
             Role::Experts { .. } | Role::Grouped { .. } => {
-                Seen::Routed(RoutedInputs::new(spec.matrices(), choice.target.columns()))
+                Seen::Routed(RoutedRecorder::new(work_files, spec.matrices(), choice.target.columns())?)
             }
-            _ => Seen::Shared(Statistics::new(backend, &weights(model, members, 0)?)?),
+            _ => Seen::Shared(Statistics::new(backend, &members.weights(0)?)?),
         };
-        Ok(Self { backend, model, work_files, members, seen, outputs: BTreeMap::new() })
-    }
-
-    pub fn add_probes(&mut self, probes: Vec<Probes>) {
-        for Probes { weight, block, directions } in probes {
-            let outputs = self.outputs.entry(weight).or_insert_with(|| Outputs::new(directions.len(), block));
-            outputs.add(&directions);
-        }
+        Ok(Self { backend, work_files, members, seen })
     }
 
     pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
         match &mut self.seen {
             Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
-            Seen::Routed(inputs) => inputs.add(self.backend, self.work_files, expected, found),
+            Seen::Routed(recorder) => recorder.add(self.backend, expected, found, &batch.positions),
         }
     }
 
-    /// Each member's parts.
-    pub fn encode(self, progress: &dyn Progress, coverage: &mut Vec<Coverage>) -> Result<Vec<Vec<Tensor>>> {
-        let Self { backend, model, work_files, members, seen, outputs } = self;
-        let mut encoded = vec![Vec::new(); members.len()];
+    /// Each member's parts. So many experts are solved `at_once`, which changes no result.
+    pub fn encode(
+        self,
+        at_once: usize,
+        progress: &dyn Progress,
+        coverage: &mut Vec<Coverage>,
+    ) -> Result<Vec<Vec<Tensor>>> {
+        let Self { backend, work_files, members, seen } = self;
+        let release = || members.tensors.iter().for_each(|(spec, _)| members.model.release(spec));
+        let mut encoded: Vec<Vec<Tensor>>;
         let mut data_free = Vec::new();
-        let mut encode_matrix = |part: usize, weights: Vec<Tensor>, statistics: Option<Statistics<B>>| {
-            let solved = match statistics {
-                Some(statistics) => solve(backend, members, part, &weights, statistics, &outputs)?,
-                None => None,
-            };
-            data_free.extend(solved.is_none().then_some(part));
-            for (member, (&(spec, choice), weight)) in members.iter().zip(weights).enumerate() {
-                let matrix = match &solved {
-                    Some(solved) => solved[member].clone(),
-                    None => encode_guided(weight, choice, part, Guide::Nothing)?,
-                };
-                encoded[member].push(if spec.parts() > 1 { work_files.spill(&matrix)? } else { matrix });
-                model.release(spec);
-            }
-            Ok::<_, Error>(())
-        };
         let mut tokens = Vec::new();
         match seen {
-            Seen::Shared(statistics) => encode_matrix(0, weights(model, members, 0)?, Some(statistics))?,
-            Seen::Routed(inputs) => {
+            Seen::Shared(statistics) => {
+                let rounded = members.round(0, &members.weights(0)?, Some(&statistics.finish()?))?;
+                data_free.extend(rounded.is_data_free.then_some(0));
+                encoded = rounded.matrices.into_iter().map(|matrix| vec![matrix]).collect();
+                release();
+            }
+            Seen::Routed(recorder) => {
+                let inputs = recorder.finish()?;
                 tokens = inputs.tokens();
-                for (matrix, &count) in tokens.iter().enumerate() {
-                    let weights = weights(model, members, matrix)?;
-                    let statistics =
-                        (count >= MIN_TOKENS).then(|| inputs.statistics(backend, matrix, &weights));
-                    encode_matrix(matrix, weights, statistics.transpose()?)?;
+                let mut spools =
+                    members.tensors.iter().map(|_| work_files.spool()).collect::<Result<Vec<_>>>()?;
+                for first in (0..tokens.len()).step_by(at_once) {
+                    let wave = first..tokens.len().min(first + at_once);
+                    for (matrix, rounded) in
+                        wave.clone().zip(round_together(backend, &members, &inputs, wave)?)
+                    {
+                        data_free.extend(rounded.is_data_free.then_some(matrix));
+                        spools
+                            .iter_mut()
+                            .zip(&rounded.matrices)
+                            .try_for_each(|(spool, part)| spool.push(part))?;
+                    }
+                    release();
+                    progress.step(0)?;
                 }
+                encoded = spools.into_iter().map(|spool| spool.finish()).collect::<Result<_>>()?;
             }
         }
-        for ((spec, _), parts) in members.iter().zip(&mut encoded) {
+        for ((spec, _), parts) in members.tensors.iter().zip(&mut encoded) {
             if let Role::Experts { .. } = spec.role {
                 let tensor = spec.name.clone();
                 coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
@@ -125,55 +116,27 @@ impl<'a, B: Backend> Group<'a, B> {
     }
 }
 
-/// One matrix of each member.
-fn weights(model: &Model, members: &[(&TensorSpec, &Choice)], matrix: usize) -> Result<Vec<Tensor>> {
-    let load = |spec: &TensorSpec| match spec.role {
-        Role::Grouped { parts, .. } => {
-            let rows = spec.shape[0] / parts;
-            Ok(model.part(spec, 0)?.slice(matrix * rows..(matrix + 1) * rows))
-        }
-        _ => model.part(spec, matrix),
-    };
-    members.iter().map(|(spec, _)| load(spec)).collect()
-}
-
-/// `None` if the inputs were all zero or not finite.
-fn solve<B: Backend>(
+fn round_together<B: Backend>(
     backend: &B,
-    members: &[(&TensorSpec, &Choice)],
-    part: usize,
-    weights: &[Tensor],
-    statistics: Statistics<B>,
-    outputs: &BTreeMap<String, Outputs>,
-) -> Result<Option<Vec<Tensor>>> {
-    let Sums { tokens, adds_to_stream, gram, firsts, drifts } = statistics.finish()?;
-    let inputs = weights[0].columns();
-    let gram = backend.download(&gram)?;
-    let seen = Inputs {
-        gram: MatRef::from_row_major_slice(&gram, inputs, inputs),
-        firsts: MatRef::from_row_major_slice(&firsts, firsts.len() / inputs, inputs),
-        tokens,
-        adds_to_stream,
+    members: &Members,
+    inputs: &RoutedInputs,
+    matrices: Range<usize>,
+) -> Result<Vec<Rounded>> {
+    let tokens = inputs.tokens();
+    let prepare = |matrix: usize| -> Result<_> {
+        let weights = members.weights(matrix)?;
+        let sums = (tokens[matrix] >= MIN_TOKENS).then(|| inputs.sums(backend, matrix, &weights));
+        Ok((matrix, sums.transpose()?, weights))
     };
-    // Types with groups of different sizes need the inputs in different orders.
-    let group_of = |choice: &Choice| group_size(choice.target.encoding).unwrap_or(1);
-    let mut solvers = BTreeMap::new();
-    for (_, choice) in members {
-        solvers.entry(group_of(choice)).or_insert_with_key(|&group| Solver::new(seen, group));
+    let round = |prepared: Result<(usize, Option<_>, Vec<Tensor>)>| {
+        let (matrix, sums, weights) = prepared?;
+        members.round(matrix, &weights, sums.as_ref())
+    };
+    if B::QUEUES_WORK {
+        // A card has one queue, which one thread feeds.
+        let prepared = matrices.map(prepare).collect::<Result<Vec<_>>>()?;
+        prepared.into_par_iter().with_max_len(1).map(Ok).map(round).collect()
+    } else {
+        matrices.into_par_iter().with_max_len(1).map(prepare).map(round).collect()
     }
-    let drifts = drifts.iter().map(|drift| backend.download(drift)).collect::<Result<Vec<_>>>()?;
-    let encode_one = |member: usize| {
-        let (spec, choice) = members[member];
-        let weight = &weights[member];
-        let drift = &drifts[member];
-        let solver =
-            solvers[&group_of(choice)].as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
-        let drift = MatRef::from_row_major_slice(drift, inputs, weight.rows());
-        let outputs = outputs.get(&spec.name);
-        let guide = solver.map(|solver| Guide::Compensated { solver, drift, outputs });
-        guide.map(|guide| encode_guided(weight.clone(), choice, part, guide)).transpose()
-    };
-    // Side by side, since feedback across rows leaves a layer with few heads only one task.
-    let encoded: Vec<_> = (0..members.len()).into_par_iter().map(encode_one).collect();
-    encoded.into_iter().collect()
 }

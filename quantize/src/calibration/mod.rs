@@ -1,6 +1,9 @@
 //! `--method best`: the source and the partly quantized model run side by side, one stage at a time.
 
+mod cost;
+mod decoder;
 mod group;
+mod members;
 mod openings;
 mod routed;
 mod statistics;
@@ -18,10 +21,14 @@ use denforge_runtime::{Model, Progress, sweep};
 
 use crate::overlay::Overlay;
 use crate::{Choice, WorkFiles};
+pub use cost::estimate_seconds;
 pub use group::Coverage;
 use group::Group;
+use members::Members;
+pub use routed::ROWS_PER_PRODUCT;
 use stream::ResidualStream;
 pub use text::CalibrationText;
+pub use writer::{Sampling, SamplingNeeds};
 
 /// Probes concern one head at a time, for which few tokens are enough.
 const PROBED_BATCHES: usize = 4;
@@ -56,6 +63,8 @@ pub struct CalibrationJob<'a> {
     pub stages: RangeInclusive<usize>,
     pub windows: &'a [Vec<u32>],
     pub work_files: &'a WorkFiles,
+    /// How many experts there is memory to solve side by side.
+    pub experts_at_once: usize,
 }
 
 /// Puts out the tensors of the job's stages, up to the last that calibration bears on. It goes on after the
@@ -66,7 +75,7 @@ pub fn encode_calibrated<B: Backend>(
     progress: &dyn Progress,
     output: &mut dyn Output,
 ) -> Result<Vec<Coverage>> {
-    let CalibrationJob { model, choices, stages, windows, work_files } = job;
+    let CalibrationJob { model, choices, stages, windows, work_files, experts_at_once } = job;
     let batches = sweep::batches(windows);
     let fine = backend.with_activations(Activations::Int16);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
@@ -116,14 +125,16 @@ pub fn encode_calibrated<B: Backend>(
         for (position, members) in groups.values().enumerate() {
             let name = &members[0].0.name;
             let stage = model.arch.stage(index, &rounding, &overlay)?;
-            let mut group = Group::new(&fine, model, work_files, members)?;
             let advances = goes_on && position + 1 == groups.len();
+            let mut probed = Members::new(model, members);
             // Attention's layers come first in their stage. To ask a later group would run most of it again.
             if position == 0 {
                 for number in (0..batches.len()).step_by(batches.len().div_ceil(PROBED_BATCHES).max(1)) {
-                    group.add_probes(source.probes(index, number, &*source_stage, name)?);
+                    let probes = source.probes(index, number, &*source_stage, name)?;
+                    probes.into_iter().for_each(|probes| probed.add_probes(probes));
                 }
             }
+            let mut group = Group::new(&fine, work_files, probed)?;
             for (number, batch) in batches.iter().enumerate() {
                 let expected = source.tap(index, number, &*source_stage, name, advances)?;
                 let found = quantized.tap(index, number, &*stage, name, false)?;
@@ -134,7 +145,7 @@ pub fn encode_calibrated<B: Backend>(
                 progress.step(members.iter().map(|(_, choice)| choice.target.elements() as u64).sum())?;
             }
             let names = members.iter().map(|(spec, _)| spec.name.clone());
-            overlay.finished.extend(names.zip(group.encode(progress, &mut coverage)?));
+            overlay.finished.extend(names.zip(group.encode(experts_at_once, progress, &mut coverage)?));
         }
         for (name, parts) in &overlay.finished {
             if !output.has(name) {

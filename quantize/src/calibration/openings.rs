@@ -6,6 +6,12 @@ use denforge_runtime::tokenizer::{Specials, Tokenizer};
 
 /// One to a line. `{word}` and `{Word}` stand for a word in lower case and with a capital.
 const PATTERNS: &str = include_str!("../../texts/openings.txt");
+/// The same for what a user asks in a chat.
+const REQUESTS: &str = include_str!("../../texts/requests.txt");
+/// Of so many runs, one is a chat, if the model has a template.
+const CHAT_ONE_IN: usize = 5;
+/// A long system prompt is cut, which leaves room for the answer.
+const MAX_PROMPT_TOKENS: usize = 48;
 /// BPE numbers tokens roughly by frequency, so the first so many words are the common ones.
 const COMMON_WORDS: usize = 12_000;
 /// For a vocabulary of bytes or of another script.
@@ -36,12 +42,25 @@ fn filled(pattern: &str, mut word: impl FnMut() -> String) -> String {
 pub fn openings(tokenizer: &Tokenizer, count: usize, seed: u64) -> Result<Vec<Vec<u32>>> {
     let words = words(tokenizer);
     let mut random = fastrand::Rng::with_seed(seed);
-    let opening = |pattern: &str| {
-        let text = filled(pattern, || words[random.u32(..words.len() as u32) as usize].clone());
-        let tokens = tokenizer.encode(&format!("\n{text}"), Specials::AsText)?;
+    let mut fill = |pattern: Option<&str>| {
+        filled(pattern.unwrap_or_default(), || words[random.u32(..words.len() as u32) as usize].clone())
+    };
+    let frame = tokenizer.chat_frame();
+    let mut patterns = PATTERNS.lines().cycle();
+    let mut requests = REQUESTS.lines().cycle();
+    let opening = |number: usize| {
+        let tokens = match frame.as_ref().filter(|_| number.is_multiple_of(CHAT_ONE_IN)) {
+            Some([before, after]) => {
+                let prompt = tokenizer
+                    .encode(&format!("{before}{}{after}", fill(requests.next())), Specials::Parse)?;
+                let line_break = tokenizer.encode("\n", Specials::AsText)?;
+                [&line_break, &prompt[prompt.len().saturating_sub(MAX_PROMPT_TOKENS)..]].concat()
+            }
+            None => tokenizer.encode(&format!("\n{}", fill(patterns.next())), Specials::AsText)?,
+        };
         Ok(if tokens.is_empty() { vec![0] } else { tokens })
     };
-    PATTERNS.lines().cycle().take(count).map(opening).collect()
+    (1..=count).map(opening).collect()
 }
 
 #[cfg(test)]
@@ -51,7 +70,7 @@ mod tests {
     #[test]
     fn every_pattern_takes_a_word_and_leaves_no_mark() {
         assert_eq!(filled("{Word}: {word}\\n{word}", || "oAk".into()), "OAk: oak\noak");
-        for pattern in PATTERNS.lines() {
+        for pattern in PATTERNS.lines().chain(REQUESTS.lines()) {
             let text = filled(pattern, || "zyx".into());
             assert!(text.to_lowercase().contains("zyx") && !text.contains(['{', '}', '\\']), "{text}");
         }

@@ -1,108 +1,171 @@
 //! Inputs of a stack of matrices, each of which sees its own tokens.
 //!
 //! A Gram matrix for every expert would not fit in memory, so the inputs are kept on disk instead, and
-//! the experts are solved one at a time.
+//! a few experts are solved at a time.
 
 use denforge_archs::Tapped;
-use denforge_formats::{Encoding, Result, Tensor};
+use denforge_formats::{Q8_BLOCK, Result, Tensor};
 use denforge_kernels::Backend;
+use rayon::prelude::*;
 
-use super::statistics::Statistics;
+use super::statistics::{Statistics, Sums};
 use crate::WorkFiles;
+use crate::work_files::Spool;
 
-const ROWS_PER_PRODUCT: usize = 1024;
+pub const ROWS_PER_PRODUCT: usize = 1024;
 
 /// One token's visit to one matrix.
 struct Visit {
     batch: usize,
-    found: usize,
-    /// The source's input, unless the source sent the token elsewhere.
-    expected: Option<usize>,
+    /// The row of its input.
+    input: usize,
+    /// The row that it is compared with, unless the source sent the token elsewhere.
+    other: Option<usize>,
     /// The share of the output, and so of its error, that the token keeps.
     weight: f32,
+    /// The share of the token's error in the stream that this matrix answers for.
+    blame: f32,
+    /// Whether the token starts its sequence, which keeps it out of the sums.
+    is_first: bool,
+}
+
+/// Takes the inputs batch by batch.
+pub struct RoutedRecorder {
+    width: usize,
+    /// For each batch, the quantized model's inputs, and then the rows that they are compared with.
+    spool: Spool,
+    batches: usize,
+    visits: Vec<Vec<Visit>>,
+    adds_to_stream: bool,
 }
 
 pub struct RoutedInputs {
-    width: usize,
-    /// For each batch, the source's rows and the quantized model's.
-    rows: Vec<[Tensor; 2]>,
+    rows: Vec<Tensor>,
     visits: Vec<Vec<Visit>>,
+    /// If so, the inputs are compared with the stream's errors, and otherwise with the source's inputs.
+    adds_to_stream: bool,
 }
 
-impl RoutedInputs {
-    pub fn new(matrices: usize, width: usize) -> Self {
-        Self { width, rows: Vec::new(), visits: (0..matrices).map(|_| Vec::new()).collect() }
+impl RoutedRecorder {
+    pub fn new(work_files: &WorkFiles, matrices: usize, width: usize) -> Result<Self> {
+        let visits = (0..matrices).map(|_| Vec::new()).collect();
+        Ok(Self { width, spool: work_files.spool()?, batches: 0, visits, adds_to_stream: false })
     }
 
     pub fn add<B: Backend>(
         &mut self,
         backend: &B,
-        work_files: &WorkFiles,
         expected: Tapped<B>,
         found: &Tapped<B>,
+        positions: &[u32],
     ) -> Result<()> {
-        let spill = |input: &B::Buf| {
-            let values = backend.download(input)?;
-            let shape = vec![values.len() / self.width, self.width];
-            work_files.spill_bytes(Encoding::F32, shape, bytemuck::cast_slice(&values))
-        };
-        let rows = [spill(&expected.input)?, spill(&found.input)?];
-        let batch = self.rows.len();
-        let count = rows[1].rows();
-        let matrices = self.visits.len();
-        self.rows.push(rows);
+        let batch = self.batches;
+        self.batches += 1;
+        self.spool.push_rows(backend, &found.input, self.width)?;
+        if let Some((source, own)) = expected.joins.zip(found.joins.as_ref()) {
+            let mut errors = source.stream;
+            backend.add(&mut errors, &own.stream, -1.0)?;
+            backend.scale(&mut errors, 1.0 / own.scale)?;
+            self.spool.push_rows(backend, &errors, backend.shape(&errors).1)?;
+            self.adds_to_stream = true;
+        } else {
+            self.spool.push_rows(backend, &expected.input, self.width)?;
+        }
+        let (rows, columns) = backend.shape(&found.input);
         let Some((source, routes)) = expected.routes.zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
-            for row in 0..count {
-                let visit = Visit { batch, found: row, expected: Some(row), weight: 1.0 };
+            let matrices = self.visits.len();
+            for row in 0..rows * columns / self.width {
+                let visit =
+                    Visit { batch, input: row, other: Some(row), weight: 1.0, blame: 1.0, is_first: false };
                 self.visits[row % matrices].push(visit);
             }
             return Ok(());
         };
         let (tokens, top_k) = backend.shape(&routes.experts);
+        let has_row_for_each_slot = rows != tokens || top_k == 1;
         let source = backend.download(&source.experts)?;
-        let experts = backend.download(&routes.experts)?;
-        for (slot, (&expert, &weight)) in experts.iter().zip(&*backend.download(&routes.weights)?).enumerate()
-        {
+        let weights = backend.download(&routes.weights)?;
+        for (slot, &expert) in backend.download(&routes.experts)?.iter().enumerate() {
             let token = slot / top_k;
-            let (found, expected) = if count == tokens && top_k > 1 {
-                (token, Some(token))
+            let mut slots = token * top_k..(token + 1) * top_k;
+            let weight = weights[slot];
+            // If each expert made up for the whole error, together they would overshoot.
+            let squares: f32 = weights[slots.clone()].iter().map(|weight| weight * weight).sum();
+            let blame = weight * weight / squares.max(f32::MIN_POSITIVE);
+            let input = if has_row_for_each_slot { slot } else { token };
+            let other = if has_row_for_each_slot && !self.adds_to_stream {
+                slots.find(|&other| source[other] == expert)
             } else {
-                (slot, (token * top_k..(token + 1) * top_k).find(|&other| source[other] == expert))
+                Some(token)
             };
-            self.visits[expert as usize].push(Visit { batch, found, expected, weight });
+            let is_first = positions[token] == 0;
+            self.visits[expert as usize].push(Visit { batch, input, other, weight, blame, is_first });
         }
         Ok(())
     }
 
+    pub fn finish(self) -> Result<RoutedInputs> {
+        Ok(RoutedInputs {
+            rows: self.spool.finish()?,
+            visits: self.visits,
+            adds_to_stream: self.adds_to_stream,
+        })
+    }
+}
+
+fn values_of(rows: &Tensor, row: usize) -> impl Iterator<Item = f32> {
+    rows.row(row).as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))
+}
+
+/// A row for each visit, and then zeros up to whole blocks of rows, which multiply faster.
+fn gather(visits: &[&Visit], width: usize, fill: impl Fn(&Visit, &mut [f32]) + Sync) -> Vec<f32> {
+    let mut rows = vec![0.0; visits.len().next_multiple_of(Q8_BLOCK) * width];
+    rows.par_chunks_mut(width).zip(visits).with_min_len(Q8_BLOCK).for_each(|(row, visit)| fill(visit, row));
+    rows
+}
+
+impl RoutedInputs {
     /// How many tokens each matrix saw.
     pub fn tokens(&self) -> Vec<usize> {
         self.visits.iter().map(Vec::len).collect()
     }
 
-    pub fn statistics<'a, B: Backend>(
-        &self,
-        backend: &'a B,
-        matrix: usize,
-        weights: &[Tensor],
-    ) -> Result<Statistics<'a, B>> {
-        let mut statistics = Statistics::new(backend, weights)?;
-        for visits in self.visits[matrix].chunks(ROWS_PER_PRODUCT) {
-            let gather = |source: bool| {
-                let weighted = |visit: &Visit| {
-                    let (side, row) =
-                        visit.expected.filter(|_| source).map_or((1, visit.found), |row| (0, row));
-                    let weight = visit.weight;
-                    let values = self.rows[visit.batch][side].row(row).as_chunks().0;
-                    values.iter().map(move |&bytes| f32::from_le_bytes(bytes) * weight)
-                };
-                let input =
-                    backend.upload(&visits.iter().flat_map(weighted).collect::<Vec<_>>(), self.width)?;
-                Ok::<_, denforge_formats::Error>(Tapped { input, joins: None, routes: None })
-            };
-            statistics.add(gather(true)?, &gather(false)?, &[])?;
-            self.rows.iter().flatten().for_each(Tensor::release);
+    fn fill_input(&self, visit: &Visit, row: &mut [f32]) {
+        let input = values_of(&self.rows[2 * visit.batch], visit.input);
+        row.iter_mut().zip(input).for_each(|(out, input)| *out = visit.weight * input);
+    }
+
+    fn fill_error(&self, visit: &Visit, row: &mut [f32]) {
+        let Some(other) = visit.other.filter(|_| !visit.is_first) else { return };
+        let pairs = row.iter_mut().zip(values_of(&self.rows[2 * visit.batch + 1], other));
+        if self.adds_to_stream {
+            pairs.for_each(|(out, error)| *out = visit.blame * error);
+        } else {
+            let input = values_of(&self.rows[2 * visit.batch], visit.input);
+            pairs.zip(input).for_each(|((out, expected), input)| *out = visit.weight * (expected - input));
         }
-        Ok(statistics)
+    }
+
+    pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums> {
+        let mut statistics = Statistics::new(backend, weights)?;
+        let [input_width, error_width] = [0, 1].map(|side| self.rows[side].columns());
+        let (mut firsts, mut others): (Vec<_>, Vec<_>) =
+            self.visits[matrix].iter().partition(|visit| visit.is_first);
+        if others.is_empty() {
+            others = std::mem::take(&mut firsts);
+        }
+        for visits in others.chunks(ROWS_PER_PRODUCT) {
+            let input = gather(visits, input_width, |visit, row| self.fill_input(visit, row));
+            let input = backend.upload(&input, input_width)?;
+            let error = gather(visits, error_width, |visit, row| self.fill_error(visit, row));
+            let error = backend.upload(&error, error_width)?;
+            statistics.add_errors(&input, &error, visits.len(), self.adds_to_stream)?;
+            let read = 2 * visits[0].batch..2 * (visits[visits.len() - 1].batch + 1);
+            self.rows[read].iter().for_each(Tensor::release);
+        }
+        let mut rows = gather(&firsts, input_width, |visit, row| self.fill_input(visit, row));
+        rows.truncate(firsts.len() * input_width);
+        Ok(Sums { firsts: rows, ..statistics.finish()? })
     }
 }

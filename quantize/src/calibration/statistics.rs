@@ -3,6 +3,8 @@
 //! Below, `x` is a token's input in the source, `x̃` its input in the quantized model, and `r` the
 //! residual stream's error where the layer adds to it, over the multiplier of the layer's output.
 
+use std::borrow::Cow;
+
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::{Activations, Backend};
@@ -23,13 +25,14 @@ pub struct Statistics<'a, B: Backend> {
     firsts: Vec<f32>,
 }
 
-pub struct Sums<B: Backend> {
+/// The sums on the host, row by row.
+pub struct Sums {
     pub tokens: usize,
     pub adds_to_stream: bool,
-    pub gram: B::Buf,
+    pub gram: Vec<f32>,
     pub firsts: Vec<f32>,
     /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
-    pub drifts: Vec<B::Buf>,
+    pub drifts: Vec<Vec<f32>>,
 }
 
 impl<'a, B: Backend> Statistics<'a, B> {
@@ -71,6 +74,19 @@ impl<'a, B: Backend> Statistics<'a, B> {
         self.sum(&backend.select_rows(&found.input, &others)?, &backend.select_rows(&error, &others)?)
     }
 
+    /// Takes `x̃` and `e` of so many tokens. Any further rows are zeros.
+    pub fn add_errors(
+        &mut self,
+        input: &B::Buf,
+        error: &B::Buf,
+        tokens: usize,
+        adds_to_stream: bool,
+    ) -> Result<()> {
+        self.tokens += tokens;
+        self.adds_to_stream = adds_to_stream;
+        self.sum(input, error)
+    }
+
     fn sum(&mut self, input: &B::Buf, error: &B::Buf) -> Result<()> {
         let backend = self.backend.with_activations(Activations::Int8);
         let seen = backend.transpose(input)?;
@@ -82,9 +98,9 @@ impl<'a, B: Backend> Statistics<'a, B> {
         backend.add_product(cross, &seen, error, false)
     }
 
-    pub fn finish(self) -> Result<Sums<B>> {
+    pub fn finish(self) -> Result<Sums> {
         let Self { backend, tokens, layers, gram, cross, adds_to_stream, firsts, .. } = self;
-        let drifts = match cross {
+        let drifts: Vec<_> = match cross {
             Some(cross) if !adds_to_stream => {
                 // Solving would amplify any rounding of the sums.
                 let exact = backend.with_activations(Activations::F32);
@@ -93,6 +109,9 @@ impl<'a, B: Backend> Statistics<'a, B> {
             }
             drift => drift.into_iter().collect(),
         };
+        let download = |sums: B::Buf| backend.download(&sums).map(Cow::into_owned);
+        let gram = download(gram)?;
+        let drifts = drifts.into_iter().map(download).collect::<Result<_>>()?;
         Ok(Sums { tokens, adds_to_stream, gram, firsts, drifts })
     }
 }

@@ -91,9 +91,11 @@ impl<B: Backend> ResidualStream<'_, B> {
         self.batches().try_for_each(|batch| self.put(index + 1, batch, &self.through(index, batch, stage)?))
     }
 
-    /// Keeps what a stage's last layer was given, if it adds to the stream, and gives its multiplier.
+    /// Keeps what a stage's last layer was given, if it is dense and adds to the stream, and gives its multiplier.
     pub fn keep_last_tap(&self, batch: usize, tapped: &Tapped<B>) -> Result<Option<f32>> {
-        let Some(Joins { stream, scale }) = &tapped.joins else { return Ok(None) };
+        let Some(Joins { stream, scale }) = tapped.joins.as_ref().filter(|_| tapped.routes.is_none()) else {
+            return Ok(None);
+        };
         for (name, rows) in last_tap_names(batch).iter().zip([&tapped.input, stream]) {
             self.work_files.put_rows(name, self.backend, rows)?;
         }

@@ -1,51 +1,55 @@
 //! Where calibration tokens come from.
 
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Result, ensure};
 use denforge_kernels::Backend;
 use denforge_runtime::gate::{Text, windows_of};
 use denforge_runtime::tokenizer::Tokenizer;
-use denforge_runtime::{Model, Progress};
+use denforge_runtime::{Model, Progress, sweep};
 
-use super::writer::{self, RUN_TOKENS};
+use super::writer::{self, RUN_TOKENS, Sampling};
 use crate::WorkFiles;
 use crate::texts::embedded_text;
 
 const WINDOW_TOKENS: usize = 512;
-const DEFAULT_TOKENS: usize = 16_384;
-/// Up to this size, a model gets three times as many: they lower its KLD, and cost it only minutes.
-const SMALL_PARAMETERS: usize = 1_000_000_000;
 /// The embedded text gives this share. It has kinds and languages that a model may write badly.
 const EMBEDDED_ONE_IN: usize = 4;
-/// Sampling reads every weight for each step, so larger models use the embedded text.
-const MAX_SAMPLED_PARAMETERS: usize = 4_000_000_000;
 
 /// Up to half of the tokens come from a given text, so that a narrow one cannot spoil the model elsewhere.
 /// The model writes most of the rest.
 pub struct CalibrationText {
     pub given: Option<Text>,
-    /// `None` leaves the number to the model's size.
+    /// `None` leaves the number to the model and the device.
     pub tokens: Option<usize>,
+    pub is_on_card: bool,
+}
+
+/// The tokens after which every matrix has seen as many as it has inputs, if experts are chosen evenly.
+fn demand(model: &Model) -> usize {
+    let of = |spec: &TensorSpec| match (spec.role, spec.shape.last()) {
+        (Role::Linear { .. } | Role::Experts { .. } | Role::Grouped { .. }, Some(&columns)) => {
+            (columns as f64 / model.arch.share_of_tokens(spec)) as usize
+        }
+        _ => 0,
+    };
+    model.specs.iter().map(of).max().unwrap_or(0)
+}
+
+/// The correction for earlier layers gains up to about 32 tokens an input. A CPU has time for that
+/// only on small models, and gives the others 4.
+fn default_tokens(demand: usize, is_on_card: bool) -> usize {
+    let ample = 32 * demand;
+    let tokens = if is_on_card {
+        ample.clamp(131_072, 262_144)
+    } else {
+        ample.min(49_152).max(4 * demand).clamp(16_384, 131_072)
+    };
+    tokens.next_multiple_of(sweep::CHUNK_TOKENS)
 }
 
 impl CalibrationText {
     pub fn tokens(&self, model: &Model) -> usize {
-        self.tokens.unwrap_or(DEFAULT_TOKENS * if model.parameters() <= SMALL_PARAMETERS { 3 } else { 1 })
-    }
-
-    /// Whether the model writes text, or the embedded one stands in for it.
-    pub fn is_sampled(model: &Model) -> bool {
-        model.parameters() <= MAX_SAMPLED_PARAMETERS
-    }
-
-    /// While the model writes: the bytes of its weights, which lie on disk, and those held for each run.
-    pub fn sampling_bytes(model: &Model) -> (usize, usize) {
-        writer::bytes_held(model)
-    }
-
-    /// How many runs may be sampled together, at the least and at the most.
-    pub fn sampled_together(model: &Model, tokens: usize) -> [usize; 2] {
-        let most = writer::runs_together(model).min(tokens.div_ceil(RUN_TOKENS));
-        [most.min(2 * writer::MIN_RUNS - 1), most]
+        self.tokens.unwrap_or_else(|| default_tokens(demand(model), self.is_on_card))
     }
 
     /// The given text's share, in windows.
@@ -69,24 +73,15 @@ impl CalibrationText {
         backend: &B,
         model: &Model,
         tokenizer: &Tokenizer,
-        most_runs: usize,
+        sampling: Sampling,
         work_files: &WorkFiles,
         progress: &dyn Progress,
     ) -> Result<Vec<Vec<u32>>> {
         let mut windows = self.given_windows(model, tokenizer)?;
         let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
-        let is_sampled = Self::is_sampled(model);
-        let mut tokens = embedded_runs(tokenizer, if is_sampled { count / EMBEDDED_ONE_IN } else { count })?;
-        if is_sampled {
-            let rest = count - tokens.len();
-            tokens.extend(writer::write(backend, model, tokenizer, rest, most_runs, work_files, progress)?);
-        }
-        if tokens.len() < count {
-            progress.warn(&format!(
-                "the embedded text has only {} of the {count} tokens; give more with --calib",
-                tokens.len()
-            ));
-        }
+        let mut tokens = embedded_runs(tokenizer, count / EMBEDDED_ONE_IN)?;
+        let rest = count - tokens.len();
+        tokens.extend(writer::write(backend, model, tokenizer, rest, sampling, work_files, progress)?);
         windows.extend(in_windows(&tokens, model, tokenizer));
         Ok(windows)
     }
@@ -102,4 +97,17 @@ fn embedded_runs(tokenizer: &Tokenizer, count: usize) -> Result<Vec<u32>> {
 
 fn in_windows(tokens: &[u32], model: &Model, tokenizer: &Tokenizer) -> Vec<Vec<u32>> {
     windows_of(tokens, WINDOW_TOKENS.min(model.arch.dimensions().context), tokenizer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::default_tokens;
+
+    #[test]
+    fn the_default_count_follows_the_demand_and_the_device() {
+        // A toy, SmolLM2-135M, Llama 3 8B, and a model with 2,048 inputs and 8 of 128 experts.
+        let demands = [192, 1536, 14_336, 32_768];
+        assert_eq!(demands.map(|demand| default_tokens(demand, false)), [16_384, 49_152, 57_344, 131_072]);
+        assert_eq!(demands.map(|demand| default_tokens(demand, true)), [131_072, 131_072, 262_144, 262_144]);
+    }
 }

@@ -1,4 +1,4 @@
-//! The model writes calibration text. It does so in plain NVFP4, which is faster and fits in memory.
+//! The model writes calibration text. It does so in plain NVFP4, which is faster and smaller.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,10 +6,12 @@ use std::ops::Range;
 use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Error, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
+use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::tokenizer::Tokenizer;
-use denforge_runtime::{Model, Progress, Sampler, Session};
+use denforge_runtime::{Model, Progress, Sampler};
 use rayon::prelude::*;
 
+use super::decoder::Decoder;
 use super::openings::openings;
 use crate::overlay::Overlay;
 use crate::{Choice, WorkFiles};
@@ -20,39 +22,96 @@ pub const RUN_TOKENS: usize = 128;
 const TEMPERATURE: f32 = 1.0;
 const TOP_P: f32 = 0.99;
 const SEED: u64 = 0x6465_6E66;
-/// Values of cache that the runs sampled together may hold.
-const STATE_FLOATS: usize = 384 << 20;
-
-pub fn runs_together(model: &Model) -> usize {
-    (STATE_FLOATS / model.arch.state_floats(RUN_TOKENS)).clamp(8, 128)
-}
-
-/// How the writer holds a tensor, unless it is as the source does.
-fn shrunk(model: &Model, spec: &TensorSpec) -> Option<Choice> {
-    let stored = model.info(spec).ok()?;
-    let shrinks = spec.takes_scale
-        && spec.stage < denforge_runtime::sweep::steps_per_token(model) as usize
-        && stored.encoding.bits() >= 8.0
-        && Encoding::NVFP4.row_bytes(stored.columns()).is_some();
-    let source = stored.encoding;
-    let target = TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored };
-    shrinks.then_some(Choice { target, source, instead_of: None, shared_peaks: Vec::new() })
-}
-
 /// With fewer, products take another kernel, whose last bits differ.
-pub const MIN_RUNS: usize = 16;
+const MIN_RUNS: usize = 16;
+const MAX_RUNS: usize = 1024;
+/// So many tokens for each matrix keep a CPU busy.
+const BUSY_TOKENS: f64 = 128.0;
+/// The caches of the runs may take this much, or as much as the weights.
+const STATE_BYTES: usize = 1536 << 20;
 
-/// The weights that writing maps, and the memory that it holds for each run.
-pub fn bytes_held(model: &Model) -> (usize, usize) {
-    let bytes =
-        |spec| shrunk(model, spec).map(|choice| choice.target).or(model.info(spec).ok())?.byte_len().ok();
-    let for_each_run = model.arch.state_floats(RUN_TOKENS) + 2 * model.arch.dimensions().vocabulary;
-    (model.specs.iter().filter_map(bytes).sum(), 4 * for_each_run)
+/// What sampling takes, in bytes.
+pub struct SamplingNeeds {
+    /// Each stage's weights. They lie on disk.
+    pub stages: Vec<usize>,
+    pub for_each_run: usize,
+    /// The fewest and the most runs to sample together on a CPU.
+    pub runs: [usize; 2],
+}
+
+/// What there is memory for. A card goes by its own.
+#[derive(Clone, Copy, Default)]
+pub struct Sampling {
+    pub runs: usize,
+    /// The bytes of weights that stay loaded from step to step.
+    pub kept_bytes: usize,
+}
+
+impl SamplingNeeds {
+    pub fn of(model: &Model, tokens: usize) -> Self {
+        let mut stages = vec![0; 1 + sweep::steps_per_token(model) as usize];
+        let mut least_share = 1.0_f64;
+        for spec in model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT) {
+            let held = stand_in(model, spec).map(|choice| choice.target).or(model.info(spec).ok());
+            stages[spec.stage] += held.and_then(|info| info.byte_len().ok()).unwrap_or(0);
+            least_share = least_share.min(model.arch.share_of_tokens(spec));
+        }
+        let floats = model.arch.state_floats(RUN_TOKENS) + 2 * model.arch.dimensions().vocabulary;
+        let for_each_run = size_of::<f32>() * floats;
+        let affordable = STATE_BYTES.max(stages.iter().sum()) / for_each_run;
+        let fewest = 2 * MIN_RUNS - 1;
+        let most = affordable.min((BUSY_TOKENS / least_share) as usize).clamp(fewest, MAX_RUNS);
+        let runs = [fewest, most].map(|runs| runs.min(tokens.div_ceil(RUN_TOKENS)));
+        Self { stages, for_each_run, runs }
+    }
+
+    pub fn weights(&self) -> usize {
+        self.stages.iter().sum()
+    }
+
+    /// What passes through memory beside the kept stages: a head, which may be the embedding, and a layer.
+    pub fn passing(&self) -> usize {
+        let [first, layers @ .., last] = &self.stages[..] else { return 0 };
+        first.max(last) + layers.iter().max().unwrap_or(&0)
+    }
+
+    /// Weights may take half of the free memory, and caches half of the rest.
+    fn on_card(&self, free: usize) -> Sampling {
+        let spare = free.saturating_sub(self.passing());
+        let kept_bytes = self.weights().min(spare / 2);
+        let runs = ((spare - kept_bytes) / 2 / self.for_each_run).clamp(MIN_RUNS, MAX_RUNS);
+        Sampling { runs, kept_bytes }
+    }
+
+    fn stages_within(&self, bytes: usize) -> usize {
+        let mut sum = 0;
+        let fits = |stage: &&usize| {
+            sum += **stage;
+            sum <= bytes
+        };
+        self.stages.iter().take_while(fits).count()
+    }
+}
+
+/// What the writer keeps on disk in place of a tensor: a smaller one, or one that is slow to load.
+fn stand_in(model: &Model, spec: &TensorSpec) -> Option<Choice> {
+    let stored = model.info(spec).ok().filter(|_| spec.stage < sweep::steps_per_token(model) as usize)?;
+    let source = stored.encoding;
+    let shrinks =
+        spec.takes_scale && source.bits() >= 8.0 && Encoding::NVFP4.row_bytes(stored.columns()).is_some();
+    let target =
+        if shrinks { TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored } } else { stored };
+    (shrinks || model.is_copied(spec)).then_some(Choice {
+        target,
+        source,
+        instead_of: None,
+        shared_peaks: Vec::new(),
+    })
 }
 
 fn shrink<'a>(model: &'a Model, work_files: &WorkFiles, progress: &dyn Progress) -> Result<Overlay<'a>> {
     let mut overlay = Overlay { model, finished: HashMap::new() };
-    for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, shrunk(model, spec)?))) {
+    for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, stand_in(model, spec)?))) {
         overlay.encode(spec, &choice, progress, Some(work_files))?;
     }
     Ok(overlay)
@@ -64,51 +123,49 @@ fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
-/// The text does not depend on `most_runs`, which bounds the runs that are sampled together.
+/// Each run has its own seed, so it does not matter which are sampled together.
 pub fn write<B: Backend>(
     backend: &B,
     model: &Model,
     tokenizer: &Tokenizer,
     count: usize,
-    most_runs: usize,
+    sampling: Sampling,
     work_files: &WorkFiles,
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
-    let dimensions = model.arch.dimensions();
+    let vocabulary = model.arch.dimensions().vocabulary;
     let starts = openings(tokenizer, count.div_ceil(RUN_TOKENS), SEED)?;
-
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
-    let backend = &backend.with_activations(Activations::Int8);
-    let session = Session::load_from(backend, model, &shrink(model, work_files, progress)?)?;
+    let needs = SamplingNeeds::of(model, count);
+    let sampling = backend.usage()?.free_bytes.map_or(sampling, |free| needs.on_card(free as usize));
+    let weights = shrink(model, work_files, progress)?;
+    let coarse = backend.with_activations(Activations::Int8);
+    let mut decoder = Decoder::new(&coarse, &weights, needs.stages_within(sampling.kept_bytes), RUN_TOKENS)?;
+    let fine = backend.with_activations(Activations::Int16);
+    let head = Head::load(&fine, model)?;
     let mut tokens = Vec::new();
-    let together = runs_together(model);
-    let batches = starts.chunks(together).enumerate().flat_map(|(batch, starts)| {
-        let seed = SEED + (batch * together * RUN_TOKENS) as u64;
-        groups(starts.len(), most_runs).map(move |group| (seed + group.start as u64, &starts[group]))
-    });
-    for (first_seed, starts) in batches {
-        let mut sequences =
-            starts.iter().map(|_| session.sequence(RUN_TOKENS)).collect::<Result<Vec<_>>>()?;
+    for group in groups(starts.len(), sampling.runs).filter(|group| !group.is_empty()) {
+        decoder.restart();
         if let Some(leading) = tokenizer.leading_token() {
-            session.step(&mut sequences, &vec![leading; starts.len()])?;
+            decoder.step(&vec![leading; group.len()])?;
         }
-        let mut runs: Vec<_> = (first_seed..)
-            .zip(starts)
-            .map(|(seed, start)| (Sampler::new(TEMPERATURE, TOP_P, seed), start.clone()))
-            .collect();
+        let rows = Vec::from_iter(0..group.len());
+        let begin = |run: usize| (Sampler::new(TEMPERATURE, TOP_P, SEED + run as u64), starts[run].clone());
+        let mut runs: Vec<_> = group.map(begin).collect();
         for step in 0..RUN_TOKENS - 1 {
-            let logits =
-                session.step(&mut sequences, &runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
+            let hidden = decoder.step(&runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
+            let logits = head.logits(&hidden, &rows)?;
             let logits = backend.download(&logits)?;
-            let rows = logits.par_chunks(dimensions.vocabulary);
-            runs.par_iter_mut().zip(rows).try_for_each(|((sampler, run), logits)| {
-                if run.len() == step + 1 {
-                    run.push(sampler.sample(logits)?);
-                }
-                Ok::<_, Error>(())
-            })?;
-            progress.step(starts.len() as u64)?;
+            runs.par_iter_mut().zip(logits.par_chunks(vocabulary)).try_for_each(
+                |((sampler, run), logits)| {
+                    if run.len() == step + 1 {
+                        run.push(sampler.sample(logits)?);
+                    }
+                    Ok::<_, Error>(())
+                },
+            )?;
+            progress.step(runs.len() as u64)?;
         }
         // The line break moves to the end, so that windows start on tokens of all sorts.
         tokens.extend(runs.iter().flat_map(|(_, run)| run[1..RUN_TOKENS].iter().chain(&run[..1])));

@@ -4,9 +4,9 @@
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, Par};
 
+use super::factor::cholesky;
 use super::feedback::Feedback;
 use super::grid::Grid;
-use super::inputs::cholesky;
 use super::panel::Panel;
 use super::search::{Groups, MAX_GROUP, SPAN, WIDTH};
 

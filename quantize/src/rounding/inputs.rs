@@ -1,10 +1,8 @@
 //! What the solver is told of a layer's inputs, and the damped factors that it takes from them.
 
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::matmul::triangular;
-use faer::linalg::matmul::triangular::BlockStructure::{Rectangular, TriangularLower};
-use faer::{Accum, Mat, MatRef, Par};
+use faer::{Mat, MatRef};
+
+use super::factor::{add_outer, lower_from};
 
 /// Shares of the mean diagonal added besides, tried in turn until the matrix factors.
 const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
@@ -20,7 +18,21 @@ pub struct Inputs<'a> {
     /// A row for each first token. They join after damping, in which they could drown the rest.
     pub firsts: MatRef<'a, f32>,
     pub tokens: usize,
-    pub adds_to_stream: bool,
+    pub kind: InputKind,
+}
+
+/// Which layer the inputs are for. That decides how far their statistics can be trusted on other texts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InputKind {
+    Plain,
+    /// For a layer that adds to the residual stream.
+    Joining,
+    /// For attention's values, partly averaged.
+    Averaged,
+    /// For an expert's gate and up.
+    Expert,
+    /// For an expert's down.
+    ExpertHidden,
 }
 
 /// What is added to each entry of the diagonal.
@@ -39,14 +51,28 @@ impl Inputs<'_> {
 
     /// For pushing rounding errors into other weights.
     pub(super) fn feedback_damping(&self) -> Damping {
-        Damping { flat: 0.04, own: (2.0 * self.scarcity()).max(0.15) }
+        let scarcity = self.scarcity();
+        let own = (2.0 * scarcity).max(0.15);
+        match self.kind {
+            InputKind::Plain | InputKind::Joining => Damping { flat: 0.04, own },
+            InputKind::Averaged => Damping { flat: 0.0, own: scarcity.max(0.05) },
+            InputKind::Expert => Damping { flat: 0.2, own },
+            // A neuron that slept through calibration may be the one that another text wakes.
+            InputKind::ExpertHidden => Damping { flat: 1.0 + 2.0 * scarcity, own },
+        }
     }
 
     /// For regressing the error from upstream on the inputs. They explain only a few percent of the
     /// stream's error, or twice that of their own, and with a weaker ridge the rest is fitted as noise.
     pub(super) fn regression_damping(&self) -> Damping {
-        let ridge = self.scarcity() * if self.adds_to_stream { 32.0 } else { 16.0 };
+        let ridge = self.scarcity() * if self.kind == InputKind::Joining { 32.0 } else { 16.0 };
         Damping { flat: 0.75 * ridge, own: 0.25 * ridge }
+    }
+
+    /// Each pass costs about twice the first rounding, and gains half as much as the one before. Experts
+    /// have most of the weights, and statistics too rough to be worth fitting closely.
+    pub(super) fn descent_passes(&self) -> usize {
+        if matches!(self.kind, InputKind::Expert | InputKind::ExpertHidden) { 1 } else { 3 }
     }
 
     pub(super) fn mean_diagonal(&self) -> f32 {
@@ -69,7 +95,6 @@ impl Inputs<'_> {
         let firsts =
             Mat::from_fn(size, self.firsts.nrows(), |at, token| gain * self.firsts[(token, order[at])]);
         let entry = |row: usize, column: usize| match (order[row], order[column]) {
-            _ if row < column => 0.0,
             (a, b) if a != b => self.gram[(a.min(b), a.max(b))] / mean,
             (a, _) => {
                 (1.0 + own) * self.gram[(a, a)] / mean
@@ -77,18 +102,8 @@ impl Inputs<'_> {
                     + FIRST_SHRINKAGE * firsts.row(row).squared_norm_l2()
             }
         };
-        let mut matrix = Mat::from_fn(size, size, entry);
-        triangular::matmul(
-            matrix.as_mut(),
-            TriangularLower,
-            Accum::Add,
-            &firsts,
-            Rectangular,
-            firsts.transpose(),
-            Rectangular,
-            1.0,
-            Par::Seq,
-        );
+        let mut matrix = lower_from(size, entry);
+        add_outer(matrix.as_mut(), firsts.as_ref(), 1.0);
         matrix
     }
 
@@ -103,27 +118,4 @@ impl Inputs<'_> {
             .into_iter()
             .find_map(|fallback| factor(self.damped(order, Damping { flat: flat + fallback, own })))
     }
-}
-
-/// The lower factor of a matrix, of which only the lower triangle is read.
-pub(super) fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
-    let mut scratch =
-        MemBuffer::new(cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default()));
-    let stack = MemStack::new(&mut scratch);
-    cholesky_in_place(matrix.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
-    Some(matrix)
-}
-
-/// The symmetric matrix with this lower triangle.
-pub(super) fn mirrored(lower: &Mat<f32>) -> Mat<f32> {
-    const TILE: usize = 64;
-    let size = lower.nrows();
-    let mut whole = lower.clone();
-    for first in (0..size).step_by(TILE) {
-        for column in first..size {
-            let rows = first..column.min(first + TILE);
-            rows.for_each(|row| whole[(row, column)] = lower[(column, row)]);
-        }
-    }
-    whole
 }

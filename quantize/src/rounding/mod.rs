@@ -1,6 +1,7 @@
 //! Encoders for the types of under eight bits. One search and one error compensation serve them all.
 
 mod descent;
+mod factor;
 mod feedback;
 mod grid;
 mod inputs;
@@ -17,9 +18,10 @@ use denforge_formats::{Encoding, Result, Tensor, bail, invalid};
 use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
+pub use factor::add_outer;
 use feedback::Feedback;
 use grid::Grid;
-pub use inputs::Inputs;
+pub use inputs::{InputKind, Inputs};
 pub use outputs::Outputs;
 use panel::Panel;
 use rows::row_peaks;

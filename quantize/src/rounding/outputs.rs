@@ -9,7 +9,7 @@ use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::solve_upper_triangular_in_place;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
-use super::inputs::cholesky;
+use super::factor::cholesky;
 use super::search::WIDTH;
 
 /// A block is rounded in so many steps. The rows of one step do not help each other, but go side by side.

@@ -9,18 +9,16 @@ use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_uppe
 use faer::{Accum, Mat, MatRef, Par};
 
 use super::descent::Descent;
+use super::factor::{cholesky, mirrored};
 use super::feedback::Feedback;
 use super::grid::Grid;
-use super::inputs::{Inputs, cholesky, mirrored};
+use super::inputs::Inputs;
 use super::panel::Panel;
 use super::search::{Groups, MAX_GROUP, SPAN, WIDTH};
 
 /// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
 /// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
 const MAX_MOVE: f32 = 0.5;
-
-/// Each costs about twice the first rounding, and gains half as much as the one before.
-const DESCENT_PASSES: usize = 3;
 
 /// The factored inputs of layers that share them.
 pub struct Solver {
@@ -30,16 +28,22 @@ pub struct Solver {
     factor: Mat<f32>,
     /// The factor under the much stronger damping that the correction needs.
     regression: Mat<f32>,
-    /// What both factors' matrices were divided by.
+    /// What the regression's matrix was divided by.
     mean: f32,
     feedback: Vec<Feedback>,
     descent: Descent,
+    descent_passes: usize,
 }
 
 impl Solver {
     /// `None` if the inputs were all zero or not finite.
     pub fn new(inputs: Inputs, group: usize) -> Option<Self> {
-        let strengths = inputs.strengths();
+        Self::felt_on(inputs, inputs, group)
+    }
+
+    /// The error from upstream is regressed on `inputs`, and that of rounding is judged on `felt`.
+    pub fn felt_on(inputs: Inputs, felt: Inputs, group: usize) -> Option<Self> {
+        let strengths = felt.strengths();
         let mean = inputs.mean_diagonal();
         if !mean.is_normal() || !strengths.iter().all(|strength| strength.is_finite()) {
             return None;
@@ -54,14 +58,22 @@ impl Solver {
 
         let with_descent = |lower: Mat<f32>| Some((Descent::new(mirrored(&lower), group)?, cholesky(lower)?));
         let (factors, regression) = rayon::join(
-            || inputs.factored(&order, inputs.feedback_damping(), with_descent),
+            || felt.factored(&order, felt.feedback_damping(), with_descent),
             || inputs.factored(&order, inputs.regression_damping(), cholesky),
         );
         let (descent, factor) = factors?;
         let regression = regression?;
         let feedback_of = |first: usize| Feedback::of_factor(factor.submatrix(first, first, group, group));
         let feedback = (0..size).step_by(group).map(feedback_of).collect();
-        Some(Self { order, factor, regression, mean, feedback, descent })
+        Some(Self {
+            order,
+            factor,
+            regression,
+            mean,
+            feedback,
+            descent,
+            descent_passes: inputs.descent_passes(),
+        })
     }
 
     /// The weights to approximate, in the solver's order. `rows` are the panel's, among the drift's columns.
@@ -91,7 +103,7 @@ impl Solver {
     /// Returns the errors: `weights` less their rounded values.
     pub(super) fn round<G: Grid>(&self, panel: &mut Panel<G>, weights: &Mat<f32>) -> Mat<f32> {
         let mut errors = self.round_groups(panel, weights.clone());
-        for _ in 0..DESCENT_PASSES {
+        for _ in 0..self.descent_passes {
             self.descent.improve(panel, &self.order, weights, &mut errors);
         }
         errors
@@ -162,7 +174,7 @@ mod tests {
     use super::*;
     use denforge_formats::{Encoding, Tensor};
 
-    use crate::rounding::{Guide, Outputs, group_size, integer, nonlinear, nvfp4, peak, round};
+    use crate::rounding::{Guide, InputKind, Outputs, group_size, integer, nonlinear, nvfp4, peak, round};
 
     const INPUTS: usize = 256;
     const TOKENS: usize = 6000;
@@ -188,7 +200,7 @@ mod tests {
     fn solver(inputs: MatRef<f32>, firsts: usize, group: usize) -> Option<Solver> {
         let (firsts, rest) = inputs.split_at_row(firsts);
         let gram = rest.transpose() * rest;
-        let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), adds_to_stream: false };
+        let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), kind: InputKind::Plain };
         Solver::new(inputs, group)
     }
 

@@ -152,7 +152,11 @@ impl<B: Backend> Measurement<'_, B> {
         let Self { exact, backend, reference, progress, .. } = *self;
         let mut pass =
             Pass { models: vec![Vec::new(); networks.len()], draft_heads: vec![Vec::new(); networks.len()] };
-        let per_sweep = self.held_tokens / (1 + networks.len()) / windows.first().map_or(1, Vec::len);
+        // On a card, the streams may take half of what is free.
+        let stream_bytes = size_of::<f32>() * reference.arch.dimensions().stream_width;
+        let on_card = backend.usage()?.free_bytes.map_or(usize::MAX, |free| free as usize / 2 / stream_bytes);
+        let per_sweep =
+            self.held_tokens.min(on_card) / (1 + networks.len()) / windows.first().map_or(1, Vec::len);
         for windows in windows.chunks(per_sweep.max(1)) {
             let batches = sweep::batches(windows);
             let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;

@@ -11,14 +11,27 @@ const ANSWER: &str = "Certainly";
 
 /// `ends` are the texts of the BOS and the EOS token. With `prompts`, the assistant's turn is opened.
 pub fn render(template: &str, messages: &[Message], ends: [&str; 2], prompts: bool) -> Result<String> {
-    let request = Request {
+    let request = Request { add_generation_prompt: prompts, ..request(template, messages, ends) };
+    confined::render(&request).map_err(|failure| invalid!("its chat template fails ({})", failure.cause))
+}
+
+fn request(template: &str, messages: &[Message], ends: [&str; 2]) -> Request {
+    Request {
         template: template.to_owned(),
         messages: messages.to_vec(),
         bos_token: ends[0].to_owned(),
         eos_token: ends[1].to_owned(),
-        add_generation_prompt: prompts,
-    };
-    confined::render(&request).map_err(|failure| invalid!("its chat template fails ({})", failure.cause))
+        ..Request::default()
+    }
+}
+
+/// What comes before a user's first message, and what comes after it up to the answer. It is the same on any day.
+pub fn frame(template: &str, ends: [&str; 2]) -> Option<[String; 2]> {
+    const MESSAGE: &str = "Zyxwv";
+    let request = request(template, &[Message::new("user", MESSAGE)], ends);
+    let text =
+        confined::render(&Request { add_generation_prompt: true, is_timeless: true, ..request }).ok()?;
+    text.split_once(MESSAGE).map(|(before, after)| [before.to_owned(), after.to_owned()])
 }
 
 /// Fails only for what no dialect of Jinja would take.
@@ -86,6 +99,13 @@ mod tests {
         let template = "{{ bos_token }}\n  {% for m in messages %}\n{% generation %}[{{ m.role.upper() }}] \
                         {{ m['content'].strip() }}{% endgeneration %}{% endfor %}{% if add_generation_prompt %}>{% endif %}";
         assert_eq!(render(template, " hi ", "<s>", "</s>").unwrap(), "<s>\n[USER] hi>");
+    }
+
+    #[test]
+    fn a_frame_has_a_fixed_date() {
+        let template = "{{ strftime_now('%Y-%m-%d') }}<{{ messages[0].content }}>{{ add_generation_prompt }}";
+        assert_eq!(super::frame(template, ["", ""]).unwrap()[0], "2025-06-15<");
+        assert_eq!(super::frame("{{ raise_exception('no') }}", ["", ""]), None);
     }
 
     #[test]

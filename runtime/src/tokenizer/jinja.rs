@@ -1,5 +1,7 @@
 //! Runs a chat template with the settings and functions that transformers gives it.
 
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,7 @@ use serde::{Deserialize, Serialize};
 const FUEL: u64 = 2_000_000;
 /// What a template may add to the messages.
 const MAX_ADDED_BYTES: usize = 1 << 20;
+const FIXED_TIME: Timestamp = Timestamp::constant(1_750_000_000, 0);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Message {
@@ -28,6 +31,8 @@ pub struct Request {
     pub bos_token: String,
     pub eos_token: String,
     pub add_generation_prompt: bool,
+    /// Whether the template is told one fixed date, so that its text is the same on any day.
+    pub is_timeless: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,8 +70,9 @@ impl Request {
         environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
-        environment.add_function("strftime_now", |format: String| -> Result<String, Error> {
-            jiff::fmt::strtime::format(&format, &jiff::Zoned::now())
+        let now = if self.is_timeless { FIXED_TIME.to_zoned(TimeZone::UTC) } else { Zoned::now() };
+        environment.add_function("strftime_now", move |format: String| -> Result<String, Error> {
+            jiff::fmt::strtime::format(&format, &now)
                 .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
         });
         // These tags only mark text for training.

@@ -169,9 +169,17 @@ impl Tokenizer {
 
     /// As in transformers, the template alone decides whether there is a BOS.
     pub(crate) fn encode_messages(&self, messages: &[Message], prompts: bool) -> Result<Vec<u32>> {
-        let ends = [self.bos, self.eos].map(|id| id.map_or("", |id| &self.tokens[id as usize]));
         let template = self.template.as_deref().unwrap_or_default();
-        self.encode(&chat::render(template, messages, ends, prompts)?, Specials::Parse)
+        self.encode(&chat::render(template, messages, self.ends(), prompts)?, Specials::Parse)
+    }
+
+    /// The text before a user's first message and after it, if there is a template that works.
+    pub fn chat_frame(&self) -> Option<[String; 2]> {
+        chat::frame(self.template.as_deref()?, self.ends())
+    }
+
+    fn ends(&self) -> [&str; 2] {
+        [self.bos, self.eos].map(|id| id.map_or("", |id| &self.tokens[id as usize]))
     }
 
     pub fn is_stop(&self, id: u32) -> bool {

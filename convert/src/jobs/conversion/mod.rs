@@ -1,6 +1,7 @@
 //! One conversion: check, plan, write, judge, and move into place.
 
 mod checks;
+mod steps;
 mod writing;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved}
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
 use checks::Checked;
+use steps::Steps;
 use writing::Writing;
 
 /// When the KLD is measured. The structure is always checked.
@@ -63,7 +65,7 @@ impl Conversion {
         announce: &dyn Fn(&Plan),
     ) -> Result<Converted> {
         self.check_options()?;
-        let data = CalibrationData::read(self.calibration.as_ref())?;
+        let data = CalibrationData::read(self.calibration.as_ref(), B::HAS_OWN_MEMORY)?;
         let activations = backend.activations();
         // Sensitivity is measured on the weights themselves.
         let needs_weights = !self.dry_run || self.types.size.is_some();
@@ -83,7 +85,7 @@ impl Conversion {
             });
         }
         let draft = checked.settle(backend, draft, None, &Dependencies::default(), progress)?;
-        let (plan, _) = checked.planner.plan(draft, checked.allotment.peak)?;
+        let (plan, _) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
         if let Some(path) = &self.save_plan {
             saved::save(path, &model, &plan.choices, None)?;
         }
@@ -110,8 +112,12 @@ impl Conversion {
             if is_slow { config.with_contents_of(files, progress) } else { Ok(config.with_status_of(files)) }
         };
         let source = identify_source()?;
+        let steps = Steps::of(checked, progress);
+        if checked.budget.is_some() {
+            steps.next();
+        }
         let draft = checked.settle(backend, draft, Some(work), &source, progress)?;
-        let (plan, layout) = checked.planner.plan(draft, checked.allotment.peak)?;
+        let (plan, layout) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
 
         // Neither the device nor anything in the header bears on whether a finished tensor is sound.
         let calibration = checked.calibration_dependencies(source.clone())?;
@@ -125,10 +131,11 @@ impl Conversion {
             saved::save(path, model, &plan.choices, Some(work))?;
         }
         announce(&plan);
-        let writing = Writing { checked, plan: &plan, work, progress };
+        let writing = Writing { checked, plan: &plan, work, progress, steps: &steps };
         let coverage = writing.run(backend, &calibration, &mut pending)?;
         let written = pending.finish()?;
 
+        steps.next();
         let held_tokens = checked.allotment.held_tokens;
         let trial = checked.evaluation.as_ref().map(|evaluation| evaluation.trial(model, held_tokens));
         let verdict = gate::verify(backend, &[written.path()], trial.as_ref(), progress)?.remove(0);

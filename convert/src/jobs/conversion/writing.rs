@@ -10,6 +10,7 @@ use denforge_quantize::{
 use denforge_runtime::{Model, Progress};
 
 use super::checks::Checked;
+use super::steps::Steps;
 use crate::output::{Format, Pending};
 use crate::plan::{Plan, Planner};
 use crate::work::{Dependencies, WorkFolder};
@@ -21,6 +22,7 @@ pub struct Writing<'a> {
     pub plan: &'a Plan,
     pub work: &'a WorkFolder<'a>,
     pub progress: &'a dyn Progress,
+    pub steps: &'a Steps<'a>,
 }
 
 impl Writing<'_> {
@@ -31,7 +33,8 @@ impl Writing<'_> {
         text_dependencies: &Dependencies,
         output: &mut Pending,
     ) -> Result<Vec<Coverage>> {
-        let Self { checked, plan, work, progress } = *self;
+        let Self { checked, plan, work, progress, steps } = *self;
+        steps.next();
         let Planner { model, calibration, format, .. } = checked.planner;
         plan.carried.iter().try_for_each(|info| model.check_tensor(&info.name))?;
         // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
@@ -49,8 +52,7 @@ impl Writing<'_> {
         let mut coverage = Vec::new();
         if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
             let windows = work.once("windows", text_dependencies, || {
-                let runs = checked.allotment.sampled_runs;
-                text.windows(backend, model, tokenizer, runs, &work.files, progress)
+                text.windows(backend, model, tokenizer, checked.allotment.sampling, &work.files, progress)
                     .within(model.path.display())
             })?;
             let stages = plan.stages.clone();
@@ -60,8 +62,11 @@ impl Writing<'_> {
                 stages,
                 windows: &windows,
                 work_files: &work.files,
+                experts_at_once: checked.allotment.experts_at_once,
             };
+            steps.next();
             coverage = encode_calibrated(backend, job, progress, output)?;
+            steps.next();
         }
         self.write_the_rest(&choices, checks_first, output)?;
         Ok(coverage)

@@ -1,0 +1,26 @@
+//! Numbers the long steps of a conversion for its progress.
+
+use std::cell::Cell;
+
+use denforge_runtime::Progress;
+
+use super::checks::Checked;
+
+pub struct Steps<'a> {
+    progress: &'a dyn Progress,
+    begun: Cell<usize>,
+    count: usize,
+}
+
+impl<'a> Steps<'a> {
+    /// Every job writes and verifies. Before that it may choose a mix, and it may sample text and calibrate.
+    pub fn of(checked: &Checked, progress: &'a dyn Progress) -> Self {
+        let count = 2 + usize::from(checked.budget.is_some()) + 2 * usize::from(checked.tokenizer.is_some());
+        Self { progress, begun: Cell::new(0), count }
+    }
+
+    pub fn next(&self) {
+        self.begun.set(self.begun.get() + 1);
+        self.progress.number(self.begun.get(), self.count);
+    }
+}
