@@ -1,6 +1,7 @@
 //! The card's tests under the emulator, and what only its trace can show.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use crate::emulator::{Emulator, ORDERS};
 use crate::fixture::{Output, Scratch};
@@ -140,4 +141,21 @@ fn blackwell_gives_only_experts_the_fp4_instruction_unless_told() {
         output.says(&[&format!("\"activations\": \"{activations}\""), "cuda:0 (emulator)"]);
         assert_eq!(count(&output, "gemm_fp4"), products, "{capability}{flags}");
     }
+}
+
+#[test]
+fn a_card_takes_more_tokens_and_a_job_that_began_there_keeps_them_on_the_cpu() {
+    let Some(emulator) = Emulator::get() else { return };
+    let scratch = Scratch::new();
+    let tokens_on_cpu =
+        || scratch.json("quantize tiny -o a.gguf --dry-run", 0)["calibration"]["tokens"].clone();
+    assert_eq!(tokens_on_cpu(), 16_384);
+    let mut command = scratch.command("quantize tiny -o a.gguf --device cuda");
+    let mut job = emulator.host(&mut command, "").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(job.stderr.take().unwrap()).lines().map_while(Result::ok);
+    let is_planned = lines.any(|line| line.contains("131072 tokens"));
+    job.kill().unwrap();
+    job.wait().unwrap();
+    assert!(is_planned);
+    assert_eq!(tokens_on_cpu(), 131_072);
 }

@@ -7,7 +7,7 @@ use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::fixture::{QUICK, Scratch};
-use crate::models::{ARCHITECTURES, assert_same_logits, text_config, tokens};
+use crate::models::{ARCHITECTURES, assert_same_logits, gguf_name, text_config, tokens};
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
     scratch.write("ids", tokens(1, 290).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
@@ -45,7 +45,7 @@ fn each_quantizes_verifies_runs_and_benches_in_both_containers() {
         let written = scratch.json(&format!("quantize tiny -o {file} --calib-tokens 1024 {QUICK}"), 0);
         let verified = scratch.json(&format!("verify {file} --reference tiny {QUICK}"), 0);
         assert!(written["kld"] == verified["kld"] && verified["kld"]["mean"].as_f64().unwrap() > 0.0);
-        scratch.run(&format!("inspect {file}"), 0).says(&[architecture, "NVFP4"]);
+        scratch.run(&format!("inspect {file}"), 0).says(&[gguf_name(architecture), "NVFP4"]);
         assert!(scratch.json(&format!("run {file} -p the -n 5 --temp 0"), 0)["stop"].is_string());
         assert!(
             scratch.json(&format!("bench {file} --repetitions 1"), 0)["decode_tokens_per_second"].is_f64()
@@ -78,7 +78,7 @@ fn no_value_of_any_key_in_a_file_causes_a_panic() {
         let path = scratch.path("a.gguf");
         let mut refused = 0;
         let original = Container::open(&path).unwrap().metadata;
-        for (key, _) in original.iter().filter(|(key, _)| key.starts_with(architecture)) {
+        for (key, _) in original.iter().filter(|(key, _)| key.starts_with(gguf_name(architecture))) {
             let counts = [0_u32, 1, 3, 60_000_000].map(Value::from);
             let lists = [&[0_u32; 4][..], &[1, 2, 3, 4], &[]]
                 .map(|items| Value::array(ValueType::U32, items.iter().copied()));

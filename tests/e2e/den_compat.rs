@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::fixture::Scratch;
-use crate::models::{ARCHITECTURES, assert_same_logits};
+use crate::models::{ARCHITECTURES, assert_same_logits, gguf_name};
 
 /// These checkpoints are F32, so their convolutions are rounded.
 const GATE: &str = "--ctx 64 --windows 4 --max-kld 0.5";
@@ -82,7 +82,11 @@ fn damage_is_named_and_a_rejected_pair_replaces_nothing() {
 fn what_den_cannot_load_is_refused() {
     for architecture in ARCHITECTURES.into_iter().filter(|name| !name.starts_with("qwen35")) {
         let scratch = Scratch::of(architecture);
-        scratch.run("quantize tiny -o a.den --den-compat", 2).says(&["tiny", architecture, "only Qwen3.5"]);
+        scratch.run("quantize tiny -o a.den --den-compat", 2).says(&[
+            "tiny",
+            gguf_name(architecture),
+            "only Qwen3.5",
+        ]);
         assert_eq!(scratch.files(), ["tiny"]);
     }
     let scratch = Scratch::of("qwen35moe");

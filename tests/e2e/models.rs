@@ -22,6 +22,13 @@ pub const ARCHITECTURES: [&str; 12] = [
     "granitemoe",
     "mixtral",
 ];
+
+/// What a file calls one of [`ARCHITECTURES`].
+#[allow(dead_code, reason = "not every test program needs it")]
+pub fn gguf_name(architecture: &str) -> &str {
+    if architecture == "mixtral" { "llama" } else { architecture }
+}
+
 const WIDTH: usize = 128;
 const EXPERTS: usize = 6;
 

@@ -13,14 +13,14 @@ use crate::Choice;
 
 // Costs are in multiplications of the timed product. They were fitted to runs on a CPU.
 /// For each token and each weight that it meets: sampling, and the passes of both models.
-const FORWARD: f64 = 4.0;
+const FORWARD: f64 = 6.5;
 /// For each token and each entry of a Gram matrix that it joins.
-const SUMS: f64 = 1.5;
+const SUMS: f64 = 2.5;
 /// For each weight: the search, and the feedback for each input of its row.
 const SEARCH: f64 = 2000.0;
 const FEEDBACK: f64 = 8.0;
 /// For each token and each value of the stream at each group, which passes through the host and its disk.
-const TRAFFIC: f64 = 400.0;
+const TRAFFIC: f64 = 600.0;
 
 /// Multiplications a second, on the smallest square matrices that take a measurable time.
 fn speed<B: Backend>(backend: &B) -> Result<f64> {

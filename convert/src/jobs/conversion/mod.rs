@@ -21,6 +21,8 @@ use checks::Checked;
 use steps::Steps;
 use writing::Writing;
 
+const STARTED_ON_CARD: &str = "started-on-card";
+
 /// When the KLD is measured. The structure is always checked.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Gate {
@@ -65,7 +67,7 @@ impl Conversion {
         announce: &dyn Fn(&Plan),
     ) -> Result<Converted> {
         self.check_options()?;
-        let data = CalibrationData::read(self.calibration.as_ref(), B::HAS_OWN_MEMORY)?;
+        let data = CalibrationData::read(self.calibration.as_ref(), self.started_on_card::<B>())?;
         let activations = backend.activations();
         // Sensitivity is measured on the weights themselves.
         let needs_weights = !self.dry_run || self.types.size.is_some();
@@ -90,6 +92,13 @@ impl Conversion {
             saved::save(path, &model, &plan.choices, None)?;
         }
         Ok(Converted { plan, written: None, coverage: Vec::new() })
+    }
+
+    /// The default number of tokens follows the device. A stopped job keeps its own, so that it can go on anywhere.
+    fn started_on_card<B: Backend>(&self) -> bool {
+        let stopped: Option<(String, bool)> = WorkFolder::files_for(&self.output).recall(STARTED_ON_CARD);
+        let stopped = stopped.filter(|(source, _)| *source == self.source.to_string_lossy());
+        stopped.map_or(B::HAS_OWN_MEMORY, |(_, on_card)| on_card)
     }
 
     fn write<B: Backend>(
@@ -129,6 +138,9 @@ impl Conversion {
         let mut pending = Pending::begin(layout, &plan.tensors, &tensors, work, &checked.destination)?;
         if let Some(path) = &self.save_plan {
             saved::save(path, model, &plan.choices, Some(work))?;
+        }
+        if let Some(text) = checked.planner.calibration.text() {
+            work.files.remember(STARTED_ON_CARD, &(self.source.to_string_lossy(), text.is_on_card))?;
         }
         announce(&plan);
         let writing = Writing { checked, plan: &plan, work, progress, steps: &steps };
