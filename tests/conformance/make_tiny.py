@@ -222,7 +222,7 @@ def released_name(name: str, model_type: str) -> str:
 
 
 def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """Ask transformers which tensors the model has. Only Granite and releases with towers fuse their experts."""
+    """Ask transformers for the tensors. Only Granite and releases with towers fuse their experts."""
     parsed, has_towers = AutoConfig.for_model(**copy.deepcopy(config)), "text_config" in config
     with torch.device("meta"):
         state = (
