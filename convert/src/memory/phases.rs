@@ -216,7 +216,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let needs = SamplingNeeds::of(model, work.calibration_tokens);
         let shrinking = worst(&|stage| (stage.copied + stage.source / 2, 0)).0;
         phases.push(Phase {
-            keepable: needs.weights(),
+            keepable: needs.keepable(),
             units: needs.runs,
             unit_bytes: needs.for_each_run,
             set: |allotment, runs| allotment.sampling.runs = runs,

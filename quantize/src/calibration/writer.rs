@@ -27,8 +27,10 @@ const MIN_RUNS: usize = 16;
 const MAX_RUNS: usize = 1024;
 /// So many tokens for each matrix keep a CPU busy.
 const BUSY_TOKENS: f64 = 128.0;
-/// The caches of the runs may take this much, or as much as the weights.
+/// The caches of the runs may take this much, or a quarter as much as the weights.
 const STATE_BYTES: usize = 1536 << 20;
+/// More weights than this are mapped again at each step. From the file cache, that costs little beside the step.
+const KEPT_BYTES: usize = 2 << 30;
 
 /// What sampling takes, in bytes.
 pub struct SamplingNeeds {
@@ -58,15 +60,21 @@ impl SamplingNeeds {
         }
         let floats = model.arch.state_floats(RUN_TOKENS) + 2 * model.arch.dimensions().vocabulary;
         let for_each_run = size_of::<f32>() * floats;
-        let affordable = STATE_BYTES.max(stages.iter().sum()) / for_each_run;
-        let fewest = 2 * MIN_RUNS - 1;
-        let most = affordable.min((BUSY_TOKENS / least_share) as usize).clamp(fewest, MAX_RUNS);
+        let affordable = STATE_BYTES.max(stages.iter().sum::<usize>() / 4) / for_each_run;
+        let most = affordable.min((BUSY_TOKENS / least_share) as usize).clamp(MIN_RUNS / 2, MAX_RUNS);
+        // Groups of up to so many have at least `MIN_RUNS`, so a limit on memory does not change the kernel.
+        let fewest = most.min(2 * MIN_RUNS - 1);
         let runs = [fewest, most].map(|runs| runs.min(tokens.div_ceil(RUN_TOKENS)));
         Self { stages, for_each_run, runs }
     }
 
     pub fn weights(&self) -> usize {
         self.stages.iter().sum()
+    }
+
+    /// The most weights that a CPU keeps mapped.
+    pub fn keepable(&self) -> usize {
+        if self.weights() <= KEPT_BYTES { self.weights() } else { 0 }
     }
 
     /// What passes through memory beside the kept stages: a head, which may be the embedding, and a layer.
@@ -79,7 +87,7 @@ impl SamplingNeeds {
     fn on_card(&self, free: usize) -> Sampling {
         let spare = free.saturating_sub(self.passing());
         let kept_bytes = self.weights().min(spare / 2);
-        let runs = ((spare - kept_bytes) / 2 / self.for_each_run).clamp(MIN_RUNS, MAX_RUNS);
+        let runs = ((spare - kept_bytes) / 2 / self.for_each_run).clamp(1, MAX_RUNS);
         Sampling { runs, kept_bytes }
     }
 
@@ -117,9 +125,9 @@ fn shrink<'a>(model: &'a Model, work_files: &WorkFiles, progress: &dyn Progress)
     Ok(overlay)
 }
 
-/// Cuts runs into as few groups of about `most` as will do, with at least [`MIN_RUNS`] in each.
+/// Cuts runs into as few even groups of up to `most` as will do.
 fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = runs.div_ceil(most.max(1)).min(runs / MIN_RUNS).max(1);
+    let count = runs.div_ceil(most.max(1));
     (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
@@ -145,7 +153,7 @@ pub fn write<B: Backend>(
     let fine = backend.with_activations(Activations::Int16);
     let head = Head::load(&fine, model)?;
     let mut tokens = Vec::new();
-    for group in groups(starts.len(), sampling.runs).filter(|group| !group.is_empty()) {
+    for group in groups(starts.len(), sampling.runs) {
         decoder.restart();
         if let Some(leading) = tokenizer.leading_token() {
             decoder.step(&vec![leading; group.len()])?;
