@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::members::{Members, Rounded};
 use super::routed::{RoutedInputs, RoutedRecorder};
-use super::statistics::Statistics;
+use super::statistics::{Statistics, Sums};
 use crate::WorkFiles;
 use crate::rounding::MIN_TOKENS;
 
@@ -116,6 +116,14 @@ impl<'a, B: Backend> Group<'a, B> {
     }
 }
 
+/// One matrix of each member, ready to be rounded.
+struct Prepared {
+    matrix: usize,
+    weights: Vec<Tensor>,
+    /// `None` if it saw too few tokens.
+    sums: Option<Sums>,
+}
+
 fn round_together<B: Backend>(
     backend: &B,
     members: &Members,
@@ -123,20 +131,17 @@ fn round_together<B: Backend>(
     matrices: Range<usize>,
 ) -> Result<Vec<Rounded>> {
     let tokens = inputs.tokens();
-    let prepare = |matrix: usize| -> Result<_> {
+    let prepare = |matrix: usize| -> Result<Prepared> {
         let weights = members.weights(matrix)?;
         let sums = (tokens[matrix] >= MIN_TOKENS).then(|| inputs.sums(backend, matrix, &weights));
-        Ok((matrix, sums.transpose()?, weights))
+        Ok(Prepared { matrix, sums: sums.transpose()?, weights })
     };
-    let round = |prepared: Result<(usize, Option<_>, Vec<Tensor>)>| {
-        let (matrix, sums, weights) = prepared?;
-        members.round(matrix, &weights, sums.as_ref())
-    };
+    let round = |Prepared { matrix, weights, sums }| members.round(matrix, &weights, sums.as_ref());
     if B::QUEUES_WORK {
         // A card has one queue, which one thread feeds.
         let prepared = matrices.map(prepare).collect::<Result<Vec<_>>>()?;
-        prepared.into_par_iter().with_max_len(1).map(Ok).map(round).collect()
+        prepared.into_par_iter().with_max_len(1).map(round).collect()
     } else {
-        matrices.into_par_iter().with_max_len(1).map(prepare).map(round).collect()
+        matrices.into_par_iter().with_max_len(1).map(|matrix| round(prepare(matrix)?)).collect()
     }
 }
