@@ -23,7 +23,7 @@ pub enum Encoding {
         /// Whether every scale is a power of two.
         fits_bf16: bool,
     },
-    /// Any other type. Kernels decode its rows first, where it [has a decoder](Self::is_decodable).
+    /// Any other type. Not all [have a decoder](Self::is_decodable).
     Other(&'static GgmlType),
 }
 
@@ -35,6 +35,14 @@ impl Encoding {
     pub const Q4_K: Self = Self::Other(&ggml::Q4_K);
     pub const IQ4_NL: Self = Self::Other(&ggml::IQ4_NL);
     pub const IQ4_XS: Self = Self::Other(&ggml::IQ4_XS);
+    pub const Q4_0: Self = Self::Other(&ggml::Q4_0);
+    pub const Q3_K: Self = Self::Other(&ggml::Q3_K);
+    pub const Q2_K: Self = Self::Other(&ggml::Q2_K);
+    pub const IQ3_S: Self = Self::Other(&ggml::IQ3_S);
+    pub const IQ3_XXS: Self = Self::Other(&ggml::IQ3_XXS);
+    pub const IQ2_S: Self = Self::Other(&ggml::IQ2_S);
+    pub const IQ2_XS: Self = Self::Other(&ggml::IQ2_XS);
+    pub const IQ2_XXS: Self = Self::Other(&ggml::IQ2_XXS);
     pub const I32: Self = Self::Other(&ggml::I32);
     pub const I64: Self = Self::Other(&ggml::I64);
     /// The codes and scales of a [`Split`](crate::split::Split).
@@ -43,7 +51,7 @@ impl Encoding {
     pub const E4M3: Self = Self::Other(&ggml::E4M3);
     pub const E8M0: Self = Self::Other(&ggml(NOT_IN_GGML, "F8_E8M0", 1, 1));
     /// The types that denforge rounds to, finest first.
-    pub const SUPPORTED: [Self; 11] = [
+    pub const SUPPORTED: [Self; 20] = [
         Self::F32,
         Self::F16,
         Self::Bf16,
@@ -54,7 +62,16 @@ impl Encoding {
         Self::NVFP4,
         Self::Q4_K,
         Self::IQ4_NL,
+        Self::Q4_0,
         Self::IQ4_XS,
+        Self::Mxfp4,
+        Self::IQ3_S,
+        Self::Q3_K,
+        Self::IQ3_XXS,
+        Self::Q2_K,
+        Self::IQ2_S,
+        Self::IQ2_XS,
+        Self::IQ2_XXS,
     ];
 
     fn ggml_type(self) -> &'static GgmlType {
@@ -71,8 +88,7 @@ impl Encoding {
     }
 
     pub fn from_ggml_id(id: u32) -> Option<Self> {
-        let mut all =
-            Self::SUPPORTED.into_iter().chain([Self::Mxfp4]).chain(OTHER_TYPES.iter().map(Self::Other));
+        let mut all = Self::SUPPORTED.into_iter().chain(OTHER_TYPES.iter().map(Self::Other));
         all.find(|encoding| encoding.ggml_id() == id)
     }
 

@@ -33,7 +33,7 @@ pub use digest::Digest;
 pub use encoding::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use fp4::Layout;
-pub use ggml::IQ4_LEVELS;
+pub use ggml::codebooks;
 pub use integrity::{Checksum, Fault, check_values};
 pub use mapping::file_mapped_at;
 pub use metadata::{FromValue, Metadata, Value, ValueType};

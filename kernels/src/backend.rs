@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use denforge_formats::{Result, Tensor};
 
+use crate::rounding::RowSolver;
 use crate::{
     Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer, Norm, Placement,
     Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
@@ -94,6 +95,10 @@ pub trait Backend: Sync + Sized + 'static {
     /// The same device, for caches and experts that are yet to be made. A budget binds the whole device.
     fn with_placement(&self, placement: Placement) -> Self;
     fn usage(&self) -> Result<Usage>;
+    /// What rounds weights on this device. With `None`, the host does.
+    fn solver(&self) -> Option<&dyn RowSolver> {
+        None
+    }
 
     /// Runs `step`, a whole forward pass of one sequence, or repeats its work for this batch without calling
     /// it. So `step` must do the same at every position, except that a state may grow once it is full;

@@ -7,6 +7,7 @@ pub mod cuda;
 mod layers;
 mod placement;
 mod record;
+pub mod rounding;
 
 pub use backend::{Activations, Backend, Divergence};
 pub use batch::{Batch, Run};

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure, invalid};
+use denforge_kernels::rounding::Grid;
 use denforge_runtime::Model;
 use regex::Regex;
-
-use crate::rounding;
 
 pub fn parse_type(name: &str) -> Result<Encoding> {
     let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
@@ -56,7 +55,7 @@ impl Choice {
 
     /// Whether a method chooses its values.
     pub fn is_searched(&self) -> bool {
-        self.rounds() && rounding::group_size(self.target.encoding).is_some() && !self.repacks_mxfp4()
+        self.rounds() && Grid::of(self.target.encoding).is_some() && !self.repacks_mxfp4()
     }
 }
 
@@ -135,6 +134,7 @@ impl TypeRules {
         let with_shorter_blocks = match wanted {
             Encoding::Q4_K | Encoding::IQ4_XS => Encoding::IQ4_NL,
             Encoding::Q5_K => Encoding::Q5_0,
+            coarse if coarse.bits() < 4.0 => Encoding::IQ4_NL,
             other => other,
         };
         let encoding = [wanted, with_shorter_blocks, Encoding::Q8_0].into_iter().find(fits).unwrap_or(float);

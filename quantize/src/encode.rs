@@ -9,8 +9,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::rounding::rows::{encode_rows, largest_magnitude, row_peaks};
-use crate::rounding::{self, Guide};
-use crate::{Choice, Imatrix, mxfp4};
+use crate::{Choice, Imatrix, mxfp4, rounding};
 
 /// Receives a tensor's rows in order.
 pub type Sink<'a> = dyn FnMut(&str, &Tensor) -> Result<()> + 'a;
@@ -63,8 +62,7 @@ pub(crate) fn encode_in(
             let importance = imatrix
                 .filter(|_| spec.matrices() == spec.parts())
                 .and_then(|imatrix| imatrix.of(&spec.name, index, source.columns()));
-            let guide = importance.map_or(Guide::Nothing, Guide::Importance);
-            (encode_guided(source.clone(), &choice, index, guide)?, true)
+            (encode_part(source.clone(), &choice, index, importance)?, true)
         };
         inexact += usize::from(!exact);
         sink(&spec.name, &rows)?;
@@ -83,10 +81,15 @@ pub(crate) fn encode_in(
 
 /// A matrix in its chosen type, rounded with no calibration. Call [`Choice::check_range`] first.
 pub fn encode(tensor: Tensor, choice: &Choice) -> Result<Tensor> {
-    encode_guided(tensor, choice, 0, Guide::Nothing)
+    encode_part(tensor, choice, 0, None)
 }
 
-pub(crate) fn encode_guided(tensor: Tensor, choice: &Choice, part: usize, guide: Guide) -> Result<Tensor> {
+pub(crate) fn encode_part(
+    tensor: Tensor,
+    choice: &Choice,
+    part: usize,
+    importance: Option<&[f32]>,
+) -> Result<Tensor> {
     if choice.is_copy() {
         return Ok(tensor);
     }
@@ -101,10 +104,7 @@ pub(crate) fn encode_guided(tensor: Tensor, choice: &Choice, part: usize, guide:
             encode_each(values, out, |value| bf16::from_f32(value).to_le_bytes())
         }),
         Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
-        encoding => {
-            let peak = || choice.shared_peaks.get(part).copied().unwrap_or_else(|| rounding::peak(&tensor));
-            rounding::round(&tensor, encoding, choice.target.scaled.then(peak), guide)
-        }
+        encoding => rounding::round(&tensor, encoding, choice.scaled_peak(&tensor, part), importance),
     }
 }
 
@@ -131,6 +131,12 @@ fn encode_q8(values: &[f32], out: &mut [u8]) {
 }
 
 impl Choice {
+    /// The largest weight that a part's tensor scale is to suit, if it has one.
+    pub(crate) fn scaled_peak(&self, tensor: &Tensor, part: usize) -> Option<f32> {
+        let peak = || self.shared_peaks.get(part).copied().unwrap_or_else(|| rounding::peak(tensor));
+        self.target.scaled.then(peak)
+    }
+
     /// The largest weight that the chosen type holds, and a type that holds more, where that matters.
     pub fn range(&self) -> Option<(f32, &'static str)> {
         match self.target.encoding {

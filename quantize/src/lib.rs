@@ -21,6 +21,6 @@ pub use choice::{Choice, TypeRules, parse_type};
 pub use encode::{encode, encode_runs};
 pub use imatrix::Imatrix;
 pub use mix::Mix;
-pub use rounding::MIN_TOKENS;
+pub use rounding::{HostSolver, MIN_TOKENS};
 pub use shared_scales::share_scales;
 pub use work_files::WorkFiles;

@@ -3,6 +3,7 @@
 use denforge_formats::{Result, ensure};
 use denforge_kernels::cuda::selftest::{self, Check, Work};
 use denforge_kernels::{Backend, Cpu, Cuda};
+use denforge_quantize::HostSolver;
 use serde_json::{Value, json};
 
 use super::Report;
@@ -13,7 +14,7 @@ use crate::text::line;
 /// With `stream`, each check is printed as it ends.
 pub fn selftest(cuda: &Cuda, cpu: &Cpu, options: &Selftest, stream: bool) -> Result<Report> {
     let print = |check: &Check| if stream { terminal::print(&check_text(check)) } else { Ok(()) };
-    let summary = selftest::run(cuda, cpu, &options.only, !options.quick, print)?;
+    let summary = selftest::run(cuda, cpu, &HostSolver, &options.only, !options.quick, print)?;
     let checks = &summary.checks;
     let untested = &summary.untested;
     ensure!(

@@ -1,9 +1,9 @@
-//! The ggml types that denforge reads but has no kernels of its own for.
+//! The integer, K and IQ types of ggml.
 //!
 //! Decoders give gguf-py's bits, so the order of their F32 operations is part of the format.
 
 mod block;
-mod codebooks;
+pub mod codebooks;
 mod lattice;
 mod linear;
 mod nonlinear;
@@ -11,7 +11,6 @@ pub mod scalar;
 mod superblock;
 mod ternary;
 
-pub use codebooks::IQ4_LEVELS;
 use scalar::{decode_each, e4m3};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -26,6 +25,14 @@ pub(crate) const fn ggml(id: u32, name: &'static str, block: usize, block_bytes:
     GgmlType { id, name, block, block_bytes }
 }
 
+pub(crate) const Q4_0: GgmlType = ggml(2, "Q4_0", 32, 18);
+pub(crate) const Q2_K: GgmlType = ggml(10, "Q2_K", 256, 84);
+pub(crate) const Q3_K: GgmlType = ggml(11, "Q3_K", 256, 110);
+pub(crate) const IQ2_XXS: GgmlType = ggml(16, "IQ2_XXS", 256, 66);
+pub(crate) const IQ2_XS: GgmlType = ggml(17, "IQ2_XS", 256, 74);
+pub(crate) const IQ2_S: GgmlType = ggml(22, "IQ2_S", 256, 82);
+pub(crate) const IQ3_XXS: GgmlType = ggml(18, "IQ3_XXS", 256, 98);
+pub(crate) const IQ3_S: GgmlType = ggml(21, "IQ3_S", 256, 110);
 pub(crate) const Q5_0: GgmlType = ggml(6, "Q5_0", 32, 22);
 pub(crate) const Q4_K: GgmlType = ggml(12, "Q4_K", 256, 144);
 pub(crate) const Q5_K: GgmlType = ggml(13, "Q5_K", 256, 176);
@@ -39,12 +46,9 @@ pub(crate) const E4M3: GgmlType = ggml(43, "F8_E4M3", 1, 1);
 
 #[rustfmt::skip]
 pub(crate) static OTHER_TYPES: &[GgmlType] = &[
-    ggml(2, "Q4_0", 32, 18), ggml(3, "Q4_1", 32, 20), Q5_0, ggml(7, "Q5_1", 32, 24),
-    ggml(9, "Q8_1", 32, 36), ggml(10, "Q2_K", 256, 84), ggml(11, "Q3_K", 256, 110),
-    Q4_K, Q5_K, Q6_K,
-    ggml(15, "Q8_K", 256, 292), ggml(16, "IQ2_XXS", 256, 66), ggml(17, "IQ2_XS", 256, 74),
-    ggml(18, "IQ3_XXS", 256, 98), ggml(19, "IQ1_S", 256, 50), IQ4_NL,
-    ggml(21, "IQ3_S", 256, 110), ggml(22, "IQ2_S", 256, 82), IQ4_XS,
+    Q4_0, ggml(3, "Q4_1", 32, 20), Q5_0, ggml(7, "Q5_1", 32, 24), ggml(9, "Q8_1", 32, 36),
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, ggml(15, "Q8_K", 256, 292),
+    IQ2_XXS, IQ2_XS, IQ3_XXS, ggml(19, "IQ1_S", 256, 50), IQ4_NL, IQ3_S, IQ2_S, IQ4_XS,
     I8, ggml(25, "I16", 1, 2), I32, I64,
     ggml(28, "F64", 1, 8), ggml(29, "IQ1_M", 256, 56), ggml(34, "TQ1_0", 256, 54),
     ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18), ggml(42, "Q2_0", 64, 18), E4M3,

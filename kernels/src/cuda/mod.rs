@@ -18,6 +18,7 @@ mod reservation;
 mod rows;
 pub mod selftest;
 mod sequences;
+mod solver;
 mod stream;
 mod transfer;
 mod uploader;
@@ -30,6 +31,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use denforge_formats::{Error, Result, Tensor};
 
+use crate::rounding::RowSolver;
 use crate::{
     Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, ExpertHits, Gate, HeadShape,
     HyperConnection, Indexer, Norm, Pairing, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan,
@@ -184,6 +186,10 @@ impl Backend for Cuda {
             packed_entries_read,
             experts: *lock(&self.device.hits),
         })
+    }
+
+    fn solver(&self) -> Option<&dyn RowSolver> {
+        Some(self)
     }
 
     fn step(

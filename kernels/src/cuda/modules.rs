@@ -43,7 +43,7 @@ macro_rules! module {
     };
 }
 
-static MODULES: [Module; 15] = [
+static MODULES: [Module; 16] = [
     module!("activations"),
     module!("attention"),
     module!("delta"),
@@ -58,6 +58,7 @@ static MODULES: [Module; 15] = [
     module!("recurrent"),
     module!("routing"),
     module!("rows"),
+    module!("solver"),
     module!("streams"),
 ];
 

@@ -36,6 +36,20 @@ impl Cuda {
 
     fn overwrite<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
         assert_eq!(size_of_val(values), buffer.len() * size_of::<f32>());
+        self.overwrite_from(buffer, 0, values)
+    }
+
+    /// A row for each part. All have the same length.
+    pub(super) fn send_parts<T: Pod>(&self, parts: &[&[T]]) -> Result<Buffer> {
+        let buffer = self.buffer(parts.len(), size_of_val(parts[0]) / size_of::<f32>())?;
+        for (row, part) in parts.iter().enumerate() {
+            self.overwrite_from(&buffer, row * buffer.columns, part)?;
+        }
+        Ok(buffer)
+    }
+
+    fn overwrite_from<T: Pod>(&self, buffer: &Buffer, first: usize, values: &[T]) -> Result<()> {
+        assert!(first + size_of_val(values) / size_of::<f32>() <= buffer.len());
         if values.is_empty() {
             return Ok(());
         }
@@ -44,10 +58,10 @@ impl Cuda {
                 "this model's step cannot be captured for CUDA; use --device cpu",
             ));
         }
-        // SAFETY: the sizes agree, and the driver has read pageable memory by the time that it returns.
+        // SAFETY: the values fit, and the driver has read pageable memory by the time that it returns.
         self.device.card.call("uploading", || unsafe {
             let stream = self.device.stream.handle.0;
-            sys::cuMemcpyHtoDAsync_v2(buffer.address, values.as_ptr().cast(), size_of_val(values), stream)
+            sys::cuMemcpyHtoDAsync_v2(buffer.at(first), values.as_ptr().cast(), size_of_val(values), stream)
         })
     }
 

@@ -17,8 +17,10 @@ const FORWARD: f64 = 6.5;
 /// For each token and each entry of a Gram matrix that it joins.
 const SUMS: f64 = 2.5;
 /// For each weight: the search, and the feedback for each input of its row.
-const SEARCH: f64 = 2000.0;
+const SEARCH: f64 = 1500.0;
 const FEEDBACK: f64 = 8.0;
+/// For each weight: reading it into a panel, and packing its level.
+const PACKING: f64 = 500.0;
 /// For each token and each value of the stream at each group, which passes through the host and its disk.
 const TRAFFIC: f64 = 600.0;
 
@@ -62,7 +64,8 @@ pub fn estimate_seconds<'a, B: Backend>(
         let matrices = spec.matrices() as f64;
         let seen = tokens * model.arch.share_of_tokens(spec);
         on_device += FORWARD * seen * weights;
-        on_host += weights * (SEARCH + FEEDBACK * columns);
+        on_device += weights * (SEARCH + FEEDBACK * columns);
+        on_host += PACKING * weights;
         if groups.insert((spec.stage, input)) {
             on_device += SUMS * seen * matrices * columns.powi(2);
             on_host +=

@@ -9,11 +9,11 @@ use denforge_runtime::Progress;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::members::{Members, Rounded};
+use super::members::{Members, Prepared, Rounded};
 use super::routed::{RoutedInputs, RoutedRecorder};
-use super::statistics::{Statistics, Sums};
+use super::statistics::Statistics;
 use crate::WorkFiles;
-use crate::rounding::MIN_TOKENS;
+use crate::rounding::{HostSolver, MIN_TOKENS};
 
 /// How well calibration reached a stack of experts.
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,7 +70,9 @@ impl<'a, B: Backend> Group<'a, B> {
         let mut tokens = Vec::new();
         match seen {
             Seen::Shared(statistics) => {
-                let rounded = members.round(0, &members.weights(0)?, Some(&statistics.finish()?))?;
+                let prepared =
+                    Prepared { matrix: 0, weights: members.weights(0)?, sums: Some(statistics.finish()?) };
+                let rounded = members.round(backend.solver().unwrap_or(&HostSolver), &[prepared])?.remove(0);
                 data_free.extend(rounded.is_data_free.then_some(0));
                 encoded = rounded.matrices.into_iter().map(|matrix| vec![matrix]).collect();
                 release();
@@ -116,14 +118,6 @@ impl<'a, B: Backend> Group<'a, B> {
     }
 }
 
-/// One matrix of each member, ready to be rounded.
-struct Prepared {
-    matrix: usize,
-    weights: Vec<Tensor>,
-    /// `None` if it saw too few tokens.
-    sums: Option<Sums>,
-}
-
 fn round_together<B: Backend>(
     backend: &B,
     members: &Members,
@@ -136,12 +130,12 @@ fn round_together<B: Backend>(
         let sums = (tokens[matrix] >= MIN_TOKENS).then(|| inputs.sums(backend, matrix, &weights));
         Ok(Prepared { matrix, sums: sums.transpose()?, weights })
     };
-    let round = |Prepared { matrix, weights, sums }| members.round(matrix, &weights, sums.as_ref());
-    if B::QUEUES_WORK {
+    match backend.solver() {
         // A card has one queue, which one thread feeds.
-        let prepared = matrices.map(prepare).collect::<Result<Vec<_>>>()?;
-        prepared.into_par_iter().with_max_len(1).map(round).collect()
-    } else {
-        matrices.into_par_iter().with_max_len(1).map(|matrix| round(prepare(matrix)?)).collect()
+        Some(solver) => members.round(solver, &matrices.map(prepare).collect::<Result<Vec<_>>>()?),
+        None => {
+            let round = |matrix: usize| Ok(members.round(&HostSolver, &[prepare(matrix)?])?.remove(0));
+            matrices.into_par_iter().with_max_len(1).map(round).collect()
+        }
     }
 }

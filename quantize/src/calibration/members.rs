@@ -1,17 +1,20 @@
 //! The layers that share an input, and how one matrix of each is rounded from its sums.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use denforge_archs::{Probes, Role, TensorSpec};
 use denforge_formats::{Result, Tensor};
+use denforge_kernels::rounding::{Grid, RowSolver};
 use denforge_runtime::Model;
 use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
 use super::statistics::Sums;
 use crate::Choice;
-use crate::encode::encode_guided;
-use crate::rounding::{Guide, InputKind, Inputs, Outputs, Solver, add_outer, group_size};
+use crate::encode::encode_part;
+use crate::rounding::{
+    Calibrated, Grouping, InputKind, Inputs, OrderedInputs, Outputs, add_outer, round_calibrated,
+};
 
 /// How much the plain inputs count beside the averaged ones, which are few and see only some heads.
 const PLAIN_SHARE: f32 = 0.5;
@@ -24,6 +27,17 @@ pub struct Members<'a> {
     /// Likewise, the lower triangle of the Gram matrix of its averaged inputs.
     averages: BTreeMap<String, Mat<f32>>,
 }
+
+/// One matrix of each member, ready to be rounded.
+pub struct Prepared {
+    pub matrix: usize,
+    pub weights: Vec<Tensor>,
+    /// `None` if it saw too few tokens.
+    pub sums: Option<Sums>,
+}
+
+/// Members share their factors unless their types order the inputs differently, or they have averages.
+type FactorKey = (Grouping, Option<usize>);
 
 pub struct Rounded {
     /// One for each member.
@@ -71,15 +85,49 @@ impl<'a> Members<'a> {
         self.tensors.iter().map(|(spec, _)| load(spec)).collect()
     }
 
-    /// With no sums, or with ones that are all zero or not finite, it rounds without data.
-    pub fn round(&self, matrix: usize, weights: &[Tensor], sums: Option<&Sums>) -> Result<Rounded> {
-        if let Some(matrices) = sums.map(|sums| self.solve(matrix, weights, sums)).transpose()?.flatten() {
-            return Ok(Rounded { matrices, is_data_free: false });
-        }
-        let pairs = weights.iter().zip(self.tensors);
-        let matrices =
-            pairs.map(|(weight, (_, choice))| encode_guided(weight.clone(), choice, matrix, Guide::Nothing));
-        Ok(Rounded { matrices: matrices.collect::<Result<_>>()?, is_data_free: true })
+    /// Rounds some matrices together. One with no sums, or with sums that are all zero or not finite, is
+    /// rounded without data.
+    pub fn round(&self, solver: &dyn RowSolver, wave: &[Prepared]) -> Result<Vec<Rounded>> {
+        let factored: Vec<_> = wave.par_iter().map(|prepared| self.factor(prepared.sums.as_ref()?)).collect();
+        let solve = |member: usize| {
+            let (spec, choice) = self.tensors[member];
+            let calibrated = wave.iter().zip(&factored).filter_map(|(prepared, factored)| {
+                let weights = &prepared.weights[member];
+                let drift = &prepared.sums.as_ref()?.drifts[member];
+                Some(Calibrated {
+                    weights,
+                    inputs: factored.as_ref()?.get(&self.key_of(member)?)?,
+                    scaled_peak: choice.scaled_peak(weights, prepared.matrix),
+                    drift: MatRef::from_row_major_slice(drift, weights.columns(), weights.rows()),
+                    outputs: self.outputs.get(&spec.name),
+                })
+            });
+            round_calibrated(solver, choice.target.encoding, &calibrated.collect::<Vec<_>>())
+                .map(Vec::into_iter)
+        };
+        let members = 0..self.tensors.len();
+        let mut solved: Vec<_> = match solver.panels_at_once(self.columns()) {
+            Some(_) => members.map(solve).collect::<Result<_>>()?,
+            // Side by side, since feedback across rows leaves a layer with few heads only one task.
+            None => members.into_par_iter().map(solve).collect::<Result<_>>()?,
+        };
+        let rounded = wave.iter().zip(&factored).map(|(prepared, factored)| {
+            if factored.is_some() {
+                let matrices = solved.iter_mut().filter_map(Iterator::next).collect();
+                return Ok(Rounded { matrices, is_data_free: false });
+            }
+            let pairs = prepared.weights.iter().zip(self.tensors);
+            let matrices =
+                pairs.map(|(weight, (_, choice))| encode_part(weight.clone(), choice, prepared.matrix, None));
+            Ok(Rounded { matrices: matrices.collect::<Result<_>>()?, is_data_free: true })
+        });
+        rounded.collect()
+    }
+
+    fn key_of(&self, member: usize) -> Option<FactorKey> {
+        let (spec, choice) = self.tensors[member];
+        let grouping = Grouping::of(&Grid::of(choice.target.encoding)?);
+        Some((grouping, self.averages.contains_key(&spec.name).then_some(member)))
     }
 
     fn kind(&self, sums: &Sums) -> InputKind {
@@ -92,7 +140,10 @@ impl<'a> Members<'a> {
         }
     }
 
-    fn solve(&self, matrix: usize, weights: &[Tensor], sums: &Sums) -> Result<Option<Vec<Tensor>>> {
+    fn factor(&self, sums: &Sums) -> Option<BTreeMap<FactorKey, OrderedInputs>> {
+        if !sums.drifts.iter().flatten().all(|value| value.is_finite()) {
+            return None;
+        }
         let size = self.columns();
         let inputs = Inputs {
             gram: MatRef::from_row_major_slice(&sums.gram, size, size),
@@ -100,42 +151,27 @@ impl<'a> Members<'a> {
             tokens: sums.tokens,
             kind: self.kind(sums),
         };
-        let averages_of = |member: usize| self.averages.get(&self.tensors[member].0.name);
-        // Types with groups of different sizes need the inputs in different orders.
-        let key_of = |member: usize| {
-            let group = group_size(self.tensors[member].1.target.encoding).unwrap_or(1);
-            (group, averages_of(member).map(|_| member))
-        };
-        let mut solvers = BTreeMap::new();
-        for member in 0..self.tensors.len() {
-            solvers.entry(key_of(member)).or_insert_with_key(|&(group, _)| match averages_of(member) {
-                Some(averages) => averaged_solver(inputs, averages, group),
-                None => Solver::new(inputs, group),
+        let keys =
+            (0..self.tensors.len()).map(|member| self.key_of(member)).collect::<Option<BTreeSet<_>>>()?;
+        let factor = |key @ (grouping, averaged): FactorKey| {
+            let mixed = averaged
+                .map(|member| with_averages(inputs.gram, &self.averages[&self.tensors[member].0.name]));
+            let felt = mixed.as_ref().map_or(inputs, |mixed| Inputs {
+                gram: mixed.transpose(),
+                kind: InputKind::Averaged,
+                ..inputs
             });
-        }
-        let encode_one = |member: usize| {
-            let (spec, choice) = self.tensors[member];
-            let weight = &weights[member];
-            let drift = &sums.drifts[member];
-            let solver =
-                solvers[&key_of(member)].as_ref().filter(|_| drift.iter().all(|value| value.is_finite()));
-            let drift = MatRef::from_row_major_slice(drift, size, weight.rows());
-            let outputs = self.outputs.get(&spec.name);
-            let guide = solver.map(|solver| Guide::Compensated { solver, drift, outputs });
-            guide.map(|guide| encode_guided(weight.clone(), choice, matrix, guide)).transpose()
+            Some((key, OrderedInputs::new(inputs, felt, grouping)?))
         };
-        // Side by side, since feedback across rows leaves a layer with few heads only one task.
-        let encoded: Vec<_> = (0..self.tensors.len()).into_par_iter().map(encode_one).collect();
-        encoded.into_iter().collect()
+        keys.into_iter().map(factor).collect()
     }
 }
 
-fn averaged_solver(inputs: Inputs, averages: &Mat<f32>, group: usize) -> Option<Solver> {
+/// A lower triangle, from the upper one of `gram` and the lower one of `averages`.
+fn with_averages(gram: MatRef<f32>, averages: &Mat<f32>) -> Mat<f32> {
     let trace = |gram: MatRef<f32>| gram.diagonal().column_vector().sum();
-    let gain = trace(inputs.gram) / trace(averages.as_ref()) / PLAIN_SHARE;
-    let size = averages.nrows();
-    let lower =
-        Mat::from_fn(size, size, |row, column| inputs.gram[(column, row)] + gain * averages[(row, column)]);
-    let felt = Inputs { gram: lower.transpose(), kind: InputKind::Averaged, ..inputs };
-    Solver::felt_on(inputs, felt, group)
+    let gain = trace(gram) / trace(averages.as_ref()) / PLAIN_SHARE;
+    Mat::from_fn(gram.nrows(), gram.ncols(), |row, column| {
+        gram[(column, row)] + gain * averages[(row, column)]
+    })
 }

@@ -1,15 +1,28 @@
 //! Square matrices, filled and factored in parallel. The pieces do not depend on the number of threads,
 //! so neither do the results.
 
+use denforge_kernels::rounding::Square;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
-use faer::{Accum, Mat, MatMut, MatRef, Par};
+use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 /// The columns in one task.
 const STRIP: usize = 128;
+
+pub fn view(square: &Square) -> MatRef<'_, f32> {
+    MatRef::from_column_major_slice(&square.values, square.size, square.size)
+}
+
+pub fn view_mut(square: &mut Square) -> MatMut<'_, f32> {
+    MatMut::from_column_major_slice_mut(&mut square.values, square.size, square.size)
+}
+
+fn zeros(size: usize) -> Square {
+    Square { size, values: vec![0.0; size * size] }
+}
 
 /// Runs of columns, each with the number of its first.
 fn strips(mut rest: MatMut<f32>) -> impl ParallelIterator<Item = (usize, MatMut<f32>)> {
@@ -24,9 +37,9 @@ fn strips(mut rest: MatMut<f32>) -> impl ParallelIterator<Item = (usize, MatMut<
 }
 
 /// A matrix with these entries on and below the diagonal, and zeros above.
-pub fn lower_from(size: usize, entry: impl Fn(usize, usize) -> f32 + Sync) -> Mat<f32> {
-    let mut matrix = Mat::zeros(size, size);
-    strips(matrix.as_mut()).for_each(|(first, mut strip)| {
+pub fn lower_from(size: usize, entry: impl Fn(usize, usize) -> f32 + Sync) -> Square {
+    let mut matrix = zeros(size);
+    strips(view_mut(&mut matrix)).for_each(|(first, mut strip)| {
         for column in 0..strip.ncols() {
             (first + column..size).for_each(|row| strip[(row, column)] = entry(row, first + column));
         }
@@ -45,10 +58,10 @@ pub fn add_outer(lower: MatMut<f32>, vectors: MatRef<f32>, factor: f32) {
 }
 
 /// The symmetric matrix with this lower triangle.
-pub fn mirrored(lower: &Mat<f32>) -> Mat<f32> {
-    let size = lower.nrows();
-    let mut whole = Mat::zeros(size, size);
-    strips(whole.as_mut()).for_each(|(first, mut strip)| {
+pub fn mirrored(lower: &Square) -> Square {
+    let mut whole = zeros(lower.size);
+    let lower = view(lower);
+    strips(view_mut(&mut whole)).for_each(|(first, mut strip)| {
         let width = strip.ncols();
         strip.copy_from(lower.subcols(first, width));
         for row in 0..first + width {
@@ -61,14 +74,14 @@ pub fn mirrored(lower: &Mat<f32>) -> Mat<f32> {
 }
 
 /// The lower Cholesky factor. Only the lower triangles of the matrix and of the result mean anything.
-pub fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
+pub fn cholesky(mut matrix: Square) -> Option<Square> {
     const BLOCK: usize = 2 * STRIP;
-    let size = matrix.nrows();
+    let size = matrix.size;
     let mut scratch =
         MemBuffer::new(cholesky_in_place_scratch::<f32>(BLOCK.min(size), Par::Seq, Default::default()));
     for first in (0..size).step_by(BLOCK) {
         let width = BLOCK.min(size - first);
-        let left = matrix.submatrix_mut(first, first, size - first, size - first);
+        let left = view_mut(&mut matrix).submatrix_mut(first, first, size - first, size - first);
         let (mut corner, _, mut below, rest) = left.split_at_mut(width, width);
         let stack = MemStack::new(&mut scratch);
         cholesky_in_place(corner.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
@@ -81,6 +94,8 @@ pub fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
 
 #[cfg(test)]
 mod tests {
+    use faer::Mat;
+
     use super::*;
 
     #[test]
@@ -92,10 +107,10 @@ mod tests {
             let [one, three] = [1, 3].map(|threads| {
                 rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
                     let mut lower = lower_from(size, |row, column| f32::from(u8::from(row == column)));
-                    add_outer(lower.as_mut(), vectors.as_ref(), 1.0);
-                    assert!((mirrored(&lower) - &expected).norm_max() < 1e-3);
+                    add_outer(view_mut(&mut lower), vectors.as_ref(), 1.0);
+                    assert!((view(&mirrored(&lower)) - &expected).norm_max() < 1e-3);
                     let factor = cholesky(lower).unwrap();
-                    lower_from(size, |row, column| factor[(row, column)])
+                    view(&lower_from(size, |row, column| view(&factor)[(row, column)])).to_owned()
                 })
             });
             assert!(one == three && (&one * one.transpose() - &expected).norm_max() < 1e-3, "{size}");

@@ -1,8 +1,9 @@
 //! What the solver is told of a layer's inputs, and the damped factors that it takes from them.
 
+use denforge_kernels::rounding::Square;
 use faer::{Mat, MatRef};
 
-use super::factor::{add_outer, lower_from};
+use super::factor::{add_outer, lower_from, view_mut};
 
 /// Shares of the mean diagonal added besides, tried in turn until the matrix factors.
 const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
@@ -88,7 +89,7 @@ impl Inputs<'_> {
     }
 
     /// The lower triangle of the damped Gram matrix over its mean diagonal, with the inputs in this order.
-    fn damped(&self, order: &[usize], Damping { flat, own }: Damping) -> Mat<f32> {
+    fn damped(&self, order: &[usize], Damping { flat, own }: Damping) -> Square {
         let size = order.len();
         let mean = self.mean_diagonal();
         let gain = ((MAX_FIRST_SHARE * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0 / mean.sqrt());
@@ -103,7 +104,7 @@ impl Inputs<'_> {
             }
         };
         let mut matrix = lower_from(size, entry);
-        add_outer(matrix.as_mut(), firsts.as_ref(), 1.0);
+        add_outer(view_mut(&mut matrix), firsts.as_ref(), 1.0);
         matrix
     }
 
@@ -112,7 +113,7 @@ impl Inputs<'_> {
         &self,
         order: &[usize],
         Damping { flat, own }: Damping,
-        factor: impl Fn(Mat<f32>) -> Option<T>,
+        factor: impl Fn(Square) -> Option<T>,
     ) -> Option<T> {
         FALLBACKS
             .into_iter()

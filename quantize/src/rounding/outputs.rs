@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
+use denforge_kernels::rounding::{Square, WIDTH};
 use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::solve_upper_triangular_in_place;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
-use super::factor::cholesky;
-use super::search::WIDTH;
+use super::factor::{cholesky, lower_from, view};
 
 /// A block is rounded in so many steps. The rows of one step do not help each other, but go side by side.
 const STEPS: usize = 16;
@@ -47,38 +47,56 @@ impl Outputs {
         WIDTH / self.stride() * self.block
     }
 
-    /// Rounds whole blocks of rows. `round` is given some of the rows and how far to shift each, in a
-    /// matrix of [`WIDTH`] by `columns`, and returns their errors from the shifted weights.
-    pub(super) fn round(
-        &self,
-        rows: Range<usize>,
-        columns: usize,
-        mut round: impl FnMut(&[usize], MatRef<f32>) -> Mat<f32>,
-    ) {
+    pub(super) fn steps(&self) -> usize {
+        self.block.div_ceil(self.stride())
+    }
+
+    /// For whole blocks of rows.
+    pub(super) fn feedback(&self, rows: Range<usize>, columns: usize) -> RowFeedback {
         let block = |first: usize| Block::new(first, &self.grams[first / self.block], columns);
-        let mut blocks: Vec<_> = rows.step_by(self.block).map(block).collect();
-        let mut shifts = Mat::zeros(WIDTH, columns);
-        for first in (0..self.block).step_by(self.stride()).rev() {
-            let step = first..self.block.min(first + self.stride());
-            shifts.fill(0.0);
-            for (index, block) in blocks.iter().enumerate() {
-                block.shift(step.clone(), shifts.subrows_mut(index * step.len(), step.len()));
-            }
-            let rows: Vec<usize> =
-                blocks.iter().flat_map(|block| &block.rows[step.clone()]).copied().collect();
-            let errors = round(&rows, shifts.as_ref()) - &shifts;
-            for (index, block) in blocks.iter_mut().enumerate() {
-                let own = errors.subrows(index * step.len(), step.len());
-                block.errors.subrows_mut(first, step.len()).copy_from(own);
-            }
+        let step = (self.steps() - 1) * self.stride()..self.block;
+        RowFeedback { blocks: rows.step_by(self.block).map(block).collect(), stride: self.stride(), step }
+    }
+}
+
+/// Some blocks while they are rounded. Each step's rows are shifted, rounded and then recorded.
+pub struct RowFeedback {
+    blocks: Vec<Block>,
+    stride: usize,
+    /// The places, in each block, of the rows that come next.
+    step: Range<usize>,
+}
+
+impl RowFeedback {
+    pub fn rows(&self) -> Vec<usize> {
+        self.blocks.iter().flat_map(|block| &block.rows[self.step.clone()]).copied().collect()
+    }
+
+    /// Moves the step's rows to make up for the errors so far.
+    pub fn shift(&mut self, mut weights: MatMut<f32>) {
+        let Range { start, end } = self.step;
+        for (index, block) in self.blocks.iter_mut().enumerate() {
+            block.shift(start..end);
+            let mut own = weights.as_mut().subrows_mut(index * (end - start), end - start);
+            own -= block.errors.subrows(start, end - start);
         }
+    }
+
+    /// Takes the errors from the shifted weights, and goes to the next step.
+    pub fn record(&mut self, errors: MatRef<f32>) {
+        let Range { start, end } = self.step;
+        for (index, block) in self.blocks.iter_mut().enumerate() {
+            let mut own = block.errors.subrows_mut(start, end - start);
+            own += errors.subrows(index * (end - start), end - start);
+        }
+        self.step = start.saturating_sub(self.stride)..start;
     }
 }
 
 struct Block {
     /// The most felt come last, and so are rounded first.
     rows: Vec<usize>,
-    factor: Mat<f32>,
+    factor: Square,
     errors: Mat<f32>,
 }
 
@@ -89,24 +107,26 @@ impl Block {
         let mut order = Vec::from_iter(0..size);
         order.sort_by(|&a, &b| gram[(a, a)].total_cmp(&gram[(b, b)]));
         let mean = gram.diagonal().column_vector().sum() / size as f32;
-        let damped = Mat::from_fn(size, size, |row, column| {
+        let damped = lower_from(size, |row, column| {
             let entry = gram[(order[row], order[column])] / mean;
             if row == column { (1.0 + OWN_DAMPING) * entry + FLAT_DAMPING } else { entry }
         });
-        let factor = Some(damped).filter(|damped| damped.is_all_finite()).and_then(cholesky);
+        let factor = Some(damped).filter(|damped| view(damped).is_all_finite()).and_then(cholesky);
         Self {
             rows: order.into_iter().map(|row| first_row + row).collect(),
-            factor: factor.unwrap_or_else(|| Mat::identity(size, size)),
+            factor: factor.unwrap_or_else(|| lower_from(size, |row, column| f32::from(row == column))),
             errors: Mat::zeros(size, columns),
         }
     }
 
-    /// The shifts of a step's rows that best make up for the errors of the rows after them.
-    fn shift(&self, step: Range<usize>, shifts: MatMut<f32>) {
-        let done = self.rows.len() - step.end;
-        let mut carry = self.factor.submatrix(step.end, step.start, done, step.len()).transpose().to_owned();
-        let own = self.factor.submatrix(step.start, step.start, step.len(), step.len());
+    /// Starts a step's errors at minus the shifts that best make up for the errors of the rows after them.
+    fn shift(&mut self, step: Range<usize>) {
+        let factor = view(&self.factor);
+        let (coming, done) = self.errors.as_mut().split_at_row_mut(step.end);
+        let mut carry =
+            factor.submatrix(step.end, step.start, done.nrows(), step.len()).transpose().to_owned();
+        let own = factor.submatrix(step.start, step.start, step.len(), step.len());
         solve_upper_triangular_in_place(own.transpose(), carry.as_mut(), Par::Seq);
-        matmul(shifts, Accum::Replace, &carry, self.errors.subrows(step.end, done), 1.0, Par::Seq);
+        matmul(coming.subrows_mut(step.start, step.len()), Accum::Replace, &carry, done, -1.0, Par::Seq);
     }
 }

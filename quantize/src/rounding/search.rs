@@ -3,140 +3,229 @@
 #![expect(clippy::needless_range_loop, reason = "lanes are indexed in step across several arrays")]
 
 use denforge_kernels::Isa;
+use denforge_kernels::rounding::{
+    Carry, Grid, Lanes, Levels, MAX_GROUP, PEAK_SHARE, SIGN_RUN, Size, Steps, WIDTH,
+};
 
-use super::feedback::Feedback;
-use super::grid::{Grid, Span, reciprocal};
+use super::lattice::Codebook;
+use super::numbers::{
+    e4m3_code, e4m3_of, e8m0_code, e8m0_of, nearest_e2m1, nearest_f16, nearest_iq4, reciprocal, whole,
+};
 
-/// Groups searched side by side.
-pub const WIDTH: usize = 64;
-pub const MAX_GROUP: usize = 32;
-/// Columns that take the pull of the rest of their rows in one product.
-pub const SPAN: usize = 128;
+/// `[weight within the group][row]`. A type with smaller groups uses the first ones.
+pub type Group = [Lanes; MAX_GROUP];
 
-pub type Lanes = [f32; WIDTH];
-/// `[weight within the group][group]`. A type with smaller groups uses the first rows.
-pub type Groups = [Lanes; MAX_GROUP];
+/// What a group's errors cost.
+#[derive(Clone, Copy)]
+pub struct Costs<'a> {
+    /// For a unit of squared error at each weight.
+    pub each: &'a [f32],
+    pub carry: Option<&'a Carry>,
+}
 
+#[derive(Clone)]
 pub struct Rounded {
     /// Steps and offsets.
     pub scales: [Lanes; 2],
-    pub levels: Groups,
+    pub levels: Group,
     pub losses: Lanes,
 }
 
-impl Rounded {
+/// A closure for the compiler to unroll.
+#[inline(always)]
+pub fn lanes(value: impl Fn(usize) -> f32) -> Lanes {
+    let mut lanes = [0.0; WIDTH];
+    for lane in 0..WIDTH {
+        lanes[lane] = value(lane);
+    }
+    lanes
+}
+
+/// The least and the greatest weight of a group, with zero between them, and its [`Size`].
+pub struct Extent {
+    pub lows: Lanes,
+    pub highs: Lanes,
+    pub sizes: Lanes,
+}
+
+impl Extent {
     #[inline(always)]
-    pub fn value(&self, index: usize, lane: usize) -> f32 {
-        self.scales[0][lane] * self.levels[index][lane] - self.scales[1][lane]
-    }
-}
-
-/// Rounds every group under its own scale and returns each one's loss.
-#[inline(always)]
-fn round_groups<G: Grid>(
-    targets: &Groups,
-    feedback: &Feedback,
-    errors: &mut Groups,
-    out: &mut Rounded,
-) -> Lanes {
-    let [steps, offsets] = out.scales;
-    let mut gains = [0.0; WIDTH];
-    let mut losses = [0.0; WIDTH];
-    for lane in 0..WIDTH {
-        gains[lane] = reciprocal(steps[lane]);
-    }
-    for index in (0..G::GROUP).rev() {
-        let mut wanted = targets[index];
-        let cost = feedback.cost[index];
-        if let Some(carry) = &feedback.carry {
-            for earlier in index + 1..G::GROUP {
-                for lane in 0..WIDTH {
-                    wanted[lane] += errors[earlier][lane] * carry[earlier][index];
-                }
+    pub fn of(group: &[Lanes], size: Size) -> Self {
+        let [mut lows, mut highs, mut squares] = [[0.0_f32; WIDTH]; 3];
+        for weights in group {
+            for lane in 0..WIDTH {
+                lows[lane] = if weights[lane] < lows[lane] { weights[lane] } else { lows[lane] };
+                highs[lane] = if weights[lane] > highs[lane] { weights[lane] } else { highs[lane] };
+                squares[lane] += weights[lane] * weights[lane];
             }
         }
-        for lane in 0..WIDTH {
-            let offset = if G::HAS_OFFSETS { offsets[lane] } else { 0.0 };
-            let level = G::level((wanted[lane] + offset) * gains[lane]);
-            let value = level * steps[lane] - offset;
-            out.levels[index][lane] = level;
-            errors[index][lane] = targets[index][lane] - value;
-            losses[lane] += cost * (wanted[lane] - value) * (wanted[lane] - value);
-        }
+        let extremes = lanes(|lane| if highs[lane] > -lows[lane] { highs[lane] } else { lows[lane] });
+        let sizes = match size {
+            Size::Extreme => extremes,
+            Size::Magnitude => lanes(|lane| extremes[lane].abs()),
+            Size::Range => lanes(|lane| highs[lane] - lows[lane]),
+            Size::Spread => lanes(|lane| {
+                (squares[lane] / group.len() as f32).sqrt().max(PEAK_SHARE * extremes[lane].abs())
+            }),
+        };
+        Self { lows, highs, sizes }
     }
-    losses
 }
 
-/// The scales under which these levels come closest to the targets.
+/// The target at `index`, moved to make up for the errors from `rounded` on.
 #[inline(always)]
-fn refit<G: Grid>(targets: &Groups, feedback: &Feedback, levels: &Groups) -> [Lanes; 2] {
-    let total: f32 = feedback.cost[..G::GROUP].iter().sum();
-    let [mut level, mut target, mut square, mut product] = [[0.0; WIDTH]; 4];
-    for index in 0..G::GROUP {
-        let share = feedback.cost[index] / total;
-        for lane in 0..WIDTH {
-            level[lane] += share * levels[index][lane];
-            target[lane] += share * targets[index][lane];
-            square[lane] += share * levels[index][lane] * levels[index][lane];
-            product[lane] += share * levels[index][lane] * targets[index][lane];
+fn wanted(targets: &[Lanes], errors: &Group, costs: Costs, index: usize, rounded: usize) -> Lanes {
+    let mut wanted = targets[index];
+    if let Some(carry) = costs.carry {
+        for earlier in rounded..targets.len() {
+            for lane in 0..WIDTH {
+                wanted[lane] += errors[earlier][lane] * carry[earlier][index];
+            }
         }
     }
-    let mut scales = [[0.0; WIDTH]; 2];
-    for lane in 0..WIDTH {
-        let mean = if G::HAS_OFFSETS { level[lane] } else { 0.0 };
-        scales[0][lane] = (product[lane] - mean * target[lane]) * reciprocal(square[lane] - mean * mean);
-        scales[1][lane] = scales[0][lane] * mean - target[lane];
-    }
-    scales
+    wanted
 }
 
-/// Tries each candidate scale, through the feedback, and keeps the least loss.
-pub fn best_scales<G: Grid>(
-    isa: Isa,
-    targets: &Groups,
-    units: &[Lanes; 2],
-    feedback: &Feedback,
-    out: &mut Rounded,
-) {
-    isa.vectorize(
-        #[inline(always)]
-        || {
-            let [mut lows, mut highs] = [[0.0_f32; WIDTH]; 2];
-            for targets in &targets[..G::GROUP] {
-                for lane in 0..WIDTH {
-                    lows[lane] = if targets[lane] < lows[lane] { targets[lane] } else { lows[lane] };
-                    highs[lane] = if targets[lane] > highs[lane] { targets[lane] } else { highs[lane] };
-                }
-            }
-            let mut errors = [[0.0; WIDTH]; MAX_GROUP];
-            let mut best = [[0.0; WIDTH]; 2];
-            let mut least = [f32::INFINITY; WIDTH];
-            for trial in 0..G::TRIALS + G::REFITS {
-                if trial < G::TRIALS {
-                    for lane in 0..WIDTH {
-                        [out.scales[0][lane], out.scales[1][lane]] =
-                            G::trial(trial, Span { low: lows[lane], high: highs[lane] });
+pub struct Search<'a> {
+    pub isa: Isa,
+    grid: &'a Grid,
+    codebook: Option<&'static Codebook>,
+    best: Box<Rounded>,
+    tried: Box<Rounded>,
+    errors: Box<Group>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(grid: &'a Grid) -> Self {
+        let errors = Box::new([[0.0; WIDTH]; MAX_GROUP]);
+        let best = Box::new(Rounded { scales: [[0.0; WIDTH]; 2], levels: *errors, losses: [0.0; WIDTH] });
+        Self { isa: Isa::best(), grid, codebook: Codebook::of(grid), tried: best.clone(), best, errors }
+    }
+
+    /// Tries each candidate scale, through the feedback, and keeps the least loss.
+    pub fn best(&mut self, targets: &[Lanes], units: &[Lanes; 2], costs: Costs) -> &Rounded {
+        self.isa.vectorize(
+            #[inline(always)]
+            || {
+                let Extent { lows, highs, sizes } = Extent::of(targets, self.grid.size);
+                for number in 0..self.grid.trials.len() + self.grid.refits {
+                    if let Some(trial) = self.grid.trials.get(number) {
+                        self.set_steps(&lanes(|lane| sizes[lane] / trial.reach), trial.away, &units[0]);
+                        let middles = lanes(|lane| (highs[lane] + lows[lane]) / 2.0);
+                        self.set_offsets(&[trial.centre; WIDTH], &middles, &units[1]);
+                    } else {
+                        self.refit(targets, units, costs);
                     }
-                } else {
-                    out.scales = refit::<G>(targets, feedback, &out.levels);
+                    self.round(targets, costs);
+                    self.keep_better(number == 0);
                 }
-                for lane in 0..WIDTH {
-                    let scale =
-                        G::snap([out.scales[0][lane], out.scales[1][lane]], [units[0][lane], units[1][lane]]);
-                    [out.scales[0][lane], out.scales[1][lane]] = scale;
-                }
-                let losses = round_groups::<G>(targets, feedback, &mut errors, out);
-                for lane in 0..WIDTH {
-                    let better = losses[lane] < least[lane] || trial == 0;
-                    best[0][lane] = if better { out.scales[0][lane] } else { best[0][lane] };
-                    best[1][lane] = if better { out.scales[1][lane] } else { best[1][lane] };
-                    least[lane] = if better { losses[lane] } else { least[lane] };
-                }
-                if trial + 1 >= G::TRIALS {
-                    out.scales = best;
-                    out.losses = round_groups::<G>(targets, feedback, &mut errors, out);
-                }
+            },
+        );
+        &self.best
+    }
+
+    #[inline(always)]
+    fn set_steps(&mut self, steps: &Lanes, away: i32, units: &Lanes) {
+        self.tried.scales[0] = match self.grid.steps {
+            Steps::Multiples { low, high } => lanes(|lane| {
+                let above = steps[lane] * reciprocal(units[lane]) + (away as f32 - low);
+                units[lane] * (whole(above, 0.0, high - low) + low)
+            }),
+            Steps::F16 => lanes(|lane| nearest_f16(steps[lane])),
+            Steps::E4M3 => lanes(|lane| e4m3_of(e4m3_code(steps[lane]) + away)),
+            Steps::E8M0 => lanes(|lane| e8m0_of(e8m0_code(steps[lane]) + away)),
+        };
+    }
+
+    /// The offsets that send these levels to these values, if the type has any.
+    #[inline(always)]
+    fn set_offsets(&mut self, levels: &Lanes, values: &Lanes, units: &Lanes) {
+        let [steps, offsets] = &mut self.tried.scales;
+        if let (Size::Range, Steps::Multiples { high, .. }) = (self.grid.size, self.grid.steps) {
+            *offsets = lanes(|lane| {
+                let offset = steps[lane] * levels[lane] - values[lane];
+                units[lane] * whole(offset * reciprocal(units[lane]), 0.0, high)
+            });
+        }
+    }
+
+    /// Sets the scales under which the best levels come closest to the targets.
+    #[inline(always)]
+    fn refit(&mut self, targets: &[Lanes], units: &[Lanes; 2], costs: Costs) {
+        let total: f32 = costs.each.iter().sum();
+        let [mut level, mut target, mut square, mut product] = [[0.0; WIDTH]; 4];
+        for ((targets, levels), cost) in targets.iter().zip(&self.best.levels).zip(costs.each) {
+            let share = cost / total;
+            for lane in 0..WIDTH {
+                level[lane] += share * levels[lane];
+                target[lane] += share * targets[lane];
+                square[lane] += share * levels[lane] * levels[lane];
+                product[lane] += share * levels[lane] * targets[lane];
             }
-        },
-    );
+        }
+        let mean = if self.grid.size == Size::Range { level } else { [0.0; WIDTH] };
+        let steps = lanes(|lane| {
+            (product[lane] - mean[lane] * target[lane]) * reciprocal(square[lane] - mean[lane] * mean[lane])
+        });
+        self.set_steps(&steps, 0, &units[0]);
+        self.set_offsets(&mean, &target, &units[1]);
+    }
+
+    /// Rounds every row under the scale that is being tried.
+    #[inline(always)]
+    fn round(&mut self, targets: &[Lanes], costs: Costs) {
+        let Rounded { scales: [steps, offsets], levels, losses } = &mut *self.tried;
+        let errors = &mut *self.errors;
+        let gains = lanes(|lane| reciprocal(steps[lane]));
+        *losses = [0.0; WIDTH];
+        for index in (0..targets.len()).rev() {
+            if let Some(codebook) = self.codebook.filter(|_| index % SIGN_RUN == SIGN_RUN - 1) {
+                let run = index + 1 - SIGN_RUN..index + 1;
+                for own in run.clone() {
+                    let wanted = wanted(targets, errors, costs, own, run.end);
+                    levels[own] = lanes(|lane| wanted[lane] * gains[lane]);
+                }
+                codebook.snap(self.isa, &mut levels[run.clone()], &costs.each[run]);
+            }
+            let wanted = wanted(targets, errors, costs, index, index + 1);
+            let exact = |lane: usize| (wanted[lane] + offsets[lane]) * gains[lane];
+            let found = match self.grid.levels {
+                Levels::Whole { low, high } => lanes(|lane| whole(exact(lane), low, high)),
+                Levels::Fp4 => lanes(|lane| nearest_e2m1(exact(lane))),
+                Levels::Iq4 => lanes(|lane| nearest_iq4(exact(lane))),
+                Levels::Lattice(_) => levels[index],
+            };
+            let cost = costs.each[index];
+            let values = lanes(|lane| found[lane] * steps[lane] - offsets[lane]);
+            levels[index] = found;
+            errors[index] = lanes(|lane| targets[index][lane] - values[lane]);
+            *losses = lanes(|lane| {
+                losses[lane] + cost * (wanted[lane] - values[lane]) * (wanted[lane] - values[lane])
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn keep_better(&mut self, is_first: bool) {
+        let Self { best, tried, .. } = self;
+        let mut masks = [0_u32; WIDTH];
+        for lane in 0..WIDTH {
+            masks[lane] = if is_first || tried.losses[lane] < best.losses[lane] { u32::MAX } else { 0 };
+        }
+        blend(&mut best.losses, &tried.losses, &masks);
+        for kind in 0..2 {
+            blend(&mut best.scales[kind], &tried.scales[kind], &masks);
+        }
+        for index in 0..self.grid.group {
+            blend(&mut best.levels[index], &tried.levels[index], &masks);
+        }
+    }
+}
+
+/// Takes the new values where the mask is set.
+#[inline(always)]
+pub fn blend(old: &mut Lanes, new: &Lanes, masks: &[u32; WIDTH]) {
+    for lane in 0..WIDTH {
+        old[lane] = f32::from_bits(new[lane].to_bits() & masks[lane] | old[lane].to_bits() & !masks[lane]);
+    }
 }

@@ -3,6 +3,7 @@
 mod cases;
 mod inputs;
 mod operations;
+mod solver;
 mod timing;
 mod with_memory;
 mod with_weights;
@@ -10,9 +11,10 @@ mod with_weights;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering;
 
-use denforge_formats::{Context, Result};
+use denforge_formats::{Context, Encoding, Result};
 
 use super::modules::kernel_names;
+use crate::rounding::{Grid, RowSolver};
 use crate::{Activations, Backend, Cpu, Cuda};
 use cases::Case;
 pub use cases::Work;
@@ -56,6 +58,7 @@ pub struct Summary {
 pub fn run(
     cuda: &Cuda,
     cpu: &Cpu,
+    host_solver: &dyn RowSolver,
     only: &str,
     timed: bool,
     mut report: impl FnMut(&Check) -> Result<()>,
@@ -76,6 +79,16 @@ pub fn run(
             checks.push(check);
         }
     }
+    for encoding in Encoding::SUPPORTED {
+        let name = format!("rounding to {}", encoding.name().to_lowercase());
+        let Some(grid) = Grid::of(encoding).filter(|_| name.contains(only)) else { continue };
+        let before = launches(cuda);
+        let error = solver::disagreement(cuda, host_solver, &grid).within(&name)?;
+        let kernels = launched_since(cuda, &before);
+        let check = Check { name, portable: true, kernels, error, limit: solver::LIMIT, speed: None };
+        report(&check)?;
+        checks.push(check);
+    }
     let tested: BTreeSet<_> = checks.iter().flat_map(|check| &check.kernels).collect();
     // The probe runs whenever a card with the instruction is opened.
     let names = kernel_names().map(|(name, _)| name).filter(|&name| name != "probe_fp4");
@@ -86,6 +99,11 @@ pub fn run(
 fn launches(cuda: &Cuda) -> BTreeMap<&'static str, usize> {
     let kernels = cuda.device.kernels.loaded();
     kernels.iter().map(|kernel| (kernel.name, kernel.launches.load(Ordering::Relaxed))).collect()
+}
+
+fn launched_since(cuda: &Cuda, before: &BTreeMap<&'static str, usize>) -> Vec<&'static str> {
+    let launched = launches(cuda).into_iter().filter(|(name, count)| before.get(name).unwrap_or(&0) < count);
+    launched.map(|(name, _)| name).collect()
 }
 
 fn results<B: Backend>(backend: &B, job: &mut Job<B>) -> Result<Vec<Vec<f32>>> {
@@ -104,8 +122,7 @@ fn check(cuda: &Cuda, cpu: &Cpu, case: &Case, portable: bool) -> Result<Check> {
     let before = launches(cuda);
     let found = results(cuda, &mut job)?;
     let expected = results(cpu, &mut prepare(case.operation, cpu, 1)?)?;
-    let launched = launches(cuda).into_iter().filter(|(name, count)| before.get(name).unwrap_or(&0) < count);
-    let kernels = launched.map(|(name, _)| name).collect();
+    let kernels = launched_since(cuda, &before);
 
     let run = || job(&mut Results::new(cuda, false));
     let seconds = match (case.work, case.operation) {
