@@ -43,6 +43,8 @@ impl Encoding {
     pub const IQ2_S: Self = Self::Other(&ggml::IQ2_S);
     pub const IQ2_XS: Self = Self::Other(&ggml::IQ2_XS);
     pub const IQ2_XXS: Self = Self::Other(&ggml::IQ2_XXS);
+    pub const IQ1_S: Self = Self::Other(&ggml::IQ1_S);
+    pub const IQ1_M: Self = Self::Other(&ggml::IQ1_M);
     pub const I32: Self = Self::Other(&ggml::I32);
     pub const I64: Self = Self::Other(&ggml::I64);
     /// The codes and scales of a [`Split`](crate::split::Split).

@@ -33,6 +33,15 @@ template <class Type> struct StagedRows {
         Place first = Type::place(format, 4 * block);
         return Type::SCALES_APART && chunk == 0 ? first.scale & ~15 : window(first) + 16 * chunk;
     }
+    // A block of 64 may end well before the chunks that the largest packed type needs.
+    static DEVICE int end(const Weights& weights, int block) {
+        if constexpr (Type::IS_PACKED) {
+            bool is_short = Type::place(weights.format, 2).scale > 0;
+            return min(int(Type::place(weights.format, 4 * block + (is_short ? 4 : 16)).scale),
+                       int(weights.pitch));
+        }
+        return weights.pitch;
+    }
     // Where one of the block's groups lies in the staged row.
     static DEVICE Place place(int format, int block, int group) {
         u32 start = window(Type::place(format, 4 * block));
@@ -75,6 +84,7 @@ template <class Engine> struct Pipeline {
 
     static DEVICE void fetch_rows(u8* to, const Weights& weights, const u8* rows, int last_row, int block) {
         constexpr int CHUNKS = Engine::Type::CHUNKS;
+        int end = Rows::end(weights, block);
 #pragma unroll
         for (int first = 0; first < WARP_ROWS * CHUNKS; first += 32) {
             u32 staged = (first + lane_index()) / CHUNKS, chunk = (first + lane_index()) % CHUNKS;
@@ -83,7 +93,7 @@ template <class Engine> struct Pipeline {
             int offset = Rows::source(weights.format, block, chunk);
             if (first + 32 <= WARP_ROWS * CHUNKS || staged < WARP_ROWS)
                 copy_async(to + staged * Rows::PITCH + 16 * chunk, rows + u32(row * pitch + offset),
-                           offset < pitch);
+                           offset < end);
         }
     }
 
@@ -153,7 +163,7 @@ template <class Engine> struct Pipeline {
 #ifdef HOPPER
             wait_for_signal(memory.signals[stage], u32(block - begin) / STAGES % 2);
 #endif
-            Engine::step(sums, memory.rows[stage][warp_index()], memory.tokens[stage], weights.format, block);
+            Engine::step(sums, memory.rows[stage][warp_index()], memory.tokens[stage], weights, block);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
             return ++block < end;
         };

@@ -7,11 +7,11 @@ template <class Stored, int TILE> struct Fp4Engine {
     static constexpr int TOKENS = TILE, TOKEN_BYTES = FP4_BLOCK_BYTES;
     static constexpr float UNIT = 1;
 
-    static DEVICE void step(float (&sums)[BANDS][TOKENS / 2], const u8* rows, const u8* tokens, int format,
-                            int block) {
+    static DEVICE void step(float (&sums)[BANDS][TOKENS / 2], const u8* rows, const u8* tokens,
+                            const Weights& weights, int block) {
         constexpr int PITCH = StagedRows<Type>::PITCH;
         int q = lane_index() / 4, t = lane_index() % 4;
-        Place place = StagedRows<Type>::place(format, block, 0);
+        Place place = StagedRows<Type>::place(weights.format, block, 0);
         u32 a[BANDS][4], scales[BANDS];
 #pragma unroll
         for (int band = 0; band < BANDS; band++) {

@@ -7,23 +7,24 @@ template <class Stored, int TILE> struct HalfEngine {
     static constexpr int TOKENS = TILE, TOKEN_BYTES = HALF_BLOCK_BYTES;
     static constexpr float UNIT = Type::PAIR_UNIT;
 
-    static DEVICE void decode(const u8* rows, Place place, int band, u32 (&a)[16]) {
+    static DEVICE void decode(const u8* rows, const Weights& weights, Place place, int band, u32 (&a)[16]) {
 #pragma unroll
         for (int lower = 0; lower < 2; lower++) {
             u32 pairs[8];
-            int row = 16 * band + 8 * lower + lane_index() / 4;
-            Type::pairs(Type::load(rows + row * StagedRows<Type>::PITCH, place), pairs);
+            const u8* row = rows + (16 * band + 8 * lower + lane_index() / 4) * StagedRows<Type>::PITCH;
+            if constexpr (Type::IS_PACKED) Type::pairs(Type::load(row, place, weights), pairs);
+            else Type::pairs(Type::load(row, place), pairs);
 #pragma unroll
             for (int pair = 0; pair < 8; pair++) a[2 * pair + lower] = pairs[pair];
         }
     }
 
-    static DEVICE void step(float (&sums)[BANDS][TOKENS / 2], const u8* rows, const u8* tokens, int format,
-                            int block) {
-        Place place = StagedRows<Type>::place(format, block, lane_index() % 4);
+    static DEVICE void step(float (&sums)[BANDS][TOKENS / 2], const u8* rows, const u8* tokens,
+                            const Weights& weights, int block) {
+        Place place = StagedRows<Type>::place(weights.format, block, lane_index() % 4);
         u32 a[BANDS][16];
 #pragma unroll
-        for (int band = 0; band < BANDS; band++) decode(rows, place, band, a[band]);
+        for (int band = 0; band < BANDS; band++) decode(rows, weights, place, band, a[band]);
 #ifdef HOPPER
 #pragma unroll
         for (u32& word : a[0]) pin(word);
@@ -67,3 +68,6 @@ HALF_GEMMS(fp8, Fp8)
 HALF_GEMMS(mxfp4, Mxfp4)
 HALF_GEMMS(nvfp4_blocks, Nvfp4<false>)
 HALF_GEMMS(nvfp4_tiles, Nvfp4<true>)
+// Without warpgroups, unpacking needs the registers that half a tile leaves free.
+GEMM(gemm_wide_packed, HalfEngine<AnyPacked, BANDS == 1 ? WIDE : WIDE / 2>)
+GEMM(gemm_narrow_packed, HalfEngine<AnyPacked, NARROW>)

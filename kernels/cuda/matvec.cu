@@ -56,12 +56,7 @@ template <class Type> struct IntegerInputs {
                 whole[nibble] = __float2int_rn(values[2 * word + nibble / 2 + nibble % 2 * 8] * gain);
                 correction -= BIAS * whole[nibble];
             }
-            u32 first = pick_bytes(whole[0], whole[1], 0x5140),
-                second = pick_bytes(whole[2], whole[3], 0x5140);
-            planes[0][word] = pick_bytes(first, second, 0x5410);
-            planes[1][word] = pick_bytes(first, second, 0x7632);
-            planes[2][word] = pick_bytes(pick_bytes(whole[0], whole[1], 0x62),
-                                         pick_bytes(whole[2], whole[3], 0x62), 0x5410);
+            split_planes(whole, planes[0][word], planes[1][word], planes[2][word]);
         }
     }
     DEVICE float product(const Nibbles& bits) const {

@@ -59,6 +59,14 @@ DEVICE void read_group(const float* row, bool interleaved, int group, int column
                [&](int four) { return run_column(interleaved, group, four / 2) + four % 2 * 4; });
 }
 
+// The low, middle and high bytes of four 24-bit integers.
+DEVICE void split_planes(const u32 (&whole)[4], u32& low, u32& middle, u32& high) {
+    u32 first = pick_bytes(whole[0], whole[1], 0x5140), second = pick_bytes(whole[2], whole[3], 0x5140);
+    low = pick_bytes(first, second, 0x5410);
+    middle = pick_bytes(first, second, 0x7632);
+    high = pick_bytes(pick_bytes(whole[0], whole[1], 0x62), pick_bytes(whole[2], whole[3], 0x62), 0x5410);
+}
+
 // Activations packed for the tensor cores lie tile after tile, and in a tile block after block. These are
 // the bytes that one token takes in one block.
 constexpr int HALF_BLOCK_BYTES = 2 * BLOCK;

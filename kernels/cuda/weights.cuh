@@ -7,7 +7,7 @@
 //   floats         its values
 //   pairs          its values as OPERAND pairs, divided by PAIR_UNIT
 #pragma once
-#include "device.cuh"
+#include "packed.cuh"
 
 constexpr int GROUP = 16;
 constexpr int BLOCK = 64;
@@ -21,6 +21,8 @@ struct Weights {
     const u8* data;
     // One for each matrix.
     const float* scales;
+    // The points of an IQ1, IQ2 or IQ3 type.
+    const u8* codebook;
     int format, matrices, rows, columns;
     i64 pitch;
 
@@ -49,8 +51,17 @@ template <int WORDS> DEVICE void read_unaligned(const u8* row, u32 offset, u32 (
     }
 }
 
+// For a type whose values need rounding to be operands.
+template <class Type> DEVICE void rounded_pairs(const typename Type::Bits& bits, u32 (&out)[8]) {
+    float values[GROUP];
+    Type::floats(bits, values);
+#pragma unroll
+    for (int index = 0; index < 8; index++)
+        out[index] = round_pair<Type::OPERAND>(values[2 * index], values[2 * index + 1]);
+}
+
 struct Defaults {
-    static constexpr bool INTERLEAVED = false, FOUR_BITS = false;
+    static constexpr bool INTERLEAVED = false, FOUR_BITS = false, IS_PACKED = false;
     // Whether a block's scales need a chunk of their own.
     static constexpr bool SCALES_APART = false;
     static constexpr float PAIR_UNIT = 1;
@@ -163,13 +174,7 @@ struct Fp8 : Defaults {
             out[2 * index + 1] = __uint_as_float(pair & 0xFFFF0000) * __uint_as_float(bits.scale);
         }
     }
-    static DEVICE void pairs(const Bits& bits, u32 (&out)[8]) {
-        float values[GROUP];
-        floats(bits, values);
-#pragma unroll
-        for (int index = 0; index < 8; index++)
-            out[index] = round_pair<OPERAND>(values[2 * index], values[2 * index + 1]);
-    }
+    static DEVICE void pairs(const Bits& bits, u32 (&out)[8]) { rounded_pairs<Fp8>(bits, out); }
 };
 
 // Byte `j` holds the group's weights `j`, low, and `j + 8`.
@@ -250,6 +255,42 @@ template <bool TILES> struct Nvfp4 : Defaults {
     }
 };
 
+// All the types of packed.cuh. A group's place is its block's, with its number added to `codes`.
+struct AnyPacked : Defaults {
+    static constexpr int CHUNKS = 14;
+    static constexpr bool IS_PACKED = true;
+    static constexpr Half OPERAND = Half::F16;
+    typedef Codes Bits;
+    static DEVICE Place place(int format, u32 group) {
+        u32 bytes = 0, shift = 0;
+#define SIZE(name, number, own_bytes, groups) \
+    if (format == name) bytes = own_bytes, shift = groups == 2 ? 1 : 4;
+        PACKED_TYPES(SIZE)
+#undef SIZE
+        u32 block = group >> shift;
+        return {block * bytes, block * bytes + group - (block << shift)};
+    }
+    static DEVICE Bits load(const u8* row, Place at, const Weights& weights) {
+        Block block = {row + at.scale, weights.codebook};
+        switch (weights.format) {
+#define UNPACK(name, number, bytes, groups) \
+    case name: return unpack<name>(block, (at.codes - at.scale) % groups);
+            PACKED_TYPES(UNPACK)
+#undef UNPACK
+        default: return {};
+        }
+    }
+    static DEVICE void floats(const Bits& bits, float (&out)[GROUP]) {
+#pragma unroll
+        for (int index = 0; index < GROUP; index++) {
+            float code =
+                __uint_as_float(pick_bytes(bits.words[index / 4], 0x4B000000, 0x7440 + index % 4)) - 0x1p23f;
+            out[index] = fmaf(code, bits.step, bits.offset);
+        }
+    }
+    static DEVICE void pairs(const Bits& bits, u32 (&out)[8]) { rounded_pairs<AnyPacked>(bits, out); }
+};
+
 // Decodes a group of any type, without the tensor scale. A group past the row's end is zero.
 DEVICE void decode_group(const Weights& weights, const u8* row, int group, float (&out)[GROUP]) {
     auto decode = [&](auto type) { type.floats(type.load(row, type.place(weights.format, group)), out); };
@@ -263,8 +304,11 @@ DEVICE void decode_group(const Weights& weights, const u8* row, int group, float
     case NVFP4_BLOCKS: return decode(Nvfp4<false>());
     case NVFP4_TILES_S:
     case NVFP4_TILES_N: return decode(Nvfp4<true>());
-    default:
+    case -1:
 #pragma unroll
         for (float& value : out) value = 0;
+        return;
+    default:
+        return AnyPacked::floats(AnyPacked::load(row, AnyPacked::place(weights.format, group), weights), out);
     }
 }

@@ -26,19 +26,17 @@ fn measure(cpu: &Cpu, encoding: Encoding, [tokens, rows, columns]: [usize; 3]) -
 }
 
 fn main() -> Result<()> {
+    const SHAPES: [[usize; 3]; 4] = [[1, 2560, 1024], [1, 2048, 8192], [128, 1536, 512], [512, 2048, 2048]];
     let work = || {
-        for isa in Isa::available().into_iter().rev().take(3).filter(|isa| isa.to_string() != "portable") {
-            for shape in
-                [[1, 2560, 960], [1, 2048, 8192], [128, 1536, 576], [512, 960, 2560], [512, 2048, 2048]]
-            {
-                print!("{isa:<12} {:<18}", format!("{shape:?}"));
-                let int8 =
-                    [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4].map(|kind| (kind, Activations::Int8));
-                for (encoding, activations) in int8.into_iter().chain([(Encoding::Bf16, Activations::Int16)])
-                {
+        for isa in Isa::available().into_iter().skip(1) {
+            println!("{isa}, for tokens, rows and columns of {SHAPES:?}");
+            let int8 = Encoding::SUPPORTED.into_iter().skip(2).map(|encoding| (encoding, Activations::Int8));
+            for (encoding, activations) in int8.chain([(Encoding::Bf16, Activations::Int16)]) {
+                print!("{encoding:<8} × {activations:<6}");
+                for shape in SHAPES {
                     let (flops, bytes) = measure(&Cpu::new(isa, activations), encoding, shape)?;
                     let (figure, unit) = if shape[0] == 1 { (bytes, "GB/s") } else { (flops, "GFLOP/s") };
-                    print!("  {encoding} × {activations} {figure:5.1} {unit:<7}");
+                    print!("  {figure:5.1} {unit}");
                 }
                 println!();
             }

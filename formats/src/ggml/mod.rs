@@ -33,6 +33,8 @@ pub(crate) const IQ2_XS: GgmlType = ggml(17, "IQ2_XS", 256, 74);
 pub(crate) const IQ2_S: GgmlType = ggml(22, "IQ2_S", 256, 82);
 pub(crate) const IQ3_XXS: GgmlType = ggml(18, "IQ3_XXS", 256, 98);
 pub(crate) const IQ3_S: GgmlType = ggml(21, "IQ3_S", 256, 110);
+pub(crate) const IQ1_S: GgmlType = ggml(19, "IQ1_S", 256, 50);
+pub(crate) const IQ1_M: GgmlType = ggml(29, "IQ1_M", 256, 56);
 pub(crate) const Q5_0: GgmlType = ggml(6, "Q5_0", 32, 22);
 pub(crate) const Q4_K: GgmlType = ggml(12, "Q4_K", 256, 144);
 pub(crate) const Q5_K: GgmlType = ggml(13, "Q5_K", 256, 176);
@@ -48,9 +50,9 @@ pub(crate) const E4M3: GgmlType = ggml(43, "F8_E4M3", 1, 1);
 pub(crate) static OTHER_TYPES: &[GgmlType] = &[
     Q4_0, ggml(3, "Q4_1", 32, 20), Q5_0, ggml(7, "Q5_1", 32, 24), ggml(9, "Q8_1", 32, 36),
     Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, ggml(15, "Q8_K", 256, 292),
-    IQ2_XXS, IQ2_XS, IQ3_XXS, ggml(19, "IQ1_S", 256, 50), IQ4_NL, IQ3_S, IQ2_S, IQ4_XS,
+    IQ2_XXS, IQ2_XS, IQ3_XXS, IQ1_S, IQ4_NL, IQ3_S, IQ2_S, IQ4_XS,
     I8, ggml(25, "I16", 1, 2), I32, I64,
-    ggml(28, "F64", 1, 8), ggml(29, "IQ1_M", 256, 56), ggml(34, "TQ1_0", 256, 54),
+    ggml(28, "F64", 1, 8), IQ1_M, ggml(34, "TQ1_0", 256, 54),
     ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18), ggml(42, "Q2_0", 64, 18), E4M3,
 ];
 

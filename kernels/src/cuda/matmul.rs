@@ -100,6 +100,7 @@ impl Cuda {
         let weights = View {
             data: turned.address,
             scales: 0,
+            codebook: 0,
             format: Format::F32,
             matrices: 1,
             rows: right.columns,
@@ -125,6 +126,11 @@ impl Cuda {
     }
 
     fn by_vector(&self, product: Product) -> Result<()> {
+        if let Format::Packed(encoding) = product.weights.format {
+            let kernel = self.kernel(&["matvec_", encoding.name()].concat())?;
+            let blocks = product.weights.rows.div_ceil(kernel.rows);
+            return self.launch(&kernel, [blocks * product.slots, 1, 1], &[&product]);
+        }
         let kernel = self.kernel(&["matvec_", product.weights.format.suffix()].concat())?;
         let View { rows, columns, .. } = product.weights;
         let slots = product.slots.max(1);

@@ -25,11 +25,12 @@ mod uploader;
 mod weights;
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use denforge_formats::{Error, Result, Tensor};
+use denforge_formats::{Encoding, Error, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
@@ -64,6 +65,7 @@ struct Device {
     /// The unit that reserved addresses get memory in.
     granule: Option<usize>,
     uploader: Mutex<Uploader>,
+    codebooks: Mutex<HashMap<Encoding, Buffer>>,
     waves: Mutex<Waves>,
     hits: Mutex<ExpertHits>,
     /// One 64-bit count, which the kernels add to.
@@ -97,6 +99,7 @@ impl Cuda {
             kernels,
             granule: reservation::granule(card),
             uploader: Mutex::new(Uploader::new(card)?),
+            codebooks: Mutex::default(),
             waves: Mutex::default(),
             hits: Mutex::default(),
             packed_entries_read: pool.buffer(1, 2)?,

@@ -43,7 +43,7 @@ macro_rules! module {
     };
 }
 
-static MODULES: [Module; 16] = [
+static MODULES: [Module; 17] = [
     module!("activations"),
     module!("attention"),
     module!("delta"),
@@ -53,6 +53,7 @@ static MODULES: [Module; 16] = [
     module!("gemm_fp4", Target::Blackwell, "compute_120a"),
     module!("gemm_half", Target::Hopper, "compute_90a"),
     module!("matvec", Target::Hopper, "compute_90a"),
+    module!("matvec_packed"),
     module!("packed_attention"),
     module!("packing"),
     module!("recurrent"),

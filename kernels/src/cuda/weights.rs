@@ -1,7 +1,9 @@
 //! Weights on the card, as stored.
 
+use std::collections::hash_map::Entry;
+
 use bytemuck::{cast_slice, cast_slice_mut};
-use denforge_formats::{Encoding, Layout, Result, Tensor, decode_row, ensure, fp4};
+use denforge_formats::{Encoding, Layout, Result, Tensor, codebooks, decode_row, ensure, fp4};
 use rayon::prelude::*;
 
 use super::launch::{Argument, Arguments};
@@ -22,11 +24,45 @@ pub enum Format {
     Nvfp4Blocks,
     Nvfp4TilesS,
     Nvfp4TilesN,
+    Packed(Encoding),
+}
+
+/// The types of packed.cuh.
+pub const PACKED: [Encoding; 16] = [
+    Encoding::Q4_0,
+    Encoding::Q5_0,
+    Encoding::IQ4_NL,
+    Encoding::IQ4_XS,
+    Encoding::Q2_K,
+    Encoding::Q3_K,
+    Encoding::Q4_K,
+    Encoding::Q5_K,
+    Encoding::Q6_K,
+    Encoding::IQ2_XXS,
+    Encoding::IQ2_XS,
+    Encoding::IQ2_S,
+    Encoding::IQ3_XXS,
+    Encoding::IQ3_S,
+    Encoding::IQ1_S,
+    Encoding::IQ1_M,
+];
+
+fn codebook(encoding: Encoding) -> &'static [i8] {
+    match encoding {
+        Encoding::IQ1_S | Encoding::IQ1_M => codebooks::IQ1.as_flattened(),
+        Encoding::IQ2_XXS => codebooks::IQ2_XXS.as_flattened(),
+        Encoding::IQ2_XS => codebooks::IQ2_XS.as_flattened(),
+        Encoding::IQ2_S => codebooks::IQ2_S.as_flattened(),
+        Encoding::IQ3_XXS => codebooks::IQ3_XXS.as_flattened(),
+        Encoding::IQ3_S => codebooks::IQ3_S.as_flattened(),
+        _ => &[],
+    }
 }
 
 impl Format {
     fn of(encoding: Encoding) -> Self {
         match encoding {
+            _ if PACKED.contains(&encoding) => Self::Packed(encoding),
             Encoding::F32 | Encoding::Other(_) => Self::F32,
             Encoding::F16 => Self::F16,
             Encoding::Bf16 => Self::Bf16,
@@ -50,6 +86,22 @@ impl Format {
             Self::Mxfp4 => "mxfp4",
             Self::Nvfp4Blocks => "nvfp4_blocks",
             Self::Nvfp4TilesS | Self::Nvfp4TilesN => "nvfp4_tiles",
+            Self::Packed(_) => "packed",
+        }
+    }
+
+    fn number(self) -> usize {
+        match self {
+            Self::F32 => 0,
+            Self::F16 => 1,
+            Self::Bf16 => 2,
+            Self::Q8_0 => 3,
+            Self::Fp8 => 4,
+            Self::Mxfp4 => 5,
+            Self::Nvfp4Blocks => 6,
+            Self::Nvfp4TilesS => 7,
+            Self::Nvfp4TilesN => 8,
+            Self::Packed(encoding) => 16 + encoding.ggml_id() as usize,
         }
     }
 
@@ -64,6 +116,7 @@ impl Format {
 pub struct View {
     pub data: u64,
     pub scales: u64,
+    pub codebook: u64,
     pub format: Format,
     pub matrices: usize,
     pub rows: usize,
@@ -73,8 +126,17 @@ pub struct View {
 
 impl Argument for View {
     fn push(&self, arguments: &mut Arguments) {
-        let Self { data, scales, format, matrices, rows, columns, pitch } = self;
-        arguments.structure(&[data, scales, &(*format as usize), matrices, rows, columns, &(*pitch as u64)]);
+        let Self { data, scales, codebook, format, matrices, rows, columns, pitch } = self;
+        arguments.structure(&[
+            data,
+            scales,
+            codebook,
+            &format.number(),
+            matrices,
+            rows,
+            columns,
+            &(*pitch as u64),
+        ]);
     }
 }
 
@@ -107,7 +169,7 @@ pub fn check_matrices(matrices: &[Tensor]) -> Result<()> {
 }
 
 fn stage_row(matrix: &Tensor, row: usize, out: &mut [u8]) {
-    let used = if let Encoding::Other(_) = matrix.encoding() {
+    let used = if matrix.encoding() != Encoding::F32 && Format::of(matrix.encoding()) == Format::F32 {
         decode_row(matrix.encoding(), matrix.row(row), &mut cast_slice_mut(out)[..matrix.columns()]);
         matrix.columns() * size_of::<f32>()
     } else {
@@ -146,6 +208,20 @@ impl Weights {
 }
 
 impl Cuda {
+    /// The address of a type's points, which stay on the card from their first use. Zero if it has none.
+    fn codebook(&self, encoding: Encoding) -> Result<u64> {
+        let points = codebook(encoding);
+        Ok(match lock(&self.device.codebooks).entry(encoding) {
+            _ if points.is_empty() => 0,
+            Entry::Occupied(sent) => sent.get().address,
+            Entry::Vacant(place) => {
+                let words: Vec<u32> =
+                    points.chunks(4).map(|four| bytemuck::pod_read_unaligned(cast_slice(four))).collect();
+                place.insert(self.send(&words, 1)?).address
+            }
+        })
+    }
+
     /// Room for `matrices` of this one's type and shape.
     pub(super) fn room_for(&self, like: &Tensor, matrices: usize) -> Result<Weights> {
         let encoding = like.encoding();
@@ -157,7 +233,16 @@ impl Cuda {
         let memory = self.device.pool.allocate(scale_bytes + matrices * rows * pitch)?;
         let data = memory.address + scale_bytes as u64;
         let format = Format::of(encoding);
-        let view = View { data, scales: memory.address, format, matrices, rows, columns, pitch };
+        let view = View {
+            data,
+            scales: memory.address,
+            codebook: self.codebook(encoding)?,
+            format,
+            matrices,
+            rows,
+            columns,
+            pitch,
+        };
         Ok(Weights { _memory: memory, view, encoding, overflow: None })
     }
 

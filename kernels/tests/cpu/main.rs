@@ -2,7 +2,7 @@
 
 mod attention;
 
-use denforge_formats::{Encoding, Layout, Tensor};
+use denforge_formats::{Encoding, Layout, Tensor, decode_row};
 use denforge_kernels::{Activations, Backend, Batch, Cpu, Isa, Norm, Pairing, Rope, Routes};
 use fastrand::Rng;
 use half::{bf16, f16};
@@ -49,8 +49,19 @@ fn random_weight(random: &mut Rng, encoding: Encoding, rows: usize, columns: usi
             block.iter_mut().for_each(|code| *code &= 0xFE);
             block[..4].copy_from_slice(&random.f32().to_le_bytes());
         }),
-        // Without these bits, any F16 in a block is finite.
-        Encoding::Other(_) => data.iter_mut().for_each(|byte| *byte &= 0xBF),
+        // Every code occurs, in blocks whose scales are finite.
+        Encoding::Other(_) => {
+            let block = [32, 256].into_iter().find(|&block| encoding.row_bytes(block).is_some())?;
+            let mut decoded = vec![0.0; block];
+            for bytes in data.chunks_mut(encoding.row_bytes(block)?) {
+                while {
+                    decode_row(encoding, bytes, &mut decoded);
+                    !decoded.iter().all(|value| value.abs() < 100.0)
+                } {
+                    random.fill(bytes);
+                }
+            }
+        }
         _ => data
             .chunks_mut(34)
             .for_each(|block| block[..2].copy_from_slice(&f16::from_f32(random.f32()).to_le_bytes())),
@@ -76,7 +87,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 #[test]
 fn a_token_among_guesses_gets_the_bits_that_it_does_alone() {
     let random = &mut Rng::with_seed(9);
-    for encoding in [Encoding::Bf16, Encoding::Q8_0, Encoding::NVFP4, Encoding::Mxfp4, Encoding::Q4_K] {
+    for encoding in Encoding::SUPPORTED {
         let columns = if encoding == Encoding::NVFP4 { 448 } else { 512 };
         let tokens = 1 + denforge_kernels::MAX_GUESSES;
         let weight = random_weight(random, encoding, 37, columns).unwrap();
@@ -100,7 +111,7 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
     let encodings = Encoding::SUPPORTED
         .into_iter()
         .chain([Layout::TilesS, Layout::TilesN].map(Encoding::Nvfp4))
-        .chain([Encoding::Mxfp4, Encoding::Fp8 { fits_bf16: false }]);
+        .chain([Encoding::IQ1_S, Encoding::IQ1_M, Encoding::Fp8 { fits_bf16: false }]);
     #[rustfmt::skip]
     let shapes = [
         (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),

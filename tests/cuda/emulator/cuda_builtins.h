@@ -52,6 +52,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 inline int __float2int_rn(float value) { return value == value ? lrintf(value) : 0; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return (static_cast<unsigned long long>(high) << 32 | low) >> shift % 32;
 }

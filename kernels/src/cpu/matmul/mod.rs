@@ -10,6 +10,7 @@ mod int8_single;
 #[cfg(target_arch = "x86_64")]
 mod int8_single_avx2;
 mod int8_sums;
+mod packed;
 mod rounding;
 mod stored;
 
@@ -54,6 +55,8 @@ enum Route {
     MxSingle,
     Q8Single,
     IntBatch,
+    PackedSingle,
+    PackedBatch,
 }
 
 impl Route {
@@ -66,6 +69,8 @@ impl Route {
             Encoding::Nvfp4(_) if activations == Activations::Fp4 => Self::SimulatedFp4,
             encoding if encoding.is_float() || activations != Activations::Int8 => Self::Float,
             _ if !isa.has_int_kernels() || !columns.is_multiple_of(fp4::BLOCK) => Self::RoundedFloat,
+            encoding if few && packed::has_kernels(encoding) => Self::PackedSingle,
+            encoding if packed::has_kernels(encoding) => Self::PackedBatch,
             Encoding::Nvfp4(layout) if few => Self::Fp4Single(layout),
             Encoding::Mxfp4 if few && columns.is_multiple_of(128) => Self::MxSingle,
             Encoding::Q8_0 if few => Self::Q8Single,
@@ -132,6 +137,10 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let q8 = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
         let int16 = needs(|route| *route == Route::Int16).then(|| int16::Input::new(isa, x));
         let batch = needs(|route| *route == Route::IntBatch).then(|| int8_batch::Input::new(isa, x));
+        let packed_single =
+            needs(|route| *route == Route::PackedSingle).then(|| packed::SingleInput::new(isa, x));
+        let packed_batch =
+            needs(|route| *route == Route::PackedBatch).then(|| packed::BatchInput::new(isa, x));
 
         let row_tasks = first.map(|weight| weight.rows().div_ceil(*rows_per_task));
         let tasks_per_part: usize = row_tasks.iter().sum();
@@ -160,6 +169,8 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),
+                Route::PackedSingle => packed_single.as_ref().expect(PREPARED).multiply(isa, share),
+                Route::PackedBatch => packed_batch.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::IntBatch => batch.as_ref().expect(PREPARED).multiply(isa, share),
             }
         });

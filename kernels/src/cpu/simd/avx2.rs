@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use denforge_formats::fp4;
 
-use super::{IntSimd, MAX_LANES, Simd, intrinsics};
+use super::{ByteSimd, IntSimd, MAX_LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -95,6 +95,7 @@ impl IntSimd for Avx2 {
 
     intrinsics! {
         fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn sub_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn add_pairs(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
@@ -135,6 +136,41 @@ impl IntSimd for Avx2 {
                 pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(unsigned[index], signed[index]));
             }
             _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
+        }
+    }
+}
+
+impl ByteSimd for Avx2 {
+    intrinsics! {
+        fn words(words: [u32; 8]) -> __m256i { _mm256_loadu_si256(words.as_ptr().cast()) }
+        fn longs(longs: [u64; 4]) -> __m256i { _mm256_setr_epi64x(longs[0] as i64, longs[1] as i64, longs[2] as i64, longs[3] as i64) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn add_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi8(a, b) }
+        fn equal_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_cmpeq_epi8(a, b) }
+        fn with_signs(a: __m256i, signs: __m256i) -> __m256i { _mm256_sign_epi8(a, signs) }
+        fn shift_left(a: __m256i, counts: [u32; 8]) -> __m256i { _mm256_sllv_epi32(a, Avx2(()).words(counts)) }
+        fn shift_right(a: __m256i, counts: [u32; 8]) -> __m256i { _mm256_srlv_epi32(a, Avx2(()).words(counts)) }
+        fn pick_bytes(table: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(table, indices) }
+        fn spread_halves(halves: u64) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi64x(halves as i64)) }
+        unsafe fn load_twice(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
+
+        fn sum_halves(unsigned: [__m256i; 4], signed: [__m256i; 4], is_small: bool) -> __m256i {
+            let ones = _mm256_set1_epi16(1);
+            let mut sums = unsigned;
+            for index in 0..4 {
+                let pairs = _mm256_maddubs_epi16(unsigned[index], signed[index]);
+                sums[index] = if is_small { pairs } else { _mm256_madd_epi16(pairs, ones) };
+            }
+            let mut twos = [ones; 2];
+            for index in 0..2 {
+                let low = _mm256_unpacklo_epi32(sums[2 * index], sums[2 * index + 1]);
+                let high = _mm256_unpackhi_epi32(sums[2 * index], sums[2 * index + 1]);
+                twos[index] = if is_small { _mm256_add_epi16(low, high) } else { _mm256_add_epi32(low, high) };
+            }
+            let low = _mm256_unpacklo_epi64(twos[0], twos[1]);
+            let high = _mm256_unpackhi_epi64(twos[0], twos[1]);
+            if is_small { _mm256_madd_epi16(_mm256_add_epi16(low, high), ones) } else { _mm256_add_epi32(low, high) }
         }
     }
 }

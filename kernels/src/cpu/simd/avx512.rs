@@ -115,6 +115,7 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
 
     intrinsics! {
         fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn add_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn sub_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         unsafe fn load_ints(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }

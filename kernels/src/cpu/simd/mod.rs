@@ -56,6 +56,7 @@ pub trait IntSimd: Simd {
     type Ints: Copy;
 
     fn splat_i32(self, value: i32) -> Self::Ints;
+    fn add_i32(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn sub_i32(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Looks up the low and the high nibble of each byte.
@@ -79,6 +80,32 @@ pub trait IntSimd: Simd {
     unsafe fn load_mx_blocks(self, from: *const u8) -> (Self::Ints, Self::Floats);
 }
 
+/// For unpacking the K and IQ types, whose layouts are runs of 32 bytes. It has eight lanes, or *words*.
+pub trait ByteSimd: IntSimd {
+    fn words(self, words: [u32; 8]) -> Self::Ints;
+    fn longs(self, longs: [u64; 4]) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// All ones where they are equal.
+    fn equal_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// `a`, negated where `signs` is negative. No sign may be zero.
+    fn with_signs(self, a: Self::Ints, signs: Self::Ints) -> Self::Ints;
+    /// Shifts each word by its own count.
+    fn shift_left(self, a: Self::Ints, counts: [u32; 8]) -> Self::Ints;
+    fn shift_right(self, a: Self::Ints, counts: [u32; 8]) -> Self::Ints;
+    /// Each half picks from its own sixteen bytes of the table. An index of 128 gives zero.
+    fn pick_bytes(self, table: Self::Ints, indices: Self::Ints) -> Self::Ints;
+    /// Four F16s, in each half.
+    fn spread_halves(self, halves: u64) -> Self::Floats;
+    /// The sums of sixteen products: those of the four first halves, then those of the second ones. Two
+    /// products must sum within an `i16`, or with `is_small` eight.
+    fn sum_halves(self, unsigned: [Self::Ints; 4], signed: [Self::Ints; 4], is_small: bool) -> Self::Ints;
+
+    /// Sixteen bytes, in each half.
+    unsafe fn load_twice(self, from: *const u8) -> Self::Ints;
+}
+
 /// Work that is generic over the vector type. `run` must be `#[inline(always)]`.
 pub trait Kernel {
     fn run<S: Simd>(self, simd: S);
@@ -86,6 +113,10 @@ pub trait Kernel {
 
 pub trait IntKernel {
     fn run<S: IntSimd>(self, simd: S);
+}
+
+pub trait ByteKernel {
+    fn run<S: ByteSimd>(self, simd: S);
 }
 
 /// An instruction set that this processor has.
@@ -176,6 +207,19 @@ impl Isa {
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     pub(crate) fn run_int(self, kernel: impl IntKernel) {
         with_simd!(self, simd => kernel.run(simd), portable => unreachable!("callers ask has_int_kernels"));
+    }
+
+    /// AVX-512 runs these as AVX2 does: its wider vectors would span two blocks with different scales.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub(crate) fn run_bytes(self, kernel: impl ByteKernel) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(simd) = avx2::Avx2::detect() {
+            return simd.enter(
+                #[inline(always)]
+                |simd| kernel.run(simd),
+            );
+        }
+        unreachable!("callers ask has_int_kernels")
     }
 }
 

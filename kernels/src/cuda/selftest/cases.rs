@@ -3,6 +3,7 @@
 use denforge_formats::{Encoding, Layout};
 
 use super::operations::{Matrices, Operation, Steps, TOP_K};
+use crate::cuda::weights::PACKED;
 use crate::{Activations, DeltaShape, Gating, HeadShape, KvFormat, KvType, Pairing, STREAM_WEIGHTS, STREAMS};
 
 const ENCODINGS: [Encoding; 9] = [
@@ -59,11 +60,12 @@ fn product(
 fn ragged_products() -> Vec<Case> {
     use {Activations::*, Matrices::*};
     let mut all = Vec::new();
-    for encoding in ENCODINGS {
+    for encoding in ENCODINGS.into_iter().chain(PACKED) {
         // The most awkward row length from here on that the type can hold.
         let fit =
             |from: usize| (from..).find(|&columns| encoding.row_bytes(columns).is_some()).unwrap_or(from);
-        all.push(product(encoding, F32, One, 2, [37, fit(17413)]));
+        let longest = if PACKED.contains(&encoding) { 1091 } else { 17413 };
+        all.push(product(encoding, F32, One, 2, [37, fit(longest)]));
         all.push(product(encoding, F32, One, 9, [131, fit(131)]));
         if encoding != Encoding::F32 {
             all.push(product(encoding, Half, One, 7, [36, fit(1091)]));
@@ -89,6 +91,8 @@ fn ragged_products() -> Vec<Case> {
         product(Encoding::Q8_0, Half, Groups(3), 35, [20, 96]),
         product(Encoding::NVFP4, F32, Experts(7, 3), 1, [37, 128]),
         product(Encoding::NVFP4, F32, Experts(40, 3), 50, [37, 128]),
+        product(Encoding::IQ2_S, Int8, Experts(7, 3), 1, [37, 256]),
+        product(Encoding::Q3_K, Half, Experts(3, 2), 20, [20, 256]),
         product(Encoding::Mxfp4, Half, Experts(3, 2), 100, [20, 96]),
         product(Encoding::NVFP4, Fp4Experts, Experts(4, 2), 30, [20, 128]),
     ]);
@@ -187,10 +191,10 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let mut push = |case, work| all.push(Case { work: Some(work), ..case });
     for size @ [rows, columns] in [[4096, 14336], [14336, 4096]] {
         let flops = Flops(2 * TOKENS * rows * columns);
-        for &encoding in &ENCODINGS[..8] {
+        for &encoding in ENCODINGS[..8].iter().chain(&PACKED) {
             push(product(encoding, F32, One, 1, size), Bytes(bytes(encoding, size)));
         }
-        for &encoding in &ENCODINGS[1..8] {
+        for &encoding in ENCODINGS[1..8].iter().chain(&PACKED) {
             push(product(encoding, Half, One, TOKENS, size), flops);
         }
         push(product(Encoding::Bf16, F32, One, TOKENS, size), flops);

@@ -3,6 +3,7 @@
 use denforge_formats::scaled::{FP8_BLOCK_BYTES, MX_BLOCK_BYTES};
 use denforge_formats::{Encoding, Q8_BLOCK_BYTES, Result, Tensor, fp4};
 
+use crate::cuda::weights::PACKED;
 use crate::{Backend, Batch, Pairing, Rope};
 
 pub struct Inputs<'a, B> {
@@ -67,6 +68,20 @@ impl<'a, B: Backend> Inputs<'a, B> {
                     (0..columns.div_ceil(fp4::GROUP))
                         .for_each(|group| row[layout.group_offsets(group).0] &= 0x1F);
                 }
+            }
+            // Each F16 unit's top byte. IQ1_M keeps the nibbles of that byte in those of its last two words.
+            Encoding::IQ1_M => [(55, 0x0F, 0x10), (53, 0x7F, 0)]
+                .into_iter()
+                .for_each(|(at, free, fixed)| limit(56, at, free, fixed)),
+            _ if PACKED.contains(&encoding) => {
+                let block = encoding.row_bytes(32).or(encoding.row_bytes(256)).unwrap_or(1);
+                let tops: &[usize] = match encoding {
+                    Encoding::Q2_K => &[81, 83],
+                    Encoding::Q3_K | Encoding::Q6_K => &[block - 1],
+                    Encoding::Q4_K | Encoding::Q5_K => &[1, 3],
+                    _ => &[1],
+                };
+                tops.iter().for_each(|&at| limit(block, at, 0x07, 0x10));
             }
             Encoding::Other(_) => {}
         }
