@@ -32,13 +32,13 @@ mod text;
 
 pub use denforge_convert::{CalibrationPlan, Format, Method, Part, Size};
 pub use denforge_kernels::{Activations, Isa};
-pub use denforge_quantize::Coverage;
+pub use denforge_quantize::{Coverage, Recipe};
 pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
 pub use device::Device;
 #[doc(hidden)]
 pub use exit::ExitOnExhaustion;
 pub use library::{
-    Cancellation, Comparison, DraftHead, Dropped, Error, Event, Failure, FileReport, Job, Outcome,
+    Cancellation, Comparison, DraftHead, Dropped, Error, Event, Failure, FileReport, Job, Ladder, Outcome,
     PlanReport, PlannedTensor, Type, WriteReport,
 };
 #[doc(hidden)]

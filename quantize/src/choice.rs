@@ -8,6 +8,8 @@ use denforge_kernels::rounding::Grid;
 use denforge_runtime::Model;
 use regex::Regex;
 
+use crate::Recipe;
+
 pub fn parse_type(name: &str) -> Result<Encoding> {
     let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
     let names = Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase();
@@ -22,6 +24,8 @@ pub struct TypeRules {
     overrides: Vec<(Regex, Encoding)>,
     /// By whole name, for the matrices that no pattern matches.
     pub pinned: HashMap<String, Encoding>,
+    /// What a mix is shown as. Other files go by their commonest type.
+    pub label: Option<Recipe>,
 }
 
 /// One tensor's place in the plan.
@@ -66,7 +70,7 @@ impl TypeRules {
             Ok((Regex::new(pattern).map_err(|error| invalid!("--tensor-type {pattern}: {error}"))?, encoding))
         };
         let overrides = overrides.iter().map(parse).collect::<Result<_>>()?;
-        Ok(Self { default, overrides, pinned: HashMap::new() })
+        Ok(Self { default, overrides, pinned: HashMap::new(), label: None })
     }
 
     pub fn named(&self, name: &str) -> Option<Encoding> {

@@ -7,6 +7,7 @@ mod imatrix;
 mod mix;
 mod mxfp4;
 mod overlay;
+mod recipe;
 mod rounding;
 mod sensitivity;
 mod shared_scales;
@@ -14,13 +15,14 @@ mod texts;
 mod work_files;
 
 pub use calibration::{
-    CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling, SamplingNeeds,
-    encode_calibrated, estimate_seconds,
+    CalibratedFile, CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling,
+    SamplingNeeds, encode_calibrated, estimate_seconds,
 };
 pub use choice::{Choice, TypeRules, parse_type};
 pub use encode::{encode, encode_runs};
 pub use imatrix::Imatrix;
-pub use mix::Mix;
+pub use mix::{Mix, Sensitivity};
+pub use recipe::Recipe;
 pub use rounding::{HostSolver, MIN_TOKENS};
 pub use shared_scales::share_scales;
 pub use work_files::WorkFiles;

@@ -6,13 +6,22 @@ use denforge_archs::{Batch, Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress};
+use serde::{Deserialize, Serialize};
 
+use crate::recipe::block_and_kind;
 use crate::texts::embedded_text;
-use crate::{TypeRules, sensitivity};
+use crate::{Recipe, TypeRules, sensitivity};
 
-const TYPES: [Encoding; 8] = [
+/// Older runtimes cannot load NVFP4, and Q4_0 and MXFP4 always lose to others of their size.
+const TYPES: [Encoding; 14] = [
+    Encoding::IQ2_XXS,
+    Encoding::IQ2_XS,
+    Encoding::IQ2_S,
+    Encoding::Q2_K,
+    Encoding::IQ3_XXS,
+    Encoding::IQ3_S,
+    Encoding::Q3_K,
     Encoding::IQ4_XS,
-    Encoding::NVFP4,
     Encoding::IQ4_NL,
     Encoding::Q4_K,
     Encoding::Q5_0,
@@ -24,6 +33,8 @@ const TYPES: [Encoding; 8] = [
 const SLACK_BYTES: usize = 192;
 /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
 const CALIBRATED_SHARE: f64 = 0.35;
+/// The same for queries and keys, whose errors are also fed across rows.
+const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
 const WINDOWS: usize = 8;
 const WINDOW_TOKENS: usize = 128;
 /// Values of residual stream that the measurement may hold, over all its trials.
@@ -35,6 +46,10 @@ struct Candidate {
     bytes: u64,
     kld: f64,
 }
+
+/// For each matrix, the KLD that plain rounding to each type adds, by the type's number in GGUF.
+#[derive(Serialize, Deserialize)]
+pub struct Sensitivity(HashMap<String, HashMap<u32, f64>>);
 
 /// The matrices whose type is free, each with the types that it can take.
 pub struct Mix<'a> {
@@ -58,15 +73,15 @@ impl<'a> Mix<'a> {
                     && (*encoding != Encoding::NVFP4 || spec.takes_scale)
             };
             // A source that is already small can stay as it is.
-            let kept = Some(stored.encoding.canonical())
-                .filter(|encoding| encoding.bits() < 8.0 && !TYPES.contains(encoding));
+            let kept = Some(stored.encoding.canonical()).filter(|encoding| encoding.bits() < 8.0);
+            let others = rules.default.into_iter().chain(kept).filter(|encoding| !TYPES.contains(encoding));
             let candidate = |encoding: Encoding| {
                 let bytes =
                     TensorInfo { encoding: container.stores_as(encoding), ..stored.clone() }.byte_len()?;
                 Ok(Candidate { encoding, bytes: (bytes + 4 * spec.parts() + SLACK_BYTES) as u64, kld: 0.0 })
             };
             let candidates =
-                TYPES.into_iter().chain(kept).filter(allowed).map(candidate).collect::<Result<Vec<_>>>()?;
+                TYPES.into_iter().chain(others).filter(allowed).map(candidate).collect::<Result<Vec<_>>>()?;
             if !candidates.is_empty() {
                 free.push((spec, candidates));
             }
@@ -83,42 +98,85 @@ impl<'a> Mix<'a> {
         self.types(self.free.iter().map(|(_, candidates)| smallest(candidates)))
     }
 
+    /// The bytes that these matrices take in llama.cpp's file, beyond those of [`Self::smallest`].
+    pub fn excess_in(&self, recipe: Recipe) -> i64 {
+        let excess = |(spec, candidates): &(&TensorSpec, Vec<Candidate>)| {
+            let bits = recipe.bits(self.model, spec) - smallest(candidates).encoding.bits();
+            (bits * spec.shape.iter().product::<usize>() as f64 / 8.0) as i64
+        };
+        self.free.iter().map(excess).sum()
+    }
+
+    /// The most residual streams that the measurement holds.
+    pub fn streams(model: &Model) -> usize {
+        sensitivity::bands(model).into_iter().max().map_or(0, |last| last + 1) + 3
+    }
+
     /// The most tokens that sensitivity is measured on.
     pub fn tokens(model: &Model) -> usize {
-        let floats = model.arch.stage_names().len() * model.arch.dimensions().stream_width * WINDOW_TOKENS;
+        let floats = Self::streams(model) * model.arch.dimensions().stream_width * WINDOW_TOKENS;
         WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(2, WINDOWS)
     }
 
-    /// Spends up to `spare` bytes more than [`Self::smallest`] takes.
-    pub fn best<B: Backend>(
-        mut self,
-        backend: &B,
-        spare: u64,
-        calibrated: bool,
-        progress: &dyn Progress,
-    ) -> Result<HashMap<String, Encoding>> {
+    /// It holds for every size.
+    pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Sensitivity> {
         let model = self.model;
         let specs = self.free.iter().map(|(spec, _)| *spec).collect::<Vec<_>>();
-        let exact = backend.with_activations(Activations::F32);
-        let added = sensitivity::measure(&exact, model, &specs, &text(model)?, progress)?;
-        for (spec, candidates) in &mut self.free {
+        // The noise of int8 activations would pass for sensitivity.
+        let fine = backend.with_activations(Activations::Int16);
+        let added = sensitivity::measure(&fine, model, &specs, &text(model)?, progress)?;
+        let mut measured = HashMap::new();
+        for (spec, candidates) in &self.free {
             let mut types: Vec<_> = candidates.iter().map(|candidate| candidate.encoding).collect();
             types.push(sensitivity::probe_type(spec));
-            let errors = sensitivity::squared_errors(model, spec, &types)?;
-            let kld = added.get(&spec.name).copied().unwrap_or(0.0);
+            let noises = sensitivity::noises(model, spec, &types)?;
             model.release(spec);
+            let kld = added.get(&spec.name).copied().unwrap_or(0.0);
             let path = model.path.display();
             ensure!(kld.is_finite(), "{path}: the logits are not finite; check it with `denforge verify`");
-            for (candidate, error) in candidates.iter_mut().zip(&errors) {
-                let compensated =
-                    calibrated && spec.role != Role::Embedding && candidate.encoding != Encoding::Q8_0;
-                let relative = error / errors[types.len() - 1].max(f64::MIN_POSITIVE);
-                candidate.kld =
-                    kld.max(1e-12) * relative.min(1e6) * if compensated { CALIBRATED_SHARE } else { 1.0 };
+            let probed = noises[candidates.len()].max(f64::MIN_POSITIVE);
+            let klds = noises.iter().map(|noise| kld.max(1e-12) * (noise / probed).min(1e6));
+            measured.insert(
+                spec.name.clone(),
+                types.iter().map(|encoding| encoding.ggml_id()).zip(klds).collect(),
+            );
+            progress.step(0)?;
+        }
+        Ok(Sensitivity(measured))
+    }
+
+    /// From shapes alone: every matrix matters alike, and each bit quarters its error.
+    pub fn guess(&self) -> Sensitivity {
+        let klds = |(spec, candidates): &(&TensorSpec, Vec<Candidate>)| {
+            let kld = |candidate: &Candidate| {
+                (candidate.encoding.ggml_id(), 0.25_f64.powf(candidate.encoding.bits()))
+            };
+            (spec.name.clone(), candidates.iter().map(kld).collect())
+        };
+        Sensitivity(self.free.iter().map(klds).collect())
+    }
+
+    /// Spends up to `spare` bytes more than [`Self::smallest`] takes.
+    pub fn best(
+        mut self,
+        sensitivity: &Sensitivity,
+        spare: u64,
+        calibrates: bool,
+    ) -> HashMap<String, Encoding> {
+        for (spec, candidates) in &mut self.free {
+            let calibrated_share = match block_and_kind(&spec.name) {
+                _ if !calibrates || spec.role == Role::Embedding => 1.0,
+                Some((_, "attn_q" | "attn_k")) => CALIBRATED_SHARE_IN_SCORES,
+                _ => CALIBRATED_SHARE,
+            };
+            for Candidate { encoding, kld, .. } in candidates {
+                let plain = sensitivity.0.get(&spec.name).and_then(|klds| klds.get(&encoding.ggml_id()));
+                *kld =
+                    plain.unwrap_or(&0.0) * if *encoding == Encoding::Q8_0 { 1.0 } else { calibrated_share };
             }
         }
         let menus: Vec<&[Candidate]> = self.free.iter().map(|(_, candidates)| &candidates[..]).collect();
-        Ok(self.types(spend(&menus, spare)))
+        self.types(spend(&menus, spare))
     }
 }
 

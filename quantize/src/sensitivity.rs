@@ -1,37 +1,44 @@
 //! Measures how much KLD each matrix adds under each type.
 //!
-//! A stage's share is measured outright: the model runs with only that stage rounded. It is split
-//! among the stage's matrices by the error that each alone puts in the stage's output, and carried over
-//! to other types by their squared error on the weights.
+//! The whole model is rounded, and then one *band* of like stages at a time is restored. How far that moves
+//! the logits is the band's share. It is split among the band's matrices by how far each alone moves its
+//! stage's output, and carried over to other types by their error on the weights.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use denforge_archs::{Batch, Role, TensorSpec};
-use denforge_formats::{Encoding, Result, Source, Tensor, TensorInfo};
+use denforge_archs::{Batch, Role, Stage, TensorSpec};
+use denforge_formats::{Encoding, Result, Tensor, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::{Model, Progress};
+use rayon::prelude::*;
 
 use crate::overlay::Overlay;
+use crate::recipe::block_and_kind;
 use crate::{Choice, encode};
 
 /// Rows on which a type's error is measured.
 const SAMPLE_ROWS: usize = 64;
+/// The first stages of a kind, and its last, differ most from their neighbours and so are bands of their own.
+const SINGLE_AT_START: usize = 2;
+/// For the stages between them. It is fixed, so the measurement grows only in step with the depth.
+const INNER_BANDS: usize = 6;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let target = TensorInfo { encoding, scaled: scaled && encoding == Encoding::NVFP4, ..tensor.info("") };
     Choice { target, source: tensor.encoding(), instead_of: None, shared_peaks: Vec::new() }
 }
 
-/// The type that a matrix is rounded to for the measurement.
+/// The type that a matrix is rounded to for the measurement. Plain Q3_K is about as far from the source as
+/// a calibrated file of under three bits.
 pub fn probe_type(spec: &TensorSpec) -> Encoding {
     let columns = spec.shape[spec.shape.len() - 1];
-    // Not NVFP4, which holds MXFP4 exactly and so would show nothing.
-    if Encoding::IQ4_NL.row_bytes(columns).is_some() { Encoding::IQ4_NL } else { Encoding::Bf16 }
+    let fits = |encoding: &Encoding| encoding.row_bytes(columns).is_some();
+    [Encoding::Q3_K, Encoding::Q4_0].into_iter().find(fits).unwrap_or(Encoding::Bf16)
 }
 
-/// The squared error of each type, without calibration, on rows from all over the matrix.
-pub fn squared_errors(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
+/// Each type's squared error, without calibration, over what it keeps of rows from all over the matrix.
+pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
     let matrix = model.part(spec, 0)?;
     let rows = matrix.rows().min(SAMPLE_ROWS);
     let columns = matrix.columns();
@@ -40,23 +47,60 @@ pub fn squared_errors(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> R
         matrix.decode_rows(row * matrix.rows() / rows, out);
     }
     let sample = Tensor::from_f32(vec![rows, columns], &values)?;
-    let error = |&encoding: &Encoding| {
+    let noise = |&encoding: &Encoding| {
         let choice = choice(&sample, encoding, spec.takes_scale);
         let from_source = Choice { source: matrix.encoding(), ..choice.clone() };
         if !from_source.rounds() || from_source.repacks_mxfp4() {
             return Ok(0.0);
         }
-        Ok(distance(&encode(sample.clone(), &choice)?.to_f32(), &values))
+        let lost = relative_distance(&encode(sample.clone(), &choice)?.to_f32(), &values);
+        Ok(lost / (1.0 - lost).max(0.5))
     };
-    types.iter().map(error).collect()
+    types.par_iter().map(noise).collect()
 }
 
-fn distance(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| f64::from(a - b).powi(2)).sum()
+/// Squared, and over the square of `expected`.
+fn relative_distance(found: &[f32], expected: &[f32]) -> f64 {
+    let error: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    error / expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().max(1e-60)
 }
 
-/// The error that each matrix alone puts in its stage's output.
-type Shares = Vec<(String, f64)>;
+/// The band of each of so many stages of one kind.
+fn cut(count: usize) -> impl Iterator<Item = usize> {
+    let inner = count.saturating_sub(SINGLE_AT_START + 1);
+    let bands = inner.min(INNER_BANDS);
+    (0..count).map(move |rank| match rank.checked_sub(SINGLE_AT_START) {
+        None => rank,
+        Some(within) if within < inner => SINGLE_AT_START + within * bands / inner,
+        Some(_) => SINGLE_AT_START + bands,
+    })
+}
+
+/// The band of each stage before the head. Stages are of a kind if they have the same matrices.
+pub fn bands(model: &Model) -> Vec<usize> {
+    let mut kinds = vec![Vec::new(); sweep::steps_per_token(model) as usize];
+    for spec in model.specs.iter().filter(|spec| !matches!(spec.role, Role::Float | Role::Lookup { .. })) {
+        if let Some(kind) = kinds.get_mut(spec.stage) {
+            kind.push(block_and_kind(&spec.name).map_or(spec.name.as_str(), |(_, kind)| kind));
+        }
+    }
+    let mut stages_of: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    kinds.iter().enumerate().for_each(|(stage, kind)| stages_of.entry(kind).or_default().push(stage));
+    let mut bands = vec![0; kinds.len()];
+    let mut first = 0;
+    for stages in stages_of.values() {
+        stages.iter().zip(cut(stages.len())).for_each(|(&stage, band)| bands[stage] = first + band);
+        first = bands[stages[stages.len() - 1]] + 1;
+    }
+    bands
+}
+
+/// The model with one band restored.
+struct Trial<B: Backend> {
+    stream: B::Buf,
+    /// How far each of the band's matrices moves its stage's output.
+    shares: Vec<(String, f64)>,
+}
 
 struct Probe<'a, B: Backend> {
     backend: &'a B,
@@ -65,20 +109,72 @@ struct Probe<'a, B: Backend> {
 }
 
 impl<B: Backend> Probe<'_, B> {
-    fn rounded(&self, spec: &TensorSpec) -> Result<(String, Vec<Tensor>)> {
-        let round = |part: Tensor| encode(part.clone(), &choice(&part, probe_type(spec), false));
-        let parts = self.model.matrices(&spec.name)?.into_iter().map(round);
-        Ok((spec.name.clone(), parts.collect::<Result<_>>()?))
+    fn rounded<'s>(
+        &self,
+        specs: impl Iterator<Item = &'s TensorSpec>,
+    ) -> Result<HashMap<String, Vec<Tensor>>> {
+        let parts = |spec: &TensorSpec| {
+            let round = |index: usize| {
+                let part = self.model.part(spec, index)?;
+                encode(part.clone(), &choice(&part, probe_type(spec), false))
+            };
+            Ok((spec.name.clone(), (0..spec.parts()).into_par_iter().map(round).collect::<Result<_>>()?))
+        };
+        specs.map(parts).collect()
     }
 
-    fn run(&self, index: usize, rounded: &[(String, Vec<Tensor>)], x: &B::Buf) -> Result<B::Buf> {
-        let overlay = Overlay { model: self.model, finished: rounded.iter().cloned().collect() };
-        let stage = self.model.arch.stage(index, self.backend, &overlay)?;
-        sweep::forward(self.backend, &*stage, self.batch, self.backend.copy(x)?)
+    fn stage(&self, index: usize, finished: HashMap<String, Vec<Tensor>>) -> Result<Box<dyn Stage<B>>> {
+        self.model.arch.stage(index, self.backend, &Overlay { model: self.model, finished })
+    }
+
+    fn run(&self, stage: &dyn Stage<B>, x: &B::Buf) -> Result<B::Buf> {
+        sweep::forward(self.backend, stage, self.batch, self.backend.copy(x)?)
+    }
+
+    /// Each token counts alike, as it does after the next norm.
+    fn distance(&self, found: &B::Buf, expected: &B::Buf) -> Result<f64> {
+        let width = self.backend.shape(expected).1;
+        let [found, expected] = [self.backend.download(found)?, self.backend.download(expected)?];
+        Ok(found.chunks(width).zip(expected.chunks(width)).map(|(a, b)| relative_distance(a, b)).sum())
+    }
+
+    /// Takes the rounded model's stream and the trials through one stage.
+    fn advance(
+        &self,
+        index: usize,
+        band: usize,
+        specs: &[&TensorSpec],
+        x: &B::Buf,
+        trials: &mut BTreeMap<usize, Trial<B>>,
+    ) -> Result<B::Buf> {
+        let rounded = self.rounded(specs.iter().copied().filter(|spec| spec.stage == index))?;
+        let stage = self.stage(index, rounded.clone())?;
+        let output = self.run(&*stage, x)?;
+        for (_, trial) in trials.iter_mut().filter(|(other, _)| **other != band) {
+            trial.stream = self.run(&*stage, &trial.stream)?;
+        }
+        drop(stage);
+        let begun = trials.remove(&band);
+        if begun.is_none() && rounded.is_empty() {
+            return Ok(output);
+        }
+        let input = begun.as_ref().map_or(x, |trial| &trial.stream);
+        let stream = self.run(&*self.stage(index, HashMap::new())?, input)?;
+        let mut shares = begun.map_or_else(Vec::new, |trial| trial.shares);
+        for spec in specs.iter().filter(|spec| spec.stage == index) {
+            let mut others = rounded.clone();
+            others.remove(&spec.name);
+            shares.push((
+                spec.name.clone(),
+                self.distance(&self.run(&*self.stage(index, others)?, x)?, &output)?,
+            ));
+        }
+        trials.insert(band, Trial { stream, shares });
+        Ok(output)
     }
 }
 
-/// The mean KLD that each of `specs` adds when it alone is rounded to its [`probe_type`].
+/// The mean KLD that each of `specs` accounts for when all are rounded to their [`probe_type`].
 pub fn measure<B: Backend>(
     backend: &B,
     model: &Model,
@@ -87,38 +183,22 @@ pub fn measure<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<HashMap<String, f64>> {
     let probe = Probe { backend, model, batch };
-    let stages = sweep::steps_per_token(model) as usize;
-    progress.begin("measuring sensitivity", (stages * (stages + 1) / 2 + 4 * stages) as u64);
-    // For each stage so far: the stream with that stage rounded, and its matrices' shares.
-    let mut trials: Vec<(B::Buf, Shares)> = Vec::new();
+    let bands = bands(model);
+    progress.begin("measuring sensitivity", bands.len() as u64 + 1);
+    let mut trials = BTreeMap::new();
     let mut x = sweep::no_input(backend)?;
-    for index in 0..stages {
-        let stage = model.stage(index, backend)?;
-        let forward = |x| sweep::forward(backend, &*stage, batch, x);
-        trials = trials.into_iter().map(|(x, shares)| Ok((forward(x)?, shares))).collect::<Result<_>>()?;
-        let exact = forward(backend.copy(&x)?)?;
-        let rounded = specs.iter().filter(|spec| spec.stage == index).map(|spec| probe.rounded(spec));
-        let rounded = rounded.collect::<Result<Vec<_>>>()?;
-        let expected = backend.download(&exact)?.into_owned();
-        let share = |alone: &[(String, _)]| {
-            Ok((alone[0].0.clone(), distance(&backend.download(&probe.run(index, alone, &x)?)?, &expected)))
-        };
-        if !rounded.is_empty() {
-            let stream = probe.run(index, &rounded, &x)?;
-            trials.push((stream, rounded.chunks(1).map(share).collect::<Result<_>>()?));
-        }
-        x = exact;
+    for (index, &band) in bands.iter().enumerate() {
+        x = probe.advance(index, band, specs, &x, &mut trials)?;
         model.release_stage(index);
-        progress.step(index as u64 + 1)?;
+        progress.step(1)?;
     }
 
     // A head that is the embedding adds to the embedding's share.
     let own_head = model.specs.iter().any(|spec| spec.role == Role::Head);
-    let is_head = |spec: &&&TensorSpec| if own_head { spec.role == Role::Head } else { spec.stage == 0 };
-    let rounded_head = specs.iter().find(is_head).map(|spec| probe.rounded(spec)).transpose()?;
-    let overlay = Overlay { model, finished: rounded_head.iter().cloned().collect() };
+    let table = if own_head { Role::Head } else { Role::Embedding };
+    let table = specs.iter().copied().find(|spec| spec.role == table && (own_head || spec.stage == 0));
     let head = Head::load(backend, model)?;
-    let rough_head = model.arch.stage(stages, backend, &overlay)?;
+    let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.into_iter())? })?;
     let mut klds = vec![0.0; trials.len()];
     let mut head_kld = 0.0;
     // Every other row halves the heads' cost, and the rows left out still act through attention.
@@ -129,21 +209,34 @@ pub fn measure<B: Backend>(
             let tokens = backend.divergence(&expected, &found, &vec![0; rows.len()])?;
             Ok(tokens.iter().map(|token| token.kld).sum::<f64>() / scored.len() as f64)
         };
-        for (sum, (stream, _)) in klds.iter_mut().zip(&trials) {
-            *sum += kld(head.logits(stream, rows)?)?;
+        for (sum, trial) in klds.iter_mut().zip(trials.values()) {
+            *sum += kld(head.logits(&trial.stream, rows)?)?;
         }
-        head_kld +=
-            kld(sweep::forward(backend, &*rough_head, &Batch::default(), backend.select_rows(&x, rows)?)?)?;
-        progress.step((4 * stages * rows.len() / scored.len()) as u64)?;
+        head_kld += kld(rough_head.logits(&x, rows)?)?;
+        progress.step(0)?;
     }
+    progress.step(1)?;
 
     let mut added = HashMap::new();
-    for (kld, (_, shares)) in klds.into_iter().zip(trials) {
+    for (kld, Trial { shares, .. }) in klds.into_iter().zip(trials.into_values()) {
         let total = shares.iter().map(|(_, share)| share).sum::<f64>().max(f64::MIN_POSITIVE);
         added.extend(shares.into_iter().map(|(name, share)| (name, kld * share / total)));
     }
-    if let Some((name, _)) = rounded_head {
-        *added.entry(name).or_default() += head_kld;
+    if let Some(table) = table {
+        *added.entry(table.name.clone()).or_default() += head_kld;
     }
     Ok(added)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cut;
+
+    #[test]
+    fn a_deeper_model_has_no_more_bands() {
+        assert_eq!(Vec::from_iter(cut(2)), [0, 1]);
+        assert_eq!(Vec::from_iter(cut(4)), [0, 1, 2, 3]);
+        assert_eq!(Vec::from_iter(cut(15)), [0, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8]);
+        assert_eq!(cut(1000).max(), Some(8));
+    }
 }

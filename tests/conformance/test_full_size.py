@@ -40,6 +40,14 @@ def test_a_dry_run_accounts_for_every_tensor(tmp_path, config, billions):
     assert os.listdir(tmp_path) == ["release"]
 
 
+def test_flash_meets_90_gb(tmp_path):
+    write_release(tmp_path / "release", V4_FLASH)
+    flags = ["--target-size", "90GB", "--dry-run"]
+    plan = denforge("quantize", tmp_path / "release", "-o", tmp_path / "out.gguf", *flags)
+    print({key: plan[key] for key in ("bytes", "peak_memory_bytes", "calibration", "label")})
+    assert 89.5 * GIGABYTE < plan["bytes"] <= 90 * GIGABYTE
+
+
 def measured(*arguments):
     """The report, and the largest resident set."""
     with subprocess.Popen([DENFORGE, *map(str, arguments), "--json"], stdout=subprocess.PIPE) as child:

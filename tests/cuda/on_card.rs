@@ -88,6 +88,21 @@ fn each_architecture_quantizes_verifies_and_runs() {
 
 #[test]
 #[ignore = "needs an NVIDIA card"]
+fn a_mixture_of_experts_calibrates_as_well_as_on_the_cpu() {
+    let scratch = with_texts("granitemoe");
+    let quantize = |file: &str| format!("quantize tiny -o {file} --calib-tokens 1024 --no-verify");
+    on_card(&scratch, &quantize("card.gguf"));
+    on_cpu(&scratch, &quantize("cpu.gguf"));
+    on_cpu(&scratch, "quantize tiny -o fast.gguf --method fast --no-verify");
+    let report =
+        on_cpu(&scratch, "verify card.gguf cpu.gguf fast.gguf --reference tiny --ctx 64 --windows 64");
+    let [card, cpu, fast] = [0, 1, 2].map(|index| &report["files"][index]);
+    assert_close_kld(card, cpu, 0.1, "calibrated");
+    assert!(card["kld"]["mean"].as_f64().unwrap() < 0.85 * fast["kld"]["mean"].as_f64().unwrap());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
 fn rounded_activations_measure_what_the_cpu_simulates() {
     let scratch = with_texts("cohere2moe");
     on_cpu(&scratch, "quantize tiny -o a.gguf --method fast --no-verify");

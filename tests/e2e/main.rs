@@ -13,6 +13,7 @@ mod fixture;
 mod gate;
 mod heads;
 mod hub;
+mod ladders;
 mod library;
 mod manual;
 mod memory;

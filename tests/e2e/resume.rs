@@ -121,6 +121,14 @@ fn calibration_survives_kills() {
 }
 
 #[test]
+fn a_ladder_survives_kills() {
+    survives_kills(
+        &Scratch::new(),
+        "quantize tiny -o out/a.gguf --bits 5.5,7 --calib-tokens 256 --no-verify --force",
+    );
+}
+
+#[test]
 fn calibration_of_experts_survives_kills() {
     survives_kills(
         &Scratch::of("qwen35moe"),

@@ -7,8 +7,8 @@ use denforge_convert::{Format, GateOptions, Method, Part};
 
 use super::MAX_CONTEXT;
 use super::values::{
-    count, parse_format, parse_method, parse_non_negative, parse_part, parse_size, parse_tensor_type,
-    parse_type,
+    Sizes, TypeName, count, parse_format, parse_method, parse_non_negative, parse_part, parse_size,
+    parse_sizes, parse_tensor_type, parse_type_name,
 };
 use crate::library::Type;
 
@@ -22,15 +22,18 @@ pub struct Quantize {
     /// A calibration text to mix with the one that the model writes, or a llama.cpp importance matrix
     #[arg(long, value_name = "FILE")]
     pub calib: Option<PathBuf>,
-    /// Calibration tokens [default: 49152 up to a billion parameters, else 16384]
+    /// Calibration tokens [default: by the model's widths and the device]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
     pub calib_tokens: Option<usize>,
-    /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "bits")]
-    pub target_size: Option<u64>,
+    /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB; a list makes a file for each
+    #[arg(long, value_name = "SIZE,...", value_parser = parse_sizes, conflicts_with = "bits")]
+    pub target_size: Option<Sizes>,
     /// The same, with the size in bits for each weight
-    #[arg(long, value_name = "X", value_parser = parse_non_negative)]
-    pub bits: Option<f64>,
+    #[arg(long, value_name = "X,...", value_parser = parse_non_negative, value_delimiter = ',')]
+    pub bits: Vec<f64>,
+    /// Take a --type of under four bits, such as q2_k, for every matrix, and not as the size of a mix
+    #[arg(long)]
+    pub pure: bool,
 }
 
 #[derive(Args)]
@@ -38,7 +41,7 @@ pub struct Convert {
     /// A Hugging Face id (org/name[@revision]), a checkpoint folder, a GGUF or a .den
     #[arg(value_name = "SRC")]
     pub source: PathBuf,
-    /// The file to write, ending in .gguf or .den
+    /// The file to write, ending in .gguf or .den; for several sizes, the start of their names or their folder
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
     /// gguf, den, or compressed-tensors, which makes OUT a folder [default: by OUT's extension]
@@ -53,9 +56,9 @@ pub struct Convert {
     /// llama.cpp's name for a pre-tokenizer, to stand in for one that llama.cpp does not know
     #[arg(long, value_name = "NAME")]
     pub splitter: Option<String>,
-    /// nvfp4, f32, f16, bf16, q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl or iq4_xs [default: nvfp4 for quantize, the source's for convert]
-    #[arg(long = "type", value_name = "TYPE", value_parser = parse_type)]
-    pub matrix_type: Option<Type>,
+    /// A type such as nvfp4, bf16, q8_0 or iq4_xs; for quantize also a mix such as Q4_K_M or IQ2_M, or a list [default: nvfp4 for quantize, the source's for convert]
+    #[arg(long = "type", value_name = "TYPE", value_parser = parse_type_name, value_delimiter = ',')]
+    pub types: Vec<TypeName>,
     /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
     #[arg(long, value_name = "REGEX=TYPE", value_parser = parse_tensor_type)]
     pub tensor_type: Vec<(String, Type)>,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use clap::builder::RangedU64ValueParser;
 use denforge_convert::{Format, Method, Part};
 use denforge_kernels::{Activations, Isa};
+use denforge_quantize::Recipe;
 
 use crate::device::Device;
 use crate::library::Type;
@@ -72,7 +73,11 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number| (0.0..1e30).contains(number)).ok_or("use a number that is zero or more")
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|number| (0.0..1e30).contains(number))
+        .ok_or("use a number that is zero or more")
 }
 
 pub fn parse_probability(text: &str) -> Result<f64, &'static str> {
@@ -87,6 +92,40 @@ pub fn parse_part(text: &str) -> Result<Part, &'static str> {
 
 pub fn parse_type(text: &str) -> Result<Type, String> {
     denforge_quantize::parse_type(text).map(Type).map_err(|error| error.to_string())
+}
+
+/// A value of `--type`. Some names, such as Q2_K, are both a tensor's type and a file's.
+#[derive(Clone, Copy)]
+pub struct TypeName {
+    pub of_tensor: Option<Type>,
+    pub of_file: Option<Recipe>,
+}
+
+pub fn parse_type_name(text: &str) -> Result<TypeName, String> {
+    let text = text.trim();
+    match (parse_type(text), Recipe::named(text)) {
+        (Err(error), None) => {
+            let mixes = Recipe::ALL
+                .map(|recipe| recipe.to_string())
+                .into_iter()
+                .filter(|name| parse_type(name).is_err());
+            Err(format!("{error}, or for quantize one of the mixes {}", mixes.collect::<Vec<_>>().join(", ")))
+        }
+        (of_tensor, of_file) => Ok(TypeName { of_tensor: of_tensor.ok(), of_file }),
+    }
+}
+
+/// Sizes with commas between them.
+#[derive(Clone)]
+pub struct Sizes(pub Vec<u64>);
+
+/// In a list each needs its unit, or a decimal comma would make two sizes.
+pub fn parse_sizes(text: &str) -> Result<Sizes, &'static str> {
+    let sizes: Vec<&str> = text.split(',').map(str::trim).collect();
+    if sizes.len() > 1 && sizes.iter().any(|size| size.ends_with(|last: char| last.is_ascii_digit())) {
+        return Err("use a size such as 4.2GB, or several that each have a unit");
+    }
+    sizes.into_iter().map(parse_size).collect::<Result<_, _>>().map(Sizes)
 }
 
 pub fn parse_tensor_type(text: &str) -> Result<(String, Type), String> {

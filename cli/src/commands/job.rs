@@ -3,26 +3,57 @@
 use std::sync::Arc;
 
 use denforge_convert::{Format, Size};
-use denforge_formats::Result;
+use denforge_formats::{Result, ensure};
 use denforge_runtime::Progress;
 
 use super::Report;
 use crate::arguments::{Convert, Gate, Quantize, Verify, command_line};
 use crate::device::Machine;
-use crate::library::{Event, Job};
+use crate::library::{Event, Job, Rung, Type};
 use crate::terminal::Terminal;
 
-pub fn quantize(options: &Quantize) -> Job {
-    let mut job = writing(Job::quantize(&options.convert.source, &options.convert.output), &options.convert);
+pub fn quantize(options: &Quantize) -> Result<Job> {
+    let Quantize { convert, target_size, bits, .. } = options;
+    let mut job = writing(Job::quantize(&convert.source, &convert.output), convert);
     job.quantizing.method = Some(options.method);
     job.quantizing.calibration = options.calib.clone();
     job.quantizing.calibration_tokens = options.calib_tokens;
-    job.quantizing.size = options.target_size.map(Size::Bytes).or(options.bits.map(Size::Bits));
-    job
+
+    let bytes = target_size.iter().flat_map(|sizes| &sizes.0).copied().map(Size::Bytes);
+    let mut rungs: Vec<Rung> = bytes.chain(bits.iter().copied().map(Size::Bits)).map(Rung::Mix).collect();
+    if rungs.is_empty() {
+        for name in &convert.types {
+            ensure!(
+                !options.pure || name.of_tensor.is_some(),
+                "--pure takes a tensor's type, such as q3_k, and not a mix"
+            );
+            // Under four bits, one type for all matrices is a poor use of the bytes.
+            let pure =
+                name.of_tensor.filter(|kind| options.pure || kind.0.bits() >= 4.0 || name.of_file.is_none());
+            rungs.extend(pure.map(Rung::Pure).or(name.of_file.map(Size::Like).map(Rung::Mix)));
+        }
+    } else {
+        job.writing.matrix_type = one_type(convert, "beside a size, --type is the coarsest type to use")?;
+    }
+    match rungs.first() {
+        Some(&Rung::Mix(size)) => job.quantizing.size = Some(size),
+        Some(&Rung::Pure(kind)) => job.writing.matrix_type = Some(kind),
+        None => {}
+    }
+    job.quantizing.more = rungs.into_iter().skip(1).collect();
+    Ok(job)
 }
 
-pub fn convert(options: &Convert) -> Job {
-    writing(Job::convert(&options.source, &options.output), options)
+fn one_type(options: &Convert, why: &str) -> Result<Option<Type>> {
+    let first = options.types.first().and_then(|name| name.of_tensor);
+    ensure!(options.types.len() == usize::from(first.is_some()), "{why}; give one tensor type, such as q4_k");
+    Ok(first)
+}
+
+pub fn convert(options: &Convert) -> Result<Job> {
+    let mut job = writing(Job::convert(&options.source, &options.output), options);
+    job.writing.matrix_type = one_type(options, "only `denforge quantize` makes mixes and several files")?;
+    Ok(job)
 }
 
 pub fn verify(options: &Verify) -> Job {
@@ -37,7 +68,6 @@ pub fn verify(options: &Verify) -> Job {
 
 fn writing(mut job: Job, options: &Convert) -> Job {
     job.writing.format = options.den_compat.then_some(Format::DenCompat).or(options.format);
-    job.writing.matrix_type = options.matrix_type;
     job.writing.tensor_types = options.tensor_type.clone();
     job.writing.plan = options.plan.clone();
     job.writing.save_plan = options.save_plan.clone();

@@ -27,8 +27,8 @@ pub use report::Report;
 pub fn dispatch(arguments: &Arguments, terminal: &Arc<Terminal>) -> Result<Report> {
     let machine = arguments.machine();
     match &arguments.command {
-        Command::Quantize(options) => job::run(job::quantize(options), machine, terminal),
-        Command::Convert(options) => job::run(job::convert(options), machine, terminal),
+        Command::Quantize(options) => job::run(job::quantize(options)?, machine, terminal),
+        Command::Convert(options) => job::run(job::convert(options)?, machine, terminal),
         Command::Verify(options) => job::run(job::verify(options), machine, terminal),
         Command::Inspect { file, tokenizer } => {
             machine.with_threads(|| inspect::inspect(file, tokenizer.as_deref(), terminal))

@@ -24,8 +24,12 @@ impl fmt::Display for Outcome {
                 written.file.to_string() + &coverage(&written.expert_coverage) + &time
             }
             Self::Verified(file) => file.to_string(),
-            Self::Compared(all) => {
-                all.files.iter().map(|file| format!("{file}\n")).collect::<String>() + &by_size(&all.files)
+            Self::Compared(all) => several(&all.files),
+            Self::Ladder(ladder) if ladder.files.is_empty() => {
+                ladder.plans.iter().map(|plan| format!("{plan}\n")).collect()
+            }
+            Self::Ladder(ladder) => {
+                several(&ladder.files) + &line("time", format!("{:.1} s", ladder.seconds))
             }
         };
         f.write_str(&printable(&text))
@@ -71,8 +75,9 @@ impl fmt::Display for FileReport {
 
 impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = format!("Plan for {}\n", one_line(&self.output));
+        let mut text = format!("Plan for {}\n", one_line(&self.file));
         text += &line("size", format!("{}, {:.2} bits per weight", size(self.bytes), self.bits_per_weight));
+        text.extend(self.label.iter().map(|label| line("shown as", label)));
         if self.shards > 1 {
             text += &line("shards", self.shards.to_string());
         }
@@ -138,6 +143,10 @@ fn coverage(coverage: &[Coverage]) -> String {
         text += &line("", remark);
     }
     text
+}
+
+fn several(files: &[FileReport]) -> String {
+    files.iter().map(|file| format!("{file}\n")).collect::<String>() + &by_size(files)
 }
 
 /// The files from the smallest up, each with a bar for its KLD.

@@ -27,6 +27,15 @@ impl Type {
     pub const Q4_K: Self = Self(Encoding::Q4_K);
     pub const IQ4_NL: Self = Self(Encoding::IQ4_NL);
     pub const IQ4_XS: Self = Self(Encoding::IQ4_XS);
+    pub const MXFP4: Self = Self(Encoding::Mxfp4);
+    pub const Q4_0: Self = Self(Encoding::Q4_0);
+    pub const Q3_K: Self = Self(Encoding::Q3_K);
+    pub const Q2_K: Self = Self(Encoding::Q2_K);
+    pub const IQ3_S: Self = Self(Encoding::IQ3_S);
+    pub const IQ3_XXS: Self = Self(Encoding::IQ3_XXS);
+    pub const IQ2_S: Self = Self(Encoding::IQ2_S);
+    pub const IQ2_XS: Self = Self(Encoding::IQ2_XS);
+    pub const IQ2_XXS: Self = Self(Encoding::IQ2_XXS);
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -37,6 +46,13 @@ pub(crate) enum Kind {
     Verify,
 }
 
+/// What one file of a ladder is to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Rung {
+    Mix(Size),
+    Pure(Type),
+}
+
 /// The options of `quantize` alone.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Quantizing {
@@ -44,6 +60,8 @@ pub(crate) struct Quantizing {
     pub calibration: Option<PathBuf>,
     pub calibration_tokens: Option<usize>,
     pub size: Option<Size>,
+    /// The files after the first.
+    pub more: Vec<Rung>,
 }
 
 /// The options of `quantize` and `convert`.
@@ -139,6 +157,18 @@ impl Job {
         self
     }
 
+    /// One more file to quantize, of this size. The output then begins the files' names, or is their folder.
+    pub fn and_size(mut self, size: Size) -> Self {
+        self.quantizing.more.push(Rung::Mix(size));
+        self
+    }
+
+    /// Likewise, in one type.
+    pub fn and_type(mut self, kind: Type) -> Self {
+        self.quantizing.more.push(Rung::Pure(kind));
+        self
+    }
+
     /// `--tensor-type`: the type of the matrices whose GGUF name matches a regular expression. The first match wins.
     pub fn tensor_type(mut self, pattern: &str, kind: Type) -> Self {
         self.writing.tensor_types.push((pattern.to_owned(), kind));
@@ -154,7 +184,7 @@ impl Job {
         calib(file: impl AsRef<Path>) => quantizing.calibration = Some(file.as_ref().to_owned());
         /// `--calib-tokens`.
         calib_tokens(count: usize) => quantizing.calibration_tokens = Some(count);
-        /// `--target-size` or `--bits`: picks the best mix of types within a size.
+        /// `--target-size`, `--bits`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.
         size(size: Size) => quantizing.size = Some(size);
         /// `--format` or `--den-compat`.
         format(format: Format) => writing.format = Some(format);

@@ -9,7 +9,9 @@ mod running;
 
 pub use error::Error;
 pub use events::{Cancellation, Event};
+pub(crate) use job::Rung;
 pub use job::{Job, Type};
 pub use outcome::{
-    Comparison, DraftHead, Dropped, Failure, FileReport, Outcome, PlanReport, PlannedTensor, WriteReport,
+    Comparison, DraftHead, Dropped, Failure, FileReport, Ladder, Outcome, PlanReport, PlannedTensor,
+    WriteReport,
 };

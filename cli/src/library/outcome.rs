@@ -1,6 +1,7 @@
 //! What a job found. These serialize to the command's JSON.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Instant;
 
 use denforge_convert::{CalibrationPlan, Conversion, Judged, Method, Part, Plan};
@@ -25,6 +26,8 @@ pub enum Outcome {
     Verified(FileReport),
     /// Of `verify` with several.
     Compared(Comparison),
+    /// Of `quantize` with several sizes or types.
+    Ladder(Ladder),
 }
 
 impl Outcome {
@@ -39,6 +42,7 @@ impl Outcome {
             Self::Planned(_) => &[],
             Self::Written(WriteReport { file, .. }) | Self::Verified(file) => std::slice::from_ref(file),
             Self::Compared(comparison) => &comparison.files,
+            Self::Ladder(ladder) => &ladder.files,
         }
     }
 
@@ -54,6 +58,7 @@ impl Outcome {
             Self::Planned(plan) => &plan.warnings,
             Self::Written(WriteReport { file, .. }) | Self::Verified(file) => &file.warnings,
             Self::Compared(comparison) => &comparison.warnings,
+            Self::Ladder(ladder) => &ladder.warnings,
         }
     }
 
@@ -194,6 +199,22 @@ pub struct Comparison {
     pub warnings: Vec<String>,
 }
 
+/// Several files, quantized together.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Ladder {
+    /// Whether all did.
+    pub passed: bool,
+    /// In the order given. A dry run has none.
+    pub files: Vec<FileReport>,
+    /// Those of a dry run.
+    pub plans: Vec<PlanReport>,
+    /// Those of the job and of every file.
+    pub warnings: Vec<String>,
+    /// Of the whole job.
+    pub seconds: f64,
+}
+
 /// What a job will write.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
@@ -222,8 +243,10 @@ pub struct PlanReport {
     pub warnings: Vec<String>,
     /// Of the job so far.
     pub seconds: f64,
-    #[serde(skip)]
-    pub(super) output: String,
+    /// The path that it will have.
+    pub file: String,
+    /// The file type that a mix is shown as.
+    pub label: Option<String>,
     #[serde(skip)]
     pub(super) part: Option<Part>,
 }
@@ -273,7 +296,13 @@ impl PlannedTensor {
 }
 
 impl PlanReport {
-    pub(super) fn new(job: &Conversion, plan: &Plan, started: Instant, warnings: Vec<String>) -> Self {
+    pub(super) fn new(
+        job: &Conversion,
+        output: &Path,
+        plan: &Plan,
+        started: Instant,
+        warnings: Vec<String>,
+    ) -> Self {
         let choices: BTreeMap<_, _> =
             plan.choices.iter().map(|choice| (&choice.target.name, choice)).collect();
         let tensor = |info: &TensorInfo| {
@@ -297,7 +326,8 @@ impl PlanReport {
             notes: plan.notes(size),
             warnings,
             seconds: started.elapsed().as_secs_f64(),
-            output: job.output.to_string_lossy().into_owned(),
+            file: output.to_string_lossy().into_owned(),
+            label: plan.label.map(|label| label.to_string()),
             part: job.part,
         }
     }

@@ -1,18 +1,20 @@
 //! Checks a job's options, runs it, and gathers its outcome.
 
+use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
 use denforge_convert::{
-    Calibration, Claims, Conversion, Format, Gate, GateOptions, Judged, Method, Size, Types, Verification,
+    Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Size, Types,
+    Verification,
 };
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::{Activations, Backend};
 use denforge_quantize::TypeRules;
 
 use super::events::{Event, Listener};
-use super::job::{Job, Kind, Quantizing, Writing};
-use super::{Comparison, Error, FileReport, Outcome, PlanReport, WriteReport};
+use super::job::{Job, Kind, Quantizing, Rung, Writing};
+use super::{Comparison, Error, FileReport, Ladder, Outcome, PlanReport, WriteReport};
 use crate::device::{Backends, Work, measured_on};
 use crate::page::{Findings, Page, Subject};
 
@@ -25,6 +27,22 @@ impl Job {
     pub(crate) fn execute(&self) -> Result<Outcome> {
         self.check_ranges()?;
         self.check_combination()?;
+        let Some(folder) = self.ladder_folder().filter(|folder| !folder.exists()) else {
+            return self.claim_and_run();
+        };
+        fs::create_dir(folder).map_err(|error| denforge_formats::Error::writing(folder, &error))?;
+        let outcome = self.claim_and_run();
+        // It goes again only if nothing was written.
+        let _ = fs::remove_dir(folder);
+        outcome
+    }
+
+    fn ladder_folder(&self) -> Option<&Path> {
+        let output = self.files[0].as_path();
+        (!self.quantizing.more.is_empty() && ContainerKind::for_output(output).is_err()).then_some(output)
+    }
+
+    fn claim_and_run(&self) -> Result<Outcome> {
         let mut claims = Claims::new(self.force);
         claims.read(&self.source)?;
         if self.kind == Kind::Verify {
@@ -52,8 +70,11 @@ impl Job {
                 "{name} must be from {least} to {most}"
             );
         }
-        let bits = if let Some(Size::Bits(bits)) = self.quantizing.size { Some(bits) } else { None };
-        for (name, number) in [("--max-kld", self.gate.max_kld), ("--bits", bits)] {
+        let sizes =
+            self.quantizing.size.map(Rung::Mix).into_iter().chain(self.quantizing.more.iter().copied());
+        let bits = sizes
+            .map(|rung| ("--bits", if let Rung::Mix(Size::Bits(bits)) = rung { Some(bits) } else { None }));
+        for (name, number) in bits.chain([("--max-kld", self.gate.max_kld)]) {
             ensure!(number.is_none_or(|number| (0.0..1e30).contains(&number)), "{name} must be zero or more");
         }
         ensure!(self.writing.split_size != Some(0), "--split-size must be more than zero");
@@ -113,16 +134,30 @@ impl Job {
             "{}: --den-compat writes a .den; end the name in .den",
             output.display()
         );
+        let by_name = if self.ladder_folder().is_some() { Ok(ContainerKind::Gguf) } else { by_name };
         self.writing.format.map_or_else(|| by_name.map(Format::from), Ok)
+    }
+
+    /// Those of each file. Beside a size, a type is the coarsest that every mix may use.
+    fn types(&self) -> Result<Vec<Types>> {
+        let Self { quantizing, writing, .. } = self;
+        let overrides: Vec<_> =
+            writing.tensor_types.iter().map(|(pattern, kind)| (pattern.as_str(), kind.0)).collect();
+        let types = |default: Option<Encoding>, size: Option<Size>| {
+            Ok(Types { rules: TypeRules::new(default, &overrides)?, saved_plan: writing.plan.clone(), size })
+        };
+        let given = writing.matrix_type.map(|kind| kind.0);
+        let default = (self.kind == Kind::Quantize && quantizing.size.is_none()).then_some(Encoding::NVFP4);
+        let more = quantizing.more.iter().map(|&rung| match rung {
+            Rung::Mix(size) => types(given.filter(|_| quantizing.size.is_some()), Some(size)),
+            Rung::Pure(kind) => types(Some(kind.0), None),
+        });
+        [types(given.or(default), quantizing.size)].into_iter().chain(more).collect()
     }
 
     fn conversion(&self, claims: Claims) -> Result<Conversion> {
         let Self { quantizing, writing, .. } = self;
         let quantizes = self.kind == Kind::Quantize;
-        let default = (quantizes && quantizing.size.is_none()).then_some(Encoding::NVFP4);
-        let overrides: Vec<_> =
-            writing.tensor_types.iter().map(|(pattern, kind)| (pattern.as_str(), kind.0)).collect();
-        let rules = TypeRules::new(writing.matrix_type.map(|kind| kind.0).or(default), &overrides)?;
         let calibration =
             Calibration { file: quantizing.calibration.clone(), tokens: quantizing.calibration_tokens };
         Ok(Conversion {
@@ -131,7 +166,7 @@ impl Job {
             splitter: self.pre_tokenizer.clone(),
             output: self.files[0].clone(),
             format: self.chosen_format(&self.files[0])?,
-            types: Types { rules, saved_plan: writing.plan.clone(), size: quantizing.size },
+            types: self.types()?,
             save_plan: writing.save_plan.clone(),
             calibration: (quantizes && quantizing.method != Some(Method::Fast)).then_some(calibration),
             gate: match writing.no_verify {
@@ -177,19 +212,36 @@ impl Running<'_> {
     fn write(&self, backend: &impl Backend) -> Result<Outcome> {
         let started = Instant::now();
         let conversion = self.job.conversion(self.claims.clone())?;
-        let report_of = |plan: &_| PlanReport::new(&conversion, plan, started, self.listener.warnings());
-        let announce = |plan: &_| self.listener.tell(Event::Planned(&report_of(plan)));
-        let converted = conversion.run(backend, self.listener, &announce)?;
-        let Some(judged) = &converted.written else {
-            return Ok(Outcome::Planned(report_of(&converted.plan)));
+        let report_of = |output: &Path, plan: &_| {
+            PlanReport::new(&conversion, output, plan, started, self.listener.warnings())
         };
-        self.write_page(backend, &[Subject { judged, coverage: &converted.coverage }])?;
+        let announce = |output: &Path, plan: &_| self.listener.tell(Event::Planned(&report_of(output, plan)));
+        let mut all = conversion.run(backend, self.listener, &announce)?;
+        let mut subjects = Vec::new();
+        for Converted { written, coverage, .. } in &all {
+            subjects.extend(written.iter().map(|judged| Subject { judged, coverage }));
+        }
+        if !subjects.is_empty() {
+            self.write_page(backend, &subjects)?;
+        }
+        let warnings = self.listener.warnings();
+        let seconds = started.elapsed().as_secs_f64();
+        if conversion.is_ladder() {
+            let report = |judged: &Judged| FileReport::new(backend, judged, judged.verdict.warnings.clone());
+            let files: Vec<FileReport> = subjects.iter().map(|subject| report(subject.judged)).collect();
+            let planned = all.iter().filter(|converted| converted.written.is_none());
+            let plans = planned.map(|converted| report_of(&converted.output, &converted.plan)).collect();
+            let passed = files.iter().all(|file| file.passed);
+            return Ok(Outcome::Ladder(Ladder { passed, files, plans, warnings, seconds }));
+        }
+        let Converted { output, plan, written, coverage } = all.remove(0);
+        let Some(judged) = written else { return Ok(Outcome::Planned(report_of(&output, &plan))) };
         Ok(Outcome::Written(WriteReport {
-            file: FileReport::new(backend, judged, self.listener.warnings()),
-            method: converted.plan.method,
-            shards: converted.plan.shards,
-            expert_coverage: converted.coverage,
-            seconds: started.elapsed().as_secs_f64(),
+            file: FileReport::new(backend, &judged, warnings),
+            method: plan.method,
+            shards: plan.shards,
+            expert_coverage: coverage,
+            seconds,
         }))
     }
 

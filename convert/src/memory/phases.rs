@@ -23,6 +23,8 @@ pub struct Work<'a> {
     pub gate: Option<(usize, usize)>,
     pub calibration_tokens: usize,
     pub mixes: bool,
+    /// The files of a ladder, beyond the one that has the choices.
+    pub more_files: usize,
 }
 
 pub struct Phase {
@@ -107,7 +109,7 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
         Stage {
             source: sum(&|spec| bytes(model, spec)),
             copied: sum(&|spec| if model.is_copied(spec) { bytes(model, spec) } else { 0 }),
-            target: chosen().map(|(_, choice)| target_bytes(choice)).sum::<usize>()
+            target: (1 + work.more_files) * chosen().map(|(_, choice)| target_bytes(choice)).sum::<usize>()
                 + if is_head { judged.sum() } else { judged.max().unwrap_or(0) },
             control: written.max(judged_controls.max().unwrap_or(0)),
             activations: FLOAT * 4 * widest,
@@ -163,7 +165,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
 
     if let Some((window, tokens)) = work.gate {
         // The reference, and each file with its control.
-        let models = 1 + 2 * work.judged.len().max(1);
+        let models = 1 + 2 * work.judged.len().max(1 + work.more_files);
         let chunk = window.max(sweep::CHUNK_TOKENS).min(tokens);
         let need = |stage: &Stage| match stage.is_head {
             true => {
@@ -191,7 +193,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let need = |stage: &Stage| {
             let working = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
             (
-                stage.copied + stage.source / 2 + working + (stages.len() + 3) * tokens * stream,
+                stage.copied + stage.source / 2 + working + Mix::streams(model) * tokens * stream,
                 stage.source - stage.copied,
             )
         };
@@ -202,7 +204,10 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
         let need = |stage: &Stage| {
             (
-                stage.copied + stage.solver + chunk * (2 * stage.activations + 4 * stream),
+                stage.copied
+                    + stage.solver
+                    + work.more_files * stage.solver / 2
+                    + chunk * (2 * stage.activations + 4 * stream),
                 stage.source - stage.copied + stage.target,
             )
         };
@@ -248,5 +253,5 @@ pub fn scratch_bytes(model: &Model, work: &Work) -> u64 {
     let rows = FLOAT * work.calibration_tokens * (5 * model.arch.dimensions().stream_width + widest);
     let stage = stages(model, work).iter().map(|stage| stage.target).max().unwrap_or(0);
     let sampling = SamplingNeeds::of(model, work.calibration_tokens).weights();
-    sampling.max(rows + stage) as u64
+    sampling.max((1 + work.more_files) * rows + stage) as u64
 }

@@ -1,4 +1,4 @@
-//! Everything about the output that is known before it is written. A plan never changes once it is made.
+//! Everything about the output that is known before it is written.
 
 mod calibration;
 pub mod compat;
@@ -7,17 +7,19 @@ pub mod part;
 mod planner;
 mod provenance;
 pub mod saved;
+mod size;
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use denforge_formats::TensorInfo;
-use denforge_quantize::Choice;
+use denforge_quantize::{Choice, Recipe};
 use serde::Serialize;
 
 pub use calibration::{Calibration, CalibrationData, CalibrationPlan};
 pub use part::Part;
-pub use planner::{Draft, Planner, Size, Types};
+pub use planner::{Draft, Planner, Types};
+pub use size::Size;
 
 /// How the values of the types under eight bits are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,6 +48,10 @@ pub struct Plan {
     pub dropped: Vec<(String, &'static str)>,
     /// `None` where no values have to be chosen.
     pub method: Option<Method>,
+    /// What a mix is shown as.
+    pub label: Option<Recipe>,
+    /// Whether its types were chosen from shapes alone, as in a dry run of a large model.
+    pub is_guess: bool,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
     /// The size of the output.

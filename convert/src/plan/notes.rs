@@ -21,6 +21,11 @@ impl Plan {
             chosen.map(|choice| choice.target.elements() as u64).sum()
         };
         let mut notes = Vec::new();
+        if self.is_guess {
+            let note = "these types are a guess from the shapes; a real run, or --save-plan, measures which matrices \
+                        matter and meets the same size";
+            notes.push(note.to_owned());
+        }
         if let repacked @ 1.. = weights(Choice::repacks_mxfp4) {
             notes.push(format!(
                 "MXFP4 becomes NVFP4 exactly wherever its exponents allow, and is then {} larger than as MXFP4 \

@@ -1,32 +1,19 @@
 //! Settles each tensor's type, from the rules, a saved plan or a size to meet, and lays the output out.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{
     CompatWriter, ContainerKind, Context, Encoding, Metadata, Result, Source, TensorInfo, Writer, bail,
-    ensure,
 };
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, Mix, TypeRules, estimate_seconds};
-use denforge_runtime::{Model, Progress};
+use denforge_quantize::{Choice, Recipe, TypeRules, estimate_seconds};
+use denforge_runtime::Model;
 
-use super::{
-    CalibrationData, CalibrationPlan, Method, Part, Plan, bits_per_weight, compat, provenance, saved,
-};
+use super::{CalibrationData, CalibrationPlan, Method, Part, Plan, Size, compat, provenance, saved};
 use crate::output::export::{self, Export};
 use crate::output::{Format, Layout};
 use crate::source::Located;
-
-/// A size for a mix of types to meet.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Size {
-    /// Of the whole file.
-    Bytes(u64),
-    /// Of the whole file, for each weight.
-    Bits(f64),
-}
 
 pub struct Types {
     pub rules: TypeRules,
@@ -52,15 +39,17 @@ pub struct Draft {
     pub choices: Vec<Choice>,
     pub method: Option<Method>,
     pub bytes: u64,
+    pub label: Option<Recipe>,
+    pub is_guess: bool,
     carried: Vec<TensorInfo>,
     /// In the order of the file.
-    tensors: Vec<TensorInfo>,
+    pub(super) tensors: Vec<TensorInfo>,
     metadata: Metadata,
 }
 
 impl Planner<'_> {
     /// The container whose limits on types apply.
-    fn container(&self) -> ContainerKind {
+    pub(super) fn container(&self) -> ContainerKind {
         if self.format == Format::Den { ContainerKind::Den } else { ContainerKind::Gguf }
     }
 
@@ -75,7 +64,7 @@ impl Planner<'_> {
         let model = self.model;
         let mut rules = types.rules.clone();
         if let Some(path) = &types.saved_plan {
-            rules.pinned.extend(saved::load(path, model)?);
+            saved::load(path, model, &mut rules)?;
         }
         if types.size.is_some() && rules.default.is_none() {
             // A mix does not choose for the draft head, which would otherwise keep its source's size.
@@ -130,12 +119,19 @@ impl Planner<'_> {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || !choices.iter().all(Choice::is_copy) {
             let calibration = self.calibration.describe(model);
-            provenance::record(&mut metadata, self.source, &choices, method, calibration.as_deref());
+            provenance::record(
+                &mut metadata,
+                self.source,
+                &choices,
+                rules.label,
+                method,
+                calibration.as_deref(),
+            );
             let measured = self.activations.filter(|_| choices.iter().any(Choice::rounds));
             provenance::mark_activations(&mut metadata, model, &choices, measured);
         }
         let bytes = self.layout(&choices, metadata.clone(), &tensors, None)?.bytes();
-        Ok(Draft { choices, method, bytes, carried, tensors, metadata })
+        Ok(Draft { choices, method, bytes, label: rules.label, is_guess: false, carried, tensors, metadata })
     }
 
     fn layout(
@@ -163,7 +159,7 @@ impl Planner<'_> {
         draft: Draft,
         peak_memory: u64,
     ) -> Result<(Plan, Box<dyn Layout>)> {
-        let Draft { choices, method, mut carried, mut tensors, mut metadata, .. } = draft;
+        let Draft { choices, method, label, is_guess, mut carried, mut tensors, mut metadata, .. } = draft;
         let mut stages = 0..=usize::MAX;
         if let Some(part) = self.part {
             stages = part.stages(self.model)?;
@@ -192,6 +188,8 @@ impl Planner<'_> {
                 tensors,
                 dropped,
                 method,
+                label,
+                is_guess,
                 calibration,
                 bytes,
                 peak_memory,
@@ -200,61 +198,5 @@ impl Planner<'_> {
             },
             layout,
         ))
-    }
-
-    fn draft_with(&self, rules: &TypeRules, more: HashMap<String, Encoding>) -> Result<Draft> {
-        let mut rules = rules.clone();
-        rules.pinned.extend(more);
-        self.draft(&rules)
-    }
-
-    /// The smallest mix, and `size` in bytes. Reads no weight.
-    pub fn smallest_mix(&self, rules: &TypeRules, size: Size) -> Result<(Draft, u64)> {
-        ensure!(
-            self.format != Format::CompressedTensors,
-            "compressed-tensors has one quantized type; leave out --bits and --target-size"
-        );
-        ensure!(
-            self.format != Format::DenCompat,
-            "Den's loader has one quantized type; leave out --bits and --target-size, or --den-compat"
-        );
-        let least = self.draft_with(rules, Mix::new(self.model, rules, self.container())?.smallest())?;
-        let least_bits = bits_per_weight(least.bytes, &least.tensors);
-        let bytes = match size {
-            Size::Bytes(bytes) => bytes,
-            Size::Bits(bits) => (bits / least_bits * least.bytes as f64) as u64,
-        };
-        ensure!(
-            least.bytes <= bytes,
-            "{}: its smallest mix takes {} bytes, {:.3} bits for each weight; ask for at least that",
-            self.model.path.display(),
-            least.bytes,
-            (least_bits * 1e3).ceil() / 1e3
-        );
-        Ok((least, bytes))
-    }
-
-    /// Measures the best mix within `bytes`, and gives each tensor's ggml type.
-    pub fn measure_mix<B: Backend>(
-        &self,
-        backend: &B,
-        rules: &TypeRules,
-        least: &Draft,
-        bytes: u64,
-        progress: &dyn Progress,
-    ) -> Result<HashMap<String, u32>> {
-        // Other types have longer or shorter names in the header, which is then padded to a page.
-        let header_slack = 4096 + 2 * least.choices.len() as u64;
-        let spare = (bytes - least.bytes).saturating_sub(header_slack);
-        progress.begin("checking the weights", 0);
-        self.model.check_values()?;
-        let mix = Mix::new(self.model, rules, self.container())?;
-        let types = mix.best(backend, spare, self.calibration.text().is_some(), progress)?;
-        Ok(types.into_iter().map(|(name, encoding)| (name, encoding.ggml_id())).collect())
-    }
-
-    pub fn draft_of_mix(&self, rules: &TypeRules, ids: HashMap<String, u32>) -> Result<Draft> {
-        let types = ids.into_iter().filter_map(|(name, id)| Some((name, Encoding::from_ggml_id(id)?)));
-        self.draft_with(rules, types.collect())
     }
 }

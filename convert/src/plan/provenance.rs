@@ -3,7 +3,7 @@
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, Metadata, Value, ValueType};
 use denforge_kernels::Activations;
-use denforge_quantize::Choice;
+use denforge_quantize::{Choice, Recipe};
 use denforge_runtime::Model;
 use denforge_runtime::gate::METHOD_KEY;
 
@@ -14,6 +14,7 @@ pub fn record(
     metadata: &mut Metadata,
     source: &Located,
     choices: &[Choice],
+    label: Option<Recipe>,
     method: Option<Method>,
     calibration: Option<&str>,
 ) {
@@ -21,7 +22,7 @@ pub fn record(
         metadata.set("general.type", "model");
         metadata.set("general.name", source.name.rsplit('/').next().unwrap_or_default());
     }
-    metadata.set("general.file_type", file_type(choices));
+    metadata.set("general.file_type", label.map_or_else(|| file_type(choices), Recipe::number));
     metadata.set("general.quantization_version", 2_u32);
 
     metadata.remove_prefixed("denforge.");
@@ -72,12 +73,20 @@ fn file_type(choices: &[Choice]) -> u32 {
     let numbers = [
         (Encoding::F32, 0),
         (Encoding::F16, 1),
+        (Encoding::Q4_0, 2),
         (Encoding::Q8_0, 7),
         (Encoding::Q5_0, 8),
+        (Encoding::Q2_K, 10),
+        (Encoding::Q3_K, 11),
         (Encoding::Q4_K, 14),
         (Encoding::Q5_K, 16),
         (Encoding::Q6_K, 18),
+        (Encoding::IQ2_XXS, 19),
+        (Encoding::IQ2_XS, 20),
+        (Encoding::IQ3_XXS, 23),
         (Encoding::IQ4_NL, 25),
+        (Encoding::IQ3_S, 26),
+        (Encoding::IQ2_S, 29),
         (Encoding::IQ4_XS, 30),
         (Encoding::Bf16, 32),
         (Encoding::Mxfp4, 38),

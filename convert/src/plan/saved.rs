@@ -1,14 +1,14 @@
 //! A saved plan: each matrix's type, as JSON that a person can edit.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use denforge_archs::Role;
 use denforge_formats::{Context, Encoding, Result, ensure, file, invalid};
-use denforge_quantize::{Choice, parse_type};
+use denforge_quantize::{Recipe, TypeRules, parse_type};
 use denforge_runtime::Model;
 use serde_json::json;
 
+use super::Plan;
 use crate::disk::write_whole;
 use crate::work::WorkFolder;
 
@@ -25,20 +25,22 @@ pub fn was_saved_by(path: &Path, output: &Path) -> bool {
     saved.is_some_and(|saved| path.is_file() && file::read(path).is_ok_and(|found| found == saved.as_bytes()))
 }
 
-pub fn save(path: &Path, model: &Model, choices: &[Choice], work: Option<&WorkFolder>) -> Result<()> {
+pub fn save(path: &Path, model: &Model, plan: &Plan, work: Option<&WorkFolder>) -> Result<()> {
     // Written by hand to keep the model's order, one line for each matrix.
-    let matrices = model.specs.iter().zip(choices).filter(|(spec, _)| is_planned(spec.role));
+    let matrices = model.specs.iter().zip(&plan.choices).filter(|(spec, _)| is_planned(spec.role));
     let lines: Vec<String> = matrices
         .map(|(spec, choice)| {
             format!("    {}: {}", json!(spec.name), json!(choice.target.encoding.name().to_lowercase()))
         })
         .collect();
-    let text = format!("{{\n  \"version\": {VERSION},\n  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
+    let label = plan.label.map_or(String::new(), |label| format!("  \"label\": \"{label}\",\n"));
+    let text =
+        format!("{{\n  \"version\": {VERSION},\n{label}  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
     work.map(|work| work.files.remember(SAVED, &text)).transpose()?;
     write_whole(path, text.as_bytes())
 }
 
-pub fn load(path: &Path, model: &Model) -> Result<HashMap<String, Encoding>> {
+pub fn load(path: &Path, model: &Model, rules: &mut TypeRules) -> Result<()> {
     let json = file::read_json(path)?;
     let entry = |(name, kind): (&String, &serde_json::Value)| {
         let spec = model.spec(name).filter(|spec| is_planned(spec.role));
@@ -50,7 +52,7 @@ pub fn load(path: &Path, model: &Model) -> Result<HashMap<String, Encoding>> {
         let is_kept = stored.name().eq_ignore_ascii_case(&kind) && !matches!(stored, Encoding::Fp8 { .. });
         Ok((name.clone(), if is_kept { stored } else { parse_type(&kind).within(name)? }))
     };
-    let read = || {
+    let mut read = || {
         ensure!(
             json["version"].as_f64() == Some(VERSION.into()),
             "is not a plan of version {VERSION}; make one with --save-plan"
@@ -58,7 +60,16 @@ pub fn load(path: &Path, model: &Model) -> Result<HashMap<String, Encoding>> {
         let types = json["types"]
             .as_object()
             .ok_or_else(|| invalid!("has no `types`; make a plan with --save-plan"))?;
-        types.iter().map(entry).collect()
+        rules.pinned.extend(types.iter().map(entry).collect::<Result<Vec<_>>>()?);
+        if let Some(label) = json.get("label") {
+            let unknown = || {
+                invalid!(
+                    "its `label` {label} is not one of llama.cpp's; use a name such as \"Q4_K_M\", or remove it"
+                )
+            };
+            rules.label = Some(label.as_str().and_then(Recipe::named).ok_or_else(unknown)?);
+        }
+        Ok(())
     };
     read().within(path.display())
 }

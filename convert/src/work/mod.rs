@@ -40,6 +40,7 @@ pub struct WorkFolder<'a> {
     owns_tensors: Cell<bool>,
     is_resumed: Cell<bool>,
     has_warned: Cell<bool>,
+    follows_costly: Cell<bool>,
     /// Set when this job has passed, so that no earlier one is wanted.
     is_superseded: Cell<bool>,
     _lock: File,
@@ -90,7 +91,11 @@ fn move_tensors(from: &Path, to: &Path) -> io::Result<()> {
 impl<'a> WorkFolder<'a> {
     /// Counts the room that an earlier run has taken already.
     pub fn check_space(output: &Path, bytes: u64) -> Result<()> {
-        check_space(output, bytes.saturating_sub(bytes_in(&folder_for(output))))
+        check_space(output, bytes.saturating_sub(Self::bytes_for(output)))
+    }
+
+    pub fn bytes_for(output: &Path) -> u64 {
+        bytes_in(&folder_for(output))
     }
 
     /// For reading what an earlier run has left.
@@ -104,17 +109,32 @@ impl<'a> WorkFolder<'a> {
         progress: &'a dyn Progress,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let folder = Self::open(output, progress)?;
-        let outcome = work(&folder);
+        Self::run_all(&[output], progress, |folders| work(&folders[0]))
+    }
+
+    /// The same for several outputs. The first one's folder keeps what they share.
+    pub fn run_all<T>(
+        outputs: &[&Path],
+        progress: &'a dyn Progress,
+        work: impl FnOnce(&[Self]) -> Result<T>,
+    ) -> Result<T> {
+        let mut folders = Vec::new();
+        let opened = outputs
+            .iter()
+            .try_for_each(|output| Self::open(output, progress).map(|folder| folders.push(folder)));
+        let outcome = opened.and_then(|()| work(&folders));
+        let is_worth_keeping = folders.iter().any(|folder| folder.is_costly() || folder.is_resumed.get());
+        let keeps = outcome.as_ref().is_err_and(|error| is_worth_keeping || error.kind != ErrorKind::Input);
         let mut started = started();
-        let has_work = started.remove(&folder.folder) == Some(true);
-        let is_worth_keeping = folder.is_costly() || folder.is_resumed.get();
-        if has_work && outcome.as_ref().is_err_and(|error| is_worth_keeping || error.kind != ErrorKind::Input)
-        {
-            return outcome.remedy(&kept_note(&folder.folder));
+        let mut kept = Vec::new();
+        for folder in &folders {
+            if started.remove(&folder.folder) == Some(true) && keeps {
+                kept.push(&folder.folder);
+            } else {
+                folder.clean();
+            }
         }
-        folder.clean();
-        outcome
+        kept.into_iter().fold(outcome, |outcome, folder| outcome.remedy(&kept_note(folder)))
     }
 
     fn open(output: &Path, progress: &'a dyn Progress) -> Result<Self> {
@@ -146,6 +166,7 @@ impl<'a> WorkFolder<'a> {
             owns_tensors: Cell::default(),
             is_resumed: Cell::default(),
             has_warned: Cell::default(),
+            follows_costly: Cell::default(),
             is_superseded: Cell::default(),
             _lock: lock,
         };
@@ -283,7 +304,12 @@ impl<'a> WorkFolder<'a> {
 
     /// Whether a calibration or a measurement went into the output.
     pub fn is_costly(&self) -> bool {
-        !self.results.borrow().is_empty()
+        !self.results.borrow().is_empty() || self.follows_costly.get()
+    }
+
+    /// Says that the output draws on what is kept in the first folder of its job.
+    pub fn follow(&self, first: &Self) {
+        self.follows_costly.set(first.is_costly());
     }
 
     /// Runs `place`, which moves the output out of the folder. An interrupt waits for it.

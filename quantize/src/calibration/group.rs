@@ -49,7 +49,7 @@ impl<'a, B: Backend> Group<'a, B> {
         Ok(Self { backend, work_files, members, seen })
     }
 
-    pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
+    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
         match &mut self.seen {
             Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
             Seen::Routed(recorder) => recorder.add(self.backend, expected, found, &batch.positions),

@@ -54,21 +54,19 @@ impl<'a> Members<'a> {
         self.tensors[0].1.target.columns()
     }
 
-    pub fn add_probes(&mut self, probes: Probes) {
+    pub fn add_probes(&mut self, probes: &Probes) {
         match probes {
             Probes::Directions { weight, block, directions } => {
-                let outputs =
-                    self.outputs.entry(weight).or_insert_with(|| Outputs::new(directions.len(), block));
-                outputs.add(&directions);
+                let outputs = self
+                    .outputs
+                    .entry(weight.clone())
+                    .or_insert_with(|| Outputs::new(directions.len(), *block));
+                outputs.add(directions);
             }
             Probes::Averages { weight, rows } => {
                 let size = self.columns();
-                let gram = self.averages.entry(weight).or_insert_with(|| Mat::zeros(size, size));
-                add_outer(
-                    gram.as_mut(),
-                    MatRef::from_column_major_slice(&rows, size, rows.len() / size),
-                    1.0,
-                );
+                let gram = self.averages.entry(weight.clone()).or_insert_with(|| Mat::zeros(size, size));
+                add_outer(gram.as_mut(), MatRef::from_column_major_slice(rows, size, rows.len() / size), 1.0);
             }
         }
     }

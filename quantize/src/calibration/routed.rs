@@ -55,15 +55,15 @@ impl RoutedRecorder {
     pub fn add<B: Backend>(
         &mut self,
         backend: &B,
-        expected: Tapped<B>,
+        expected: &Tapped<B>,
         found: &Tapped<B>,
         positions: &[u32],
     ) -> Result<()> {
         let batch = self.batches;
         self.batches += 1;
         self.spool.push_rows(backend, &found.input, self.width)?;
-        if let Some((source, own)) = expected.joins.zip(found.joins.as_ref()) {
-            let mut errors = source.stream;
+        if let Some((source, own)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
+            let mut errors = backend.copy(&source.stream)?;
             backend.add(&mut errors, &own.stream, -1.0)?;
             backend.scale(&mut errors, 1.0 / own.scale)?;
             self.spool.push_rows(backend, &errors, backend.shape(&errors).1)?;
@@ -72,7 +72,7 @@ impl RoutedRecorder {
             self.spool.push_rows(backend, &expected.input, self.width)?;
         }
         let (rows, columns) = backend.shape(&found.input);
-        let Some((source, routes)) = expected.routes.zip(found.routes.as_ref()) else {
+        let Some((source, routes)) = expected.routes.as_ref().zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
             let matrices = self.visits.len();
             for row in 0..rows * columns / self.width {

@@ -52,13 +52,13 @@ impl<'a, B: Backend> Statistics<'a, B> {
     }
 
     /// `positions` has each row's place in its sequence, or is empty if the rows are not a batch's tokens.
-    pub fn add(&mut self, expected: Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
+    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
         let backend = self.backend;
-        let mut error = expected.input;
+        let mut error = backend.copy(&expected.input)?;
         let rows = backend.shape(&found.input).0;
         self.tokens += rows;
         backend.add(&mut error, &found.input, -1.0)?;
-        if let Some((expected, found)) = expected.joins.zip(found.joins.as_ref()) {
+        if let Some((expected, found)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
             [error] = backend.matmul(&error, [&self.layers[0]])?;
             backend.add(&mut error, &expected.stream, 1.0 / found.scale)?;
             backend.add(&mut error, &found.stream, -1.0 / found.scale)?;

@@ -26,7 +26,11 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         splitter: None,
         output: folder.path().join("repro.den"),
         format: Format::Den,
-        types: Types { rules: TypeRules::new(Some(Encoding::NVFP4), &[])?, saved_plan: None, size: None },
+        types: vec![Types {
+            rules: TypeRules::new(Some(Encoding::NVFP4), &[])?,
+            saved_plan: None,
+            size: None,
+        }],
         save_plan: None,
         calibration: (options.method == Method::Best)
             .then_some(Calibration { file: None, tokens: Some(CALIBRATION_TOKENS) }),
@@ -39,7 +43,9 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         claims: Claims::default(),
     };
     let backend = subject.with_exact_cache().backend;
-    let written = job.run(&backend, terminal, &|_| ())?.written.map_or(job.output, |judged| judged.path);
+    let converted = job.run(&backend, terminal, &|_, _| ())?;
+    let written = converted.into_iter().find_map(|converted| converted.written);
+    let written = written.map_or(job.output, |judged| judged.path);
     Ok(crc32fast::hash(&file::map(&written)?))
 }
 

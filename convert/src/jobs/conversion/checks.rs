@@ -4,31 +4,30 @@ use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, TypeRules};
+use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
 use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
 use denforge_runtime::{Model, Progress, gate};
 
+use super::rung::Rung;
 use super::{Conversion, Gate};
 use crate::disk::folder_of;
 use crate::jobs::Evaluation;
 use crate::memory::{self, Allotment, Work};
 use crate::output::{Destination, Format};
-use crate::plan::{CalibrationData, Draft, Planner, Size, compat, saved};
+use crate::plan::{CalibrationData, Draft, Planner, compat, saved};
 use crate::source::{Located, card, files_of};
 use crate::work::{Dependencies, WorkFolder};
 
 /// A job that has passed its checks.
 pub struct Checked<'a> {
     pub planner: Planner<'a>,
-    pub destination: Destination,
+    /// One for each rung.
+    pub destinations: Vec<Destination>,
     pub allotment: Allotment,
     pub evaluation: Option<Evaluation>,
     /// `None` unless it calibrates on text.
     pub tokenizer: Option<Tokenizer>,
-    /// The bytes for a mix to meet.
-    pub budget: Option<u64>,
-    size: Option<Size>,
-    rules: TypeRules,
+    pub mixes: bool,
 }
 
 impl Conversion {
@@ -40,15 +39,27 @@ impl Conversion {
             self.part.is_none() || matches!(self.format, Format::Gguf | Format::Den),
             "--part writes a GGUF or a .den; leave out --den-compat and --format compressed-tensors"
         );
+        ensure!(
+            !self.is_ladder() || matches!(self.format, Format::Gguf | Format::Den),
+            "several sizes or types make GGUF or .den files; leave out --den-compat and --format compressed-tensors"
+        );
+        ensure!(
+            !self.is_ladder() || (self.part.is_none() && self.save_plan.is_none()),
+            "--part and --save-plan are for one file; give one size or type"
+        );
         // A local source is opened at once, and may be among the shards that stand under the output's name.
-        if self.source.exists() { Ok(()) } else { self.claim(&[]).map(drop) }
+        if self.source.exists() || self.is_ladder() {
+            Ok(())
+        } else {
+            self.claim(&[], &[&self.output]).map(drop)
+        }
     }
 
-    fn claim(&self, model_files: &[PathBuf]) -> Result<Destination> {
+    fn claim(&self, model_files: &[PathBuf], outputs: &[&PathBuf]) -> Result<Vec<Destination>> {
         let mut claims = self.claims.clone();
         claims.read([&self.source].into_iter().chain(model_files))?;
         claims.read(self.calibration.iter().flat_map(|calibration| &calibration.file))?;
-        claims.read(self.gate_options.text.iter().chain(&self.types.saved_plan))?;
+        claims.read(self.gate_options.text.iter().chain(&self.types[0].saved_plan))?;
         if let Some(path) = &self.save_plan {
             ensure!(
                 !same_file::is_same_file(folder_of(path), &self.output).unwrap_or(false),
@@ -61,7 +72,17 @@ impl Conversion {
                 claims.write(path)
             }?;
         }
-        Destination::claim(&self.output, self.format, claims, self.dry_run)
+        for (index, path) in outputs.iter().enumerate() {
+            ensure!(
+                !outputs[..index].contains(path),
+                "{}: is asked for twice; give each size or type once",
+                path.display()
+            );
+        }
+        outputs
+            .iter()
+            .map(|path| Destination::claim(path, self.format, claims.clone(), self.dry_run))
+            .collect()
     }
 
     pub(super) fn open(&self, source: &Located, progress: &dyn Progress) -> Result<Model> {
@@ -70,7 +91,6 @@ impl Conversion {
         if self.format == Format::DenCompat { compat::admit(model) } else { Ok(model) }
     }
 
-    /// With the draft of the plan, or for a mix the smallest one.
     pub(super) fn check<'a>(
         &self,
         source: &'a Located,
@@ -78,8 +98,7 @@ impl Conversion {
         data: &'a CalibrationData,
         activations: Activations,
         progress: &dyn Progress,
-    ) -> Result<(Checked<'a>, Draft)> {
-        let destination = self.claim(&files_of(model))?;
+    ) -> Result<(Checked<'a>, Vec<Rung>)> {
         ensure!(
             self.format != Format::CompressedTensors
                 || !matches!(activations, Activations::Fp4 | Activations::Fp4Experts),
@@ -101,11 +120,13 @@ impl Conversion {
                  within which it is exact; a .den keeps the window"
             ));
         }
-        let rules = planner.rules(&self.types)?;
-        let (draft, budget) = match self.types.size {
-            Some(size) => planner.smallest_mix(&rules, size).map(|(draft, bytes)| (draft, Some(bytes)))?,
-            None => (planner.draft(&rules)?, None),
-        };
+        let rungs = self.types.iter().map(|types| Rung::new(&planner, types, &self.output, self.is_ladder()));
+        let rungs = rungs.collect::<Result<Vec<_>>>()?;
+        let destinations =
+            self.claim(&files_of(model), &rungs.iter().map(|rung| &rung.path).collect::<Vec<_>>())?;
+        // It needs all that the others do.
+        let draft = &rungs.iter().find(|rung| rung.draft.method.is_some()).unwrap_or(&rungs[0]).draft;
+        let mixes = rungs.iter().any(|rung| rung.budget.is_some());
         self.part.map(|part| part.stages(model)).transpose()?;
         if let Some(imatrix) = data.imatrix()
             && let missing @ [first, ..] = &imatrix.check(model, &draft.choices)?[..]
@@ -142,17 +163,19 @@ impl Conversion {
             choices: &draft.choices,
             gate: (gated && self.part.is_none()).then_some(gate_tokens),
             calibration_tokens: text.map_or(0, |text| text.tokens(model)),
-            mixes: budget.is_some(),
+            mixes,
+            more_files: rungs.len() - 1,
             ..Work::default()
         };
         let allotment = memory::allot(model, &work, self.max_memory, !self.dry_run)?;
         if !self.dry_run {
-            let share = budget.unwrap_or(draft.bytes) / self.part.map_or(1, |part| part.count.into());
-            let bytes = share + memory::scratch_bytes(model, &work);
-            WorkFolder::check_space(&self.output, bytes + source.download_beside(&self.output))?;
+            let bytes: u64 = rungs.iter().map(|rung| rung.budget.unwrap_or(rung.draft.bytes)).sum();
+            let share = bytes / self.part.map_or(1, |part| part.count.into());
+            let bytes = share + memory::scratch_bytes(model, &work) + source.download_beside(&rungs[0].path);
+            let begun: u64 = rungs[1..].iter().map(|rung| WorkFolder::bytes_for(&rung.path)).sum();
+            WorkFolder::check_space(&rungs[0].path, bytes.saturating_sub(begun))?;
         }
-        let size = self.types.size;
-        Ok((Checked { planner, destination, allotment, evaluation, tokenizer, budget, size, rules }, draft))
+        Ok((Checked { planner, destinations, allotment, evaluation, tokenizer, mixes }, rungs))
     }
 
     fn prepare_evaluation(
@@ -200,33 +223,31 @@ impl Conversion {
 }
 
 impl Checked<'_> {
-    /// The draft itself, or for a size the best mix. A work folder keeps the measurement, which depends on
-    /// the source and on what is asked of the mix.
-    pub fn settle<B: Backend>(
+    /// Gives each rung that has a size its best mix. `weigh` finds out which matrices matter, once for all.
+    pub fn settle(
+        &self,
+        rungs: Vec<Rung>,
+        weigh: impl FnOnce(&Mix, &TypeRules) -> Result<Sensitivity>,
+    ) -> Result<Vec<Draft>> {
+        let planner = &self.planner;
+        let first = rungs.iter().find(|rung| rung.budget.is_some());
+        let sensitivity = first.map(|rung| weigh(&planner.mix(&rung.rules)?, &rung.rules)).transpose()?;
+        let settle = |Rung { rules, budget, draft, .. }| match budget.zip(sensitivity.as_ref()) {
+            Some((bytes, sensitivity)) => planner.best_mix(&rules, draft, bytes, sensitivity),
+            None => Ok(draft),
+        };
+        rungs.into_iter().map(settle).collect()
+    }
+
+    pub fn measure<B: Backend>(
         &self,
         backend: &B,
-        least: Draft,
-        work: Option<&WorkFolder>,
-        source: &Dependencies,
+        mix: &Mix,
         progress: &dyn Progress,
-    ) -> Result<Draft> {
-        let Self { planner, rules, .. } = self;
-        let Some(bytes) = self.budget else { return Ok(least) };
-        let measure = || planner.measure_mix(backend, rules, &least, bytes, progress);
-        let types = match work {
-            None => measure()?,
-            Some(work) => {
-                let named: Vec<_> = planner.model.specs.iter().map(|spec| rules.named(&spec.name)).collect();
-                let dependencies = (source.clone())
-                    .with("the size", self.size)
-                    .with("the types", (rules.default, named))
-                    .with("the format", planner.format)
-                    .with("the method", planner.calibration.text().is_some());
-                work.once("mix", &dependencies, measure)?
-            }
-        };
-        let best = planner.draft_of_mix(rules, types)?;
-        Ok(if best.bytes <= bytes { best } else { least })
+    ) -> Result<Sensitivity> {
+        progress.begin("checking the weights", 0);
+        self.planner.model.check_values()?;
+        mix.measure(backend, progress)
     }
 
     /// Adds what the calibration's tokens, or the importance matrix, depend on.

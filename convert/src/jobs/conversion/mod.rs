@@ -1,27 +1,31 @@
 //! One conversion: check, plan, write, judge, and move into place.
 
 mod checks;
+mod rung;
 mod steps;
 mod writing;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
-use denforge_runtime::{Progress, Silent, gate};
+use denforge_runtime::{Model, Progress, Silent, gate};
 
 use super::{GateOptions, Judged};
 use crate::disk::Claims;
-use crate::output::{Format, Pending};
+use crate::output::{Destination, Format, Pending, Written};
 use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved};
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
 use checks::Checked;
+use rung::Rung;
 use steps::Steps;
-use writing::Writing;
+use writing::{Unfinished, Writing};
 
 const STARTED_ON_CARD: &str = "started-on-card";
+/// A dry run of a larger model guesses its mix, unless the plan is to be saved.
+const MOST_MEASURED_IN_DRY_RUN: usize = 4_000_000_000;
 
 /// When the KLD is measured. The structure is always checked.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +41,8 @@ pub struct Conversion {
     pub splitter: Option<String>,
     pub output: PathBuf,
     pub format: Format,
-    pub types: Types,
+    /// One for each file. With several, `output` begins their names or is their folder.
+    pub types: Vec<Types>,
     pub save_plan: Option<PathBuf>,
     pub calibration: Option<Calibration>,
     pub gate: Gate,
@@ -51,6 +56,7 @@ pub struct Conversion {
 }
 
 pub struct Converted {
+    pub output: PathBuf,
     pub plan: Plan,
     /// `None` after a dry run.
     pub written: Option<Judged>,
@@ -59,62 +65,116 @@ pub struct Converted {
 }
 
 impl Conversion {
-    /// `announce` sees the plan before anything is written.
+    pub fn is_ladder(&self) -> bool {
+        self.types.len() > 1
+    }
+
+    /// `announce` sees each file's plan before anything is written.
     pub fn run<B: Backend>(
         &self,
         backend: &B,
         progress: &dyn Progress,
-        announce: &dyn Fn(&Plan),
-    ) -> Result<Converted> {
+        announce: &dyn Fn(&Path, &Plan),
+    ) -> Result<Vec<Converted>> {
         self.check_options()?;
         let data = CalibrationData::read(self.calibration.as_ref(), self.started_on_card::<B>())?;
         let activations = backend.activations();
-        // Sensitivity is measured on the weights themselves.
-        let needs_weights = !self.dry_run || self.types.size.is_some();
-        let mut source = Located::find_headers(&self.source, needs_weights, progress)?;
-        if needs_weights && source.lacks_weights() {
+        let mut source = Located::find_headers(&self.source, !self.dry_run, progress)?;
+        if source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
-            let check = |model| self.check(&source, &model, &data, activations, &Silent).map(drop);
-            self.open(&source, &Silent).and_then(check).map_err(|error| source.explain(error))?;
-            source = Located::find(&self.source, progress)?;
+            let check = |model: Model| {
+                let (checked, _) = self.check(&source, &model, &data, activations, &Silent)?;
+                Ok(!self.dry_run || (checked.mixes && !self.guesses(&model)))
+            };
+            let needs_weights =
+                self.open(&source, &Silent).and_then(check).map_err(|error| source.explain(error))?;
+            if needs_weights {
+                source = Located::find(&self.source, progress)?;
+            }
         }
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
         let checked = self.check(&source, &model, &data, activations, progress);
-        let (checked, draft) = checked.map_err(|error| source.explain(error))?;
-        if !self.dry_run {
-            return WorkFolder::run(&self.output, progress, |work| {
-                self.write(backend, &checked, draft, work, progress, announce)
+        let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
+        if self.dry_run {
+            return self.plan_only(backend, &checked, rungs, progress);
+        }
+        let mut outputs: Vec<&Path> =
+            checked.destinations.iter().map(|destination| &*destination.path).collect();
+        let shared = self.shared_output();
+        if self.is_ladder() {
+            outputs.insert(0, &shared);
+        }
+        WorkFolder::run_all(&outputs, progress, |folders| {
+            self.write(backend, &checked, rungs, folders, progress, announce)
+        })
+    }
+
+    fn guesses(&self, model: &Model) -> bool {
+        self.save_plan.is_none() && model.parameters() > MOST_MEASURED_IN_DRY_RUN
+    }
+
+    fn plan_only<B: Backend>(
+        &self,
+        backend: &B,
+        checked: &Checked,
+        rungs: Vec<Rung>,
+        progress: &dyn Progress,
+    ) -> Result<Vec<Converted>> {
+        let model = checked.planner.model;
+        let guesses = self.guesses(model);
+        let mixes: Vec<bool> = rungs.iter().map(|rung| rung.budget.is_some()).collect();
+        let drafts = checked.settle(rungs, |mix, _| {
+            if guesses { Ok(mix.guess()) } else { checked.measure(backend, mix, progress) }
+        })?;
+        let mut planned = Vec::new();
+        for ((mut draft, destination), is_mix) in drafts.into_iter().zip(&checked.destinations).zip(mixes) {
+            draft.is_guess = guesses && is_mix;
+            let (plan, _) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
+            self.save_plan.iter().try_for_each(|path| saved::save(path, model, &plan, None))?;
+            planned.push(Converted {
+                output: destination.path.clone(),
+                plan,
+                written: None,
+                coverage: Vec::new(),
             });
         }
-        let draft = checked.settle(backend, draft, None, &Dependencies::default(), progress)?;
-        let (plan, _) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
-        if let Some(path) = &self.save_plan {
-            saved::save(path, &model, &plan.choices, None)?;
+        Ok(planned)
+    }
+
+    /// What the work folder is named after that keeps the text and the measurement.
+    fn shared_output(&self) -> PathBuf {
+        match self.is_ladder() {
+            false => self.output.clone(),
+            true if self.output.is_dir() => self.output.join("ladder"),
+            true => self.output.with_extension("ladder"),
         }
-        Ok(Converted { plan, written: None, coverage: Vec::new() })
     }
 
     /// The default number of tokens follows the device. A stopped job keeps its own, so that it can go on anywhere.
     fn started_on_card<B: Backend>(&self) -> bool {
-        let stopped: Option<(String, bool)> = WorkFolder::files_for(&self.output).recall(STARTED_ON_CARD);
+        let stopped: Option<(String, bool)> =
+            WorkFolder::files_for(&self.shared_output()).recall(STARTED_ON_CARD);
         let stopped = stopped.filter(|(source, _)| *source == self.source.to_string_lossy());
         stopped.map_or(B::HAS_OWN_MEMORY, |(_, on_card)| on_card)
     }
 
+    /// `folders` ends with one for each rung.
     fn write<B: Backend>(
         &self,
         backend: &B,
         checked: &Checked,
-        draft: Draft,
-        work: &WorkFolder,
+        rungs: Vec<Rung>,
+        folders: &[WorkFolder],
         progress: &dyn Progress,
-        announce: &dyn Fn(&Plan),
-    ) -> Result<Converted> {
+        announce: &dyn Fn(&Path, &Plan),
+    ) -> Result<Vec<Converted>> {
         let model = checked.planner.model;
+        let shared = &folders[0];
+        let own_folders = &folders[folders.len() - rungs.len()..];
         let files = model.weight_files();
         let stamps = || files.iter().map(|path| Stamp::of(path)).collect::<Vec<_>>();
         let stamps_before = stamps();
-        let is_slow = draft.method.is_some() || checked.budget.is_some();
+        let is_slow = checked.mixes || rungs.iter().any(|rung| rung.draft.method.is_some());
         let identify_source = || {
             let config =
                 Dependencies::new("quantize or convert").with("the model's config", model.arch.metadata());
@@ -122,45 +182,78 @@ impl Conversion {
         };
         let source = identify_source()?;
         let steps = Steps::of(checked, progress);
-        if checked.budget.is_some() {
+        let drafts = checked.settle(rungs, |mix, rules| {
             steps.next();
-        }
-        let draft = checked.settle(backend, draft, Some(work), &source, progress)?;
-        let (plan, layout) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
+            let named: Vec<_> = model.specs.iter().map(|spec| rules.named(&spec.name)).collect();
+            let dependencies = source.clone().with("the types", (rules.default, named));
+            shared.once("mix", &dependencies, || checked.measure(backend, mix, progress))
+        })?;
 
-        // Neither the device nor anything in the header bears on whether a finished tensor is sound.
         let calibration = checked.calibration_dependencies(source.clone())?;
-        let tensors = calibration
-            .clone()
-            .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())
-            .with("the format", self.format)
-            .with("--part", self.part);
-        let mut pending = Pending::begin(layout, &plan.tensors, &tensors, work, &checked.destination)?;
-        if let Some(path) = &self.save_plan {
-            saved::save(path, model, &plan.choices, Some(work))?;
-        }
+        let begin = |((draft, work), destination)| {
+            self.begin(backend, checked, draft, &calibration, work, destination)
+        };
+        let begun = drafts.into_iter().zip(own_folders).zip(&checked.destinations).map(begin);
+        let mut outputs = begun.collect::<Result<Vec<_>>>()?;
         if let Some(text) = checked.planner.calibration.text() {
-            work.files.remember(STARTED_ON_CARD, &(self.source.to_string_lossy(), text.is_on_card))?;
+            shared.files.remember(STARTED_ON_CARD, &(self.source.to_string_lossy(), text.is_on_card))?;
         }
-        announce(&plan);
-        let writing = Writing { checked, plan: &plan, work, progress, steps: &steps };
-        let coverage = writing.run(backend, &calibration, &mut pending)?;
-        let written = pending.finish()?;
+        outputs
+            .iter()
+            .zip(&checked.destinations)
+            .for_each(|(output, destination)| announce(&destination.path, &output.plan));
+        Writing { checked, shared, progress, steps: &steps }.run(backend, &calibration, &mut outputs)?;
+        let mut converted = Vec::new();
+        let mut written = Vec::new();
+        for (Unfinished { plan, pending, work, coverage }, destination) in
+            outputs.into_iter().zip(&checked.destinations)
+        {
+            work.follow(shared);
+            written.push(pending.finish()?);
+            converted.push(Converted { output: destination.path.clone(), plan, written: None, coverage });
+        }
 
         steps.next();
         let held_tokens = checked.allotment.held_tokens;
         let trial = checked.evaluation.as_ref().map(|evaluation| evaluation.trial(model, held_tokens));
-        let verdict = gate::verify(backend, &[written.path()], trial.as_ref(), progress)?.remove(0);
+        let paths: Vec<&Path> = written.iter().map(Written::path).collect();
+        let verdicts = gate::verify(backend, &paths, trial.as_ref(), progress)?;
         // A file that was removed stays mapped as it was.
         let is_changed = |(before, now): (&Option<Stamp>, &Option<Stamp>)| now.is_some() && now != before;
         if let Some(index) = stamps_before.iter().zip(&stamps()).position(is_changed)
             && identify_source()? != source
         {
-            work.give_up();
+            folders.iter().for_each(WorkFolder::give_up);
             let path = files[index].display();
             return Err(Error::environment(format!("{path}: has changed during the job; run the job again")));
         }
-        let path = written.keep(verdict.passed(), progress)?;
-        Ok(Converted { plan, written: Some(Judged { path, verdict }), coverage })
+        let all_passed = verdicts.iter().all(|verdict| verdict.passed());
+        for ((converted, written), verdict) in converted.iter_mut().zip(written).zip(verdicts) {
+            converted.written = Some(Judged { path: written.keep(verdict.passed(), progress)?, verdict });
+        }
+        shared.hand_over(all_passed, || Ok(()))?;
+        Ok(converted)
+    }
+
+    fn begin<'a, B: Backend>(
+        &self,
+        backend: &B,
+        checked: &Checked,
+        draft: Draft,
+        calibration: &Dependencies,
+        work: &'a WorkFolder<'a>,
+        destination: &'a Destination,
+    ) -> Result<Unfinished<'a>> {
+        let (plan, layout) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
+        // Neither the device nor anything in the header bears on whether a finished tensor is sound.
+        let tensors = (calibration.clone())
+            .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())
+            .with("the format", self.format)
+            .with("--part", self.part);
+        let pending = Pending::begin(layout, &plan.tensors, &tensors, work, destination)?;
+        self.save_plan
+            .iter()
+            .try_for_each(|path| saved::save(path, checked.planner.model, &plan, Some(work)))?;
+        Ok(Unfinished { plan, pending, work, coverage: Vec::new() })
     }
 }

@@ -5,7 +5,7 @@ use denforge_archs::TensorSpec;
 use denforge_formats::{Context, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::{
-    CalibrationJob, Choice, Coverage, Output, encode_calibrated, encode_runs, share_scales,
+    CalibratedFile, CalibrationJob, Choice, Coverage, Output, encode_calibrated, encode_runs, share_scales,
 };
 use denforge_runtime::{Model, Progress};
 
@@ -17,10 +17,18 @@ use crate::work::{Dependencies, WorkFolder};
 
 const CHECKED: &str = "checked";
 
+/// An output whose tensors are still to come.
+pub struct Unfinished<'a> {
+    pub plan: Plan,
+    pub pending: Pending<'a>,
+    pub work: &'a WorkFolder<'a>,
+    pub coverage: Vec<Coverage>,
+}
+
 pub struct Writing<'a> {
     pub checked: &'a Checked<'a>,
-    pub plan: &'a Plan,
-    pub work: &'a WorkFolder<'a>,
+    /// Keeps the calibration's text.
+    pub shared: &'a WorkFolder<'a>,
     pub progress: &'a dyn Progress,
     pub steps: &'a Steps<'a>,
 }
@@ -31,56 +39,59 @@ impl Writing<'_> {
         &self,
         backend: &B,
         text_dependencies: &Dependencies,
-        output: &mut Pending,
-    ) -> Result<Vec<Coverage>> {
-        let Self { checked, plan, work, progress, steps } = *self;
+        outputs: &mut [Unfinished],
+    ) -> Result<()> {
+        let Self { checked, shared, progress, steps } = *self;
         steps.next();
         let Planner { model, calibration, format, .. } = checked.planner;
-        plan.carried.iter().try_for_each(|info| model.check_tensor(&info.name))?;
         // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
         let checks_first = checked.tokenizer.is_some() || format == Format::CompressedTensors;
-        if checks_first && work.files.recall(CHECKED) != Some(true) {
-            progress.begin("checking the weights", 0);
-            self.own(&plan.choices).try_for_each(|(spec, choice)| check_weights(model, spec, choice))?;
-            work.files.remember(CHECKED, &true)?;
+        for Unfinished { plan, work, .. } in &mut *outputs {
+            plan.carried.iter().try_for_each(|info| model.check_tensor(&info.name))?;
+            if checks_first && work.files.recall(CHECKED) != Some(true) {
+                progress.begin("checking the weights", 0);
+                own(model, plan).try_for_each(|(spec, choice)| check_weights(model, spec, choice))?;
+                work.files.remember(CHECKED, &true)?;
+            }
+            // Shared scales come from the weights, which planning never reads.
+            if format == Format::CompressedTensors {
+                share_scales(model, &mut plan.choices)?;
+            }
         }
-        // Shared scales come from the weights, which the plan never reads.
-        let mut choices = plan.choices.clone();
-        if format == Format::CompressedTensors {
-            share_scales(model, &mut choices)?;
-        }
-        let mut coverage = Vec::new();
         if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
-            let windows = work.once("windows", text_dependencies, || {
-                text.windows(backend, model, tokenizer, checked.allotment.sampling, &work.files, progress)
+            let windows = shared.once("windows", text_dependencies, || {
+                text.windows(backend, model, tokenizer, checked.allotment.sampling, &shared.files, progress)
                     .within(model.path.display())
             })?;
-            let stages = plan.stages.clone();
+            let stages = outputs[0].plan.stages.clone();
             let job = CalibrationJob {
                 model,
-                choices: &choices,
                 stages,
                 windows: &windows,
-                work_files: &work.files,
                 experts_at_once: checked.allotment.experts_at_once,
             };
+            let mut files = Vec::new();
+            for Unfinished { plan, pending, work, coverage } in &mut *outputs {
+                files.push(CalibratedFile {
+                    choices: &plan.choices,
+                    work_files: &work.files,
+                    output: pending,
+                    coverage,
+                });
+            }
             steps.next();
-            coverage = encode_calibrated(backend, job, progress, output)?;
+            encode_calibrated(backend, &job, &mut files, progress)?;
             steps.next();
         }
-        self.write_the_rest(&choices, checks_first, output)?;
-        Ok(coverage)
+        outputs
+            .iter_mut()
+            .try_for_each(|output| self.write_the_rest(&output.plan, checks_first, &mut output.pending))
     }
 
-    fn own<'a>(&'a self, choices: &'a [Choice]) -> impl Iterator<Item = (&'a TensorSpec, &'a Choice)> {
-        let specs = &self.checked.planner.model.specs;
-        specs.iter().zip(choices).filter(|(spec, _)| self.plan.stages.contains(&spec.stage))
-    }
-
-    fn write_the_rest(&self, choices: &[Choice], is_checked: bool, output: &mut Pending) -> Result<()> {
-        let Self { checked, plan, progress, .. } = *self;
+    fn write_the_rest(&self, plan: &Plan, is_checked: bool, output: &mut Pending) -> Result<()> {
+        let Self { checked, progress, .. } = *self;
         let Planner { model, calibration, .. } = checked.planner;
-        let left: Vec<_> = self.own(choices).filter(|(spec, _)| !output.has(&spec.name)).collect();
+        let left: Vec<_> = own(model, plan).filter(|(spec, _)| !output.has(&spec.name)).collect();
         let infos = left.iter().map(|(_, choice)| &choice.target).chain(&plan.carried);
         progress.begin("writing", infos.map(|info| info.elements() as u64).sum());
         for (spec, choice) in left {
@@ -98,6 +109,10 @@ impl Writing<'_> {
         }
         output.copy(&plan.carried, model, progress)
     }
+}
+
+fn own<'a>(model: &'a Model, plan: &'a Plan) -> impl Iterator<Item = (&'a TensorSpec, &'a Choice)> {
+    model.specs.iter().zip(&plan.choices).filter(|(spec, _)| plan.stages.contains(&spec.stage))
 }
 
 fn check_weights(model: &Model, spec: &TensorSpec, choice: &Choice) -> Result<()> {
