@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from conftest import EVALUATION_TEXT, VOCABULARY
-from judges import ORACLES, denforge, llama_kld, llama_store_logits, run
+from judges import ORACLES, denforge, llama, llama_kld, llama_store_logits, run
 from make_tiny import LLAMA, MIXTRAL, QWEN3MOE, make_tiny
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": VOCABULARY}
@@ -32,7 +32,9 @@ def test_gguf_py_reads_our_values_and_llama_cpp_our_kld(model, tmp_path, kind):
     (checkpoint, stored), ours, widened = model, tmp_path / "ours.gguf", tmp_path / "widened.gguf"
     klds = []
     for flags in (["--method", "fast"], ["--calib-tokens", 4096]):
-        report = denforge("quantize", checkpoint, "-o", ours, "--force", "--type", kind, "--pure", *flags, *GATE)
+        report = denforge(
+            "quantize", checkpoint, "-o", ours, "--force", "--type", kind, "--pure", *flags, *GATE
+        )
         klds.append(llama_kld(ours, stored, "-c", 256))
         assert report["kld"]["mean"] == pytest.approx(klds[-1], rel=0.1)
     assert klds[1] < klds[0]
@@ -59,9 +61,15 @@ def test_gguf_py_reads_our_values_and_llama_cpp_our_kld(model, tmp_path, kind):
 def test_a_named_mix_has_the_size_of_llama_quantizes(tiny, tmp_path, changes):
     checkpoint, source = tiny(**SHAPE | {"num_hidden_layers": 8} | changes), tmp_path / "f16.gguf"
     converted = denforge("convert", checkpoint, "-o", source, "--type", "f16", "--no-verify")
+    matrix = tmp_path / "imatrix.gguf"
+    llama(
+        "llama-imatrix", "-m", source, "-f", EVALUATION_TEXT, "-o", matrix, "-c", 64, "--chunks", 1, "-t", 1
+    )
     header = converted["bytes"] - sum(tensor.n_bytes for tensor in gguf.GGUFReader(source).tensors)
-    plans = denforge("quantize", source, "-o", tmp_path / "out", "--type", ",".join(NAMES), "--dry-run")["plans"]
+    plans = denforge("quantize", source, "-o", tmp_path / "out", "--type", ",".join(NAMES), "--dry-run")[
+        "plans"
+    ]
     for name, plan in zip(NAMES, plans, strict=True):
-        log = run(ORACLES / "build/bin/llama-quantize", "--dry-run", source, name).stderr
+        log = run(ORACLES / "build/bin/llama-quantize", "--dry-run", "--imatrix", matrix, source, name).stderr
         theirs = header + float(re.search(r"quant size\s+=\s+(\S+) MiB", log)[1]) * 2**20
         assert plan["label"] == name and plan["bytes"] == pytest.approx(theirs, rel=0.025), name

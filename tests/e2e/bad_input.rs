@@ -135,7 +135,7 @@ fn wrong_usage() {
     scratch.write("binary.txt", [0xC3, 0x28]);
     scratch.write("long.txt", (0..999).map(|number| format!("{number} ")).collect::<String>());
     for (flags, part) in [
-        ("--type q3_k", "nvfp4"),
+        ("--type q9_k", "nvfp4"),
         ("--tensor-type ffn", "REGEX=TYPE"),
         ("--tensor-type (=f16", "unclosed"),
         ("--tensor-type q_proj=f16", "matches no matrix"),

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use denforge_archs::TensorSpec;
 use denforge_formats::{Result, Tensor};
+use denforge_kernels::rounding::Grid;
 use denforge_kernels::{Activations, Backend, Cpu, Isa};
 use denforge_runtime::Model;
 
@@ -18,6 +19,7 @@ const FORWARD: f64 = 6.5;
 const SUMS: f64 = 2.5;
 /// For each weight: the search, and the feedback for each input of its row.
 const SEARCH: f64 = 1500.0;
+const CODEBOOK_SEARCH: f64 = 6000.0;
 const FEEDBACK: f64 = 8.0;
 /// For each weight: reading it into a panel, and packing its level.
 const PACKING: f64 = 500.0;
@@ -64,7 +66,9 @@ pub fn estimate_seconds<'a, B: Backend>(
         let matrices = spec.matrices() as f64;
         let seen = tokens * model.arch.share_of_tokens(spec);
         on_device += FORWARD * seen * weights;
-        on_device += weights * (SEARCH + FEEDBACK * columns);
+        let has_codebook = Grid::of(choice.target.encoding).is_some_and(|grid| grid.run() > 1);
+        let search = if has_codebook { CODEBOOK_SEARCH } else { SEARCH };
+        on_device += weights * (search + FEEDBACK * columns);
         on_host += PACKING * weights;
         if groups.insert((spec.stage, input)) {
             on_device += SUMS * seen * matrices * columns.powi(2);

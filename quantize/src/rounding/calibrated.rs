@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::host::{matrix, matrix_mut};
 use super::ordered::OrderedInputs;
 use super::outputs::{Outputs, RowFeedback};
-use super::panel::{Packer, read_columns, units_of};
+use super::panel::{Packer, read_columns, stretch, units_of};
 use super::search::lanes;
 use super::{Target, peak};
 
@@ -71,7 +71,10 @@ impl<'a> Task<'a> {
     }
 
     fn keep(&mut self, encoding: Encoding, grid: &Grid, rounded: &RoundedPanel) {
-        let packer = Packer { encoding, grid, places: &self.matrix.inputs.places, units: &self.units };
+        let inputs = self.matrix.inputs;
+        // Feedback across rows has already made up for the bias where it counts.
+        let stretch = if self.feedback.is_some() { 1.0 } else { stretch(encoding, inputs.felt_share) };
+        let packer = Packer { encoding, grid, places: &inputs.places, units: &self.units, stretch };
         packer.pack(rounded, self.in_panel.iter().map(|row| row - self.rows.start), self.out);
         if let Some(feedback) = &mut self.feedback {
             feedback.record(matrix(&rounded.errors));

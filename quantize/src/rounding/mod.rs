@@ -26,7 +26,7 @@ pub use inputs::{InputKind, Inputs};
 use numbers::reciprocal;
 pub use ordered::{Grouping, OrderedInputs};
 pub use outputs::Outputs;
-use panel::{Packer, read_columns, units_of};
+use panel::{Packer, read_columns, stretch, units_of};
 use rows::row_peaks;
 use search::{Costs, Search};
 
@@ -106,7 +106,11 @@ pub fn round(
             scales.push(best.scales);
         }
         let rounded = RoundedPanel { levels, scales, errors: Vec::new() };
-        Packer { encoding, grid, places: &places, units: &units }.pack(&rounded, 0..rows.len(), out);
+        Packer { encoding, grid, places: &places, units: &units, stretch: stretch(encoding, 1.0) }.pack(
+            &rounded,
+            0..rows.len(),
+            out,
+        );
     });
     target.finish()
 }

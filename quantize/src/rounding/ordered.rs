@@ -40,6 +40,8 @@ pub struct OrderedInputs {
     pub(super) factors: Factors,
     /// What the regression's matrix was divided by.
     pub(super) mean: f32,
+    /// The share of the loss of plain rounding that error feedback leaves.
+    pub(super) felt_share: f32,
 }
 
 impl OrderedInputs {
@@ -64,8 +66,10 @@ impl OrderedInputs {
             || inputs.factored(&order, inputs.regression_damping(), cholesky),
         );
         let (descent, first_pass) = couplings?;
+        let left: f32 = first_pass.feedback.iter().flat_map(|feedback| feedback.cost).sum();
+        let felt_share = left / descent.matrix.values.iter().step_by(order.len() + 1).sum::<f32>();
         let factors =
             Factors { first_pass, descent, descent_passes: inputs.descent_passes(), regression: regression? };
-        Some(Self { order, places, factors, mean })
+        Some(Self { order, places, factors, mean, felt_share })
     }
 }

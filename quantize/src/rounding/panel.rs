@@ -49,6 +49,23 @@ pub fn units_of(grid: &Grid, weights: &[Lanes]) -> Vec<[Lanes; 2]> {
     weights.chunks_exact(grid.block).map(of_block).collect()
 }
 
+/// The weights that have the least error are smaller than the source's, by as large a share as they lose.
+/// In a deep model that bias adds up, so the coarse types are stretched to undo part of it. `felt` is the
+/// share of the loss that error feedback leaves.
+pub fn stretch(encoding: Encoding, felt: f32) -> f32 {
+    const UNDONE: f32 = 0.6;
+    let lost = match encoding {
+        Encoding::IQ2_XXS => 0.108,
+        Encoding::IQ2_XS => 0.083,
+        Encoding::Q2_K => 0.070,
+        Encoding::IQ2_S => 0.059,
+        Encoding::IQ3_XXS => 0.030,
+        Encoding::Q3_K | Encoding::IQ3_S => 0.020,
+        _ => 0.0,
+    };
+    1.0 + UNDONE * lost * felt
+}
+
 /// What is needed to write a rounded panel's rows.
 pub struct Packer<'a> {
     pub encoding: Encoding,
@@ -56,6 +73,8 @@ pub struct Packer<'a> {
     /// Where each column lies in the panel.
     pub places: &'a [usize],
     pub units: &'a [[Lanes; 2]],
+    /// See [`stretch`].
+    pub stretch: f32,
 }
 
 impl Packer<'_> {
@@ -74,14 +93,11 @@ impl Packer<'_> {
                     .for_each(|(level, &place)| *level = rounded.levels[place][lane]);
                 for (scale, places) in scales.iter_mut().zip(places.chunks_exact(group)) {
                     let [steps, offsets] = &rounded.scales[places[0] / group];
-                    *scale = [steps[lane], offsets[lane]];
+                    *scale = [self.stretch * steps[lane], self.stretch * offsets[lane]];
                 }
                 let out = &mut out[(row * self.units.len() + index) * block_bytes..][..block_bytes];
-                Block { levels, scales, units: [units[0][lane], units[1][lane]] }.pack(
-                    self.encoding,
-                    codebook,
-                    out,
-                );
+                Block { levels, scales, units: units.each_ref().map(|units| self.stretch * units[lane]) }
+                    .pack(self.encoding, codebook, out);
             }
         }
     }
