@@ -56,18 +56,21 @@ impl Architecture {
         ENTRIES.iter().map(|entry| entry.family.gguf_name).collect()
     }
 
-    /// Refuses an unknown architecture from the config alone, before any weights are fetched.
+    /// Refuses an unknown architecture or quantization from the config alone, before any weights are fetched.
     pub fn recognise(config: &serde_json::Value) -> Result<&'static str> {
-        Ok(entry_for(Config::new(config))?.family.gguf_name)
+        let name = entry_for(Config::new(config))?.family.gguf_name;
+        check_storage(Config::new(config))?;
+        Ok(name)
     }
 
-    pub fn from_checkpoint(config: &serde_json::Value, shards: Shards) -> Result<(Self, Checkpoint)> {
+    /// The tensors under the layers' names.
+    pub fn checkpoint(config: &serde_json::Value, shards: Shards) -> Result<Checkpoint> {
+        Checkpoint::new(shards, entry_for(Config::new(config))?.family)
+    }
+
+    pub fn from_checkpoint(config: &serde_json::Value, checkpoint: &Checkpoint) -> Result<Self> {
         let config = Config::new(config);
-        let entry = entry_for(config)?;
-        check_storage(config)?;
-        let checkpoint = Checkpoint::new(shards, entry.family.base_prefix, entry.family.respell)?;
-        let architecture = Self::read(entry, config, &Metadata::default(), Stored::Checkpoint(&checkpoint))?;
-        Ok((architecture, checkpoint))
+        Self::read(entry_for(config)?, config, &Metadata::default(), Stored::Checkpoint(checkpoint))
     }
 
     pub fn from_container(container: &Container) -> Result<Self> {

@@ -1,6 +1,7 @@
 //! Model architectures. Each reads its hyperparameters with `params`, puts its stages together from `layers`,
 //! and is listed in `registry`.
 
+mod adapter;
 mod architecture;
 mod cohere2moe;
 mod config;
@@ -13,13 +14,16 @@ mod mamba2;
 mod multimodal;
 mod params;
 mod pass;
+mod projector;
 mod qwen35;
 mod registry;
 mod stages;
 mod tensors;
 
+pub use adapter::{ADAPTER_CONFIG_FILE, Adapter, AdapterConfig};
 pub use architecture::{Architecture, Dimensions};
 pub use denforge_kernels::Batch;
 pub use layers::{DraftHead, Seeds};
 pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
+pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
 pub use tensors::{Checkpoint, Role, TensorSpec};

@@ -8,13 +8,22 @@ use crate::params::Params;
 pub const VISION_RULE: &str = "the vision tower is not part of the text model";
 const AUDIO_RULE: &str = "the audio tower is not part of the text model";
 
+const VISION_TOWERS: [&str; 3] = ["visual", "vision_tower", "embed_vision"];
+const AUDIO_TOWERS: [&str; 2] = ["audio_tower", "embed_audio"];
+
+pub fn is_in_tower(name: &str) -> bool {
+    name.split('.')
+        .nth(1)
+        .is_some_and(|module| VISION_TOWERS.contains(&module) || AUDIO_TOWERS.contains(&module))
+}
+
 /// Leaves the towers out, and narrows the config to the text model's unless that is all there is.
 /// Gives the whole config.
 pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> Result<Config<'a>> {
-    for tower in ["visual", "vision_tower", "vision_embedder", "embed_vision"] {
+    for tower in VISION_TOWERS {
         params.extras.leave_out(&format!("model.{tower}.*"), VISION_RULE);
     }
-    for tower in ["audio_tower", "embed_audio"] {
+    for tower in AUDIO_TOWERS {
         params.extras.leave_out(&format!("model.{tower}.*"), AUDIO_RULE);
     }
     let outer = params.config;

@@ -30,7 +30,7 @@ mod program;
 mod terminal;
 mod text;
 
-pub use denforge_convert::{CalibrationPlan, Format, Method, Part, Size};
+pub use denforge_convert::{CalibrationPlan, Format, Method, Mmproj, Part, Size};
 pub use denforge_kernels::{Activations, Isa};
 pub use denforge_quantize::{Coverage, Recipe};
 pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
@@ -39,7 +39,7 @@ pub use device::Device;
 pub use exit::ExitOnExhaustion;
 pub use library::{
     Cancellation, Comparison, DraftHead, Dropped, Error, Event, Failure, FileReport, Job, Ladder, Outcome,
-    PlanReport, PlannedTensor, Type, WriteReport,
+    PlanReport, PlannedMmproj, PlannedTensor, Type, WriteReport,
 };
 #[doc(hidden)]
 pub use program::main;

@@ -53,6 +53,11 @@ pub fn figure(value: f64) -> String {
     }
 }
 
+/// A round number for an axis, with no exponent.
+pub fn plain(value: f64) -> String {
+    format!("{}", (value * 1e9).round() / 1e9)
+}
+
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }

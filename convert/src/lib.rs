@@ -11,7 +11,8 @@ mod work;
 
 pub use disk::{Claims, abandon_pending_files, scratch_folder, write_whole};
 pub use jobs::{
-    Conversion, Converted, Edit, Edited, Evaluation, Gate, GateOptions, Judged, Merge, Update, Verification,
+    Conversion, Converted, Edit, Edited, Evaluation, Gate, GateOptions, Judged, Merge, Mmproj, Outputs,
+    Update, Verification,
 };
 pub use output::{Format, write_large};
 pub use plan::{Calibration, CalibrationPlan, Method, Part, Plan, Size, Types};

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use crate::{Encoding, Result, decode_row, ensure, invalid};
 
-const MAX_DIMENSIONS: usize = 4;
+/// Containers take four. A vision tower's first convolution has five in its checkpoint.
+const MAX_DIMENSIONS: usize = 5;
 const MAX_DIMENSION: usize = 1 << 31;
 /// Large tensors stream in runs of about this many values.
 const RUN_VALUES: usize = 4 << 20;
@@ -79,7 +80,11 @@ pub(crate) fn matrix_count(shape: &[usize]) -> usize {
 pub(crate) fn byte_len(encoding: Encoding, shape: &[usize]) -> Result<usize> {
     let elements = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size));
     let impossible = || invalid!("its shape {shape:?} is impossible");
-    ensure!((1..=MAX_DIMENSIONS).contains(&shape.len()), "it has {} dimensions, not 1 to 4", shape.len());
+    ensure!(
+        (1..=MAX_DIMENSIONS).contains(&shape.len()),
+        "it has {} dimensions, not 1 to {MAX_DIMENSIONS}",
+        shape.len()
+    );
     let elements = elements.filter(|&count| count > 0).ok_or_else(impossible)?;
     ensure!(
         shape.iter().all(|&size| size <= MAX_DIMENSION),

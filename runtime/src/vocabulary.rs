@@ -5,16 +5,16 @@ use std::path::Path;
 use denforge_formats::{Container, Metadata, Result, Value, ensure, file};
 
 use crate::tokenizer::keys::{SCORES, TOKENS, TYPES, kind};
-use crate::tokenizer::{self, Imported, Needs, VOCABULARY_FILES};
+use crate::tokenizer::{self, Folders, Imported, Needs, VOCABULARY_FILES};
 
 pub fn is_present(path: &Path) -> bool {
     !path.is_dir() || VOCABULARY_FILES.iter().any(|name| file::is_present(&path.join(name)))
 }
 
-/// `path` is a folder, a GGUF or a `.den`.
-pub fn read(path: &Path, needs: &Needs) -> Result<Imported> {
+pub fn read(folders: &Folders, needs: &Needs) -> Result<Imported> {
+    let path = folders.vocabulary();
     if path.is_dir() {
-        return tokenizer::import(path, needs);
+        return tokenizer::import(folders, needs);
     }
     let Needs { rows, splitter, .. } = *needs;
     ensure!(splitter.is_none(), "{}: names its own pre-tokenizer; leave out --splitter", path.display());

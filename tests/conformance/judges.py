@@ -43,6 +43,16 @@ def denforge(*arguments: object) -> Any:
     return json.loads(run(DENFORGE, *arguments, "--json").stdout)
 
 
+def measured(*arguments: object) -> tuple[Any, int]:
+    """The report, and the largest resident set. A child of this process would start from its size."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+    )
+    done = run(sys.executable, "-c", script, DENFORGE, *arguments, "--json")
+    return json.loads(done.stdout), 1024 * int(done.stderr.split()[-1])
+
+
 def verdict(file: Path, reference: Path, *flags: object) -> Any:
     """What `verify` reports, whether the file passes or fails."""
     done = run(DENFORGE, "verify", file, "--reference", reference, *flags, "--json", codes=(0, 1))

@@ -27,12 +27,14 @@ if [ ! -e llama.cpp ]; then
 fi
 # The build is for this processor, so it is made again when the folder moves to another.
 processor=$(c++ -march=native -dM -E - </dev/null | grep -E 'AVX|AMX|FMA|ARM_FEATURE' | sort | cksum)
-if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-gguf-split ]; then
+if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-mtmd-cli ]; then
     rm -rf build
+    # Its multimodal library only builds graphs for tiny towers here, and takes minutes to optimise.
+    echo 'cmake_language(DEFER CALL target_compile_options mtmd PRIVATE -O0)' >unoptimised.cmake
     cmake -S llama.cpp/ -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SUPPRESS_REGENERATION=ON \
         -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,UI,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_CURL=OFF \
-        -DCMAKE_{C,CXX}_FLAGS=-w >/dev/null
-    ninja -C build --quiet -j"$(nproc)" llama-{quantize,gguf-split,imatrix,perplexity,bench,tokenize,completion}
+        -DCMAKE_{C,CXX}_FLAGS=-w -DCMAKE_PROJECT_llama.cpp_INCLUDE="$PWD/unoptimised.cmake" >/dev/null
+    ninja -C build --quiet -j"$(nproc)" llama-{quantize,gguf-split,imatrix,perplexity,bench,tokenize,completion,mtmd-cli}
     echo "$processor" >built-for
 fi
 for program in llama_logits llama_draft ggml_indexer; do

@@ -1,14 +1,12 @@
 """The released models' true names and shapes, as transformers lists them."""
 
-import json
 import math
 import os
 import shutil
-import subprocess
 
 import pytest
 
-from judges import DENFORGE, denforge
+from judges import denforge, measured
 from releases import CODESTRAL_MAMBA, NORTH_MINI_CODE, V4_FLASH, V4_PRO, write_release
 
 GIGABYTE = 10**9
@@ -46,15 +44,6 @@ def test_flash_meets_90_gb(tmp_path):
     plan = denforge("quantize", tmp_path / "release", "-o", tmp_path / "out.gguf", *flags)
     print({key: plan[key] for key in ("bytes", "peak_memory_bytes", "calibration", "label")})
     assert 89.5 * GIGABYTE < plan["bytes"] <= 90 * GIGABYTE
-
-
-def measured(*arguments):
-    """The report, and the largest resident set."""
-    with subprocess.Popen([DENFORGE, *map(str, arguments), "--json"], stdout=subprocess.PIPE) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, output
-    return json.loads(output), 1024 * usage.ru_maxrss
 
 
 @pytest.fixture

@@ -118,8 +118,8 @@ fn verify_measures_the_draft_head_apart_from_the_model() {
             "{report}"
         );
         assert!((0.5..1.0).contains(&head["same_top_token"].as_f64().unwrap()), "{report}");
-        scratch.run(&format!("{verify} --report a.md"), 0).says(&["draft head"]);
-        assert!(String::from_utf8(scratch.read("a.md")).unwrap().contains("Draft head"));
+        scratch.run(&format!("{verify} --report a.html"), 0).says(&["draft head"]);
+        assert!(String::from_utf8(scratch.read("a.html")).unwrap().contains("Draft head"));
     }
     let scratch = Scratch::new();
     assert!(scratch.json(&format!("convert tiny -o a.gguf {QUICK}"), 0)["draft_head"].is_null());

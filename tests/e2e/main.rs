@@ -1,6 +1,7 @@
 //! The binary, run as a user runs it, on a small generated checkpoint. Nothing here needs a network.
 
 mod activations;
+mod adapters;
 mod architectures;
 mod bad_input;
 mod caches;

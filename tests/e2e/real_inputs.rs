@@ -25,8 +25,7 @@ fn other_sets_of_weights_are_named() {
     fs::remove_file(scratch.path("tiny/model.safetensors")).unwrap();
     scratch.run("convert tiny -o b.gguf", 2).says(&["no tensors", "consolidated.safetensors"]);
     rename(&scratch, "tiny/consolidated.safetensors", "tiny/adapter_model.safetensors");
-    rename(&scratch, "tiny/config.json", "tiny/adapter_config.json");
-    scratch.run("convert tiny -o b.gguf", 2).says(&["LoRA", "merge it"]);
+    scratch.run("convert tiny -o b.gguf", 2).says(&["LoRA", "adapter_config.json"]);
 }
 
 #[test]

@@ -26,9 +26,14 @@ fn several_files_score_as_each_does_alone() {
 #[test]
 fn a_report_has_every_section_even_when_the_file_fails() {
     let scratch = Scratch::of("cohere2moe");
-    for (report, limit, code, verdict) in [("a.html", 9, 0, "passed"), ("a.md", 0, 1, "failed")] {
-        scratch.run(&format!("quantize tiny -o {report}.gguf --calib-tokens 256 --max-kld {limit} --report {report} {QUICK}"), code);
-        let page = String::from_utf8(scratch.read(report)).unwrap();
+    for (name, limit, code, verdict) in [("a", 9, 0, "passed"), ("b", 0, 1, "failed")] {
+        let reports = format!("--report {name}.html --report {name}.md");
+        scratch.run(
+            &format!("quantize tiny -o {name}.gguf --calib-tokens 256 --max-kld {limit} {reports} {QUICK}"),
+            code,
+        );
+        let [page, card] =
+            ["html", "md"].map(|end| String::from_utf8(scratch.read(&format!("{name}.{end}"))).unwrap());
         for part in [
             verdict,
             "KLD of each token",
@@ -38,10 +43,29 @@ fn a_report_has_every_section_even_when_the_file_fails() {
             "worst tokens",
             "denforge quantize tiny",
         ] {
-            assert!(page.contains(part), "{report} lacks {part}");
+            assert!(page.contains(part), "{name} lacks {part}");
         }
-        assert!(!page.contains("NaN") && !page.contains("://"));
+        assert!(!page.contains("NaN") && !page.contains("://") && !page.contains("under 1e"));
+        assert_eq!(card.contains("Do not use b.gguf.rejected"), code == 1, "{card}");
     }
+}
+
+#[test]
+fn a_card_is_short_and_lists_the_files_by_size_beside_their_plot() {
+    let scratch = Scratch::new();
+    scratch.write("tiny/README.md", "---\nlicense: \"a: b\\n---\"\nbase_model: org/parent\n---");
+    let line =
+        format!("quantize tiny -o out --type q8_0,nvfp4,q5_0 --method fast --report out/README.md {QUICK}");
+    scratch.run(&line, 0);
+    let [card, plot] = ["README.md", "README-kld.svg"]
+        .map(|name| String::from_utf8(scratch.read(&format!("out/{name}"))).unwrap());
+    let front =
+        "---\nbase_model: \"org/parent\"\nbase_model_relation: \"finetune\"\nlicense: \"a: b\\n---\"\n";
+    assert!(card.starts_with(front) && card.lines().count() < 40, "{card}");
+    let parts =
+        ["| tiny-NVFP4", "| tiny-Q5", "| tiny-Q8", "(README-kld.svg)", "Kullback", "Which file", &line];
+    assert!(parts.map(|part| card.find(part).expect(part)).is_sorted(), "{card}");
+    assert!(plot.matches("<circle").count() == 3 && plot.contains(">Q5_0<"), "{plot}");
 }
 
 #[test]
@@ -53,8 +77,12 @@ fn text_from_a_model_or_a_text_stays_text() {
         let page = String::from_utf8(scratch.read(report)).unwrap();
         // Markdown's indented code is literal already.
         let prose: String = page.lines().filter(|line| !line.starts_with("    ")).collect();
-        assert!(prose.contains("\\u001b") && !prose.contains("<b>") && !page.contains('\u{1b}'), "{page}");
-        assert!(report == "a.html" || !prose.contains("[x]"));
+        assert!(!prose.contains("<b>") && !page.contains('\u{1b}'), "{page}");
+        assert!(if report == "a.html" {
+            prose.contains("\\u001b")
+        } else {
+            prose.contains("&#60;b&#62;.gguf")
+        });
     }
 }
 

@@ -32,7 +32,13 @@ const CONFIG_NAMES: &[&str] = &[
     "gemma4_unified",
     "gemma4_unified_text",
 ];
-pub const FAMILY: Family = Family { respell: multimodal::text_name, ..Family::new("gemma4", CONFIG_NAMES) };
+pub const FAMILY: Family = Family {
+    respell: |name| {
+        let name = multimodal::text_name(name).replace(".vision_embedder.", ".embed_vision.");
+        name.replace(".multimodal_embedder.", ".")
+    },
+    ..Family::new("gemma4", CONFIG_NAMES)
+};
 
 const LAYER_INPUT: Param<usize> =
     count("embedding_length_per_layer_input").config(&["hidden_size_per_layer_input"]);

@@ -5,44 +5,63 @@ use std::ops::Range;
 
 use denforge_formats::safetensors::Shards;
 use denforge_formats::split::{Split, TensorScale};
-use denforge_formats::{Context, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
+use denforge_formats::{Context, Encoding, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
 use serde_json::json;
 
 use super::stacks::{Part, unfuse};
+use crate::adapter::{Adapter, Update};
 use crate::config::Config;
+use crate::family::Family;
 
 const FACTOR: &str = ".weight_scale_2";
 const DIVISOR: &str = ".weight_global_scale";
 const ACTIVATION_SCALES: [&str; 5] =
     [".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale"];
 
-struct Entry {
+#[derive(Clone)]
+pub(super) struct Entry {
     /// The name in the file.
-    stored: String,
-    part: Option<Part>,
+    pub stored: String,
+    pub part: Option<Part>,
+    /// What an adapter has in its place.
+    pub replacement: Option<Tensor>,
 }
 
 pub struct Checkpoint {
     pub shards: Shards,
-    entries: BTreeMap<String, Entry>,
+    pub adapter: Option<Box<Adapter>>,
+    pub(crate) family: &'static Family,
+    pub(super) entries: BTreeMap<String, Entry>,
+    /// The tensors that are merged as they are read, which makes them F32.
+    pub(super) updates: BTreeMap<String, Vec<Update>>,
+}
+
+fn usual_name(family: &Family, name: &str) -> String {
+    (family.respell)(&with_prefix(plain_name(name.to_owned()), family.base_prefix))
 }
 
 impl Checkpoint {
-    pub(crate) fn new(shards: Shards, base_prefix: &str, respell: fn(&str) -> String) -> Result<Self> {
+    pub(crate) fn new(shards: Shards, family: &'static Family) -> Result<Self> {
         let mut entries = BTreeMap::new();
         for stored in shards.names() {
             ensure!(
                 !stored.ends_with(".pre_quant_scale"),
                 "{stored} rescales a layer's input, which no GGUF runtime does; use a checkpoint made without AWQ"
             );
-            for (name, part) in unfuse(stored, &shards)? {
-                let name = respell(&with_prefix(plain_name(name), base_prefix));
-                if let Some(other) = entries.insert(name, Entry { stored: stored.to_owned(), part }) {
+            let shape = || Ok(shards.get(stored)?.map(Tensor::shape).unwrap_or_default());
+            for (name, part) in unfuse(stored, shape)? {
+                let entry = Entry { stored: stored.to_owned(), part, replacement: None };
+                if let Some(other) = entries.insert(usual_name(family, &name), entry) {
                     bail!("{} and {stored} are the same tensor; remove one of them", other.stored);
                 }
             }
         }
-        Ok(Self { shards, entries })
+        Ok(Self { shards, adapter: None, family, entries, updates: BTreeMap::new() })
+    }
+
+    /// The layers' name for what a file, or transformers in memory, calls so.
+    pub(crate) fn usual_name(&self, name: &str) -> String {
+        usual_name(self.family, name)
     }
 
     /// Each tensor's usual name and its name in the file.
@@ -70,11 +89,11 @@ impl Checkpoint {
     pub fn raw(&self, name: &str) -> Result<Tensor> {
         let missing = || self.missing(name);
         let entry = self.entries.get(name).ok_or_else(missing)?;
-        let tensor = self.shards.get(&entry.stored)?.ok_or_else(missing)?;
-        Ok(match &entry.part {
-            Some(part) => tensor.matrix(part.expert).slice(part.rows.clone()),
-            None => tensor.clone(),
-        })
+        let tensor = match &entry.replacement {
+            Some(tensor) => tensor,
+            None => self.shards.get(&entry.stored)?.ok_or_else(missing)?,
+        };
+        Ok(entry.part.as_ref().map_or_else(|| tensor.clone(), |part| part.of(tensor)))
     }
 
     /// Shows a name that ends alike, or else the first, since the names may all be of another kind.
@@ -119,27 +138,42 @@ impl Checkpoint {
         read_split().within(self.stored_name(name))
     }
 
-    /// The type and shape of what [`Self::load`] gives. No value is read.
-    pub(crate) fn info(&self, name: &str) -> Result<TensorInfo> {
+    /// The type and shape before any merging. No value is read.
+    pub(crate) fn stored_info(&self, name: &str) -> Result<TensorInfo> {
         let stored = self.stored_name(name);
         self.read(name, |tensor| tensor.info(stored), |split| Ok(split.info(stored)))
     }
 
-    /// A view of a plain tensor, or a copy of one whose scales lie apart.
+    /// The type and shape of what [`Self::load`] gives.
+    pub(crate) fn info(&self, name: &str) -> Result<TensorInfo> {
+        let info = self.stored_info(name)?;
+        Ok(if self.is_merged(name) {
+            TensorInfo { encoding: Encoding::F32, scaled: false, ..info }
+        } else {
+            info
+        })
+    }
+
+    /// A view of a plain tensor, or a copy of one that is merged or whose scales lie apart.
     pub(crate) fn load(&self, name: &str) -> Result<Tensor> {
-        self.read(name, |tensor| tensor, |split| split.join(None))
+        self.load_rows(name, None)
     }
 
     /// As [`Self::load`], for some rows of a matrix, or else all.
     pub(crate) fn load_rows(&self, name: &str, rows: Option<Range<usize>>) -> Result<Tensor> {
-        let Some(rows) = rows else { return self.load(name) };
-        self.read(name, |tensor| tensor.slice(rows.clone()), |split| split.join(Some(rows.clone())))
+        if self.is_merged(name) { self.merged_rows(name, rows) } else { self.stored_rows(name, rows) }
+    }
+
+    pub(super) fn stored_rows(&self, name: &str, rows: Option<Range<usize>>) -> Result<Tensor> {
+        let view = |tensor: Tensor| rows.clone().map(|rows| tensor.slice(rows)).unwrap_or(tensor);
+        self.read(name, view, |split| split.join(rows.clone()))
     }
 
     /// Whether a head that the config ties is really the embedding. As in transformers, a stored head
     /// that differs outranks the config.
     pub(crate) fn repeats(&self, head: &str, embedding: &str) -> bool {
         match (self.raw(head), self.raw(embedding)) {
+            (Ok(_), Ok(_)) if self.is_merged(head) || self.is_merged(embedding) => false,
             (Ok(head), Ok(embedding)) => are_equal(&head, &embedding),
             _ => !self.has(head),
         }

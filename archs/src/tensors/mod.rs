@@ -1,5 +1,6 @@
 //! What a model's tensors are, and where a checkpoint or a file has each of them.
 
+mod adapted;
 mod checkpoint;
 mod extras;
 mod fused;
@@ -15,6 +16,7 @@ pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
 pub use origin::Origin;
 pub use spec::{Role, TensorSpec, check_expert_numbers, check_shape};
+pub(crate) use stacks::matrix_names;
 pub(crate) use transposition::{Axis, Transposition};
 
 /// What a model is opened from.

@@ -118,7 +118,16 @@ impl TensorSpec {
     pub fn is_view_of(&self, checkpoint: &Checkpoint) -> bool {
         matches!(self.origin, Origin::Copied | Origin::Reshaped(_))
             && self.transposition.is_none()
-            && self.sources().iter().all(|name| checkpoint.scale_names(name).is_empty())
+            && self
+                .sources()
+                .iter()
+                .all(|name| checkpoint.scale_names(name).is_empty() && !checkpoint.is_merged(name))
+    }
+
+    /// The base's type, if an adapter is merged into it.
+    pub fn type_before_merging(&self, checkpoint: &Checkpoint) -> Option<Encoding> {
+        let merged = self.sources().into_iter().find(|name| checkpoint.is_merged(name))?;
+        Some(checkpoint.stored_info(&merged).ok()?.encoding)
     }
 
     /// Undoes GGUF's order of the rows.

@@ -2,15 +2,21 @@
 
 use std::ops::Range;
 
-use denforge_formats::safetensors::Shards;
 use denforge_formats::{Result, Tensor, bail, ensure};
 
 use crate::config::MAX_EXPERTS;
 
 /// One matrix within such a tensor.
+#[derive(Clone)]
 pub struct Part {
-    pub expert: usize,
-    pub rows: Range<usize>,
+    expert: usize,
+    rows: Range<usize>,
+}
+
+impl Part {
+    pub fn of(&self, tensor: &Tensor) -> Tensor {
+        tensor.matrix(self.expert).slice(self.rows.clone())
+    }
 }
 
 struct Fusion {
@@ -31,14 +37,30 @@ const FUSIONS: [Fusion; 5] = [
     Fusion { ending: ".shared_mlp.input_linear", module: ".shared_mlp", projections: GATE_AND_UP },
 ];
 
-/// The names of a tensor's matrices with their places, or else its own name.
-pub fn unfuse(name: &str, shards: &Shards) -> Result<Vec<(String, Option<Part>)>> {
+/// The start of a tensor's name, and how it is fused.
+fn fusion_of(name: &str) -> Option<(&str, &'static Fusion)> {
     let bare = name.trim_end_matches(".weight");
-    let found = FUSIONS.iter().find_map(|fusion| Some((bare.strip_suffix(fusion.ending)?, fusion)));
-    let Some((stem, Fusion { module, projections, .. })) = found else {
+    FUSIONS.iter().find_map(|fusion| Some((bare.strip_suffix(fusion.ending)?, fusion)))
+}
+
+/// One expert's matrices within a tensor, from the first rows to the last, or else its own name.
+pub fn matrix_names(name: &str, expert: usize) -> Vec<String> {
+    let Some((stem, Fusion { module, projections, .. })) = fusion_of(name) else {
+        return vec![name.to_owned()];
+    };
+    let module = module.replace('*', &expert.to_string());
+    projections.iter().map(|projection| format!("{stem}{module}.{projection}_proj.weight")).collect()
+}
+
+/// The names of a tensor's matrices with their places, or else its own name.
+pub fn unfuse<'a>(
+    name: &str,
+    shape: impl FnOnce() -> Result<&'a [usize]>,
+) -> Result<Vec<(String, Option<Part>)>> {
+    let Some((_, Fusion { module, projections, .. })) = fusion_of(name) else {
         return Ok(vec![(name.to_owned(), None)]);
     };
-    let shape = shards.get(name)?.map(Tensor::shape).unwrap_or_default();
+    let shape = shape()?;
     let (experts, rows) = match (shape, module.contains('*')) {
         (&[experts, rows, _], true) => (experts, rows),
         (&[rows, _], false) => (1, rows),
@@ -52,10 +74,8 @@ pub fn unfuse(name: &str, shards: &Shards) -> Result<Vec<(String, Option<Part>)>
     let rows = rows / projections.len();
     let mut parts = Vec::new();
     for expert in 0..experts {
-        let module = module.replace('*', &expert.to_string());
-        for (index, projection) in projections.iter().enumerate() {
-            let part = Part { expert, rows: index * rows..(index + 1) * rows };
-            parts.push((format!("{stem}{module}.{projection}_proj.weight"), Some(part)));
+        for (index, name) in matrix_names(name, expert).into_iter().enumerate() {
+            parts.push((name, Some(Part { expert, rows: index * rows..(index + 1) * rows })));
         }
     }
     Ok(parts)

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use denforge_convert::{Format, GateOptions, Method, Part};
+use denforge_convert::{Format, GateOptions, Method, Mmproj, Part};
 
 use super::MAX_CONTEXT;
 use super::values::{
-    Sizes, TypeName, count, parse_format, parse_method, parse_non_negative, parse_part, parse_size,
-    parse_sizes, parse_tensor_type, parse_type_name,
+    Sizes, TypeName, count, parse_format, parse_method, parse_mmproj, parse_non_negative, parse_part,
+    parse_size, parse_sizes, parse_tensor_type, parse_type_name,
 };
 use crate::library::Type;
 
@@ -38,9 +38,12 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Convert {
-    /// A Hugging Face id (org/name[@revision]), a checkpoint folder, a GGUF or a .den
+    /// A Hugging Face id (org/name[@revision]), the folder of a checkpoint or of a LoRA adapter, a GGUF or a .den
     #[arg(value_name = "SRC")]
     pub source: PathBuf,
+    /// The model that an adapter is merged into [default: the one that its config names]
+    #[arg(long, value_name = "SRC")]
+    pub base: Option<PathBuf>,
     /// The file to write, ending in .gguf or .den; for several sizes, the start of their names or their folder
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
@@ -62,6 +65,9 @@ pub struct Convert {
     /// The type of matrices whose GGUF name matches; may be repeated, and the first match wins
     #[arg(long, value_name = "REGEX=TYPE", value_parser = parse_tensor_type)]
     pub tensor_type: Vec<(String, Type)>,
+    /// The type of the mmproj file, for a model that takes images: f16, bf16, q8_0, f32 or none [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = parse_mmproj)]
+    pub mmproj: Option<Mmproj>,
     /// Take each matrix's type from a saved plan
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
@@ -101,9 +107,9 @@ pub struct Gate {
     /// Your own limit on the mean KLD [default: what the file's types explain on this model]
     #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Verification")]
     pub max_kld: Option<f64>,
-    /// Write a report, as one page of HTML or as Markdown
+    /// Write a full report in HTML, or a model card in Markdown; may be repeated
     #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Verification")]
-    pub report: Option<PathBuf>,
+    pub report: Vec<PathBuf>,
     /// Keep the whole command within this much memory, such as 2GB, or refuse at once
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_memory: Option<u64>,
@@ -118,7 +124,7 @@ impl Gate {
 
 #[derive(Args)]
 pub struct Verify {
-    /// GGUF or .den files, or quantized checkpoint folders; several share one pass of the reference
+    /// GGUF or .den files, mmproj files, or quantized checkpoint folders; several share one pass of the reference
     #[arg(value_name = "FILE", required = true)]
     pub files: Vec<PathBuf>,
     /// Replace an existing report
@@ -127,6 +133,9 @@ pub struct Verify {
     /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
     #[arg(long, value_name = "SRC")]
     pub reference: Option<PathBuf>,
+    /// The model that an adapter is merged into [default: the one that its config names]
+    #[arg(long, value_name = "SRC", requires = "reference")]
+    pub base: Option<PathBuf>,
     /// The tokenizer for a checkpoint that has none: a Hugging Face id, a folder, a GGUF or a .den
     #[arg(long, value_name = "SRC", requires = "reference")]
     pub tokenizer: Option<PathBuf>,
@@ -151,6 +160,9 @@ pub struct Merge {
     /// Cut the GGUF into files of at most this size, named as llama.cpp names them
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub split_size: Option<u64>,
+    /// The type of the mmproj file, for a model that takes images: f16, bf16, q8_0, f32 or none [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = parse_mmproj, conflicts_with = "no_verify")]
+    pub mmproj: Option<Mmproj>,
     /// Do not measure the KLD; the structure is still checked
     #[arg(long, conflicts_with_all = ["reference", "report"])]
     pub no_verify: bool,

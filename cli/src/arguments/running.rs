@@ -96,7 +96,7 @@ pub struct Gates {
     pub method: Method,
     /// Write a report, as one page of HTML or as Markdown
     #[arg(long, value_name = "FILE.html|FILE.md")]
-    pub report: Option<PathBuf>,
+    pub report: Vec<PathBuf>,
     /// Replace an existing report
     #[arg(long)]
     pub force: bool,

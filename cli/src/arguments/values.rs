@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use clap::builder::RangedU64ValueParser;
-use denforge_convert::{Format, Method, Part};
+use denforge_convert::{Format, Method, Mmproj, Part};
 use denforge_kernels::{Activations, Isa};
 use denforge_quantize::Recipe;
 
@@ -92,6 +92,17 @@ pub fn parse_part(text: &str) -> Result<Part, &'static str> {
 
 pub fn parse_type(text: &str) -> Result<Type, String> {
     denforge_quantize::parse_type(text).map(Type).map_err(|error| error.to_string())
+}
+
+pub fn parse_mmproj(text: &str) -> Result<Mmproj, &'static str> {
+    Ok(match text.to_lowercase().as_str() {
+        "f16" => Mmproj::F16,
+        "bf16" => Mmproj::Bf16,
+        "q8_0" => Mmproj::Q8_0,
+        "f32" => Mmproj::F32,
+        "none" => Mmproj::None,
+        _ => return Err("use f16, bf16, q8_0, f32 or none"),
+    })
 }
 
 /// A value of `--type`. Some names, such as Q2_K, are both a tensor's type and a file's.

@@ -60,6 +60,7 @@ pub fn verify(options: &Verify) -> Job {
     let mut job = judging(Job::verify(&options.files[0]), &options.gate);
     job.files = options.files.clone();
     job.source = options.reference.clone();
+    job.base = options.base.clone();
     job.tokenizer = options.tokenizer.clone();
     job.pre_tokenizer = options.splitter.clone();
     job.force = options.force;
@@ -69,12 +70,14 @@ pub fn verify(options: &Verify) -> Job {
 fn writing(mut job: Job, options: &Convert) -> Job {
     job.writing.format = options.den_compat.then_some(Format::DenCompat).or(options.format);
     job.writing.tensor_types = options.tensor_type.clone();
+    job.writing.mmproj = options.mmproj.unwrap_or_default();
     job.writing.plan = options.plan.clone();
     job.writing.save_plan = options.save_plan.clone();
     job.writing.split_size = options.split_size;
     job.writing.part = options.part;
     job.writing.no_verify = options.no_verify;
     job.writing.dry_run = options.dry_run;
+    job.base = options.base.clone();
     job.tokenizer = options.tokenizer.clone();
     job.pre_tokenizer = options.splitter.clone();
     job.force = options.force;
@@ -83,7 +86,7 @@ fn writing(mut job: Job, options: &Convert) -> Job {
 
 fn judging(mut job: Job, gate: &Gate) -> Job {
     job.gate = gate.options();
-    job.report = gate.report.clone();
+    job.reports = gate.report.clone();
     job.max_memory = gate.max_memory;
     job
 }

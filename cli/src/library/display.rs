@@ -58,10 +58,21 @@ impl fmt::Display for FileReport {
             text +=
                 &line("measured on", format!("{scored_tokens} tokens, {device}, {activations} activations"));
             text.extend(self.summary.iter().map(|summary| line("in short", summary)));
+        } else if let Some(worst) = &self.worst_tensor {
+            let error = percent(worst.relative_error);
+            text += &line(
+                "checked",
+                format!("each tensor against the source; the largest error is {error}, in {}", worst.name),
+            );
         } else {
             let checksums = if self.checksummed { " and checksums" } else { " (no checksums in the file)" };
             text += &line("checked", format!("structure, values{checksums}; KLD was not measured"));
         }
+        text.extend(
+            self.mmproj
+                .iter()
+                .map(|mmproj| line("mmproj", format!("{}, {}", mmproj.file, size(mmproj.bytes)))),
+        );
         for failure in self.failures.iter().take(MAX_FAILURES_SHOWN) {
             text += &line("failure", format!("{}: {}", failure.subject, failure.problem));
         }
@@ -78,6 +89,11 @@ impl fmt::Display for PlanReport {
         let mut text = format!("Plan for {}\n", one_line(&self.file));
         text += &line("size", format!("{}, {:.2} bits per weight", size(self.bytes), self.bits_per_weight));
         text.extend(self.label.iter().map(|label| line("shown as", label)));
+        text.extend(
+            self.mmproj
+                .iter()
+                .map(|mmproj| line("mmproj", format!("{}, {}", mmproj.file, size(mmproj.bytes)))),
+        );
         if self.shards > 1 {
             text += &line("shards", self.shards.to_string());
         }

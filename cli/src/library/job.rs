@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use denforge_convert::{Format, GateOptions, Method, Part, Size};
+use denforge_convert::{Format, GateOptions, Method, Mmproj, Part, Size};
 use denforge_formats::Encoding;
 use denforge_kernels::{Activations, Isa};
 
@@ -70,6 +70,7 @@ pub(crate) struct Writing {
     pub format: Option<Format>,
     pub matrix_type: Option<Type>,
     pub tensor_types: Vec<(String, Type)>,
+    pub mmproj: Mmproj,
     pub plan: Option<PathBuf>,
     pub save_plan: Option<PathBuf>,
     pub split_size: Option<u64>,
@@ -78,7 +79,7 @@ pub(crate) struct Writing {
     pub dry_run: bool,
 }
 
-/// Work to be [run](Self::run). A source is a checkpoint's folder, a GGUF, a `.den` or a Hugging Face id.
+/// Work to be [run](Self::run). A source is the folder of a checkpoint or an adapter, a GGUF, a `.den` or a Hugging Face id.
 ///
 /// Each method is one of the command's options. One that the job's command lacks is an error when it is run.
 #[derive(Clone, Debug)]
@@ -89,12 +90,13 @@ pub struct Job {
     pub(crate) files: Vec<PathBuf>,
     /// For `verify`, the reference.
     pub(crate) source: Option<PathBuf>,
+    pub(crate) base: Option<PathBuf>,
     pub(crate) quantizing: Quantizing,
     pub(crate) writing: Writing,
     pub(crate) tokenizer: Option<PathBuf>,
     pub(crate) pre_tokenizer: Option<String>,
     pub(crate) gate: GateOptions,
-    pub(crate) report: Option<PathBuf>,
+    pub(crate) reports: Vec<PathBuf>,
     pub(crate) max_memory: Option<u64>,
     pub(crate) force: bool,
     pub(crate) machine: Machine,
@@ -121,12 +123,13 @@ impl Job {
             kind,
             files: vec![file.to_owned()],
             source: source.map(Path::to_owned),
+            base: None,
             quantizing: Quantizing::default(),
             writing: Writing::default(),
             tokenizer: None,
             pre_tokenizer: None,
             gate: GateOptions::default(),
-            report: None,
+            reports: Vec::new(),
             max_memory: None,
             force: false,
             machine: Machine::default(),
@@ -175,9 +178,19 @@ impl Job {
         self
     }
 
+    /// `--report`: a page whose name ends in `.html`, or a model card in `.md`. Each call adds one.
+    pub fn report(mut self, file: impl AsRef<Path>) -> Self {
+        self.reports.push(file.as_ref().to_owned());
+        self
+    }
+
     options! {
         /// `--reference`: the source that a file is verified against.
         reference(source: impl AsRef<Path>) => source = Some(source.as_ref().to_owned());
+        /// `--base`: the model that an adapter is merged into.
+        base(source: impl AsRef<Path>) => base = Some(source.as_ref().to_owned());
+        /// `--mmproj`.
+        mmproj(kind: Mmproj) => writing.mmproj = kind;
         /// `--method`.
         method(method: Method) => quantizing.method = Some(method);
         /// `--calib`: a text, or an importance matrix.
@@ -214,8 +227,6 @@ impl Job {
         windows(count: usize) => gate.windows = Some(count);
         /// `--max-kld`.
         max_kld(limit: f64) => gate.max_kld = Some(limit);
-        /// `--report`: a file whose name ends in `.html` or `.md`.
-        report(file: impl AsRef<Path>) => report = Some(file.as_ref().to_owned());
         /// `--max-memory`, in bytes.
         max_memory(bytes: u64) => max_memory = Some(bytes);
         /// `--force`: replaces outputs that exist.

@@ -12,6 +12,6 @@ pub use events::{Cancellation, Event};
 pub(crate) use job::Rung;
 pub use job::{Job, Type};
 pub use outcome::{
-    Comparison, DraftHead, Dropped, Failure, FileReport, Ladder, Outcome, PlanReport, PlannedTensor,
-    WriteReport,
+    Comparison, DraftHead, Dropped, Failure, FileReport, Ladder, Outcome, PlanReport, PlannedMmproj,
+    PlannedTensor, WriteReport,
 };

@@ -110,6 +110,9 @@ pub struct FileReport {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub(super) checksummed: bool,
+    /// The `mmproj` file that was written with it. Its failures are this file's too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mmproj: Option<Box<FileReport>>,
 }
 
 /// How closely a file's draft head follows the source's.
@@ -166,7 +169,17 @@ impl FileReport {
             failures: Failure::all(&verdict.faults),
             warnings,
             checksummed: verdict.checksummed,
+            mmproj: None,
         }
+    }
+
+    pub(crate) fn with_mmproj(mut self, backend: &impl Backend, mmproj: Option<&Judged>) -> Self {
+        if let Some(mmproj) = mmproj {
+            self.passed &= mmproj.verdict.passed();
+            self.failures.extend(Failure::all(&mmproj.verdict.faults));
+            self.mmproj = Some(Box::new(Self::new(backend, mmproj, Vec::new())));
+        }
+        self
     }
 }
 
@@ -215,6 +228,15 @@ pub struct Ladder {
     pub seconds: f64,
 }
 
+/// An `mmproj` file that is to be written.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "as in PlanReport")]
+pub struct PlannedMmproj {
+    pub file: String,
+    pub bytes: u64,
+}
+
 /// What a job will write.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
@@ -247,6 +269,8 @@ pub struct PlanReport {
     pub file: String,
     /// The file type that a mix is shown as.
     pub label: Option<String>,
+    /// The file for images and sound that will go beside it.
+    pub mmproj: Option<PlannedMmproj>,
     #[serde(skip)]
     pub(super) part: Option<Part>,
 }
@@ -328,6 +352,10 @@ impl PlanReport {
             seconds: started.elapsed().as_secs_f64(),
             file: output.to_string_lossy().into_owned(),
             label: plan.label.map(|label| label.to_string()),
+            mmproj: plan.mmproj.as_ref().map(|(path, bytes)| PlannedMmproj {
+                file: path.to_string_lossy().into_owned(),
+                bytes: *bytes,
+            }),
             part: job.part,
         }
     }

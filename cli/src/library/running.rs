@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use denforge_convert::{
-    Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Size, Types,
-    Verification,
+    Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Outputs, Size,
+    Types, Verification,
 };
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::{Activations, Backend};
@@ -16,7 +16,7 @@ use super::events::{Event, Listener};
 use super::job::{Job, Kind, Quantizing, Rung, Writing};
 use super::{Comparison, Error, FileReport, Ladder, Outcome, PlanReport, WriteReport};
 use crate::device::{Backends, Work, measured_on};
-use crate::page::{Findings, Page, Subject};
+use crate::page::{Findings, Pages, Subject};
 
 impl Job {
     /// Does the work, on threads of its own. A file that fails its checks is an [`Outcome`], not an error.
@@ -48,10 +48,10 @@ impl Job {
         if self.kind == Kind::Verify {
             claims.read(&self.files)?;
         }
-        let page =
-            self.report.as_deref().map(|path| Page::claim(path, self.command_line.clone(), &mut claims));
+        let files = self.files.len() + self.quantizing.more.len();
+        let pages = Pages::claim(&self.reports, files, self.command_line.clone(), &mut claims)?;
         let listener = Listener::new(&self.callback, &self.cancellation);
-        let running = Running { job: self, page: page.transpose()?, claims, listener: &listener };
+        let running = Running { job: self, pages, claims, listener: &listener };
         self.machine.run(&running, &listener)
     }
 
@@ -87,7 +87,7 @@ impl Job {
     }
 
     fn has_gate_options(&self) -> bool {
-        self.gate != GateOptions::default() || self.report.is_some()
+        self.gate != GateOptions::default() || !self.reports.is_empty()
     }
 
     fn check_combination(&self) -> Result<()> {
@@ -100,8 +100,11 @@ impl Job {
             ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
             ensure!(
                 self.source.is_some()
-                    || !(self.has_gate_options() || self.tokenizer.is_some() || self.pre_tokenizer.is_some()),
-                "--text, --ctx, --windows, --max-kld, --report, --tokenizer and --splitter need a source to measure \
+                    || !(self.has_gate_options()
+                        || self.base.is_some()
+                        || self.tokenizer.is_some()
+                        || self.pre_tokenizer.is_some()),
+                "--text, --ctx, --windows, --max-kld, --report, --base, --tokenizer and --splitter need a source to measure \
                  against; add --reference SRC"
             );
             return Ok(());
@@ -113,18 +116,18 @@ impl Job {
             "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
         );
         ensure!(
-            self.report.is_none() || !(writing.no_verify || writing.dry_run),
+            self.reports.is_empty() || !(writing.no_verify || writing.dry_run),
             "--report shows the measured KLD; leave out --no-verify and --dry-run"
         );
         ensure!(
-            writing.part.is_none() || (writing.split_size.is_none() && self.report.is_none()),
+            writing.part.is_none() || (writing.split_size.is_none() && self.reports.is_empty()),
             "a part has no shards and no report; give --split-size and --report to `denforge merge`"
         );
         Ok(())
     }
 
     fn gate_options(&self) -> GateOptions {
-        GateOptions { detailed: self.report.is_some(), ..self.gate.clone() }
+        GateOptions { detailed: !self.reports.is_empty(), ..self.gate.clone() }
     }
 
     fn chosen_format(&self, output: &Path) -> Result<Format> {
@@ -162,11 +165,13 @@ impl Job {
             Calibration { file: quantizing.calibration.clone(), tokens: quantizing.calibration_tokens };
         Ok(Conversion {
             source: self.source.clone().unwrap_or_default(),
+            base: self.base.clone(),
             tokenizer: self.tokenizer.clone(),
             splitter: self.pre_tokenizer.clone(),
             output: self.files[0].clone(),
             format: self.chosen_format(&self.files[0])?,
             types: self.types()?,
+            mmproj: writing.mmproj,
             save_plan: writing.save_plan.clone(),
             calibration: (quantizes && quantizing.method != Some(Method::Fast)).then_some(calibration),
             gate: match writing.no_verify {
@@ -186,7 +191,7 @@ impl Job {
 
 struct Running<'a> {
     job: &'a Job,
-    page: Option<Page<'a>>,
+    pages: Pages,
     claims: Claims,
     listener: &'a Listener<'a>,
 }
@@ -201,8 +206,7 @@ impl Work for Running<'_> {
 
 impl Running<'_> {
     fn write_page(&self, backend: &impl Backend, subjects: &[Subject]) -> Result<()> {
-        let Some(page) = &self.page else { return Ok(()) };
-        page.write(&Findings {
+        self.pages.write(&Findings {
             measured_on: &measured_on(backend),
             subjects,
             warnings: &self.listener.warnings(),
@@ -216,18 +220,22 @@ impl Running<'_> {
             PlanReport::new(&conversion, output, plan, started, self.listener.warnings())
         };
         let announce = |output: &Path, plan: &_| self.listener.tell(Event::Planned(&report_of(output, plan)));
-        let mut all = conversion.run(backend, self.listener, &announce)?;
+        let Outputs { models: mut all, mmproj } = conversion.run(backend, self.listener, &announce)?;
         let mut subjects = Vec::new();
         for Converted { written, coverage, .. } in &all {
             subjects.extend(written.iter().map(|judged| Subject { judged, coverage }));
         }
         if !subjects.is_empty() {
-            self.write_page(backend, &subjects)?;
+            let beside = mmproj.iter().map(|judged| Subject { judged, coverage: &[] });
+            self.write_page(backend, &subjects.iter().copied().chain(beside).collect::<Vec<_>>())?;
         }
         let warnings = self.listener.warnings();
         let seconds = started.elapsed().as_secs_f64();
         if conversion.is_ladder() {
-            let report = |judged: &Judged| FileReport::new(backend, judged, judged.verdict.warnings.clone());
+            let report = |judged: &Judged| {
+                FileReport::new(backend, judged, judged.verdict.warnings.clone())
+                    .with_mmproj(backend, mmproj.as_ref())
+            };
             let files: Vec<FileReport> = subjects.iter().map(|subject| report(subject.judged)).collect();
             let planned = all.iter().filter(|converted| converted.written.is_none());
             let plans = planned.map(|converted| report_of(&converted.output, &converted.plan)).collect();
@@ -237,7 +245,7 @@ impl Running<'_> {
         let Converted { output, plan, written, coverage } = all.remove(0);
         let Some(judged) = written else { return Ok(Outcome::Planned(report_of(&output, &plan))) };
         Ok(Outcome::Written(WriteReport {
-            file: FileReport::new(backend, &judged, warnings),
+            file: FileReport::new(backend, &judged, warnings).with_mmproj(backend, mmproj.as_ref()),
             method: plan.method,
             shards: plan.shards,
             expert_coverage: coverage,
@@ -250,6 +258,7 @@ impl Running<'_> {
         let verification = Verification {
             files: job.files.clone(),
             reference: job.source.clone(),
+            base: job.base.clone(),
             tokenizer: job.tokenizer.clone(),
             splitter: job.pre_tokenizer.clone(),
             gate_options: job.gate_options(),

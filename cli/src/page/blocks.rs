@@ -5,6 +5,7 @@ use denforge_formats::Fault;
 use super::Chart;
 
 /// Any text in these may come from a model file, and each renderer keeps it text.
+#[derive(Clone)]
 pub enum Block {
     Heading(String),
     Verdict {
@@ -18,8 +19,11 @@ pub enum Block {
     Code(String),
     /// Markdown leaves charts out, so each has a table beside it.
     Chart(Chart),
+    /// The name of a file beside a Markdown page, and what it shows.
+    Image(String, &'static str),
 }
 
+#[derive(Clone)]
 pub struct Table {
     /// Each with whether its column holds numbers.
     pub headers: Vec<(&'static str, bool)>,

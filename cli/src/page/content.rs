@@ -6,7 +6,7 @@ use denforge_runtime::gate::Verdict;
 
 use super::chart::{Chart, Shape};
 use super::{Block, table};
-use crate::text::{agreement, figure, percent, size};
+use crate::text::{agreement, figure, percent, plain, size};
 
 const WORST_TENSORS: usize = 10;
 /// The histogram's bins are half a decade wide, from this power of ten up.
@@ -14,13 +14,14 @@ const LOWEST_POWER: i32 = -6;
 const BINS: usize = 15;
 
 /// One judged file.
+#[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub judged: &'a Judged,
     pub coverage: &'a [Coverage],
 }
 
 impl Subject<'_> {
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         let path = &self.judged.path;
         path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
     }
@@ -38,6 +39,7 @@ pub(super) const METHOD: &str = "The text is cut into windows, each starts from 
 
 pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
     let Findings { measured_on, subjects, warnings } = *findings;
+    let subjects = &by_size(subjects);
     let mut blocks = if subjects.len() > 1 { comparison(subjects) } else { Vec::new() };
     if subjects.len() > 1 {
         blocks.extend(Block::warnings(warnings));
@@ -88,22 +90,41 @@ fn comparison(subjects: &[Subject]) -> Vec<Block> {
         ("Same top token", true),
         ("Verdict", false),
     ];
-    let scored: Vec<_> = subjects
-        .iter()
-        .filter_map(|subject| Some((subject, subject.judged.verdict.scores?.kld.mean)))
-        .collect();
-    let chart = Chart {
+    let heading = [Block::Heading("Size against KLD".into())].into_iter();
+    heading
+        .chain(plot(subjects).map(Block::Chart))
+        .chain([Block::Table(table(headers, subjects.iter().map(row)))])
+        .collect()
+}
+
+/// The smallest first, and those without a KLD last.
+pub(super) fn by_size<'a>(subjects: &[Subject<'a>]) -> Vec<Subject<'a>> {
+    let mut sorted = subjects.to_vec();
+    sorted.sort_by_key(|subject| (subject.judged.verdict.scores.is_none(), subject.judged.verdict.bytes));
+    sorted
+}
+
+/// Size against KLD, if there are several files to compare.
+pub(super) fn plot(subjects: &[Subject]) -> Option<Chart> {
+    let subjects = by_size(subjects);
+    let scored =
+        subjects.iter().filter_map(|subject| Some((subject, subject.judged.verdict.scores?.kld.mean)));
+    let scored: Vec<_> = scored.collect();
+    let [_, .., (largest, _)] = scored[..] else { return None };
+    let (unit, axis) =
+        if largest.judged.verdict.bytes >= 2_000_000_000 { (1e9, "size in GB") } else { (1e6, "size in MB") };
+    // What all the names begin with tells no two points apart.
+    let names: Vec<String> = scored.iter().map(|(subject, _)| subject.name()).collect();
+    let mut starts = names[0].rmatch_indices('-').map(|(at, _)| &names[0][..=at]);
+    let shared = starts.find(|start| names.iter().all(|name| name.starts_with(start))).unwrap_or_default();
+    let label = |name: &String| name[shared.len()..].trim_end_matches(".gguf").to_owned();
+    Some(Chart {
         shape: Shape::Scatter(
-            scored.iter().map(|(subject, _)| subject.judged.verdict.bytes as f64 / 1e6).collect(),
+            scored.iter().map(|(subject, _)| subject.judged.verdict.bytes as f64 / unit).collect(),
         ),
-        axes: ["size in MB", "mean KLD"],
-        points: scored.iter().map(|(subject, kld)| (subject.name(), *kld)).collect(),
-    };
-    vec![
-        Block::Heading("Size against KLD".into()),
-        Block::Chart(chart),
-        Block::Table(table(headers, subjects.iter().map(row))),
-    ]
+        axes: [axis, "mean KLD (lower is better)"],
+        points: names.iter().map(label).zip(scored.iter().map(|(_, kld)| *kld)).collect(),
+    })
 }
 
 fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
@@ -144,7 +165,7 @@ fn distribution(verdict: &Verdict) -> Vec<Block> {
         let bin = 2.0 * (kld.max(1e-30).log10() - f64::from(LOWEST_POWER)) + 1.0;
         counts[if kld.is_nan() { BINS - 1 } else { (bin as usize).min(BINS - 1) }] += 1;
     }
-    let edge = |bin: usize| format!("{}e{}", [1, 3][bin % 2], LOWEST_POWER + bin as i32 / 2);
+    let edge = |bin: usize| plain([1.0, 3.0][bin % 2] * 10_f64.powi(LOWEST_POWER + bin as i32 / 2));
     let label = |bin: usize| {
         if bin + 1 < BINS { format!("under {}", edge(bin)) } else { format!("from {}", edge(bin - 1)) }
     };

@@ -63,6 +63,7 @@ pub(super) fn render(blocks: &[Block]) -> String {
         }
         Block::Code(text) => format!("<pre>{}</pre>\n", escape(text)),
         Block::Chart(chart) => chart.svg(),
+        Block::Image(..) => String::new(),
     };
     OPENING.to_owned() + &blocks.iter().map(block).collect::<String>() + "</html>\n"
 }

@@ -1,9 +1,9 @@
-//! Markdown that can be pasted into a model card.
+//! Blocks as Markdown.
 
 use super::{Block, Table};
 
 /// Leaves no markup, link or HTML in the text.
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     let letter = |letter: char| match letter {
         '\n' => "↵".to_owned(),
         '&' | '<' | '>' | '@' => format!("&#{};", u32::from(letter)),
@@ -11,6 +11,14 @@ fn escape(text: &str) -> String {
         other => other.to_string(),
     };
     text.chars().map(letter).collect::<String>().replace("://", "\\://").replace("www.", "www\\.")
+}
+
+fn in_address(byte: u8) -> String {
+    if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
+        char::from(byte).into()
+    } else {
+        format!("%{byte:02X}")
+    }
 }
 
 fn table(table: &Table) -> String {
@@ -34,6 +42,9 @@ pub(super) fn render(blocks: &[Block]) -> String {
                 format!("<details><summary>{}</summary>\n\n{}\n</details>\n", escape(summary), table(rows))
             }
             Block::Code(text) => format!("    {}\n", text.replace('\n', "\n    ")),
+            Block::Image(name, shows) => {
+                format!("![{shows}]({})\n", name.bytes().map(in_address).collect::<String>())
+            }
             Block::Chart(_) => return None,
         })
     };

@@ -1,12 +1,14 @@
-//! `--report`: a page of HTML, or Markdown for a model card. Both come from the same blocks.
+//! `--report`: a full report as one page of HTML, or a short model card in Markdown.
 
 mod blocks;
+mod card;
 mod chart;
 mod content;
 mod html;
 mod markdown;
+mod scatter;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use denforge_convert::{Claims, write_whole};
 use denforge_formats::{Result, bail};
@@ -16,40 +18,86 @@ pub use blocks::{Block, Table, table};
 pub use chart::{Chart, Shape};
 pub use content::{Findings, Subject};
 
-pub struct Page<'a> {
-    path: &'a Path,
-    render: fn(&[Block]) -> String,
-    /// `None` where a program made the report through the library.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Html,
+    Markdown,
+}
+
+/// The reports of one command.
+pub struct Pages {
+    pages: Vec<(PathBuf, Form)>,
+    /// `None` where a program made them through the library.
     command_line: Option<String>,
 }
 
-impl<'a> Page<'a> {
-    /// Refuses, before any long work, a path that cannot take the report.
-    pub fn claim(path: &'a Path, command_line: Option<String>, claims: &mut Claims) -> Result<Self> {
-        let render =
-            match path.extension().and_then(|extension| extension.to_str()).map(str::to_lowercase).as_deref()
-            {
-                Some("html" | "htm") => html::render,
-                Some("md") => markdown::render,
+/// A card's plot is a file beside it.
+fn plot_path(card: &Path) -> PathBuf {
+    card.with_file_name(format!("{}-kld.svg", card.file_stem().unwrap_or_default().to_string_lossy()))
+}
+
+impl Pages {
+    /// Refuses, before any long work, a path that cannot take its report. `files` are to be compared.
+    pub fn claim(
+        paths: &[PathBuf],
+        files: usize,
+        command_line: Option<String>,
+        claims: &mut Claims,
+    ) -> Result<Self> {
+        let mut pages = Vec::new();
+        for path in paths {
+            let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+            let form = match extension.as_str() {
+                "html" | "htm" => Form::Html,
+                "md" => Form::Markdown,
                 _ => bail!(
                     "{}: the extension picks the report's form; end the name in .html or .md",
                     path.display()
                 ),
             };
-        claims.write(path)?;
-        Ok(Self { path, render, command_line })
+            claims.write(path)?;
+            if form == Form::Markdown && files > 1 {
+                claims.write(&plot_path(path))?;
+            }
+            pages.push((path.clone(), form));
+        }
+        Ok(Self { pages, command_line })
     }
 
     pub fn write(&self, findings: &Findings) -> Result<()> {
-        self.write_blocks(content::blocks(findings), content::METHOD)
+        for (path, form) in &self.pages {
+            let text = if *form == Form::Html {
+                html::render(&self.with_ending(content::blocks(findings), content::METHOD))
+            } else {
+                let mut image = None;
+                if let Some(chart) = content::plot(findings.subjects) {
+                    let path = plot_path(path);
+                    write_whole(&path, printable(&chart.image()).as_bytes())?;
+                    image = path.file_name().map(|name| name.to_string_lossy().into_owned());
+                }
+                let blocks = self.with_ending(card::blocks(findings, image), &card::method(findings));
+                card::opening(findings) + &markdown::render(&blocks)
+            };
+            write_whole(path, printable(&text).as_bytes())?;
+        }
+        Ok(())
     }
 
-    pub fn write_blocks(&self, mut blocks: Vec<Block>, method: &str) -> Result<()> {
+    /// The same blocks in either form.
+    pub fn write_blocks(&self, blocks: &[Block]) -> Result<()> {
+        let blocks = self.with_ending(blocks.to_vec(), "");
+        self.pages.iter().try_for_each(|(path, form)| {
+            let text = if *form == Form::Html { html::render(&blocks) } else { markdown::render(&blocks) };
+            write_whole(path, printable(&text).as_bytes())
+        })
+    }
+
+    fn with_ending(&self, mut blocks: Vec<Block>, method: &str) -> Vec<Block> {
         let end = if self.command_line.is_some() { ':' } else { '.' };
         let made = format!("{method} This report was made by denforge {}{end}", env!("CARGO_PKG_VERSION"));
         blocks.push(Block::Heading("How to reproduce it".into()));
         blocks.push(Block::Paragraph(made.trim_start().to_owned()));
         blocks.extend(self.command_line.clone().map(Block::Code));
-        write_whole(self.path, printable(&(self.render)(&blocks)).as_bytes())
+        blocks
     }
 }

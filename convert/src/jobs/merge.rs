@@ -9,11 +9,12 @@ use denforge_kernels::Backend;
 use denforge_runtime::gate;
 use denforge_runtime::{Model, Progress, part_of};
 
+use super::mmproj::{Mmproj, MmprojFile};
 use super::{Evaluation, GateOptions, Judged};
 use crate::disk::Claims;
 use crate::memory::{self, Work};
 use crate::output::{Destination, Format, Rewrite};
-use crate::plan::part::{ACTIVATIONS_KEY, JOB_KEY, ORDER_KEY, PREFIX, SOURCE_KEY};
+use crate::plan::part::{ACTIVATIONS_KEY, BASE_KEY, JOB_KEY, ORDER_KEY, PREFIX, SOURCE_KEY};
 use crate::source::{Located, files_of};
 use crate::work::Dependencies;
 
@@ -24,6 +25,8 @@ pub struct Merge {
     pub reference: Option<PathBuf>,
     /// `None` checks only the structure.
     pub gate: Option<GateOptions>,
+    /// It is made from the reference.
+    pub mmproj: Mmproj,
     pub split_size: Option<u64>,
     pub max_memory: Option<u64>,
     /// With the outputs of the caller's own, such as a report.
@@ -99,7 +102,8 @@ impl Source for Parts<'_> {
 }
 
 impl Merge {
-    pub fn run<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Judged> {
+    /// Gives the model, and then any `mmproj` file.
+    pub fn run<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<(Judged, Option<Judged>)> {
         let kind = ContainerKind::for_output(&self.output)?;
         let parts = Parts::open(&self.parts)?;
         let Opened { path, file: first, .. } = &parts.0[0];
@@ -133,6 +137,17 @@ impl Merge {
         claims.read(judge.iter().flat_map(|(reference, _)| files_of(reference)))?;
         claims.read(self.gate.iter().flat_map(|gate| &gate.text))?;
         let destination = Destination::claim(&self.output, kind.into(), claims, false)?;
+        let mut mmproj = None;
+        if let Some((reference, _)) = judge.as_ref().filter(|_| kind == ContainerKind::Gguf) {
+            mmproj = MmprojFile::plan(
+                self.mmproj,
+                reference,
+                &self.output.with_extension(""),
+                &self.claims,
+                progress,
+            )?;
+        }
+        mmproj.as_ref().map(MmprojFile::check).transpose()?;
         parts.check(progress)?;
 
         let dependencies = Dependencies::new("merge").with_status_of(&part_files);
@@ -143,8 +158,9 @@ impl Merge {
                 evaluation.trial_of(reference, &files, self.max_memory)
             });
             let verdict = gate::verify(backend, &files, trial.transpose()?.as_ref(), progress)?.remove(0);
+            let mmproj = mmproj.filter(|_| verdict.passed()).map(|file| file.write(progress)).transpose()?;
             let path = written.keep(verdict.passed(), progress)?;
-            Ok(Judged { path, verdict })
+            Ok((Judged { path, verdict }, mmproj))
         })
     }
 
@@ -164,9 +180,10 @@ impl Merge {
                 path.display()
             );
         }
+        let base = part.metadata.get::<&str>(BASE_KEY)?.map(Path::new);
         let model = match &self.reference {
             Some(source) => Located::find(source, progress)?.open()?,
-            None => Located::find(part.metadata.require::<&str>(SOURCE_KEY)?.as_ref(), progress)
+            None => Located::find_on(part.metadata.require::<&str>(SOURCE_KEY)?.as_ref(), base, progress)
                 .and_then(|source| source.open())
                 .remedy("name the parts' source with --reference SRC")?,
         };

@@ -14,6 +14,8 @@ pub struct Verification {
     pub files: Vec<PathBuf>,
     /// `None` checks only the structure, the values and the checksums.
     pub reference: Option<PathBuf>,
+    /// In place of the one that an adapter names.
+    pub base: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
     pub splitter: Option<String>,
     pub gate_options: GateOptions,
@@ -39,8 +41,8 @@ impl Verification {
                             .read(Container::open(path)?.files.into_iter().chain([companion_path(path)]))?;
                     }
                 }
-                let reference =
-                    Located::find(source, progress)?.open_with(self.tokenizer.as_deref(), progress)?;
+                let reference = Located::find_on(source, self.base.as_deref(), progress)?
+                    .open_with(self.tokenizer.as_deref(), progress)?;
                 let reference = reference.with_splitter(self.splitter.as_deref())?;
                 claims.read(files_of(&reference))?;
                 let evaluation =

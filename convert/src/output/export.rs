@@ -13,7 +13,8 @@ use denforge_formats::{
     Checksum, Encoding, Error, Result, Tensor, TensorInfo, bail, ensure, file, fp4, invalid,
 };
 use denforge_quantize::{Choice, TypeRules};
-use denforge_runtime::{Model, tokenizer};
+use denforge_runtime::Model;
+use denforge_runtime::tokenizer::Folders;
 use serde_json::{Value, json};
 
 use super::Layout;
@@ -26,7 +27,7 @@ pub struct Export {
     /// Where each of the file's tensors lies in the data.
     spans: HashMap<String, Range<u64>>,
     matrices: HashMap<String, Matrix>,
-    tokenizer: PathBuf,
+    tokenizer: Folders,
     config: String,
     bytes: u64,
 }
@@ -137,7 +138,7 @@ fn config(model: &Model, choices: &[Choice]) -> Result<String> {
     let weights = json!({
         "num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": fp4::GROUP, "symmetric": true, "dynamic": false,
     });
-    let mut config = file::read_json(&model.path.join("config.json"))?;
+    let mut config = model.config().cloned().unwrap_or_default();
     config["tie_word_embeddings"] = json!(!has_head);
     config["quantization_config"] = json!({
         "quant_method": "compressed-tensors",
@@ -184,7 +185,7 @@ impl Export {
             end += bytes as u64;
         }
         let data_start = header(&listed).len() as u64;
-        let tokenizer = model.tokenizer_path.clone();
+        let tokenizer = model.tokenizer_folders.clone();
         let config = config(model, choices)?;
         Ok(Self { bytes: data_start + end, listed, data_start, spans, matrices, tokenizer, config })
     }
@@ -213,19 +214,16 @@ impl Layout for Export {
 
     fn prepare(&self, folder: &Path, path: &Path) -> Result<Vec<PathBuf>> {
         ensure!(
-            self.tokenizer.is_dir(),
+            self.tokenizer.own.is_dir(),
             "{}: an export copies tokenizer files; name a folder or an id",
-            self.tokenizer.display()
+            self.tokenizer.own.display()
         );
         let failed = |error| Error::writing(path, &error);
         fs::create_dir_all(folder).map_err(failed)?;
-        for name in tokenizer::file_names(&self.tokenizer) {
-            let from = self.tokenizer.join(&name);
-            let to = folder.join(&name);
-            if file::is_present(&from) {
-                fs::create_dir_all(to.parent().unwrap_or(folder)).map_err(failed)?;
-                fs::write(to, file::read(&from)?).map_err(failed)?;
-            }
+        for (name, from) in self.tokenizer.files() {
+            let to = folder.join(name);
+            fs::create_dir_all(to.parent().unwrap_or(folder)).map_err(failed)?;
+            fs::write(to, file::read(&from)?).map_err(failed)?;
         }
         fs::write(folder.join("config.json"), &self.config).map_err(failed)?;
         Ok(vec![folder.join(SINGLE_FILE)])

@@ -11,6 +11,7 @@ mod size;
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use denforge_formats::TensorInfo;
 use denforge_quantize::{Choice, Recipe};
@@ -54,6 +55,8 @@ pub struct Plan {
     pub is_guess: bool,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
+    /// The path and the size of the `mmproj` file that goes beside it.
+    pub mmproj: Option<(PathBuf, u64)>,
     /// The size of the output.
     pub bytes: u64,
     /// An estimate, for the CPU.

@@ -15,6 +15,8 @@ pub(crate) const JOB_KEY: &str = "denforge.part.job";
 pub(crate) const ORDER_KEY: &str = "denforge.part.order";
 /// The reference for the gate.
 pub(crate) const SOURCE_KEY: &str = "denforge.part.source";
+/// The base, if that is an adapter.
+pub(crate) const BASE_KEY: &str = "denforge.part.base";
 /// Those that the model's keys say that the gate used.
 pub(crate) const ACTIVATIONS_KEY: &str = "denforge.part.activations";
 /// Of a larger source, the job's hash takes this much, from all over every tensor.
@@ -65,6 +67,7 @@ impl Part {
         metadata
             .set(ORDER_KEY, Value::array(ValueType::String, tensors.iter().map(|info| info.name.clone())));
         metadata.set(SOURCE_KEY, planner.source.argument());
+        planner.source.base.iter().for_each(|base| metadata.set(BASE_KEY, base.argument()));
         if let Some(activations) = planner.activations {
             metadata.set(ACTIVATIONS_KEY, activations.to_string());
         }
@@ -72,9 +75,12 @@ impl Part {
 }
 
 fn sample_weights(model: &Model, job: &mut Digest) {
+    let adapter = model.adapter();
+    adapter.iter().for_each(|adapter| job.bytes(adapter.settings().as_bytes()));
     let in_shards = model
         .shards()
         .into_iter()
+        .chain(adapter.map(|adapter| &adapter.shards))
         .flat_map(|shards| shards.names().filter_map(|name| shards.get(name).ok()?));
     let tensors: Vec<&Tensor> =
         in_shards.chain(model.container().into_iter().flat_map(|file| file.tensors.values())).collect();

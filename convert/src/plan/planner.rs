@@ -74,6 +74,15 @@ impl Planner<'_> {
                 }
             }
         }
+        if types.size.is_none() && rules.default.is_none() {
+            // Merging gives F32, but a conversion should have the base's size.
+            for spec in &model.specs {
+                if let Some(stored) = model.type_before_merging(spec) {
+                    let float = if stored.is_float() { stored } else { Encoding::Bf16 };
+                    rules.pinned.entry(spec.name.clone()).or_insert(float);
+                }
+            }
+        }
         Ok(rules)
     }
 
@@ -191,6 +200,7 @@ impl Planner<'_> {
                 label,
                 is_guess,
                 calibration,
+                mmproj: None,
                 bytes,
                 peak_memory,
                 shards,

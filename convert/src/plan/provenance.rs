@@ -31,6 +31,7 @@ pub fn record(
     if let Some(revision) = &source.revision {
         metadata.set("denforge.revision", revision.as_str());
     }
+    source.base.iter().for_each(|base| metadata.set("denforge.base", base.name.as_str()));
     let was_quantized = choices.iter().any(|choice| !choice.source.is_float() && !choice.source.is_integer());
     let name = method.map_or("none".to_owned(), |method| method.to_string());
     metadata.set(METHOD_KEY, if was_quantized { format!("{name}, from a quantized file") } else { name });

@@ -8,6 +8,8 @@ use denforge_runtime::Progress;
 use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::{ScanError, TScalarStyle};
 
+use super::Located;
+
 pub const CARD_FILE: &str = "README.md";
 /// A field of the card, and the key that llama.cpp gives it.
 const TEXTS: [(&str, &str); 3] = [
@@ -55,7 +57,25 @@ fn fields(yaml: &str) -> Result<HashMap<String, Vec<String>>, ScanError> {
     }
 }
 
-pub fn record(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress) {
+/// An adapter takes its base's licence and languages, unless its own card has others.
+pub fn record(metadata: &mut Metadata, source: &Located, progress: &dyn Progress) {
+    if let Some(base) = &source.base {
+        record_folder(metadata, &base.path, progress);
+        SOURCES.iter().for_each(|(_, prefix)| metadata.remove_prefixed(prefix));
+        if base.revision.is_some() {
+            metadata.set("general.base_model.count", 1_u32);
+            record_source(metadata, "general.base_model.0", &base.name);
+        }
+    }
+    record_folder(metadata, &source.path, progress);
+}
+
+/// PEFT's cards name a local base by its path, also in a tag, and a published file must not show that.
+fn is_private(text: &&str) -> bool {
+    text.starts_with(['/', '.', '~']) || text.starts_with("base_model:") || text.contains('\\')
+}
+
+fn record_folder(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress) {
     let path = folder.join(CARD_FILE);
     if !path.is_file() {
         return;
@@ -77,7 +97,7 @@ pub fn record(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress) {
             if texts.is_empty() {
                 warn(&format!("its `{name}` is empty, so it is left out"));
             }
-            all.extend(texts.iter().map(String::as_str));
+            all.extend(texts.iter().map(String::as_str).filter(|text| !is_private(text)));
         }
         Some(all).filter(|all| !all.is_empty())
     };
@@ -86,6 +106,7 @@ pub fn record(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress) {
     }
     for (names, prefix) in SOURCES {
         let Some(ids) = texts_of(&names) else { continue };
+        metadata.remove_prefixed(prefix);
         metadata.set(format!("{prefix}.count"), ids.len() as u32);
         for (index, id) in ids.into_iter().enumerate() {
             record_source(metadata, &format!("{prefix}.{index}"), id);

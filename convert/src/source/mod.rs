@@ -1,10 +1,12 @@
 //! What a `SRC` argument means: a path if there is one, else a Hugging Face id.
 
+mod adapter;
 pub mod card;
 mod hub;
 
 use std::path::{Path, PathBuf};
 
+use denforge_archs::PROCESSOR_FILES;
 use denforge_formats::{Error, Result, companion_path, file};
 use denforge_runtime::{Model, Progress, tokenizer};
 use tempfile::TempDir;
@@ -23,33 +25,46 @@ pub struct Located {
     /// Where weights are still to be downloaded to, and their bytes.
     download: Option<(PathBuf, u64)>,
     is_id: bool,
+    /// What the adapter at `path` is merged into.
+    pub base: Option<Box<Located>>,
 }
 
 impl Located {
-    /// Downloads the source if it is an id that the cache lacks.
+    /// Downloads the source if it is an id that the cache lacks, and likewise the base of an adapter.
     pub fn find(source: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::with(source, Need::Everything, progress)
+        Self::find_on(source, None, progress)
+    }
+
+    /// As [`Self::find`], with a `base` in place of the one that an adapter names.
+    pub fn find_on(source: &Path, base: Option<&Path>, progress: &dyn Progress) -> Result<Self> {
+        Self::with(source, Need::Everything, true, progress)?.with_base(base, Need::Everything, progress)
     }
 
     /// As [`Self::find`], for a tokenizer alone: the model may be of any kind, and its weights are not fetched.
     pub fn find_tokenizer(source: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::with(source, Need::Tokenizer, progress)
+        Self::with(source, Need::Tokenizer, false, progress)
     }
 
-    /// As [`Self::find`], for planning: weights that the cache lacks read as zeros, from a folder that lasts
-    /// as long as the result. PyTorch weights are downloaded whole. If the `weights_follow`, the small files go
-    /// into the cache, and its room is checked.
-    pub fn find_headers(source: &Path, weights_follow: bool, progress: &dyn Progress) -> Result<Self> {
-        Self::with(source, Need::Headers { weights_follow }, progress)
+    /// As [`Self::find_on`], for planning: weights that the cache lacks read as zeros, from a folder that lasts
+    /// as long as the result. PyTorch weights and adapters are downloaded whole. If the `weights_follow`, the small
+    /// files go into the cache, and its room is checked.
+    pub fn find_headers(
+        source: &Path,
+        base: Option<&Path>,
+        weights_follow: bool,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let need = Need::Headers { weights_follow };
+        Self::with(source, need, true, progress)?.with_base(base, need, progress)
     }
 
-    fn with(source: &Path, need: Need, progress: &dyn Progress) -> Result<Self> {
-        if let Some(repository) = source.to_str().filter(|_| !looks_local(source)).and_then(Repository::parse)
-        {
+    fn with(source: &Path, need: Need, prefers_adapter: bool, progress: &dyn Progress) -> Result<Self> {
+        let id = source.to_str().filter(|_| !looks_local(source));
+        if let Some(repository) = id.and_then(|id| Repository::parse(id, prefers_adapter)) {
             let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
             let name = repository.id;
             let revision = Some(commit);
-            return Ok(Self { path: folder, name, revision, temporary, download, is_id: true });
+            return Ok(Self { path: folder, name, revision, temporary, download, is_id: true, base: None });
         }
         let path = hub::snapshot_in(source)?.unwrap_or_else(|| source.to_owned());
         // The name of `..` is that of the folder it leads to.
@@ -58,16 +73,21 @@ impl Located {
         let plain = || (absolute.file_name().unwrap_or_default().to_string_lossy().into_owned(), None);
         let (name, revision) =
             hub::origin_of(&absolute).map_or_else(plain, |(id, commit)| (id, Some(commit)));
-        Ok(Self { path, name, revision, temporary: None, download: None, is_id: false })
+        Ok(Self { path, name, revision, temporary: None, download: None, is_id: false, base: None })
     }
 
     pub(crate) fn lacks_weights(&self) -> bool {
-        self.temporary.is_some()
+        self.whole().temporary.is_some()
+    }
+
+    /// The one of the two that has a whole model.
+    fn whole(&self) -> &Self {
+        self.base.as_deref().unwrap_or(self)
     }
 
     /// Puts the id in place of a temporary folder's name.
     pub(crate) fn explain(&self, error: Error) -> Error {
-        if self.lacks_weights() { error.renaming(&self.path, &self.name) } else { error }
+        if self.lacks_weights() { error.renaming(&self.whole().path, &self.whole().name) } else { error }
     }
 
     /// The bytes that are still to be downloaded to the disk that `output` is on.
@@ -77,7 +97,8 @@ impl Located {
             |path: &Path| path.metadata().ok().map(|status| std::os::unix::fs::MetadataExt::dev(&status));
         #[cfg(not(unix))]
         let disk = |path: &Path| path.canonicalize().ok()?.ancestors().last().map(Path::to_owned);
-        let same_disk = self.download.as_ref().filter(|(cache, _)| disk(cache) == disk(folder_of(output)));
+        let same_disk =
+            self.whole().download.as_ref().filter(|(cache, _)| disk(cache) == disk(folder_of(output)));
         same_disk.map_or(0, |(_, bytes)| *bytes)
     }
 
@@ -90,13 +111,16 @@ impl Located {
     }
 
     pub fn open(&self) -> Result<Model> {
-        Model::open(&self.path)
+        match &self.base {
+            Some(base) => Model::open_adapted(&base.path, &self.path),
+            None => Model::open(&self.path),
+        }
     }
 
     /// With the tokenizer that `--tokenizer` names.
     pub fn open_with(&self, tokenizer: Option<&Path>, progress: &dyn Progress) -> Result<Model> {
         let model = self.open()?;
-        if let Some(warning) = model.shards().and_then(|shards| shards.passed_over(&self.path)) {
+        if let Some(warning) = model.shards().and_then(|shards| shards.passed_over(&self.whole().path)) {
             progress.warn(&warning);
         }
         match tokenizer {
@@ -116,11 +140,15 @@ impl Located {
 pub fn files_of(model: &Model) -> Vec<PathBuf> {
     let mut files = model.weight_files().to_vec();
     files.extend(model.container().filter(|file| file.is_bare).map(|_| companion_path(&model.path)));
-    files.extend(model.shards().and_then(|shards| Some(model.path.join(shards.index()?))));
-    files.extend(["config.json", card::CARD_FILE].map(|name| model.path.join(name)));
-    for folder in [&model.path, &model.tokenizer_path] {
+    for folder in model.folders() {
+        files.extend(model.shards().and_then(|shards| Some(folder.join(shards.index()?))));
+        files.extend(
+            ["config.json", card::CARD_FILE].iter().chain(&PROCESSOR_FILES).map(|name| folder.join(name)),
+        );
+    }
+    for folder in model.folders().into_iter().chain([&*model.tokenizer_folders.own]) {
         files.extend(tokenizer::file_names(folder).into_iter().map(|name| folder.join(name)));
-        files.push(folder.clone());
+        files.push(folder.to_owned());
     }
     files
 }

@@ -14,6 +14,8 @@ pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 const PYTORCH_FILE: &str = "pytorch_model.bin";
 const PYTORCH_INDEX_FILE: &str = "pytorch_model.bin.index.json";
+/// PEFT prefers the first.
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 pub const MAX_HEADER_BYTES: usize = 100 << 20;
 
 /// In `__metadata__`, before a tensor's name: the CRC-32 of its bytes.
@@ -67,7 +69,9 @@ impl WeightFiles {
             );
         }
         if let Some(name) = starting("adapter_model.") {
-            bail!("has only {name}, a LoRA adapter; merge it into its base model first");
+            bail!(
+                "has only {name}, a LoRA adapter; name a whole model here, or put adapter_config.json beside it"
+            );
         }
         if let Some(name) = names.iter().find(|name| name.ends_with(".gguf")) {
             bail!("has no checkpoint's weights, but has {name}; name such a file on this disk instead");
@@ -80,7 +84,7 @@ impl WeightFiles {
     }
 
     pub fn is_pytorch(&self) -> bool {
-        matches!(self, Self::Named(name) if name.starts_with(PYTORCH_FILE))
+        matches!(self, Self::Named(name) if name.contains(".bin"))
     }
 
     pub fn index(&self) -> Option<&'static str> {
@@ -117,7 +121,21 @@ pub struct Shards {
 impl Shards {
     /// Checks every header against its file.
     pub fn open(folder: &Path) -> Result<Self> {
-        let weights = WeightFiles::in_folder(folder)?;
+        Self::of(folder, WeightFiles::in_folder(folder)?)
+    }
+
+    pub fn of_adapter(folder: &Path) -> Result<Self> {
+        let Some(name) = ADAPTER_FILES.into_iter().find(|name| file::is_present(&folder.join(name))) else {
+            bail!(
+                "{}: has an adapter's config, but no {}; copy it there",
+                folder.display(),
+                ADAPTER_FILES[0]
+            );
+        };
+        Self::of(folder, WeightFiles::Named(name))
+    }
+
+    fn of(folder: &Path, weights: WeightFiles) -> Result<Self> {
         let files: Vec<_> = weights.shards(folder)?.iter().map(|name| folder.join(name)).collect();
         let mut tensors = BTreeMap::new();
         let mut checksums = Vec::new();
@@ -151,6 +169,7 @@ impl Shards {
         let is_other = |name: &String| {
             name.ends_with(".safetensors")
                 && !name.starts_with('.')
+                && name != ADAPTER_FILES[0]
                 && !self.files.contains(&folder.join(name))
         };
         let other = file::names_in(folder).into_iter().find(is_other)?;

@@ -10,6 +10,7 @@ mod keys;
 mod layers;
 mod opening;
 mod precision;
+pub mod projector;
 mod records;
 mod rows;
 mod tensors;
@@ -68,7 +69,7 @@ pub fn verify<B: Backend>(
     trial: Option<&Trial>,
     progress: &dyn Progress,
 ) -> Result<Vec<Verdict>> {
-    let opened = paths.iter().map(|path| opening::open(path, trial.is_some()));
+    let opened = paths.iter().map(|path| opening::open(path, trial.map(|trial| trial.reference)));
     let (mut verdicts, models): (Vec<Verdict>, Vec<Option<Model>>) = opened.collect::<Result<_>>()?;
     if let Some(trial) = trial {
         let exact = backend.with_activations(Activations::F32);
@@ -105,8 +106,7 @@ impl<B: Backend> Gate<'_, B> {
         tokens::compare(reference, &model, self.trial.text, verdict)?;
         let comparison = tensors::compare(reference, &model, self.progress)?;
         verdict.details.tensors = comparison.tensors.iter().map(Compared::error).collect();
-        let errors = verdict.details.tensors.iter().rev();
-        verdict.worst_tensor = errors.max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)).cloned();
+        verdict.note_worst_tensor();
         verdict.max_kld = self.trial.max_kld;
 
         if !comparison.mismatches.is_empty() || reference.arch.stage_names() != model.arch.stage_names() {

@@ -2,19 +2,33 @@
 
 use std::path::Path;
 
-use denforge_archs::Architecture;
+use denforge_archs::{AdapterConfig, Architecture};
 use denforge_formats::{Container, Fault, Result, ensure};
 
-use super::{Verdict, tokens};
+use super::{Verdict, projector, tokens};
 use crate::{Model, part_of};
 
 /// The verdict so far, and the model if it can be run.
-pub fn open(path: &Path, must_run: bool) -> Result<(Verdict, Option<Model>)> {
-    if path.is_dir() { open_folder(path) } else { open_file(path, must_run) }
+pub fn open(path: &Path, reference: Option<&Model>) -> Result<(Verdict, Option<Model>)> {
+    if path.is_dir() {
+        return open_folder(path);
+    }
+    let container = Container::open(path)?;
+    match reference {
+        Some(reference) if projector::is_projector(&container) => {
+            Ok((projector::compare(&container, reference)?, None))
+        }
+        _ => open_file(path, container, reference.is_some()),
+    }
 }
 
 /// A quantized checkpoint is judged like any file.
 fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
+    ensure!(
+        !AdapterConfig::is_in(path),
+        "{}: holds an adapter, which is no quantized model; name it with --reference",
+        path.display()
+    );
     let model = Model::open(path)?;
     let bytes =
         model.weight_files().iter().filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum();
@@ -30,8 +44,7 @@ fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
     Ok((verdict, Some(model).filter(|_| readable)))
 }
 
-fn open_file(path: &Path, must_run: bool) -> Result<(Verdict, Option<Model>)> {
-    let container = Container::open(path)?;
+fn open_file(path: &Path, container: Container, must_run: bool) -> Result<(Verdict, Option<Model>)> {
     let mut verdict = Verdict::of_container(&container);
     if let Some(reason) = why_not_runnable(&container) {
         ensure!(!must_run, "{}: {reason}; leave out --reference to check its structure only", path.display());

@@ -107,9 +107,9 @@ fn differing_ids(
     built: &Tokenizer,
     text: &str,
 ) -> Result<Option<String>> {
-    let json = reference.tokenizer_path.join("tokenizer.json");
+    let json = reference.tokenizer_folders.vocabulary().join("tokenizer.json");
     let mut library = file::is_present(&json)
-        .then(|| LibraryTokenizer::from_checkpoint(&reference.tokenizer_path))
+        .then(|| LibraryTokenizer::from_checkpoint(&reference.tokenizer_folders))
         .transpose()?;
     let opening: String = text.trim_start().chars().take(MAX_PROBE_CHARS).collect();
     let known = source.entries().filter(|(_, kind)| [kind::CONTROL, kind::USER_DEFINED].contains(kind));

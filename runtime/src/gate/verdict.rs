@@ -72,6 +72,11 @@ impl Verdict {
         self.faults.is_empty()
     }
 
+    pub(super) fn note_worst_tensor(&mut self) {
+        let errors = self.details.tensors.iter().rev();
+        self.worst_tensor = errors.max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)).cloned();
+    }
+
     pub(super) fn judge(&mut self, scores: Scores, standard: &Standard) {
         let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores, standard));
         self.scores = Some(scores);

@@ -1,7 +1,5 @@
 //! Everything that touches the `tokenizers` crate.
 
-use std::path::Path;
-
 use denforge_formats::{Context, Error, Result, file, invalid};
 use tokenizers::models::bpe::{BPE, BpeBuilder};
 use tokenizers::normalizers::{NFC, Replace};
@@ -10,7 +8,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
 
-use super::import::{added, read_tokenizer_json};
+use super::import::{Folders, added, read_tokenizer_json};
 use super::sentencepiece::SPACE;
 use super::splitters::{Splitter, THOUSANDS, THOUSANDS_AS_RUN};
 
@@ -34,8 +32,9 @@ fn merging(tokens: &[&str], merges: Vec<(String, String)>) -> Result<BpeBuilder>
 
 impl LibraryTokenizer {
     /// A checkpoint's tokenizer.json, with the tokens that transformers adds from the files beside it.
-    pub fn from_checkpoint(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
+    pub fn from_checkpoint(folders: &Folders) -> Result<Self> {
+        let folder = folders.settings();
+        let path = folders.vocabulary().join("tokenizer.json");
         let mut json = read_tokenizer_json(&path)?;
         // Neither bears on a text's ids, and the library panics on a decoder that it cannot read.
         json["decoder"].take();

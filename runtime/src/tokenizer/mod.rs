@@ -16,7 +16,8 @@ use denforge_formats::{Context, Metadata, Result, bail, ensure, invalid};
 pub use chat::{Message, check_syntax, check_template};
 pub(crate) use chat::{closing_token, render_sample};
 pub use import::{
-    Imported, MERGES_FILE, Needs, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES, file_names, import,
+    Folders, Imported, MERGES_FILE, Needs, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES, file_names,
+    import,
 };
 use keys::kind;
 pub(crate) use library::LibraryTokenizer;

@@ -3,7 +3,7 @@
 mod integrity;
 #[path = "../../../formats/tests/pytorch/save.rs"]
 mod save;
-mod server;
+pub mod server;
 
 use std::fs;
 

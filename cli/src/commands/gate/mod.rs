@@ -17,7 +17,7 @@ use crate::arguments::{GateName, Gates, command_line};
 use crate::commands::Report;
 use crate::commands::placement::{kv_json, kv_text};
 use crate::device::{Backends, measured_on};
-use crate::page::{Block, Page, table};
+use crate::page::{Block, Pages, table};
 use crate::terminal::Terminal;
 use crate::text::{line, one_line};
 use runner::Runner;
@@ -32,8 +32,7 @@ pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Term
     let Backends { exact, fast, .. } = backends;
     let mut claims = Claims::new(options.force);
     claims.read([&options.file].into_iter().chain(&options.text).chain(&options.baseline))?;
-    let page = options.report.as_deref().map(|path| Page::claim(path, Some(command_line()), &mut claims));
-    let page = page.transpose()?;
+    let pages = Pages::claim(&options.report, 1, Some(command_line()), &mut claims)?;
     let located = Located::find(&options.file, terminal)?;
     let model = located.open_with(options.tokenizer.as_deref(), terminal)?;
     let open = |source| Located::find(source, terminal)?.open_beside(options.tokenizer.as_deref(), terminal);
@@ -89,7 +88,7 @@ pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Term
     json["experts"] = json!(rates.map(|rates| rates.json()));
     json["device"] = json!(device.name());
     json["activations"] = json!(device.activations().to_string());
-    if let Some(page) = page {
+    if !options.report.is_empty() {
         let summary = table(
             [("Measure", false), ("Value", false)],
             facts.into_iter().map(|(label, value)| [label.to_owned(), value]),
@@ -98,7 +97,7 @@ pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Term
             vec![Block::Verdict { passed, subject: located.name.clone() }, Block::Table(summary)];
         blocks.extend(findings.into_iter().flat_map(|(name, finding)| finding.blocks(&name)));
         blocks.extend(Block::warnings(&terminal.warnings()));
-        page.write_blocks(blocks, "")?;
+        pages.write_blocks(&blocks)?;
     }
     Ok(Report { passed, text, json })
 }

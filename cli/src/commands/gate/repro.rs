@@ -22,6 +22,7 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
     let folder = scratch_folder(".".as_ref())?;
     let job = Conversion {
         source: subject.model.path.clone(),
+        base: subject.model.base.clone(),
         tokenizer: options.tokenizer.clone(),
         splitter: None,
         output: folder.path().join("repro.den"),
@@ -31,6 +32,7 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
             saved_plan: None,
             size: None,
         }],
+        mmproj: Default::default(),
         save_plan: None,
         calibration: (options.method == Method::Best)
             .then_some(Calibration { file: None, tokens: Some(CALIBRATION_TOKENS) }),
@@ -44,7 +46,7 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
     };
     let backend = subject.with_exact_cache().backend;
     let converted = job.run(&backend, terminal, &|_, _| ())?;
-    let written = converted.into_iter().find_map(|converted| converted.written);
+    let written = converted.models.into_iter().find_map(|converted| converted.written);
     let written = written.map_or(job.output, |judged| judged.path);
     Ok(crc32fast::hash(&file::map(&written)?))
 }

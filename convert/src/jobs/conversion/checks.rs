@@ -8,12 +8,15 @@ use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
 use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
 use denforge_runtime::{Model, Progress, gate};
 
-use super::rung::Rung;
+use super::rung::{Rung, start_of_names};
 use super::{Conversion, Gate};
 use crate::disk::folder_of;
 use crate::jobs::Evaluation;
+use crate::jobs::mmproj::MmprojFile;
 use crate::memory::{self, Allotment, Work};
+use crate::output::Layout;
 use crate::output::{Destination, Format};
+use crate::plan::Plan;
 use crate::plan::{CalibrationData, Draft, Planner, compat, saved};
 use crate::source::{Located, card, files_of};
 use crate::work::{Dependencies, WorkFolder};
@@ -28,6 +31,7 @@ pub struct Checked<'a> {
     /// `None` unless it calibrates on text.
     pub tokenizer: Option<Tokenizer>,
     pub mixes: bool,
+    pub mmproj: Option<MmprojFile<'a>>,
 }
 
 impl Conversion {
@@ -46,6 +50,10 @@ impl Conversion {
         ensure!(
             !self.is_ladder() || (self.part.is_none() && self.save_plan.is_none()),
             "--part and --save-plan are for one file; give one size or type"
+        );
+        ensure!(
+            !self.mmproj.is_demanded() || (self.format == Format::Gguf && self.part.is_none()),
+            "an mmproj file goes beside a whole GGUF; leave out --mmproj, or with parts give it to `denforge merge`"
         );
         // A local source is opened at once, and may be among the shards that stand under the output's name.
         if self.source.exists() || self.is_ladder() {
@@ -110,7 +118,7 @@ impl Conversion {
             format: self.format,
             calibration: data,
             activations: (self.gate != Gate::Never).then_some(activations),
-            metadata: self.metadata(model, progress)?,
+            metadata: self.metadata(source, model, progress)?,
             part: self.part,
             split_size: self.split_size,
         };
@@ -124,6 +132,11 @@ impl Conversion {
         let rungs = rungs.collect::<Result<Vec<_>>>()?;
         let destinations =
             self.claim(&files_of(model), &rungs.iter().map(|rung| &rung.path).collect::<Vec<_>>())?;
+        let mut mmproj = None;
+        if self.format == Format::Gguf && self.part.is_none() {
+            let start = start_of_names(&planner, &self.output, self.is_ladder());
+            mmproj = MmprojFile::plan(self.mmproj, model, &start, &self.claims, progress)?;
+        }
         // It needs all that the others do.
         let draft = &rungs.iter().find(|rung| rung.draft.method.is_some()).unwrap_or(&rungs[0]).draft;
         let mixes = rungs.iter().any(|rung| rung.budget.is_some());
@@ -172,10 +185,11 @@ impl Conversion {
             let bytes: u64 = rungs.iter().map(|rung| rung.budget.unwrap_or(rung.draft.bytes)).sum();
             let share = bytes / self.part.map_or(1, |part| part.count.into());
             let bytes = share + memory::scratch_bytes(model, &work) + source.download_beside(&rungs[0].path);
+            let bytes = bytes + mmproj.as_ref().map_or(Ok(0), MmprojFile::bytes)?;
             let begun: u64 = rungs[1..].iter().map(|rung| WorkFolder::bytes_for(&rung.path)).sum();
             WorkFolder::check_space(&rungs[0].path, bytes.saturating_sub(begun))?;
         }
-        Ok((Checked { planner, destinations, allotment, evaluation, tokenizer, mixes }, rungs))
+        Ok((Checked { planner, destinations, allotment, evaluation, tokenizer, mixes, mmproj }, rungs))
     }
 
     fn prepare_evaluation(
@@ -197,7 +211,7 @@ impl Conversion {
     }
 
     /// A dry run needs no tokenizer.
-    fn metadata(&self, model: &Model, progress: &dyn Progress) -> Result<Metadata> {
+    fn metadata(&self, source: &Located, model: &Model, progress: &dyn Progress) -> Result<Metadata> {
         if self.dry_run && !model.has_tokenizer() {
             progress
                 .warn("there is no tokenizer, so the size leaves it out; a real run needs --tokenizer SRC");
@@ -205,7 +219,7 @@ impl Conversion {
         }
         model.tokenizer_warnings()?.iter().for_each(|warning| progress.warn(warning));
         let mut metadata = model.metadata()?;
-        let tokenizer = model.tokenizer_path.display();
+        let tokenizer = model.tokenizer_folders.templates().display();
         if metadata.value(keys::CHAT_TEMPLATE).is_none() {
             progress.warn(&format!(
                 "{tokenizer}: has no chat template, so llama.cpp will chat in ChatML; if the model is made for \
@@ -216,7 +230,7 @@ impl Conversion {
             progress.warn(&format!("{tokenizer}: {warning}"));
         }
         if model.container().is_none() {
-            card::record(&mut metadata, &model.path, progress);
+            card::record(&mut metadata, source, progress);
         }
         Ok(metadata)
     }
@@ -237,6 +251,14 @@ impl Checked<'_> {
             None => Ok(draft),
         };
         rungs.into_iter().map(settle).collect()
+    }
+
+    pub fn plan<B: Backend>(&self, backend: &B, draft: Draft) -> Result<(Plan, Box<dyn Layout>)> {
+        let (mut plan, layout) = self.planner.plan(backend, draft, self.allotment.peak)?;
+        if let Some(file) = &self.mmproj {
+            plan.mmproj = Some((file.path.clone(), file.bytes()?));
+        }
+        Ok((plan, layout))
     }
 
     pub fn measure<B: Backend>(

@@ -12,7 +12,8 @@ use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
 use denforge_runtime::{Model, Progress, Silent, gate};
 
-use super::{GateOptions, Judged};
+use super::mmproj::MmprojFile;
+use super::{GateOptions, Judged, Mmproj};
 use crate::disk::Claims;
 use crate::output::{Destination, Format, Pending, Written};
 use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved};
@@ -37,12 +38,15 @@ pub enum Gate {
 
 pub struct Conversion {
     pub source: PathBuf,
+    /// In place of the one that an adapter names.
+    pub base: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
     pub splitter: Option<String>,
     pub output: PathBuf,
     pub format: Format,
     /// One for each file. With several, `output` begins their names or is their folder.
     pub types: Vec<Types>,
+    pub mmproj: Mmproj,
     pub save_plan: Option<PathBuf>,
     pub calibration: Option<Calibration>,
     pub gate: Gate,
@@ -64,6 +68,12 @@ pub struct Converted {
     pub coverage: Vec<Coverage>,
 }
 
+pub struct Outputs {
+    /// One for each of the job's types.
+    pub models: Vec<Converted>,
+    pub mmproj: Option<Judged>,
+}
+
 impl Conversion {
     pub fn is_ladder(&self) -> bool {
         self.types.len() > 1
@@ -75,11 +85,11 @@ impl Conversion {
         backend: &B,
         progress: &dyn Progress,
         announce: &dyn Fn(&Path, &Plan),
-    ) -> Result<Vec<Converted>> {
+    ) -> Result<Outputs> {
         self.check_options()?;
         let data = CalibrationData::read(self.calibration.as_ref(), self.started_on_card::<B>())?;
         let activations = backend.activations();
-        let mut source = Located::find_headers(&self.source, !self.dry_run, progress)?;
+        let mut source = Located::find_headers(&self.source, self.base.as_deref(), !self.dry_run, progress)?;
         if source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
             let check = |model: Model| {
@@ -89,15 +99,16 @@ impl Conversion {
             let needs_weights =
                 self.open(&source, &Silent).and_then(check).map_err(|error| source.explain(error))?;
             if needs_weights {
-                source = Located::find(&self.source, progress)?;
+                source = Located::find_on(&self.source, self.base.as_deref(), progress)?;
             }
         }
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
         let checked = self.check(&source, &model, &data, activations, progress);
         let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
         if self.dry_run {
-            return self.plan_only(backend, &checked, rungs, progress);
+            return Ok(Outputs { models: self.plan_only(backend, &checked, rungs, progress)?, mmproj: None });
         }
+        checked.mmproj.as_ref().map(MmprojFile::check).transpose()?;
         let mut outputs: Vec<&Path> =
             checked.destinations.iter().map(|destination| &*destination.path).collect();
         let shared = self.shared_output();
@@ -129,7 +140,7 @@ impl Conversion {
         let mut planned = Vec::new();
         for ((mut draft, destination), is_mix) in drafts.into_iter().zip(&checked.destinations).zip(mixes) {
             draft.is_guess = guesses && is_mix;
-            let (plan, _) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
+            let (plan, _) = checked.plan(backend, draft)?;
             self.save_plan.iter().try_for_each(|path| saved::save(path, model, &plan, None))?;
             planned.push(Converted {
                 output: destination.path.clone(),
@@ -167,7 +178,7 @@ impl Conversion {
         folders: &[WorkFolder],
         progress: &dyn Progress,
         announce: &dyn Fn(&Path, &Plan),
-    ) -> Result<Vec<Converted>> {
+    ) -> Result<Outputs> {
         let model = checked.planner.model;
         let shared = &folders[0];
         let own_folders = &folders[folders.len() - rungs.len()..];
@@ -228,11 +239,14 @@ impl Conversion {
             return Err(Error::environment(format!("{path}: has changed during the job; run the job again")));
         }
         let all_passed = verdicts.iter().all(|verdict| verdict.passed());
+        // It comes first, so that a job that is stopped here has not yet taken the models' names.
+        let mmproj = checked.mmproj.as_ref().filter(|_| verdicts.iter().any(|verdict| verdict.passed()));
+        let mmproj = mmproj.map(|file| file.write(progress)).transpose()?;
         for ((converted, written), verdict) in converted.iter_mut().zip(written).zip(verdicts) {
             converted.written = Some(Judged { path: written.keep(verdict.passed(), progress)?, verdict });
         }
         shared.hand_over(all_passed, || Ok(()))?;
-        Ok(converted)
+        Ok(Outputs { models: converted, mmproj })
     }
 
     fn begin<'a, B: Backend>(
@@ -244,7 +258,7 @@ impl Conversion {
         work: &'a WorkFolder<'a>,
         destination: &'a Destination,
     ) -> Result<Unfinished<'a>> {
-        let (plan, layout) = checked.planner.plan(backend, draft, checked.allotment.peak)?;
+        let (plan, layout) = checked.plan(backend, draft)?;
         // Neither the device nor anything in the header bears on whether a finished tensor is sound.
         let tensors = (calibration.clone())
             .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())

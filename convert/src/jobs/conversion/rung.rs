@@ -36,6 +36,15 @@ impl Rung {
     }
 }
 
+/// The path that the names of a job's files are made from.
+pub fn start_of_names(planner: &Planner, output: &Path, is_ladder: bool) -> PathBuf {
+    if is_ladder && ContainerKind::for_output(output).is_err() {
+        output.join(planner.source.name.rsplit('/').next().unwrap_or_default())
+    } else {
+        output.with_extension("")
+    }
+}
+
 /// Tools read a file's type from the end of its name.
 fn path_in_ladder(planner: &Planner, output: &Path, size: Option<Size>, rules: &TypeRules) -> PathBuf {
     let label = rules.label.map(|label| label.to_string());
@@ -46,11 +55,7 @@ fn path_in_ladder(planner: &Planner, output: &Path, size: Option<Size>, rules: &
         Some(Size::Bytes(bytes)) => format!("-{}MB", bytes as f64 / 1e6),
         Some(Size::Like(_)) | None => String::new(),
     };
-    let start = match ContainerKind::for_output(output) {
-        Ok(_) => output.with_extension(""),
-        Err(_) => output.join(planner.source.name.rsplit('/').next().unwrap_or_default()),
-    };
-    let mut path = start.into_os_string();
+    let mut path = start_of_names(planner, output, true).into_os_string();
     path.push(format!("{size}-{label}.{}", if planner.format == Format::Den { "den" } else { "gguf" }));
     path.into()
 }

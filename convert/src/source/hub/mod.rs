@@ -10,7 +10,8 @@ mod settings;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use denforge_formats::safetensors::WeightFiles;
+use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, PROCESSOR_FILES};
+use denforge_formats::safetensors::{ADAPTER_FILES, WeightFiles};
 use denforge_formats::{Context, Error, Result};
 use denforge_runtime::Progress;
 use denforge_runtime::tokenizer::{self, VOCABULARY_FILES};
@@ -32,14 +33,10 @@ pub enum Need {
     },
 }
 
-impl Need {
-    fn is_met_by(self, folder: &Path) -> bool {
-        let has = |name: &str| folder.join(name).exists();
-        if self == Self::Tokenizer {
-            return VOCABULARY_FILES.into_iter().any(has);
-        }
-        WeightFiles::in_folder(folder).is_ok_and(|weights| has_every_shard(folder, &weights))
-    }
+/// An adapter's config and its weights, if the folder has both.
+fn adapter_files(folder: &Path) -> Option<[&'static str; 2]> {
+    let weights = ADAPTER_FILES.into_iter().find(|name| folder.join(name).exists())?;
+    AdapterConfig::is_in(folder).then_some([ADAPTER_CONFIG_FILE, weights])
 }
 
 fn has_every_shard(folder: &Path, weights: &WeightFiles) -> bool {
@@ -59,6 +56,8 @@ pub struct Snapshot {
 pub struct Repository {
     pub id: String,
     revision: String,
+    /// Over whole weights, where it has both.
+    prefers_adapter: bool,
 }
 
 /// Safe as one part of a URL and of a path.
@@ -74,11 +73,11 @@ fn is_commit(revision: &str) -> bool {
 
 impl Repository {
     /// Reads `org/name` or `org/name@revision`.
-    pub fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str, prefers_adapter: bool) -> Option<Self> {
         let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, name) = id.split_once('/')?;
         let valid = [owner, name].into_iter().chain(revision.split('/')).all(is_plain_name);
-        valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned() })
+        valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned(), prefers_adapter })
     }
 
     fn folder(&self) -> PathBuf {
@@ -104,7 +103,15 @@ impl Repository {
         } else {
             fs::read_to_string(self.reference_file()).ok()?
         };
-        Some(self.snapshot(commit.trim())).filter(|snapshot| need.is_met_by(&snapshot.folder))
+        Some(self.snapshot(commit.trim())).filter(|snapshot| self.meets(need, &snapshot.folder))
+    }
+
+    fn meets(&self, need: Need, folder: &Path) -> bool {
+        match need {
+            Need::Tokenizer => VOCABULARY_FILES.into_iter().any(|name| folder.join(name).exists()),
+            _ if self.prefers_adapter && AdapterConfig::is_in(folder) => adapter_files(folder).is_some(),
+            _ => WeightFiles::in_folder(folder).is_ok_and(|weights| has_every_shard(folder, &weights)),
+        }
     }
 
     /// A cached snapshot, once every file that is needed has matched the name of its blob.
@@ -113,7 +120,10 @@ impl Repository {
         let cache = Cache { folder: &folder, commit: &snapshot.commit, progress };
         let mut names = tokenizer::file_names(&snapshot.folder);
         names.push(CONFIG_FILE.to_owned());
-        if matches!(need, Need::Everything | Need::Headers { weights_follow: true }) {
+        names.extend(PROCESSOR_FILES.map(str::to_owned));
+        if let Some(files) = adapter_files(&snapshot.folder).filter(|_| self.prefers_adapter) {
+            names.extend(files.map(str::to_owned));
+        } else if matches!(need, Need::Everything | Need::Headers { weights_follow: true }) {
             let weights = WeightFiles::in_folder(&snapshot.folder)?;
             names.extend(weights.index().map(str::to_owned));
             names.extend(weights.shards(&snapshot.folder)?);
@@ -150,6 +160,7 @@ impl Repository {
         let missing = remote.weights().ok().filter(|weights| !has_every_shard(&snapshot.folder, weights));
         match need {
             Need::Tokenizer => remote.download_tokenizer(cache)?,
+            _ if self.prefers_adapter && remote.has(ADAPTER_CONFIG_FILE) => remote.download_adapter(cache)?,
             Need::Headers { weights_follow }
                 if missing.as_ref().is_some_and(|weights| !weights.is_pytorch()) =>
             {
@@ -167,7 +178,8 @@ impl Repository {
             }
         }
         // A newer tokenizer alone must not hide an older, whole checkpoint from offline use.
-        let hides_weights = need == Need::Tokenizer && self.cached(Need::Everything).is_some();
+        let as_source = Self { id: self.id.clone(), revision: self.revision.clone(), prefers_adapter: true };
+        let hides_weights = need == Need::Tokenizer && as_source.cached(Need::Everything).is_some();
         let is_recorded =
             fs::read_to_string(self.reference_file()).is_ok_and(|commit| commit == remote.commit);
         if self.revision != remote.commit && !hides_weights && !is_recorded {
@@ -187,7 +199,11 @@ fn outline(remote: &Remote, cache: Cache, weights_follow: bool) -> Result<Snapsh
     let shards = remote.download_small_files(if weights_follow { cache } else { scratch })?;
     if weights_follow {
         let index = remote.weights()?.index();
-        let others = [CONFIG_FILE, super::card::CARD_FILE].into_iter().chain(index).map(str::to_owned);
+        let others = [CONFIG_FILE, super::card::CARD_FILE]
+            .into_iter()
+            .chain(PROCESSOR_FILES)
+            .chain(index)
+            .map(str::to_owned);
         let names = tokenizer::file_names(&cache.snapshot()).into_iter().chain(others);
         for name in names.filter(|name| cache.snapshot().join(name).exists()) {
             make_folder_for(&folder.join(&name))?;

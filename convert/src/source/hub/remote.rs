@@ -7,8 +7,8 @@ use std::panic::resume_unwind;
 use std::path::Path;
 use std::thread;
 
-use denforge_archs::Architecture;
-use denforge_formats::safetensors::{MAX_HEADER_BYTES, WeightFiles};
+use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, Architecture, PROCESSOR_FILES};
+use denforge_formats::safetensors::{ADAPTER_FILES, MAX_HEADER_BYTES, WeightFiles};
 use denforge_formats::{Context, Error, Result, ensure, file, invalid};
 use denforge_runtime::Progress;
 use denforge_runtime::tokenizer::{MERGES_FILE, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES};
@@ -39,7 +39,7 @@ impl<'a> Remote<'a> {
         Ok(Self { commit, id: &repository.id, files, client, progress })
     }
 
-    fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
     }
 
@@ -82,16 +82,38 @@ impl<'a> Remote<'a> {
         self.download_tokenizer_files(cache)
     }
 
+    /// The tokenizer, the settings for images, and the model card.
+    fn download_descriptions(&self, cache: Cache) -> Result<()> {
+        self.download_tokenizer_files(cache)?;
+        PROCESSOR_FILES
+            .iter()
+            .filter(|name| self.has(name))
+            .try_for_each(|name| self.download(name, cache))?;
+        if let Some(Err(error)) = self.has(CARD_FILE).then(|| self.download(CARD_FILE, cache)) {
+            self.progress.warn(&format!("{error}. The model card is left out"));
+        }
+        Ok(())
+    }
+
+    /// The weights come last, since they mark it as whole.
+    pub fn download_adapter(&self, cache: Cache) -> Result<()> {
+        let weights = ADAPTER_FILES.into_iter().find(|name| self.has(name));
+        let weights = weights.ok_or_else(|| {
+            invalid!("has an adapter's config, but no {}; name another repository", ADAPTER_FILES[0])
+        })?;
+        self.download(ADAPTER_CONFIG_FILE, cache)?;
+        AdapterConfig::read(&cache.snapshot())?;
+        self.download_descriptions(cache)?;
+        self.download(weights, cache)
+    }
+
     /// All but the weights, whose file names it returns. An unusable model is refused first.
     pub fn download_small_files(&self, cache: Cache) -> Result<BTreeSet<String>> {
         ensure!(self.has(CONFIG_FILE), "has no {CONFIG_FILE}; name a transformers checkpoint");
         self.download(CONFIG_FILE, cache)?;
         Architecture::recognise(&file::read_json(&cache.snapshot().join(CONFIG_FILE))?)?;
         let weights = self.weights()?;
-        self.download_tokenizer_files(cache)?;
-        if let Some(Err(error)) = self.has(CARD_FILE).then(|| self.download(CARD_FILE, cache)) {
-            self.progress.warn(&format!("{error}. The model card is left out"));
-        }
+        self.download_descriptions(cache)?;
         if let Some(index) = weights.index() {
             self.download(index, cache)?;
         }

@@ -1,6 +1,7 @@
 //! Turns a checkpoint's tokenizer files into GGUF metadata.
 
 pub(super) mod added;
+mod folders;
 mod json;
 mod legacy;
 mod proto;
@@ -16,6 +17,7 @@ use super::chat::closing_token;
 use super::keys::{self, kind};
 use crate::generation::GENERATION_FILE;
 use added::Added;
+pub use folders::Folders;
 pub use templates::TEMPLATES_FOLDER;
 
 const JSON_FILE: &str = "tokenizer.json";
@@ -154,7 +156,8 @@ pub(super) fn read_tokenizer_json(path: &Path) -> Result<serde_json::Value> {
     Ok(serde_json::Value::Object(object))
 }
 
-pub fn import(folder: &Path, needs: &Needs) -> Result<Imported> {
+pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
+    let folder = folders.settings();
     let Needs { config, rows, splitter, chat_template } = *needs;
     let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
     let mut draft = Draft {
@@ -165,7 +168,7 @@ pub fn import(folder: &Path, needs: &Needs) -> Result<Imported> {
         splitter: splitter.map(str::to_owned),
         spaced: Vec::new(),
     };
-    let mut paths = VOCABULARY_FILES.into_iter().map(|name| folder.join(name));
+    let mut paths = VOCABULARY_FILES.into_iter().map(|name| folders.vocabulary().join(name));
     let Some(path) = paths.find(|path| file::is_present(path)) else {
         // Only mamba_ssm's configs have this key.
         let hint = if config.get("ssm_cfg").is_some() {
@@ -206,8 +209,8 @@ pub fn import(folder: &Path, needs: &Needs) -> Result<Imported> {
     );
     draft.add_listed(added::read(folder, &settings)?);
     json::show_gemma4_marks(&mut draft);
-    let stops = roles::read(folder, config, &settings, &mut draft)?;
-    templates::read(folder, &settings, chat_template, &mut draft.metadata)?;
+    let stops = roles::read(folders, config, &settings, &mut draft)?;
+    templates::read(folders.templates(), chat_template, &mut draft.metadata)?;
 
     let Draft { tokens, mut metadata, mut warnings, spaced, .. } = draft;
     if let [first, others @ ..] = &spaced[..] {
@@ -246,7 +249,10 @@ mod tests {
     fn only_a_mamba_ssm_checkpoint_is_pointed_to_gpt_neox() {
         for (config, is_named) in [(json!({ "ssm_cfg": { "layer": "Mamba2" } }), true), (json!({}), false)] {
             let needs = super::Needs { config: &config, rows: 1, splitter: None, chat_template: None };
-            let error = super::import("no-such-folder".as_ref(), &needs).err().unwrap().to_string();
+            let error = super::import(&super::Folders::one("no-such-folder".as_ref()), &needs)
+                .err()
+                .unwrap()
+                .to_string();
             assert!(error.contains("--tokenizer SRC"), "{error}");
             assert_eq!(error.contains("EleutherAI/gpt-neox-20b"), is_named, "{error}");
         }

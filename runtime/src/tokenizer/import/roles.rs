@@ -1,20 +1,20 @@
 //! Which tokens begin and end a text: settings spread over several files.
 
-use std::path::Path;
-
 use denforge_formats::{Context, Result, ensure, file, invalid};
 use serde_json::Value;
 
-use super::Draft;
+use super::{Draft, Folders};
 use crate::tokenizer::keys;
 
 /// Gives the stop tokens, the EOS first.
-pub fn read(folder: &Path, config: &Value, settings: &Value, draft: &mut Draft) -> Result<Vec<u32>> {
+pub fn read(folders: &Folders, config: &Value, settings: &Value, draft: &mut Draft) -> Result<Vec<u32>> {
+    let folder = folders.settings();
     let special_map = file::read_optional_json(&folder.join("special_tokens_map.json"))?;
-    let generation = file::read_optional_json(&folder.join("generation_config.json"))?;
+    let generation = file::read_optional_json(&folders.generation().join("generation_config.json"))?;
     let rows = draft.tokens.len();
-    let ids_in =
-        |name: &str, json: &Value, key: &str| token_ids(json, key, rows).within(folder.join(name).display());
+    let ids_in = |name: &str, json: &Value, key: &str| {
+        token_ids(json, key, rows).within(folders.with_any(&[name]).join(name).display())
+    };
 
     // A release that also takes images has a config for its text model, with ids of its own.
     let configured = |key: &str| -> Result<Vec<u32>> {

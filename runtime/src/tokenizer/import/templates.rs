@@ -6,6 +6,7 @@ use std::path::Path;
 use denforge_formats::{Metadata, Result, Value as Stored, ValueType, file};
 use serde_json::Value;
 
+use super::folders::SETTINGS_FILE;
 use crate::tokenizer::keys;
 
 /// Holds a file `NAME.jinja` for each named template.
@@ -31,8 +32,15 @@ fn in_json(json: &Value) -> Vec<(&str, &str)> {
     }
 }
 
+/// A damaged file counts, so that reading it reports the damage.
+pub fn are_in(folder: &Path) -> bool {
+    let mut found = Metadata::default();
+    read(folder, None, &mut found).is_err() || found.iter().len() > 0
+}
+
 /// A file of its own outranks chat_template.json, and that tokenizer_config.json. An empty one counts as none.
-pub fn read(folder: &Path, settings: &Value, built_in: Option<&str>, metadata: &mut Metadata) -> Result<()> {
+pub fn read(folder: &Path, built_in: Option<&str>, metadata: &mut Metadata) -> Result<()> {
+    let settings = &file::read_optional_json(&folder.join(SETTINGS_FILE))?;
     let mut templates = BTreeMap::new();
     let mut offer = |name: &str, template: &str| {
         if !template.trim().is_empty() {

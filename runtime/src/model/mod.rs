@@ -1,5 +1,7 @@
 //! A checkpoint folder, a GGUF or a `.den`, behind one set of names.
 
+mod checkpoint;
+
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,12 +11,12 @@ use denforge_archs::{Architecture, Checkpoint, DraftHead, Role, Stage, TensorSpe
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
     Container, Context, Error, Fault, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values,
-    companion_path, ensure, file, invalid,
+    companion_path, ensure, invalid,
 };
 use denforge_kernels::Backend;
 
 use crate::tokenizer::keys::TOKENS;
-use crate::tokenizer::{self, Tokenizer};
+use crate::tokenizer::{self, Folders, Tokenizer};
 use crate::{generation, vocabulary};
 
 pub const PART_INDEX_KEY: &str = "denforge.part.index";
@@ -27,14 +29,16 @@ pub fn part_of(file: &Container) -> Option<(u32, u32)> {
 }
 
 enum Storage {
-    Checkpoint { checkpoint: Checkpoint, config: serde_json::Value },
+    Checkpoint { checkpoint: Checkpoint, config: serde_json::Value, files: Vec<PathBuf> },
     File(Container),
 }
 
 pub struct Model {
     pub path: PathBuf,
-    /// Where the tokenizer is: `path`, unless another was named.
-    pub tokenizer_path: PathBuf,
+    /// The checkpoint that the adapter at `path` is merged into.
+    pub base: Option<PathBuf>,
+    /// Those two, unless another tokenizer was named.
+    pub tokenizer_folders: Folders,
     /// llama.cpp's name for the splitter, where the user chose it.
     pub splitter: Option<String>,
     pub arch: Architecture,
@@ -52,7 +56,7 @@ impl Model {
     /// Checks that every tensor is there with its shape; the values are not read.
     pub fn open(path: &Path) -> Result<Self> {
         if path.metadata().map_err(|error| Error::reading(path, &error))?.is_dir() {
-            return Self::from_checkpoint(path);
+            return Self::from_checkpoint(path, None);
         }
         let container = Container::open(path)?;
         if let Some(fault) = container.header_faults.first() {
@@ -66,7 +70,8 @@ impl Model {
         let by_name = specs.iter().enumerate().map(|(index, spec)| (spec.name.clone(), index)).collect();
         Self {
             path: path.to_owned(),
-            tokenizer_path: path.to_owned(),
+            base: None,
+            tokenizer_folders: Folders::one(path),
             splitter: None,
             arch,
             specs,
@@ -75,27 +80,6 @@ impl Model {
             storage,
             imported: OnceLock::new(),
         }
-    }
-
-    fn from_checkpoint(folder: &Path) -> Result<Self> {
-        let config_path = folder.join("config.json");
-        if !file::is_present(&config_path) {
-            let has = |name| file::is_present(&folder.join(name));
-            // These say more about what the folder is.
-            if has("adapter_config.json") || has("params.json") {
-                Shards::open(folder)?;
-            }
-            bail!("{}: has no config.json; name the folder of a Hugging Face checkpoint", folder.display());
-        }
-        let config = file::read_json(&config_path)?;
-        Architecture::recognise(&config).within(config_path.display())?;
-        let shards = Shards::open(folder)?;
-        let (arch, checkpoint) =
-            Architecture::from_checkpoint(&config, shards).within(config_path.display())?;
-        let dropped = account_for_tensors(&arch, &checkpoint)
-            .within(folder.display())
-            .remedy("check that config.json belongs to these weights and that no shard is missing")?;
-        Ok(Self { dropped, ..Self::new(folder, arch, Storage::Checkpoint { checkpoint, config }) })
     }
 
     /// Errors do not name the file.
@@ -151,7 +135,7 @@ impl Model {
             self.vocabulary()?;
             bail!("{}: holds its own tokenizer; leave out --tokenizer", self.path.display());
         }
-        Ok(Self { tokenizer_path: path.to_owned(), imported: OnceLock::new(), ..self })
+        Ok(Self { tokenizer_folders: Folders::one(path), imported: OnceLock::new(), ..self })
     }
 
     pub fn with_splitter(self, name: Option<&str>) -> Result<Self> {
@@ -174,7 +158,7 @@ impl Model {
     }
 
     pub fn has_tokenizer(&self) -> bool {
-        vocabulary::is_present(&self.tokenizer_path)
+        vocabulary::is_present(self.tokenizer_folders.vocabulary())
     }
 
     pub fn container(&self) -> Option<&Container> {
@@ -198,10 +182,10 @@ impl Model {
         self.by_name.get(name).map(|&index| &self.specs[index])
     }
 
-    /// The files that hold the weights.
+    /// The files that the weights' values depend on.
     pub fn weight_files(&self) -> &[PathBuf] {
         match &self.storage {
-            Storage::Checkpoint { checkpoint, .. } => &checkpoint.shards.files,
+            Storage::Checkpoint { files, .. } => files,
             Storage::File(container) => &container.files,
         }
     }
@@ -266,7 +250,7 @@ impl Model {
             splitter: self.splitter.as_deref(),
             chat_template: self.arch.chat_template(),
         };
-        let import = || vocabulary::read(&self.tokenizer_path, &needs);
+        let import = || vocabulary::read(&self.tokenizer_folders, &needs);
         self.imported.get_or_init(import).as_ref().map_err(Clone::clone)
     }
 
@@ -306,7 +290,10 @@ impl Model {
     pub fn generation_keys(&self) -> Result<Metadata> {
         match self.container() {
             Some(file) => Ok(generation::keys_in(&file.metadata)),
-            None => generation::read(&self.path, self.arch.dimensions().vocabulary),
+            None => {
+                let folders = Folders { own: self.path.clone(), base: self.base.clone() };
+                generation::read(folders.generation(), self.arch.dimensions().vocabulary)
+            }
         }
     }
 
@@ -399,17 +386,4 @@ impl Source for Model {
         let spec = self.spec(name).ok_or_else(|| invalid!("the tensor {name} is missing"))?;
         (0..spec.parts()).map(|index| self.part(spec, index)).collect()
     }
-}
-
-/// Every tensor of a checkpoint is either in the table or dropped by a rule. Returns the dropped ones.
-fn account_for_tensors(arch: &Architecture, checkpoint: &Checkpoint) -> Result<Vec<(String, &'static str)>> {
-    let specs = arch.tensors();
-    specs.iter().try_for_each(|spec| spec.info_in(checkpoint).map(drop))?;
-    let used: HashSet<String> = specs.iter().flat_map(|spec| spec.source_names(checkpoint)).collect();
-    let rule = |name: &str, stored: &str| match arch.drop_rule(name).or(Checkpoint::drop_rule(name)) {
-        Some(rule) => Ok((stored.to_owned(), rule)),
-        None => Err(invalid!("the tensor {stored} has no place in the model that the config describes")),
-    };
-    let unused = checkpoint.names().filter(|(name, _)| !used.contains(*name));
-    unused.map(|(name, stored)| rule(name, stored)).collect()
 }

@@ -1,0 +1,235 @@
+//! llama.cpp's `mmproj` file, which holds the towers that turn images and sound into embeddings.
+
+mod gemma4;
+mod layout;
+mod qwen35;
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use denforge_formats::{
+    Encoding, Metadata, Result, Tensor, TensorInfo, Value, ValueType, ensure, file, invalid,
+};
+
+use crate::config::{Config, missing};
+use crate::multimodal::is_in_tower;
+use crate::tensors::Checkpoint;
+use layout::Layout;
+
+/// The second wins.
+pub const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+/// What may follow a module's name.
+const LEAVES: [&str; 6] = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Precision {
+    Any,
+    /// A convolution's kernel, for which llama.cpp has only F16 and F32.
+    Kernel,
+    F32,
+}
+
+/// One module of a tower. A block's number replaces the `*` in both names.
+#[derive(Clone, Copy)]
+struct Rule {
+    source: &'static str,
+    name: &'static str,
+    layout: Layout,
+    precision: Precision,
+    is_optional: bool,
+}
+
+const fn rule(source: &'static str, name: &'static str) -> Rule {
+    Rule { source, name, layout: Layout::Same, precision: Precision::Any, is_optional: false }
+}
+
+impl Rule {
+    const fn with(self, layout: Layout, precision: Precision) -> Self {
+        Self { layout, precision, ..self }
+    }
+
+    const fn exact(self) -> Self {
+        self.with(Layout::Same, Precision::F32)
+    }
+
+    const fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
+
+pub struct ProjectorTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub source: String,
+    layout: Layout,
+    precision: Precision,
+}
+
+pub struct Projector<'a> {
+    checkpoint: &'a Checkpoint,
+    /// The `clip.` keys.
+    pub metadata: Metadata,
+    pub tensors: Vec<ProjectorTensor>,
+}
+
+/// The sizes that every tower states.
+struct Tower {
+    width: usize,
+    feed_forward: usize,
+    blocks: usize,
+    heads: usize,
+    epsilon: f32,
+}
+
+fn size(config: Config, key: &str) -> Result<usize> {
+    config.size(key)?.ok_or_else(|| missing(key))
+}
+
+impl<'a> Projector<'a> {
+    /// `None` for a model without towers, or with ones that llama.cpp does not run. The first of the `folders`
+    /// that describes the images' preprocessing counts.
+    pub fn of(
+        config: &serde_json::Value,
+        checkpoint: &'a Checkpoint,
+        folders: &[&Path],
+    ) -> Result<Option<Self>> {
+        let config = Config::new(config);
+        let describe = match checkpoint.family.gguf_name {
+            "qwen35" | "qwen35moe" => qwen35::describe,
+            "gemma4" => gemma4::describe,
+            _ => return Ok(None),
+        };
+        let Some(vision) = config.section("vision_config")? else { return Ok(None) };
+        let mut projector = Self { checkpoint, metadata: Metadata::default(), tensors: Vec::new() };
+        let usual_colours = describe(&mut projector, config, vision)?;
+        projector.state_colours(folders, usual_colours)?;
+        let sources = projector.tensors.iter().map(|tensor| &tensor.source);
+        let used: HashSet<String> =
+            sources.flat_map(|name| checkpoint.scale_names(name).into_iter().chain([name.clone()])).collect();
+        for (name, stored) in checkpoint.names().filter(|(name, _)| is_in_tower(name)) {
+            let is_known = used.contains(name) || Checkpoint::drop_rule(name).is_some();
+            ensure!(is_known, "the tensor {stored} has no place in the towers that the config describes");
+        }
+        Ok(Some(projector))
+    }
+
+    /// The mean and the deviation of each colour.
+    fn state_colours(&mut self, folders: &[&Path], usual: Option<[f32; 2]>) -> Result<()> {
+        for (index, key) in ["image_mean", "image_std"].into_iter().enumerate() {
+            let mut found = None;
+            for path in folders.iter().rev().flat_map(|folder| PROCESSOR_FILES.map(|name| folder.join(name)))
+            {
+                let json = file::read_optional_json(&path)?;
+                let Some(value) = json["image_processor"].get(key).or(json.get(key)) else { continue };
+                let wrong = || {
+                    invalid!("{}: {key} is {value}, but must be three numbers; correct it", path.display())
+                };
+                let three: [f32; 3] = serde_json::from_value(value.clone()).map_err(|_| wrong())?;
+                found = Some(three);
+            }
+            let lacking =
+                || invalid!("{} is missing, or has no {key}; copy it from the release", PROCESSOR_FILES[0]);
+            let values = found.or(usual.map(|usual| [usual[index]; 3])).ok_or_else(lacking)?;
+            self.metadata.set(format!("clip.vision.{key}"), Value::array(ValueType::F32, values));
+        }
+        Ok(())
+    }
+
+    /// `kind` is `vision` or `audio`.
+    fn state(&mut self, kind: &str, config: Config, tower: &Tower) -> Result<()> {
+        let text = config.section("text_config")?.unwrap_or(config);
+        self.metadata.set(format!("clip.has_{kind}_encoder"), true);
+        for (key, size) in [
+            ("projection_dim", size(text, "hidden_size")?),
+            ("embedding_length", tower.width),
+            ("feed_forward_length", tower.feed_forward),
+            ("block_count", tower.blocks),
+            ("attention.head_count", tower.heads),
+        ] {
+            self.metadata.set(format!("clip.{kind}.{key}"), size as u32);
+        }
+        self.metadata.set(format!("clip.{kind}.attention.layer_norm_epsilon"), tower.epsilon);
+        Ok(())
+    }
+
+    /// Takes the tensors of these modules, whose names in the checkpoint begin with `prefix`.
+    fn take(&mut self, prefix: &str, rules: &[Rule], blocks: usize) -> Result<()> {
+        for rule in rules {
+            for block in 0..if rule.source.contains('*') { blocks } else { 1 } {
+                let [source, name] =
+                    [rule.source, rule.name].map(|name| name.replace('*', &block.to_string()));
+                self.take_module(&format!("{prefix}{source}"), &name, rule)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_module(&mut self, source: &str, name: &str, rule: &Rule) -> Result<()> {
+        let before = self.tensors.len();
+        // A parameter may stand alone, and a weight may lie in a `linear` whose inputs are clipped.
+        let endings =
+            LEAVES.map(|leaf| (leaf, leaf)).into_iter().chain([("", ""), (".linear.weight", ".weight")]);
+        for (ending, leaf) in endings {
+            let source = format!("{source}{ending}");
+            if !self.checkpoint.has(&source) {
+                continue;
+            }
+            let stored = self.checkpoint.info(&source)?;
+            ensure!(
+                !stored.encoding.is_integer(),
+                "{} cannot be of the type {}",
+                stored.name,
+                stored.encoding
+            );
+            // A matrix's bias belongs to its rows, which keep their order.
+            let is_plain_bias =
+                leaf == ".bias" && self.tensors[before..].iter().any(|weight| weight.shape.len() > 1);
+            let layouts = match rule.layout {
+                _ if is_plain_bias => vec![("", Layout::Same)],
+                Layout::Frame(_) => vec![("", Layout::Frame(0)), (".1", Layout::Frame(1))],
+                layout => vec![("", layout)],
+            };
+            for (suffix, layout) in layouts {
+                let unfit = || invalid!("{} cannot have the shape {:?}", stored.name, stored.shape);
+                self.tensors.push(ProjectorTensor {
+                    name: format!("{name}{leaf}{suffix}"),
+                    shape: layout.shape(&stored.shape).ok_or_else(unfit)?,
+                    source: source.clone(),
+                    layout,
+                    precision: rule.precision,
+                });
+            }
+        }
+        ensure!(rule.is_optional || self.tensors.len() > before, "the tower lacks {source}");
+        Ok(())
+    }
+
+    /// In F32.
+    pub fn load(&self, tensor: &ProjectorTensor) -> Result<Tensor> {
+        let stored = self.checkpoint.load(&tensor.source)?;
+        let values = stored.to_f32();
+        stored.release();
+        let shape = stored.shape();
+        let at = |index: usize| values[tensor.layout.origin(shape, index)];
+        let mut arranged: Vec<f32> = (0..tensor.shape.iter().product()).map(at).collect();
+        if let Layout::Softplus = tensor.layout {
+            arranged.iter_mut().for_each(|value| *value = value.max(0.0) + (-value.abs()).exp().ln_1p());
+        }
+        Tensor::from_f32(tensor.shape.clone(), &arranged)
+    }
+}
+
+impl ProjectorTensor {
+    /// Its place in a file whose matrices are F16, BF16, Q8_0 or F32.
+    pub fn info(&self, matrices: Encoding) -> TensorInfo {
+        let columns = self.shape[self.shape.len() - 1];
+        let encoding = match self.precision {
+            _ if self.shape.len() == 1 => Encoding::F32,
+            Precision::Kernel if matrices == Encoding::F16 => matrices,
+            Precision::Kernel | Precision::F32 => Encoding::F32,
+            Precision::Any if matrices.row_bytes(columns).is_some() => matrices,
+            Precision::Any => Encoding::F16,
+        };
+        TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled: false }
+    }
+}
