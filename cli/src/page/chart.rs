@@ -1,16 +1,10 @@
 //! Charts as inline SVG.
 
+use super::axes::{BOTTOM, HEIGHT, LEFT, RIGHT, TOP, WIDTH, level, text, tick_step};
 use super::html::escape;
 use super::scatter;
-use crate::text::{figure, plain};
+use crate::text::figure;
 
-pub(super) const WIDTH: f64 = 760.0;
-const HEIGHT: f64 = 300.0;
-/// The plot's edges.
-pub(super) const LEFT: f64 = 64.0;
-pub(super) const RIGHT: f64 = WIDTH - 16.0;
-pub(super) const TOP: f64 = 14.0;
-pub(super) const BOTTOM: f64 = HEIGHT - 46.0;
 const MAX_LABELS: usize = 5;
 
 #[derive(Clone)]
@@ -27,25 +21,6 @@ pub struct Chart {
     /// What runs across, and what runs up.
     pub axes: [&'static str; 2],
     pub points: Vec<(String, f64)>,
-}
-
-pub(super) fn text(x: f64, y: f64, anchor: &str, label: &str) -> String {
-    format!("<text x=\"{x:.1}\" y=\"{y:.1}\" text-anchor=\"{anchor}\">{}</text>", escape(label))
-}
-
-pub(super) fn level(y: f64, value: f64) -> String {
-    let label = plain(value);
-    format!("<path d=\"M{LEFT} {y:.1}H{RIGHT}\"/>{}", text(LEFT - 6.0, y + 4.0, "end", &label))
-}
-
-/// One, two or five times a power of ten, of which at most five cover the range.
-pub(super) fn tick_step(range: f64) -> f64 {
-    let power = 10_f64.powf((range / 5.0).log10().floor());
-    [1.0, 2.0, 5.0]
-        .into_iter()
-        .map(|times| times * power)
-        .find(|step| range / step <= 5.0)
-        .unwrap_or(10.0 * power)
 }
 
 impl Chart {

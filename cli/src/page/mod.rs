@@ -1,5 +1,6 @@
 //! `--report`: a full report as one page of HTML, or a short model card in Markdown.
 
+mod axes;
 mod blocks;
 mod card;
 mod chart;

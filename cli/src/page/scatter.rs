@@ -1,6 +1,6 @@
 //! Labelled points, on a logarithmic scale upwards.
 
-use super::chart::{BOTTOM, LEFT, RIGHT, TOP, WIDTH, level, text, tick_step};
+use super::axes::{BOTTOM, LEFT, RIGHT, TOP, WIDTH, level, text, tick_step};
 use crate::text::{figure, plain};
 
 /// An exact copy has no logarithm, so it sits here.

@@ -155,6 +155,8 @@ impl Codebook {
         self.tabulate(&point[half..], &costs[half..], first_row, seconds);
         let firsts: &mut [[u32; ROWS]; MAX_HALVES] = bytemuck::cast_mut(firsts);
         for (losses, number) in firsts.iter_mut().zip(0..self.levels.len().pow(half as u32) as u32) {
+            // Or else the compiler vectorises across the halves, with gathers, which doubles the search's time.
+            let number = std::hint::black_box(number);
             for row in 0..ROWS {
                 losses[row] = losses[row] & !HALF_MASK | number;
             }
