@@ -3,13 +3,25 @@
 #include "device.cuh"
 
 // Each type's name, number in GGUF, bytes in a block, and groups in a block.
-#define PACKED_TYPES(EACH)                                                                                \
-    EACH(Q4_0, 2, 18, 2)                                                                                  \
-    EACH(Q5_0, 6, 22, 2)                                                                                  \
-    EACH(IQ4_NL, 20, 18, 2) EACH(IQ4_XS, 23, 136, 16) EACH(Q2_K, 10, 84, 16) EACH(Q3_K, 11, 110, 16)      \
-        EACH(Q4_K, 12, 144, 16) EACH(Q5_K, 13, 176, 16) EACH(Q6_K, 14, 210, 16) EACH(IQ2_XXS, 16, 66, 16) \
-            EACH(IQ2_XS, 17, 74, 16) EACH(IQ2_S, 22, 82, 16) EACH(IQ3_XXS, 18, 98, 16)                    \
-                EACH(IQ3_S, 21, 110, 16) EACH(IQ1_S, 19, 50, 16) EACH(IQ1_M, 29, 56, 16)
+// clang-format off
+#define PACKED_TYPES(EACH) \
+    EACH(Q4_0, 2, 18, 2) \
+    EACH(Q5_0, 6, 22, 2) \
+    EACH(IQ4_NL, 20, 18, 2) \
+    EACH(IQ4_XS, 23, 136, 16) \
+    EACH(Q2_K, 10, 84, 16) \
+    EACH(Q3_K, 11, 110, 16) \
+    EACH(Q4_K, 12, 144, 16) \
+    EACH(Q5_K, 13, 176, 16) \
+    EACH(Q6_K, 14, 210, 16) \
+    EACH(IQ2_XXS, 16, 66, 16) \
+    EACH(IQ2_XS, 17, 74, 16) \
+    EACH(IQ2_S, 22, 82, 16) \
+    EACH(IQ3_XXS, 18, 98, 16) \
+    EACH(IQ3_S, 21, 110, 16) \
+    EACH(IQ1_S, 19, 50, 16) \
+    EACH(IQ1_M, 29, 56, 16)
+// clang-format on
 
 // A packed type's format is this plus its number.
 constexpr int PACKED = 16;
