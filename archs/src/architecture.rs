@@ -8,7 +8,7 @@ use denforge_kernels::{Activations, Backend, Cpu, Isa};
 
 use crate::config::Config;
 use crate::family::{Family, Part};
-use crate::layers::{Builder, DraftHead, Scope, Table, Weights};
+use crate::layers::{Builder, Channels, DraftHead, Scope, Table, Weights};
 use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params};
 use crate::pass::{Memory, Stage};
 use crate::registry::{ENTRIES, Entry, Model};
@@ -33,6 +33,7 @@ pub struct Architecture {
     specs: Vec<TensorSpec>,
     /// Of all stages, without the draft blocks.
     memories: Vec<Memory>,
+    channels: Vec<Channels>,
 }
 
 fn entry_for(config: Config) -> Result<&'static Entry> {
@@ -88,8 +89,16 @@ impl Architecture {
         let mut params = Params::new(config, keys, stored, &family.names);
         let model = (entry.read)(&mut params)?;
         let Params { outline, extras, export, .. } = params;
-        let unlisted =
-            Self { family, model, outline, extras, export, specs: Vec::new(), memories: Vec::new() };
+        let unlisted = Self {
+            family,
+            model,
+            outline,
+            extras,
+            export,
+            specs: Vec::new(),
+            memories: Vec::new(),
+            channels: Vec::new(),
+        };
         unlisted.listed(Weights::Listed(stored))
     }
 
@@ -106,6 +115,7 @@ impl Architecture {
             build_stage(self.model.stages(), self.family, build, index)?;
             self.specs.extend(table.specs);
             self.memories.extend(table.memories);
+            self.channels.extend(table.channels);
         }
         for block in layers..layers + drafts {
             let mut table = Table::new(TensorSpec::DRAFT);
@@ -163,6 +173,11 @@ impl Architecture {
     /// Every tensor, in the order of the stages.
     pub fn tensors(&self) -> Vec<TensorSpec> {
         self.specs.clone()
+    }
+
+    /// In the order of the stages.
+    pub fn channels(&self) -> &[Channels] {
+        &self.channels
     }
 
     pub fn dimensions(&self) -> Dimensions {

@@ -7,6 +7,7 @@ use crate::params::Params;
 
 pub const VISION_RULE: &str = "the vision tower is not part of the text model";
 const AUDIO_RULE: &str = "the audio tower is not part of the text model";
+pub const TOWER_RULES: [&str; 2] = [VISION_RULE, AUDIO_RULE];
 
 const VISION_TOWERS: [&str; 3] = ["visual", "vision_tower", "embed_vision"];
 const AUDIO_TOWERS: [&str; 2] = ["audio_tower", "embed_audio"];

@@ -1,8 +1,10 @@
 //! Chooses the device and the threads, and runs work there.
 
 use denforge_formats::{Error, Result, ensure};
-use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
+use denforge_kernels::{Activations, Backend, Cpu, Cuda, InputRules, Isa};
 use denforge_runtime::Progress;
+
+use crate::text::activations_text;
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,7 +27,7 @@ pub struct Machine {
     pub isa: Option<Isa>,
 }
 
-/// One device, with the activations that the user chose or else with these.
+/// One device, with the activations that the user chose or else with these and FP4 where a file marks it.
 pub struct Backends<B> {
     /// F32, for measuring.
     pub exact: B,
@@ -87,12 +89,16 @@ impl Machine {
     }
 
     fn backends<B: Backend>(&self, device: &B, fastest: Activations, isa: Option<Isa>) -> Backends<B> {
-        let exact = device.with_activations(self.activations.unwrap_or(Activations::F32));
-        let fast = device.with_activations(self.activations.unwrap_or(fastest));
+        let with_default = |activations| {
+            let by_default = InputRules { activations, follows_marks: true };
+            device.with_input_rules(self.activations.map_or(by_default, InputRules::fixed))
+        };
+        let exact = with_default(Activations::F32);
+        let fast = with_default(fastest);
         Backends { exact, fast, isa }
     }
 }
 
-pub fn measured_on(backend: &impl Backend) -> String {
-    format!("{}, {} activations", backend.name(), backend.activations())
+pub fn measured_on(backend: &impl Backend, fp4_share: f64) -> String {
+    format!("{}, {}", backend.name(), activations_text(&backend.activations().to_string(), fp4_share))
 }

@@ -73,3 +73,14 @@ pub fn bar(value: f64, largest: f64) -> String {
 pub fn agreement(mean_kld: f64, same_top_token: f64) -> String {
     format!("mean KLD {}, same top token {}", figure(mean_kld), percent(same_top_token))
 }
+
+/// `chosen` is the value of `--activations`, which a file's marks may have outranked.
+pub fn activations_text(chosen: &str, fp4_share: f64) -> String {
+    if fp4_share > 0.0 {
+        format!("fp4 activations in {} of the multiplications", percent(fp4_share))
+    } else if chosen.starts_with("fp4") {
+        "no fp4 activations".to_owned()
+    } else {
+        format!("{chosen} activations")
+    }
+}

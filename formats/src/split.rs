@@ -1,5 +1,5 @@
 //! Checkpoints keep a quantized matrix's codes and scales in tensors of their own. This joins them, and
-//! takes NVFP4 apart again. Neither rounds anything.
+//! takes them apart again. Neither rounds anything.
 
 use std::ops::Range;
 
@@ -156,9 +156,26 @@ fn split_halves<const N: usize>(codes: &[u8; N], out: &mut [u8]) {
     }
 }
 
-/// An NVFP4 matrix's codes and block scales, as checkpoints keep them.
+/// A matrix's codes and their scales, as checkpoints keep them. FP8 must have one scale for each row.
 pub fn take_apart(matrix: &Tensor) -> Result<[Vec<u8>; 2]> {
-    let Encoding::Nvfp4(layout) = matrix.encoding() else { bail!("it is {}, not NVFP4", matrix.encoding()) };
+    match matrix.encoding() {
+        Encoding::Nvfp4(layout) => Ok(take_nvfp4_apart(matrix, layout)),
+        Encoding::Fp8 { .. } => Ok(take_fp8_apart(matrix)),
+        other => bail!("it is {other}, not NVFP4 or FP8"),
+    }
+}
+
+fn take_fp8_apart(matrix: &Tensor) -> [Vec<u8>; 2] {
+    let mut codes = Vec::new();
+    let mut scales = Vec::new();
+    for row in matrix.data().chunks_exact(matrix.row_bytes()) {
+        scales.extend_from_slice(&row[..4]);
+        codes.extend(row.chunks_exact(FP8_BLOCK_BYTES).flat_map(|block| &block[4..]).take(matrix.columns()));
+    }
+    [codes, scales]
+}
+
+fn take_nvfp4_apart(matrix: &Tensor, layout: Layout) -> [Vec<u8>; 2] {
     let mut codes = Vec::new();
     let mut scales = Vec::new();
     for row in matrix.data().chunks_exact(matrix.row_bytes()) {
@@ -170,5 +187,5 @@ pub fn take_apart(matrix: &Tensor) -> Result<[Vec<u8>; 2]> {
             scales.push(row[scale_at]);
         }
     }
-    Ok([codes, scales])
+    [codes, scales]
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::{Encoding, Result, decode_row, ensure, invalid};
+use crate::{Encoding, InputMark, Result, decode_row, ensure, invalid};
 
 /// Containers take four. A vision tower's first convolution has five in its checkpoint.
 const MAX_DIMENSIONS: usize = 5;
@@ -65,6 +65,7 @@ pub struct Tensor {
     encoding: Encoding,
     shape: Vec<usize>,
     scales: Vec<f32>,
+    mark: InputMark,
     data: Bytes,
 }
 
@@ -102,7 +103,7 @@ impl Tensor {
         let expected = byte_len(encoding, &shape)?;
         let found = data.len();
         ensure!(found == expected, "it has {found} bytes where {encoding} {shape:?} needs {expected}");
-        Ok(Self { encoding, shape, scales: Vec::new(), data })
+        Ok(Self { encoding, shape, scales: Vec::new(), mark: InputMark::Unmarked, data })
     }
 
     /// The tensor that starts `offset` bytes into a file.
@@ -135,6 +136,14 @@ impl Tensor {
     /// several must be [sliced](Self::slice) before it is used.
     pub(crate) fn with_run_scales(self, scales: Vec<f32>) -> Self {
         Self { scales, ..self }
+    }
+
+    pub fn with_mark(self, mark: InputMark) -> Self {
+        Self { mark, ..self }
+    }
+
+    pub fn mark(&self) -> InputMark {
+        self.mark
     }
 
     pub fn info(&self, name: &str) -> TensorInfo {
@@ -205,6 +214,7 @@ impl Tensor {
             encoding: self.encoding,
             shape: self.shape[self.shape.len().saturating_sub(2)..].to_vec(),
             scales: self.scales[index * scales..][..scales].to_vec(),
+            mark: self.mark,
             data: self.data.slice(index * length..(index + 1) * length),
         }
     }
@@ -215,6 +225,7 @@ impl Tensor {
             encoding: self.encoding,
             shape: vec![rows.len(), self.columns()],
             scales: self.scales.first().map(|_| self.scale_of_row(rows.start)).into_iter().collect(),
+            mark: self.mark,
             data: self.data.slice(rows.start * self.row_bytes()..rows.end * self.row_bytes()),
         }
     }

@@ -68,14 +68,18 @@ KERNEL(pack_halves, REDUCING, IN_PLACE Product product, int tokens, int brain, u
     }
 }
 
-// A token has one F32 scale. Each group tries the five E4M3 scales around the one that maps its largest
-// value to 6, and keeps the first with the least squared error.
+// With a scale for each token, each group tries the five E4M3 scales around the one that maps its largest
+// value to 6, and keeps the first with the least squared error. With a static scale it takes the nearest.
 struct Fp4Rounding {
     float scale, gain;
+    int trials;
 
-    DEVICE Fp4Rounding(const float* row, int columns) {
-        scale = largest_magnitude(row, columns) / (6 * 448);
+    // A `static_scale` of zero asks for one for each token.
+    DEVICE Fp4Rounding(const float* row, int columns, float static_scale) {
+        float largest = largest_magnitude(row, columns);
+        scale = static_scale == 0 ? largest / (6 * 448) : largest < infinity() ? static_scale : largest;
         gain = scale > 1e-30f ? 1 / scale : 0;
+        trials = static_scale == 0 ? 5 : 1;
     }
     DEVICE Nibbles round(float (&values)[GROUP]) const {
         float largest = 0, least_error = infinity();
@@ -84,7 +88,7 @@ struct Fp4Rounding {
         int nearest = nearest_e4m3(largest / 6);
         Nibbles best = {};
 #pragma unroll 1
-        for (int trial = 0; trial < 5; trial++) {
+        for (int trial = 0; trial < trials; trial++) {
             int code = nearest + (trial % 2 ? -(trial + 1) / 2 : trial / 2);
             if (code < 0 || code > 0x7E) continue;
             float step = e4m3(code), inverse = code ? 1 / step : 0, error = 0;
@@ -103,11 +107,12 @@ struct Fp4Rounding {
 };
 
 // A token's block is laid out as a GGUF block of weights is.
-KERNEL(pack_fp4, REDUCING, IN_PLACE Product product, int tokens, u8* packed, float* scales) {
+KERNEL(pack_fp4, REDUCING, IN_PLACE Product product, int tokens, float static_scale, u8* packed,
+       float* scales) {
     wait_for_inputs();
     PackedToken token(product, tokens, FP4_BLOCK_BYTES, packed);
     if (token.empty) return;
-    Fp4Rounding rounding(token.row, token.columns);
+    Fp4Rounding rounding(token.row, token.columns, static_scale);
     if (threadIdx.x == 0) scales[blockIdx.x] = rounding.scale;
     for (int group = threadIdx.x; group < 4 * token.blocks; group += THREADS) {
         float values[GROUP];
@@ -122,10 +127,10 @@ KERNEL(pack_fp4, REDUCING, IN_PLACE Product product, int tokens, u8* packed, flo
 }
 
 // The values that `pack_fp4` stands for.
-KERNEL(round_to_fp4, REDUCING, const float* x, float* out, int columns) {
+KERNEL(round_to_fp4, REDUCING, const float* x, float* out, int columns, float static_scale) {
     wait_for_inputs();
     x += i64(blockIdx.x) * columns, out += i64(blockIdx.x) * columns;
-    Fp4Rounding rounding(x, columns);
+    Fp4Rounding rounding(x, columns, static_scale);
     for (int group = threadIdx.x; GROUP * group < columns; group += THREADS) {
         float values[GROUP];
         read_group(x, false, group, columns, values);

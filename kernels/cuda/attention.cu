@@ -1,16 +1,18 @@
 // Attention over F32 caches, and the joining of shares for every kind.
 #include "attention.cuh"
 
-#define ATTEND(name, CHUNKS, OWN, RESIDENT)                                               \
+#define ATTEND(name, CHUNKS, OWN, RESIDENT, HALF)                                         \
     KERNEL(name, (Shape{THREADS, sizeof(Memory<CHUNKS, OWN>), KEYS, 16 * OWN, RESIDENT}), \
            IN_PLACE Attention attention, IN_PLACE Sequences sequences) {                  \
-        attend<CHUNKS, OWN, false>(attention, sequences, nullptr);                        \
+        attend<CHUNKS, OWN, false, HALF>(attention, sequences, nullptr);                  \
     }
 
-ATTEND(attend_few_128, 2, 1, 2)
-ATTEND(attend_many_128, 2, 4, 2)
-ATTEND(attend_few_512, 8, 1, 1)
-ATTEND(attend_many_512, 8, 2, 1)
+ATTEND(attend_few_128, 2, 1, 2, false)
+ATTEND(attend_many_128, 2, 4, 2, false)
+ATTEND(attend_few_512, 8, 1, 1, false)
+ATTEND(attend_many_512, 8, 2, 1, false)
+ATTEND(attend_half_many_128, 2, 4, 2, true)
+ATTEND(attend_half_many_512, 8, 2, 1, true)
 
 // A block for each head of each row. A share is a weighted sum of values, then its peak and its mass;
 // there are at most THREADS of them.

@@ -1,9 +1,10 @@
-// Fused causal attention in F32, with an online softmax: windows, sinks, selected entries and packed caches.
+// Fused causal attention with an online softmax: windows, sinks, selected entries and packed caches. Its
+// products are in F32, or with HALF on the tensor cores.
 //
 // A block takes some heads of some tokens that share their keys, and every `gridDim.y`th tile of those
 // keys. When that is not all of them, `merge_attention` joins the shares.
 #pragma once
-#include "key_tiles.cuh"
+#include "half_tiles.cuh"
 #include "record.cuh"
 #include "sequences.cuh"
 
@@ -42,6 +43,8 @@ template <int CHUNKS, int OWN> struct Memory {
     u32 span[KEYS];
     // Packed entries, by the warp that found them.
     u64 reads[KEYS / 32];
+    // What each query's sums shrink by with this tile.
+    float shrinks[16 * OWN];
 };
 
 template <int OWN>
@@ -85,10 +88,11 @@ DEVICE float final_gain(const Attention& attention, int head, float peak, float 
     return 1 / (mass + (attention.sinks ? expf(attention.sinks[head] - peak) : 0));
 }
 
-template <int CHUNKS, int OWN, bool PACKED>
+template <int CHUNKS, int OWN, bool PACKED, bool HALF = false>
 DEVICE void attend(const Attention& attention, const Sequences& sequences, const Packed* packed) {
     wait_for_inputs();
     Memory<CHUNKS, OWN>& memory = shared<Memory<CHUNKS, OWN>>();
+    typedef HalfTile<OWN> Tile;
     Run run(sequences);
     int width = attention.head_dim, chunks = (width + CHUNK - 1) / CHUNK,
         group = attention.heads / attention.kv_heads;
@@ -177,9 +181,11 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
                 unpack_chunk(memory.chunk, chunk, memory.keys, packed->record.key, packed->record.width);
             else stage_chunk<KEYS>(memory.chunk, chunk, width, [&](int key) { return memory.keys[key]; });
             __syncthreads();
-            add_dots(dots, memory.queries[chunk], memory.chunk);
+            if (HALF) Tile::add_dots(dots, memory.queries[chunk], memory.chunk);
+            else add_dots(dots, memory.queries[chunk], memory.chunk);
             __syncthreads();
         }
+        if (HALF) Tile::regroup(dots, memory.weights, across(), 16);
 
 #pragma unroll
         for (int own = 0; own < OWN; own++) {
@@ -198,8 +204,10 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
                 mass += memory.weights[query][across() + 16 * index] = expf(dots[own][index] - peak);
             float shrink = expf(peaks[own] - peak);
             peaks[own] = peak, masses[own] = masses[own] * shrink + warp_reduce<16>(mass, Sum());
+            if (HALF && across() == 0) memory.shrinks[query] = shrink;
 #pragma unroll
-            for (int index = 0; index < 4 * CHUNKS; index++) sums[index / 4][own][index % 4] *= shrink;
+            for (int index = 0; index < 4 * CHUNKS; index++)
+                if (!HALF) sums[index / 4][own][index % 4] *= shrink;
         }
 
 #pragma unroll
@@ -209,10 +217,18 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
                 unpack_chunk(memory.chunk, chunk, memory.values, packed->record.value, packed->record.width);
             else stage_chunk<KEYS>(memory.chunk, chunk, width, [&](int key) { return memory.values[key]; });
             __syncthreads();
-            add_values(sums[chunk], memory.weights, memory.chunk);
+            if (HALF) {
+                Tile::scale(sums[chunk], memory.shrinks);
+                Tile::add_values(sums[chunk], memory.weights, memory.chunk);
+            } else {
+                add_values(sums[chunk], memory.weights, memory.chunk);
+            }
             __syncthreads();
         }
     }
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+        if (HALF && chunk < chunks) Tile::regroup(sums[chunk], memory.queries[chunk], 4 * across(), 1);
 
     if (PACKED && threadIdx.x == 0 && records) atomicAdd(packed->reads, memory.reads[0] + memory.reads[1]);
 #pragma unroll

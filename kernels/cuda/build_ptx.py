@@ -20,6 +20,8 @@ HERE = Path(__file__).resolve().parent
 # Each source is built for any card, and these once more for one kind of card; modules.rs has the same table.
 SPECIAL = {"matvec": "compute_90a", "gemm_half": "compute_90a", "gemm_fp4": "compute_120a"}
 CARDS = ["sm_80", "sm_90", "sm_120a"]
+# modules.rs gives capability 12.1 the code for 12.0 under this other heading.
+FOR_12_0, FOR_12_1 = ".version 8.7\n.target sm_120a", ".version 8.8\n.target sm_121a"
 # `sincosf` reduces large angles in an array of this many bytes. More is an array that left the registers.
 MAX_STACK = 32
 OPTIONS = ["--std=c++17", "--fmad=false", "-default-device"]
@@ -93,7 +95,10 @@ def build(nvrtc: ctypes.CDLL, source: Path, target: str, cards: list[str], check
             raise BuildError(f"{path} is not what {source.name} gives; run {Path(__file__).name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(ptx)
-    return [line for card in cards for line in assemble(ptx, source.name, card)]
+    lines = [line for card in cards for line in assemble(ptx, source.name, card)]
+    if target == "compute_120a":
+        lines += assemble(ptx.replace(FOR_12_0, FOR_12_1), source.name, "sm_121a")
+    return lines
 
 
 def main() -> None:

@@ -1,59 +1,15 @@
 //! The operations that a forward pass is written in.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 
-use denforge_formats::{Result, Tensor};
+use denforge_formats::{Fp4Scale, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
-    Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer, Norm, Placement,
-    Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
+    Activations, Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer,
+    InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
 };
-
-/// What weights are multiplied with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activations {
-    F32,
-    /// For quantized weights, rounded to Q8_0 blocks, as llama.cpp does on a CPU.
-    Int8,
-    /// Rounded to 16 bits where that lets a GPU use its tensor cores. The CPU computes in F32.
-    Half,
-    /// For NVFP4 weights, rounded to NVFP4, as llama.cpp does on Blackwell. Other weights get `Half`.
-    Fp4,
-    /// `Fp4` for routed experts, and `Half` for the rest.
-    Fp4Experts,
-    /// Both sides of a large product rounded to 12 bits, where that is faster than F32. For calibration.
-    Int16,
-}
-
-impl Activations {
-    /// Those that a model can be run with.
-    pub const ALL: [Self; 5] = [Self::F32, Self::Int8, Self::Half, Self::Fp4, Self::Fp4Experts];
-
-    /// What routed experts, or the other weights, get. Never `Fp4Experts`.
-    pub fn for_role(self, routed: bool) -> Self {
-        match self {
-            Self::Fp4Experts if routed => Self::Fp4,
-            Self::Fp4Experts => Self::Half,
-            _ => self,
-        }
-    }
-}
-
-impl fmt::Display for Activations {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "f32",
-            Self::Int8 => "int8",
-            Self::Half => "half",
-            Self::Fp4 => "fp4",
-            Self::Fp4Experts => "fp4-experts",
-            Self::Int16 => "int16",
-        })
-    }
-}
 
 /// How two rows of logits differ.
 #[derive(Clone, Copy, Debug)]
@@ -88,9 +44,18 @@ pub trait Backend: Sync + Sized + 'static {
     const HAS_OWN_MEMORY: bool = false;
 
     fn name(&self) -> String;
-    fn activations(&self) -> Activations;
-    /// The same device with other activations.
-    fn with_activations(&self, activations: Activations) -> Self;
+    fn input_rules(&self) -> InputRules;
+    fn with_input_rules(&self, rules: InputRules) -> Self;
+    fn activations(&self) -> Activations {
+        self.input_rules().activations
+    }
+    /// The same device with other activations, whatever the weights' marks say.
+    fn with_activations(&self, activations: Activations) -> Self {
+        self.with_input_rules(InputRules::fixed(activations))
+    }
+    fn following_marks(&self) -> Self {
+        self.with_input_rules(InputRules { follows_marks: true, ..self.input_rules() })
+    }
     fn placement(&self) -> Placement;
     /// The same device, for caches and experts that are yet to be made. A budget binds the whole device.
     fn with_placement(&self, placement: Placement) -> Self;
@@ -147,6 +112,8 @@ pub trait Backend: Sync + Sized + 'static {
     fn matmul<const N: usize>(&self, x: &Self::Buf, weights: [&Self::Matrix; N]) -> Result<[Self::Buf; N]>;
     /// Cuts each row into as many slices as there are matrices, multiplies each by its own, and joins them.
     fn grouped_matmul(&self, x: &Self::Buf, weights: &Self::Stack) -> Result<Self::Buf>;
+    /// The values that a product with FP4 activations sees in place of `x`.
+    fn round_to_fp4(&self, x: &Self::Buf, scale: Fp4Scale) -> Result<Self::Buf>;
     /// `weight` is as long as a whole row.
     fn norm(&self, x: &Self::Buf, weight: Option<&Self::Buf>, norm: Norm) -> Result<Self::Buf>;
     /// `x += factor * y`, where a single row of `y` serves every row of `x`.

@@ -1,5 +1,6 @@
 //! The seam between models and devices, and the CPU's and CUDA's sides of it.
 
+mod activations;
 mod backend;
 mod batch;
 pub mod cpu;
@@ -9,7 +10,8 @@ mod placement;
 mod record;
 pub mod rounding;
 
-pub use backend::{Activations, Backend, Divergence};
+pub use activations::{Activations, InputRules, Multiplication};
+pub use backend::{Backend, Divergence};
 pub use batch::{Batch, Run};
 pub use cpu::{Cpu, Isa};
 pub use cuda::Cuda;

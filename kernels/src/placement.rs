@@ -108,6 +108,8 @@ pub struct Usage {
     pub bytes: Option<u64>,
     /// What a card has left. `None` for the CPU.
     pub free_bytes: Option<u64>,
+    /// What denforge itself holds of a card's memory.
+    pub held_bytes: u64,
     /// A head's packed key, or its value, counts once for each token that attends to it.
     pub packed_entries_read: u64,
     pub experts: ExpertHits,

@@ -8,10 +8,16 @@ use denforge_kernels::rounding::Grid;
 use denforge_runtime::Model;
 use regex::Regex;
 
-use crate::Recipe;
+use crate::{Fp4Inputs, Recipe};
+
+/// FP8 with a power of two as the scale of each row. Only an export holds it.
+pub const FP8: Encoding = Encoding::Fp8 { fits_bf16: true };
 
 pub fn parse_type(name: &str) -> Result<Encoding> {
-    let found = Encoding::SUPPORTED.into_iter().find(|encoding| encoding.name().eq_ignore_ascii_case(name));
+    let found = Encoding::SUPPORTED
+        .into_iter()
+        .chain([FP8])
+        .find(|encoding| encoding.name().eq_ignore_ascii_case(name));
     let names = Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase();
     found.ok_or_else(|| invalid!("{name:?} is not a type; use one of {names}"))
 }
@@ -26,6 +32,7 @@ pub struct TypeRules {
     pub pinned: HashMap<String, Encoding>,
     /// What a mix is shown as. Other files go by their commonest type.
     pub label: Option<Recipe>,
+    pub fp4_inputs: Fp4Inputs,
 }
 
 /// One tensor's place in the plan.
@@ -37,9 +44,15 @@ pub struct Choice {
     pub instead_of: Option<Encoding>,
     /// For each part, the largest weight of all the matrices that share its tensor scale. Empty if it shares none.
     pub shared_peaks: Vec<f32>,
+    /// Whether it is to be multiplied with FP4 activations.
+    pub fp4_inputs: bool,
 }
 
 impl Choice {
+    pub fn new(target: TensorInfo, source: Encoding) -> Self {
+        Self { target, source, instead_of: None, shared_peaks: Vec::new(), fp4_inputs: false }
+    }
+
     /// Whether the stored numbers carry over untouched.
     pub fn is_copy(&self) -> bool {
         self.target.encoding == self.source.canonical()
@@ -70,7 +83,7 @@ impl TypeRules {
             Ok((Regex::new(pattern).map_err(|error| invalid!("--tensor-type {pattern}: {error}"))?, encoding))
         };
         let overrides = overrides.iter().map(parse).collect::<Result<_>>()?;
-        Ok(Self { default, overrides, pinned: HashMap::new(), label: None })
+        Ok(Self { default, overrides, pinned: HashMap::new(), label: None, fp4_inputs: Fp4Inputs::None })
     }
 
     pub fn named(&self, name: &str) -> Option<Encoding> {
@@ -149,6 +162,6 @@ impl TypeRules {
         };
         let target = TensorInfo { encoding, scaled, ..stored };
         let instead_of = (encoding != wanted).then_some(wanted);
-        Choice { target, source, shared_peaks: Vec::new(), instead_of }
+        Choice { instead_of, ..Choice::new(target, source) }
     }
 }

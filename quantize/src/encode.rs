@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use denforge_archs::TensorSpec;
+use denforge_formats::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES};
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, TensorInfo, bail};
+use denforge_kernels::cpu::nearest_scale_code;
 use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -90,10 +92,17 @@ pub(crate) fn encode_part(
     part: usize,
     importance: Option<&[f32]>,
 ) -> Result<Tensor> {
-    if choice.is_copy() {
+    // A rescaled tensor has left the type of its source.
+    if choice.is_copy() && tensor.encoding() == choice.source {
         return Ok(tensor);
     }
+    // A plain copy keeps its tensor scale apart, and so does one that was rescaled.
+    if choice.is_copy() && !tensor.scales().is_empty() {
+        let scales = tensor.scales().to_vec();
+        return encode_part(tensor.with_scales(Vec::new())?, choice, part, None)?.with_scales(scales);
+    }
     match choice.target.encoding {
+        Encoding::Fp8 { .. } => encode_rows(&tensor, choice.target.encoding, encode_fp8),
         Encoding::F32 => {
             encode_rows(&tensor, Encoding::F32, |values, out| encode_each(values, out, f32::to_le_bytes))
         }
@@ -128,6 +137,21 @@ fn encode_q8(values: &[f32], out: &mut [u8]) {
             ((value * gain + 0.5_f32.copysign(value)) as i8).to_le_bytes()
         });
     }
+}
+
+/// The scale is a power of two, which costs a floating-point type nothing and keeps each weight exact in BF16.
+fn encode_fp8(values: &[f32], out: &mut [u8]) {
+    let scale = power_of_two_above((largest_magnitude(values) / 448.0).max(1e-30));
+    for (values, block) in values.chunks(FP8_BLOCK).zip(out.chunks_exact_mut(FP8_BLOCK_BYTES)) {
+        block[..4].copy_from_slice(&scale.to_le_bytes());
+        encode_each(values, &mut block[4..], |value| {
+            [nearest_scale_code(value.abs() / scale) as u8 | u8::from(value < 0.0) << 7]
+        });
+    }
+}
+
+pub(crate) fn power_of_two_above(value: f32) -> f32 {
+    2_f32.powi(value.log2().ceil() as i32)
 }
 
 impl Choice {

@@ -3,6 +3,7 @@
 mod calibration;
 mod choice;
 mod encode;
+mod fp4_inputs;
 mod imatrix;
 mod mix;
 mod mxfp4;
@@ -18,8 +19,9 @@ pub use calibration::{
     CalibratedFile, CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling,
     SamplingNeeds, encode_calibrated, estimate_seconds,
 };
-pub use choice::{Choice, TypeRules, parse_type};
+pub use choice::{Choice, FP8, TypeRules, parse_type};
 pub use encode::{encode, encode_runs};
+pub use fp4_inputs::{Fp4Costs, Fp4Inputs, ShareCost, Smoothing, Units};
 pub use imatrix::Imatrix;
 pub use mix::{Mix, Sensitivity};
 pub use recipe::Recipe;

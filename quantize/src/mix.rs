@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use denforge_archs::{Batch, Role, TensorSpec};
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
-use denforge_kernels::{Activations, Backend};
+use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
 use crate::recipe::block_and_kind;
-use crate::texts::embedded_text;
+use crate::texts::WINDOW_TOKENS;
 use crate::{Recipe, TypeRules, sensitivity};
 
 /// Older runtimes cannot load NVFP4, and Q4_0 and MXFP4 always lose to others of their size.
@@ -36,7 +36,6 @@ const CALIBRATED_SHARE: f64 = 0.35;
 /// The same for queries and keys, whose errors are also fed across rows.
 const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
 const WINDOWS: usize = 8;
-const WINDOW_TOKENS: usize = 128;
 /// Values of residual stream that the measurement may hold, over all its trials.
 const STREAM_FLOATS: usize = 256 << 20;
 
@@ -121,10 +120,8 @@ impl<'a> Mix<'a> {
     /// It holds for every size.
     pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Sensitivity> {
         let model = self.model;
-        let specs = self.free.iter().map(|(spec, _)| *spec).collect::<Vec<_>>();
-        // The noise of int8 activations would pass for sensitivity.
-        let fine = backend.with_activations(Activations::Int16);
-        let added = sensitivity::measure(&fine, model, &specs, &text(model)?, progress)?;
+        let units: Vec<_> = self.free.iter().map(|(spec, _)| vec![*spec]).collect();
+        let added = sensitivity::measure(backend, model, sensitivity::Change::Restored, &units, progress)?;
         let mut measured = HashMap::new();
         for (spec, candidates) in &self.free {
             let mut types: Vec<_> = candidates.iter().map(|candidate| candidate.encoding).collect();
@@ -178,17 +175,6 @@ impl<'a> Mix<'a> {
         let menus: Vec<&[Candidate]> = self.free.iter().map(|(_, candidates)| &candidates[..]).collect();
         self.types(spend(&menus, spare))
     }
-}
-
-/// Windows from all over the embedded text, so that every kind of it counts.
-fn text(model: &Model) -> Result<Batch> {
-    let dimensions = model.arch.dimensions();
-    let tokenizer = model.tokenizer()?;
-    let all = embedded_text().windows(&tokenizer, WINDOW_TOKENS.min(dimensions.context).max(2), None)?;
-    let count = Mix::tokens(model) / WINDOW_TOKENS;
-    let mut batch = Batch::default();
-    (0..count).for_each(|index| batch.push(&all[index * all.len() / count], 0));
-    Ok(batch)
 }
 
 fn smallest(candidates: &[Candidate]) -> Candidate {

@@ -3,19 +3,23 @@
 //! The whole model is rounded, and then one *band* of like stages at a time is restored. How far that moves
 //! the logits is the band's share. It is split among the band's matrices by how far each alone moves its
 //! stage's output, and carried over to other types by their error on the weights.
+//!
+//! FP4 activations are measured the other way round: one band of the source at a time gets them. Their
+//! noise changes with the least change upstream, so restoring a band would show the noise of all later ones.
 
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Batch, Role, Stage, TensorSpec};
-use denforge_formats::{Encoding, Result, Tensor, TensorInfo};
-use denforge_kernels::Backend;
+use denforge_formats::{Encoding, InputMark, Result, Source, Tensor, TensorInfo};
+use denforge_kernels::{Activations, Backend, InputRules};
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 
 use crate::overlay::Overlay;
 use crate::recipe::block_and_kind;
-use crate::{Choice, encode};
+use crate::texts::{WINDOW_TOKENS, embedded_windows};
+use crate::{Choice, Mix, encode};
 
 /// Rows on which a type's error is measured.
 const SAMPLE_ROWS: usize = 64;
@@ -26,7 +30,7 @@ const INNER_BANDS: usize = 6;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let target = TensorInfo { encoding, scaled: scaled && encoding == Encoding::NVFP4, ..tensor.info("") };
-    Choice { target, source: tensor.encoding(), instead_of: None, shared_peaks: Vec::new() }
+    Choice::new(target, tensor.encoding())
 }
 
 /// The type that a matrix is rounded to for the measurement. Plain Q3_K is about as far from the source as
@@ -95,10 +99,22 @@ pub fn bands(model: &Model) -> Vec<usize> {
     bands
 }
 
-/// The model with one band restored.
+/// What a trial does to its band.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    /// In a model that is rounded to its [`probe_type`]s.
+    Restored,
+    /// In the source.
+    Fp4Inputs,
+}
+
+/// Tensors that stand in for the source's.
+type Replaced = HashMap<String, Vec<Tensor>>;
+
+/// The model with one band changed.
 struct Trial<B: Backend> {
     stream: B::Buf,
-    /// How far each of the band's matrices moves its stage's output.
+    /// How far each of the band's units moves its stage's output.
     shares: Vec<(String, f64)>,
 }
 
@@ -106,13 +122,11 @@ struct Probe<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
     batch: &'a Batch,
+    change: Change,
 }
 
 impl<B: Backend> Probe<'_, B> {
-    fn rounded<'s>(
-        &self,
-        specs: impl Iterator<Item = &'s TensorSpec>,
-    ) -> Result<HashMap<String, Vec<Tensor>>> {
+    fn rounded<'s>(&self, specs: impl Iterator<Item = &'s TensorSpec>) -> Result<Replaced> {
         let parts = |spec: &TensorSpec| {
             let round = |index: usize| {
                 let part = self.model.part(spec, index)?;
@@ -123,7 +137,29 @@ impl<B: Backend> Probe<'_, B> {
         specs.map(parts).collect()
     }
 
-    fn stage(&self, index: usize, finished: HashMap<String, Vec<Tensor>>) -> Result<Box<dyn Stage<B>>> {
+    /// What every trial has outside its own band.
+    fn unchanged(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
+        if self.change == Change::Restored {
+            self.rounded(specs.iter().copied())
+        } else {
+            Ok(Replaced::new())
+        }
+    }
+
+    fn changed(&self, mut tensors: Replaced, specs: &[&TensorSpec]) -> Result<Replaced> {
+        for spec in specs {
+            if self.change == Change::Restored {
+                tensors.remove(&spec.name);
+            } else {
+                let parts = self.model.matrices(&spec.name)?.into_iter();
+                let marked = parts.map(|part| part.with_mark(InputMark::per_token(true)));
+                tensors.insert(spec.name.clone(), marked.collect());
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn stage(&self, index: usize, finished: Replaced) -> Result<Box<dyn Stage<B>>> {
         self.model.arch.stage(index, self.backend, &Overlay { model: self.model, finished })
     }
 
@@ -138,57 +174,62 @@ impl<B: Backend> Probe<'_, B> {
         Ok(found.chunks(width).zip(expected.chunks(width)).map(|(a, b)| relative_distance(a, b)).sum())
     }
 
-    /// Takes the rounded model's stream and the trials through one stage.
+    /// Takes the unchanged model's stream and the trials through one stage.
     fn advance(
         &self,
         index: usize,
         band: usize,
-        specs: &[&TensorSpec],
+        units: &[Vec<&TensorSpec>],
         x: &B::Buf,
         trials: &mut BTreeMap<usize, Trial<B>>,
     ) -> Result<B::Buf> {
-        let rounded = self.rounded(specs.iter().copied().filter(|spec| spec.stage == index))?;
-        let stage = self.stage(index, rounded.clone())?;
+        let units = || units.iter().filter(|unit| unit[0].stage == index);
+        let specs: Vec<_> = units().flatten().copied().collect();
+        let unchanged = self.unchanged(&specs)?;
+        let stage = self.stage(index, unchanged.clone())?;
         let output = self.run(&*stage, x)?;
         for (_, trial) in trials.iter_mut().filter(|(other, _)| **other != band) {
             trial.stream = self.run(&*stage, &trial.stream)?;
         }
         drop(stage);
         let begun = trials.remove(&band);
-        if begun.is_none() && rounded.is_empty() {
+        if begun.is_none() && specs.is_empty() {
             return Ok(output);
         }
         let input = begun.as_ref().map_or(x, |trial| &trial.stream);
-        let stream = self.run(&*self.stage(index, HashMap::new())?, input)?;
+        let stream = self.run(&*self.stage(index, self.changed(unchanged.clone(), &specs)?)?, input)?;
         let mut shares = begun.map_or_else(Vec::new, |trial| trial.shares);
-        for spec in specs.iter().filter(|spec| spec.stage == index) {
-            let mut others = rounded.clone();
-            others.remove(&spec.name);
-            shares.push((
-                spec.name.clone(),
-                self.distance(&self.run(&*self.stage(index, others)?, x)?, &output)?,
-            ));
+        for unit in units() {
+            let stage = self.stage(index, self.changed(unchanged.clone(), unit)?)?;
+            shares.push((unit[0].name.clone(), self.distance(&self.run(&*stage, x)?, &output)?));
         }
         trials.insert(band, Trial { stream, shares });
         Ok(output)
     }
 }
 
-/// The mean KLD that each of `specs` accounts for when all are rounded to their [`probe_type`].
+/// The mean KLD that each unit accounts for, by the name of its first tensor. A unit's tensors change together.
 pub fn measure<B: Backend>(
     backend: &B,
     model: &Model,
-    specs: &[&TensorSpec],
-    batch: &Batch,
+    change: Change,
+    units: &[Vec<&TensorSpec>],
     progress: &dyn Progress,
 ) -> Result<HashMap<String, f64>> {
-    let probe = Probe { backend, model, batch };
+    // The noise of int8 activations would pass for sensitivity.
+    let rules = InputRules { activations: Activations::Int16, follows_marks: change == Change::Fp4Inputs };
+    let backend = &backend.with_input_rules(rules);
+    let mut batch = Batch::default();
+    embedded_windows(model, Mix::tokens(model) / WINDOW_TOKENS)?
+        .iter()
+        .for_each(|window| batch.push(window, 0));
+    let probe = Probe { backend, model, batch: &batch, change };
     let bands = bands(model);
     progress.begin("measuring sensitivity", bands.len() as u64 + 1);
     let mut trials = BTreeMap::new();
     let mut x = sweep::no_input(backend)?;
     for (index, &band) in bands.iter().enumerate() {
-        x = probe.advance(index, band, specs, &x, &mut trials)?;
+        x = probe.advance(index, band, units, &x, &mut trials)?;
         model.release_stage(index);
         progress.step(1)?;
     }
@@ -196,7 +237,8 @@ pub fn measure<B: Backend>(
     // A head that is the embedding adds to the embedding's share.
     let own_head = model.specs.iter().any(|spec| spec.role == Role::Head);
     let table = if own_head { Role::Head } else { Role::Embedding };
-    let table = specs.iter().copied().find(|spec| spec.role == table && (own_head || spec.stage == 0));
+    let table =
+        units.iter().flatten().copied().find(|spec| spec.role == table && (own_head || spec.stage == 0));
     let head = Head::load(backend, model)?;
     let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.into_iter())? })?;
     let mut klds = vec![0.0; trials.len()];

@@ -2,30 +2,29 @@
 
 use std::collections::HashMap;
 
-use denforge_archs::Role;
-use denforge_formats::Result;
+use denforge_formats::{Encoding, Result};
 use denforge_runtime::Model;
 
 use crate::Choice;
-use crate::encode::peak_of;
+use crate::encode::{peak_of, power_of_two_above};
 use crate::rounding::PEAK_OVER_SCALE;
 
-/// The scales are powers of two, so their reciprocals are exact, and so is every weight in BF16.
+/// Each expert has its own. The scales are powers of two, so their reciprocals are exact, and so is every
+/// weight in BF16.
 pub fn share_scales(model: &Model, choices: &mut [Choice]) -> Result<()> {
-    let input = |index: usize| match model.specs[index].role {
-        Role::Linear { group } => (model.specs[index].stage, group),
-        _ => (usize::MAX, index),
-    };
-    let scaled: Vec<usize> = (0..choices.len()).filter(|&index| choices[index].target.scaled).collect();
+    let pairs = model.specs.iter().zip(choices);
+    let scaled: Vec<_> = pairs.filter(|(_, choice)| choice.target.encoding == Encoding::NVFP4).collect();
     let mut peaks = HashMap::new();
-    for &index in &scaled {
-        let shared: &mut f32 = peaks.entry(input(index)).or_insert(1e-12);
-        *shared = shared.max(peak_of(model, &model.specs[index], 0)?);
-        model.release(&model.specs[index]);
+    for (spec, _) in &scaled {
+        for part in 0..spec.parts() {
+            let shared: &mut f32 = peaks.entry((spec.input(), part)).or_insert(1e-12);
+            *shared = shared.max(peak_of(model, spec, part)?);
+        }
+        model.release(spec);
     }
-    for index in scaled {
-        let power = (peaks[&input(index)] / PEAK_OVER_SCALE).log2().ceil();
-        choices[index].shared_peaks = vec![PEAK_OVER_SCALE * 2_f32.powi(power as i32)];
+    for (spec, choice) in scaled {
+        let scale = |part| power_of_two_above(peaks[&(spec.input(), part)] / PEAK_OVER_SCALE);
+        choice.shared_peaks = (0..spec.parts()).map(|part| PEAK_OVER_SCALE * scale(part)).collect();
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let mut target = tensor.info("w");
     target.encoding = encoding;
     target.scaled = scaled;
-    Choice { target, source: tensor.encoding(), instead_of: None, shared_peaks: Vec::new() }
+    Choice::new(target, tensor.encoding())
 }
 
 fn round_trip(values: &[f32], encoding: Encoding, scaled: bool) -> Tensor {

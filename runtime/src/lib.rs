@@ -16,7 +16,7 @@ mod vocabulary;
 
 pub use drafter::Drafter;
 pub use generator::{Generator, Tally};
-pub use model::{Model, PART_COUNT_KEY, PART_INDEX_KEY, part_of};
+pub use model::{Model, PART_COUNT_KEY, PART_INDEX_KEY, Rescaling, part_of};
 pub use progress::{Progress, Silent};
 pub use sampling::{Sampler, Sampling};
 pub use session::{Mark, Sequence, Session};

@@ -41,9 +41,17 @@ fn working_bytes(model: &Model, format: KvFormat, needs: &Needs) -> usize {
     size_of::<f32>() * (6 * batch * (widest + dimensions.stream_width) + logits) + caches
 }
 
+/// Other programs may hold some of the card, and the driver takes more as it loads kernels.
+fn available_bytes(backend: &impl Backend) -> Result<u64> {
+    const MOST_FOR_DRIVER: u64 = 256 << 20;
+    let usage = backend.usage()?;
+    Ok(usage.free_bytes.map_or(u64::MAX, |free| usage.held_bytes + free - MOST_FOR_DRIVER.min(free / 16)))
+}
+
 /// The device under this placement, with the share of resident experts that its budget leaves room for.
 pub fn place<B: Backend>(backend: &B, mut placement: Placement, needs: &Needs) -> Result<B> {
     if let Some(budget) = placement.offload.budget.filter(|_| B::HAS_OWN_MEMORY) {
+        let budget = budget.min(available_bytes(backend)?);
         let mut tensors = Vec::new();
         let mut working = 0;
         for model in needs.models {

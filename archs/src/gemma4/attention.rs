@@ -6,7 +6,7 @@ use denforge_formats::Result;
 use denforge_kernels::{Backend, HeadShape, Rope};
 
 use super::{Gemma4, stream};
-use crate::layers::{Builder, Normalization, caches_of};
+use crate::layers::{Builder, Channels, Normalization, caches_of};
 use crate::pass::{Flow, Linear, Memory, Pass, Stage, State};
 
 pub struct Attention<B: Backend> {
@@ -55,7 +55,7 @@ impl<B: Backend> Attention<B> {
         let writes = build.table.new_input();
         let window = model.slides[layer].then_some(model.window);
         build.table.memories.push(Memory::Cache { heads: kind.heads, window });
-        Ok(Self {
+        let attention = Self {
             norm: build.norm("attn_norm", "input_layernorm")?,
             q: build.linear("attn_q", "self_attn.q_proj", [heads * head_dim, width], reads)?,
             q_norm: build.norm_of_runs("attn_q_norm", "self_attn.q_norm", heads, head_dim)?,
@@ -64,7 +64,18 @@ impl<B: Backend> Attention<B> {
             output_norm: build.norm("post_attention_norm", "post_attention_layernorm")?,
             rope: build.rope(&kind.rope)?,
             lends: stream::lends(model, layer),
-        })
+        };
+        build.table.channels.push(attention.channels());
+        Ok(attention)
+    }
+
+    /// Values are normalised, so only the stage's input can be rescaled.
+    fn channels(&self) -> Channels {
+        let mut readers = vec![&*self.q.name];
+        if let Keys::Own { k, v, .. } = &self.keys {
+            readers.extend([k].into_iter().chain(v).map(|layer| &*layer.name));
+        }
+        Channels::new(&self.norm.name, &readers)
     }
 
     /// Queries as projected, and keys and values ready for the cache.

@@ -25,10 +25,13 @@ pub struct Network<B: Backend> {
 impl<B: Backend> Network<B> {
     pub fn new(build: &mut Builder<B>, model: &Gemma4, layer: usize) -> Result<Self> {
         let own_columns = stream::layer_input(model, layer);
+        let norm = build.norm("ffn_norm", "pre_feedforward_layernorm")?;
+        let dense = FeedForward::new(build.within("mlp"), model.ffn_widths[layer])?;
+        let dense = dense.with_activation(Activation::Geglu);
+        build.table.declare_channels(&norm.name, &[&dense]);
         Ok(Self {
-            norm: build.norm("ffn_norm", "pre_feedforward_layernorm")?,
-            dense: FeedForward::new(build.within("mlp"), model.ffn_widths[layer])?
-                .with_activation(Activation::Geglu),
+            norm,
+            dense,
             sparse: model.experts.map(|experts| Sparse::new(build, experts)).transpose()?,
             output_norm: build.norm("post_ffw_norm", "post_feedforward_layernorm")?,
             layer_input: (model.layer_input > 0).then(|| LayerInput::new(build, own_columns)).transpose()?,
@@ -77,11 +80,15 @@ impl<B: Backend> Sparse<B> {
         // Despite its name, this is the weight of the router's norm.
         let mut gains = build.values("ffn_gate_inp.scale", "router.scale", &[width], Origin::Copied)?;
         gains.iter_mut().for_each(|gain| *gain *= 1.0 / (width as f32).sqrt());
-        let router_norm =
-            Normalization { weight: build.upload(&gains, width)?, norm: build.norm_over(width) };
+        let router_norm = Normalization {
+            name: build.scope.name("ffn_gate_inp.scale"),
+            weight: build.upload(&gains, width)?,
+            norm: build.norm_over(width),
+        };
         let routing = Routing::new(build, ExpertsConfig { router: "router.proj", ..experts })?;
         let routed = Experts::routed_by(build, routing)?.with_activation(Activation::Geglu);
         build.table.last().factors = Some(build.scope.source("router.per_expert_scale"));
+        build.table.channels.extend(routed.channels_after(&input_norm.name));
         let output_norm = build.norm("post_ffw_norm_2", "post_feedforward_layernorm_2")?;
         Ok(Self { dense_norm, input_norm, router_norm, routed, output_norm })
     }

@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gate, HeadShape, Rope};
 
-use super::{Builder, LoadedLayer, Normalization, Update};
+use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::params::RopeConfig;
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
 use crate::tensors::Origin;
@@ -98,6 +98,19 @@ impl<B: Backend> Attention<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Attention<B> {
+    fn readers(&self) -> Vec<&str> {
+        vec![&self.q.name, &self.k.name, &self.v.name]
+    }
+
+    fn inner_channels(&self) -> Option<Channels> {
+        let HeadShape { heads, kv_heads, head_dim } = self.heads;
+        Some(Channels {
+            run: head_dim,
+            repeats: heads / kv_heads,
+            ..Channels::new(&self.v.name, &[&self.output.name])
+        })
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
         if pass.wants_probes(&[&self.q.name, &self.k.name]) {

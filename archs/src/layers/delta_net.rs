@@ -3,7 +3,7 @@
 use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, Convolution, DeltaRule, DeltaShape};
 
-use super::{Builder, LoadedLayer, Normalization, Update};
+use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::params::*;
 use crate::pass::{Flow, Linear, Memory, Pass, State};
 use crate::tensors::{Axis, Origin, Role, Transposition};
@@ -109,6 +109,19 @@ impl<B: Backend> DeltaNet<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for DeltaNet<B> {
+    fn readers(&self) -> Vec<&str> {
+        vec![&self.qkv.name, &self.gate.name, &self.alpha.name, &self.beta.name]
+    }
+
+    fn inner_channels(&self) -> Option<Channels> {
+        let DeltaShape { value_heads, value_dim, .. } = self.rule.shape;
+        Some(Channels {
+            run: value_dim,
+            repeats: value_heads,
+            ..Channels::new(&self.norm.name, &[&self.output.name])
+        })
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
         let [qkv, mut gate] = pass.project(x, [&self.qkv, &self.gate])?;

@@ -4,7 +4,7 @@ use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, Gating, Router};
 use serde_json::json;
 
-use super::{Activation, Builder, LoadedLayer, Update};
+use super::{Activation, Builder, Channels, LoadedLayer, Update};
 use crate::config::MAX_EXPERTS;
 use crate::params::*;
 use crate::pass::{Flow, Linear, Pass, Stack, State};
@@ -120,6 +120,11 @@ impl<B: Backend> Experts<B> {
         Self { activation, ..self }
     }
 
+    /// Those around the experts of [`Self::apply`], whose input this norm gives.
+    pub fn channels_after(&self, norm: &str) -> impl Iterator<Item = Channels> {
+        [Channels::new(norm, &[&self.gate.name, &self.up.name])].into_iter().chain(self.inner_channels())
+    }
+
     /// The router reads `scored`, and the experts `x`.
     pub fn apply(&self, pass: &mut Pass<B>, scored: &B::Buf, x: &B::Buf) -> Flow<B::Buf> {
         self.update(pass, scored, x)?.values(pass)
@@ -137,6 +142,14 @@ impl<B: Backend> Experts<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Experts<B> {
+    fn readers(&self) -> Vec<&str> {
+        vec![&self.gate.name, &self.up.name, &self.routing.scorer.name]
+    }
+
+    fn inner_channels(&self) -> Option<Channels> {
+        self.activation.is_linear_in_up().then(|| Channels::new(&self.up.name, &[&self.down.name]))
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         self.update(pass, x, x)
     }

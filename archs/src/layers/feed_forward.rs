@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gate};
 
-use super::{Builder, LoadedLayer, Update};
+use super::{Builder, Channels, LoadedLayer, Update};
 use crate::pass::{Flow, Linear, Pass, State};
 use crate::tensors::Role;
 
@@ -18,6 +18,10 @@ pub enum Activation {
 
 impl Activation {
     pub const SWIGLU: Self = Self::Swiglu { limit: f32::INFINITY };
+
+    pub(super) fn is_linear_in_up(self) -> bool {
+        !matches!(self, Self::Swiglu { limit } if limit.is_finite())
+    }
 
     pub fn apply<B: Backend>(self, backend: &B, mut gate: B::Buf, mut up: B::Buf) -> Result<B::Buf> {
         match self {
@@ -74,6 +78,14 @@ impl<B: Backend> FeedForward<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
+    fn readers(&self) -> Vec<&str> {
+        [&self.gate, &self.up].into_iter().chain(&self.output_gate).map(|layer| &*layer.name).collect()
+    }
+
+    fn inner_channels(&self) -> Option<Channels> {
+        self.activation.is_linear_in_up().then(|| Channels::new(&self.up.name, &[&self.down.name]))
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let [gate, up] = pass.project(x, [&self.gate, &self.up])?;
         let mut hidden = self.activation.apply(pass.backend, gate, up)?;

@@ -70,8 +70,10 @@ impl Residual {
     pub fn load<B: Backend>(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
         let norm = build.norm(self.norm_stem, self.norm_source)?;
         let layers = self.terms.iter().map(|term| term.layer.load(build.within(term.module)));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        build.table.declare_channels(&norm.name, &Vec::from_iter(layers.iter().map(Box::as_ref)));
         let scales = self.terms.iter().map(|term| term.scale).collect();
-        Ok(Box::new(LoadedResidual { norm, layers: layers.collect::<Result<_>>()?, scales }))
+        Ok(Box::new(LoadedResidual { norm, layers, scales }))
     }
 }
 

@@ -3,7 +3,7 @@
 use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, Convolution, Scan};
 
-use super::{Builder, LoadedLayer, Normalization, Update};
+use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::pass::{Flow, Linear, Memory, Pass, State};
 use crate::tensors::Origin;
 
@@ -76,6 +76,7 @@ impl<B: Backend> MambaMixer<B> {
                 skip: build.vector("ssm_d", "D", &[heads, 1], Origin::Reshaped(vec![heads]))?,
             },
             gated_norm: Normalization {
+                name: build.scope.name("ssm_norm.weight"),
                 weight: build.vector(
                     "ssm_norm.weight",
                     "norm.weight",
@@ -89,6 +90,14 @@ impl<B: Backend> MambaMixer<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for MambaMixer<B> {
+    fn readers(&self) -> Vec<&str> {
+        vec![&self.input.name]
+    }
+
+    fn inner_channels(&self) -> Option<Channels> {
+        Some(Channels::new(&self.gated_norm.name, &[&self.output.name]))
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
         let [projected] = pass.project(x, [&self.input])?;

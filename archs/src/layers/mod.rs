@@ -3,6 +3,7 @@
 
 mod attention;
 mod builder;
+mod channels;
 mod delta_net;
 mod draft;
 mod ends;
@@ -17,6 +18,7 @@ mod update;
 
 pub use attention::{AttentionConfig, caches_of};
 pub use builder::{Builder, Scope, Weights};
+pub use channels::Channels;
 pub use delta_net::DeltaNetConfig;
 pub use draft::{DraftEnds, DraftHead, DraftNames, Join, Seeds, draft_head};
 pub use ends::{Embedding, Head};

@@ -7,6 +7,8 @@ use super::Builder;
 use crate::tensors::{Origin, weight_of};
 
 pub struct Normalization<B: Backend> {
+    /// Of its weight.
+    pub name: String,
     pub weight: B::Buf,
     pub norm: Norm,
 }
@@ -42,6 +44,6 @@ impl<B: Backend> Builder<'_, B> {
     ) -> Result<Normalization<B>> {
         let values = self.values(&weight_of(stem), &weight_of(source), &[width], self.norm_origin())?;
         let weight = self.upload(&values.repeat(runs), runs * width)?;
-        Ok(Normalization { weight, norm: self.norm_over(width) })
+        Ok(Normalization { name: self.scope.name(&weight_of(stem)), weight, norm: self.norm_over(width) })
     }
 }

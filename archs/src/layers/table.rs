@@ -3,6 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::Backend;
 
+use super::Channels;
 use crate::params::{DIVISORS_TENSOR, RopeConfig};
 use crate::pass::{BoxedStage, Flow, Memory, Pass, Stage, State};
 use crate::tensors::{Origin, Role, TensorSpec};
@@ -11,6 +12,7 @@ use crate::tensors::{Origin, Role, TensorSpec};
 pub struct Table {
     pub specs: Vec<TensorSpec>,
     pub memories: Vec<Memory>,
+    pub channels: Vec<Channels>,
     stage: usize,
     groups: usize,
     input_group: Option<usize>,
@@ -78,7 +80,6 @@ impl Table {
 
     /// Gives a stage the state that its layers declared.
     pub fn finish<B: Backend>(&mut self, stage: BoxedStage<B>) -> BoxedStage<B> {
-        self.groups = 0;
         self.input_group = None;
         Box::new(Stateful { stage, memories: std::mem::take(&mut self.memories) })
     }

@@ -2,11 +2,23 @@
 
 use denforge_kernels::{Backend, Routes};
 
+use super::Channels;
 use crate::pass::{Flow, Joins, Linear, Pass, Stack, State};
 
 pub trait LoadedLayer<B: Backend>: Sync {
     /// `states` has one entry for each sequence of the batch, with the memories that the layer declared.
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>>;
+
+    /// Every weight that `forward` multiplies with `x`, of which it makes no other use. A layer that names
+    /// none is never rescaled.
+    fn readers(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    /// Those of its last weight's input.
+    fn inner_channels(&self) -> Option<Channels> {
+        None
+    }
 }
 
 /// What a layer adds to the stream.

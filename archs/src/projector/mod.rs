@@ -17,7 +17,8 @@ use crate::tensors::Checkpoint;
 use layout::Layout;
 
 /// The second wins.
-pub const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+const IMAGE_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+pub const PROCESSOR_FILES: [&str; 3] = [IMAGE_FILES[0], IMAGE_FILES[1], "video_preprocessor_config.json"];
 /// What may follow a module's name.
 const LEAVES: [&str; 6] = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"];
 
@@ -117,8 +118,7 @@ impl<'a> Projector<'a> {
     fn state_colours(&mut self, folders: &[&Path], usual: Option<[f32; 2]>) -> Result<()> {
         for (index, key) in ["image_mean", "image_std"].into_iter().enumerate() {
             let mut found = None;
-            for path in folders.iter().rev().flat_map(|folder| PROCESSOR_FILES.map(|name| folder.join(name)))
-            {
+            for path in folders.iter().rev().flat_map(|folder| IMAGE_FILES.map(|name| folder.join(name))) {
                 let json = file::read_optional_json(&path)?;
                 let Some(value) = json["image_processor"].get(key).or(json.get(key)) else { continue };
                 let wrong = || {
@@ -128,7 +128,7 @@ impl<'a> Projector<'a> {
                 found = Some(three);
             }
             let lacking =
-                || invalid!("{} is missing, or has no {key}; copy it from the release", PROCESSOR_FILES[0]);
+                || invalid!("{} is missing, or has no {key}; copy it from the release", IMAGE_FILES[0]);
             let values = found.or(usual.map(|usual| [usual[index]; 3])).ok_or_else(lacking)?;
             self.metadata.set(format!("clip.vision.{key}"), Value::array(ValueType::F32, values));
         }

@@ -15,8 +15,9 @@ use crate::family::Family;
 
 const FACTOR: &str = ".weight_scale_2";
 const DIVISOR: &str = ".weight_global_scale";
-const ACTIVATION_SCALES: [&str; 5] =
-    [".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale"];
+const INPUT_FACTOR: &str = ".input_scale";
+const INPUT_DIVISOR: &str = ".input_global_scale";
+const ACTIVATION_SCALES: [&str; 5] = [INPUT_FACTOR, INPUT_DIVISOR, ".k_scale", ".v_scale", ".q_scale"];
 
 #[derive(Clone)]
 pub(super) struct Entry {
@@ -87,13 +88,19 @@ impl Checkpoint {
 
     /// A tensor exactly as it lies in the file.
     pub fn raw(&self, name: &str) -> Result<Tensor> {
+        let tensor = self.whole(name)?;
+        let part = self.entries.get(name).and_then(|entry| entry.part.as_ref());
+        Ok(part.map_or_else(|| tensor.clone(), |part| part.of(tensor)))
+    }
+
+    /// The stored tensor that holds it, perhaps among others.
+    pub(super) fn whole(&self, name: &str) -> Result<&Tensor> {
         let missing = || self.missing(name);
         let entry = self.entries.get(name).ok_or_else(missing)?;
-        let tensor = match &entry.replacement {
-            Some(tensor) => tensor,
-            None => self.shards.get(&entry.stored)?.ok_or_else(missing)?,
-        };
-        Ok(entry.part.as_ref().map_or_else(|| tensor.clone(), |part| part.of(tensor)))
+        match &entry.replacement {
+            Some(tensor) => Ok(tensor),
+            None => self.shards.get(&entry.stored)?.ok_or_else(missing),
+        }
     }
 
     /// Shows a name that ends alike, or else the first, since the names may all be of another kind.
@@ -116,6 +123,20 @@ impl Checkpoint {
             [format!("{stem}.scale")].into_iter().chain(tensor_scale()).collect()
         } else {
             Vec::new()
+        }
+    }
+
+    pub(super) fn input_scale(&self, weight: &str) -> Result<Option<f32>> {
+        let stem = weight.strip_suffix(".weight").unwrap_or(weight);
+        let mut names = [INPUT_FACTOR, INPUT_DIVISOR].into_iter().map(|suffix| format!("{stem}{suffix}"));
+        let Some(name) = names.find(|name| self.has(name)) else { return Ok(None) };
+        let tensor = self.raw(&name)?;
+        let values = if tensor.encoding().is_float() { tensor.to_f32() } else { Vec::new() };
+        match values[..] {
+            [value] if value.is_normal() && value > 0.0 => {
+                Ok(Some(if name.ends_with(INPUT_DIVISOR) { value.recip() } else { value }))
+            }
+            _ => bail!("{} is not one positive number; get an intact copy", self.stored_name(&name)),
         }
     }
 
@@ -193,7 +214,7 @@ fn are_equal(left: &Tensor, right: &Tensor) -> bool {
 }
 
 /// As transformers does when it loads, adds the prefix where it lacks and drops it where it is doubled.
-fn with_prefix(name: String, prefix: &str) -> String {
+pub(super) fn with_prefix(name: String, prefix: &str) -> String {
     let is_outside = |name: &str| ["lm_head.", "mtp."].iter().any(|start| name.starts_with(start));
     match name.strip_prefix(prefix) {
         Some(rest) if rest.starts_with(prefix) || rest.starts_with("lm_head.") => rest.to_owned(),

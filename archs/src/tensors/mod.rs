@@ -5,6 +5,7 @@ mod checkpoint;
 mod extras;
 mod fused;
 mod origin;
+mod saving;
 mod spec;
 mod stacks;
 mod transposition;
@@ -15,7 +16,8 @@ pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
 pub use origin::Origin;
-pub use spec::{Role, TensorSpec, check_expert_numbers, check_shape};
+pub use saving::{SavedPlace, SavedTensor};
+pub use spec::{InputId, Role, TensorSpec, check_expert_numbers, check_shape};
 pub(crate) use stacks::matrix_names;
 pub(crate) use transposition::{Axis, Transposition};
 

@@ -46,7 +46,7 @@ impl TensorSpec {
         if matches!(self.role, Role::Experts { .. }) { &self.shape[1..] } else { &self.shape }
     }
 
-    fn source_of(&self, part: usize) -> String {
+    pub(super) fn source_of(&self, part: usize) -> String {
         self.source.replace('*', &part.to_string())
     }
 
@@ -60,7 +60,7 @@ impl TensorSpec {
     }
 
     /// The shape of each of them.
-    fn source_shape(&self) -> Vec<usize> {
+    pub(super) fn source_shape(&self) -> Vec<usize> {
         match &self.origin {
             Origin::Reshaped(shape) => shape.clone(),
             Origin::NegatedExp => vec![self.shape[0]],
@@ -108,10 +108,10 @@ impl TensorSpec {
         Ok(TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled })
     }
 
-    /// The name of the one tensor whose values it has, in whatever order.
-    pub fn plain_source(&self) -> Option<&str> {
-        let is_plain = matches!(self.origin, Origin::Copied | Origin::InterleavedHeads { .. });
-        (is_plain && !matches!(self.role, Role::Experts { .. })).then_some(&self.source)
+    /// The factor of its FP4 activations, if the checkpoint has one. Of a stack's, the one with the most range.
+    pub fn input_scale_in(&self, checkpoint: &Checkpoint) -> Result<Option<f32>> {
+        let scales = self.sources().into_iter().map(|source| checkpoint.input_scale(&source));
+        Ok(scales.collect::<Result<Vec<_>>>()?.into_iter().flatten().reduce(f32::max))
     }
 
     /// Whether loading it gives the checkpoint's own bytes.
@@ -128,15 +128,6 @@ impl TensorSpec {
     pub fn type_before_merging(&self, checkpoint: &Checkpoint) -> Option<Encoding> {
         let merged = self.sources().into_iter().find(|name| checkpoint.is_merged(name))?;
         Some(checkpoint.stored_info(&merged).ok()?.encoding)
-    }
-
-    /// Undoes GGUF's order of the rows.
-    pub fn in_source_order(&self, tensor: &Tensor) -> Tensor {
-        let Origin::InterleavedHeads { head_dim } = self.origin else { return tensor.clone() };
-        tensor.reordered(|row| {
-            let within = row % head_dim;
-            row - within + 2 * (within % (head_dim / 2)) + within / (head_dim / 2)
-        })
     }
 
     /// As [`Self::load_from`], with the rows in the checkpoint's order, for messages that point at a weight.

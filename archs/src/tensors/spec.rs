@@ -33,6 +33,15 @@ pub enum Role {
     },
 }
 
+/// The same for the layers that read one input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct InputId {
+    stage: usize,
+    /// Draft blocks share a stage.
+    block: Option<usize>,
+    group: usize,
+}
+
 #[derive(Clone, Debug)]
 pub struct TensorSpec {
     /// The GGUF name.
@@ -72,6 +81,19 @@ impl TensorSpec {
 
     pub fn block(&self) -> Option<usize> {
         super::block_of(&self.name)
+    }
+
+    /// `None` unless it is one of a block's large matrices.
+    pub fn input(&self) -> Option<InputId> {
+        let (Role::Linear { group } | Role::Experts { group } | Role::Grouped { group, .. }) = self.role
+        else {
+            return None;
+        };
+        Some(InputId { stage: self.stage, block: self.block(), group })
+    }
+
+    pub fn is_routed(&self) -> bool {
+        matches!(self.role, Role::Experts { .. })
     }
 
     /// The pieces in which it is read and written: each matrix of a stack, or else the whole.

@@ -9,8 +9,8 @@ use crate::config::MAX_EXPERTS;
 /// One matrix within such a tensor.
 #[derive(Clone)]
 pub struct Part {
-    expert: usize,
-    rows: Range<usize>,
+    pub expert: usize,
+    pub rows: Range<usize>,
 }
 
 impl Part {

@@ -27,6 +27,10 @@ impl Transposition {
         (self.outer > 1 && self.inner > 1).then_some(self)
     }
 
+    pub fn inverse(self) -> Self {
+        Self { outer: self.inner, inner: self.outer, ..self }
+    }
+
     fn origin(self, run: usize) -> usize {
         run % self.outer * self.inner + run / self.outer
     }

@@ -8,7 +8,7 @@ use denforge_convert::{Format, GateOptions, Method, Mmproj, Part};
 use super::MAX_CONTEXT;
 use super::values::{
     Sizes, TypeName, count, parse_format, parse_method, parse_mmproj, parse_non_negative, parse_part,
-    parse_size, parse_sizes, parse_tensor_type, parse_type_name,
+    parse_probability, parse_size, parse_sizes, parse_tensor_type, parse_type_name,
 };
 use crate::library::Type;
 
@@ -31,6 +31,9 @@ pub struct Quantize {
     /// The same, with the size in bits for each weight
     #[arg(long, value_name = "X,...", value_parser = parse_non_negative, value_delimiter = ',')]
     pub bits: Vec<f64>,
+    /// Give FP4 activations to the layers where they cost least, up to at least this share of the multiplications
+    #[arg(long, value_name = "X", value_parser = parse_probability)]
+    pub fp4_share: Option<f64>,
     /// Take a --type of under four bits, such as q2_k, for every matrix, and not as the size of a mix
     #[arg(long)]
     pub pure: bool,
@@ -74,7 +77,7 @@ pub struct Convert {
     /// Save each matrix's type as JSON, to edit and replay with --plan
     #[arg(long, value_name = "FILE")]
     pub save_plan: Option<PathBuf>,
-    /// Cut the GGUF into files of at most this size, named as llama.cpp names them
+    /// Cut a GGUF or an export into files of at most this size [default: 5GB for an export]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub split_size: Option<u64>,
     /// Do only the Ith of N ranges of blocks; `denforge merge` joins and verifies the parts

@@ -38,7 +38,7 @@ pub struct Arguments {
     /// [default: one for each core]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Common options")]
     pub threads: Option<u16>,
-    /// What weights are multiplied with: f32, int8, half, fp4 or fp4-experts [default: the device's fastest for run and bench, else f32]
+    /// What weights are multiplied with: f32, int8, half, fp4 or fp4-experts [default: fp4 where a file marks it, and elsewhere the device's fastest for run and bench, or else f32]
     #[arg(long, global = true, value_name = "KIND", value_parser = parse_activations, help_heading = "Common options")]
     pub activations: Option<Activations>,
     /// The CPU kernels to use: portable, avx2, avx512 or avx512-vnni [default: the fastest]

@@ -12,7 +12,7 @@ use super::Report;
 use super::placement::{HitRates, kv_json, kv_text};
 use crate::arguments::Bench;
 use crate::terminal::Terminal;
-use crate::text::{line, one_line, size};
+use crate::text::{activations_text, line, one_line, size};
 
 /// `isa` is the CPU's, if that is the device.
 pub fn bench(
@@ -44,8 +44,9 @@ pub fn bench(
     text += &line("cache", kv_text(subject.kv()));
     text.extend(memory.map(|bytes| line("peak memory", size(bytes))));
     let kernels = isa.map(|isa| format!(" ({isa}), {threads} threads")).unwrap_or_default();
-    text +=
-        &line("measured on", format!("{}{kernels}, {} activations", backend.name(), backend.activations()));
+    let activations =
+        activations_text(&backend.activations().to_string(), model.fp4_share(backend.input_rules())?);
+    text += &line("measured on", format!("{}{kernels}, {activations}", backend.name()));
     let json = json!({
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,

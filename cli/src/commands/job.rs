@@ -17,6 +17,7 @@ pub fn quantize(options: &Quantize) -> Result<Job> {
     let mut job = writing(Job::quantize(&convert.source, &convert.output), convert);
     job.quantizing.method = Some(options.method);
     job.quantizing.calibration = options.calib.clone();
+    job.quantizing.fp4_share = options.fp4_share;
     job.quantizing.calibration_tokens = options.calib_tokens;
 
     let bytes = target_size.iter().flat_map(|sizes| &sizes.0).copied().map(Size::Bytes);

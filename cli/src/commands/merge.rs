@@ -27,10 +27,9 @@ pub fn merge(backend: &impl Backend, options: &Merge, terminal: &Terminal) -> Re
     };
     let (judged, mmproj) = merge.run(backend, terminal)?;
     let warnings = terminal.warnings();
-    let subjects: Vec<_> =
-        [&judged].into_iter().chain(&mmproj).map(|judged| Subject { judged, coverage: &[] }).collect();
+    let subjects: Vec<_> = [&judged].into_iter().chain(&mmproj).map(Subject::of).collect();
     pages.write(&Findings {
-        measured_on: &measured_on(backend),
+        measured_on: &measured_on(backend, judged.verdict.fp4_share),
         subjects: &subjects,
         warnings: &warnings,
     })?;

@@ -8,7 +8,8 @@ use denforge_quantize::{Coverage, MIN_TOKENS};
 
 use super::{FileReport, Outcome, PlanReport, PlannedTensor};
 use crate::text::{
-    BAR_LENGTH, agreement, bar, figure, line, one_line, percent, printable, size, type_counts,
+    BAR_LENGTH, activations_text, agreement, bar, figure, line, one_line, percent, printable, size,
+    type_counts,
 };
 
 const MAX_FAILURES_SHOWN: usize = 12;
@@ -54,9 +55,9 @@ impl fmt::Display for FileReport {
             if let Some(head) = &self.draft_head {
                 text += &line("draft head", agreement(head.kld.mean, head.same_top_token));
             }
-            let Self { scored_tokens, device, activations, .. } = self;
-            text +=
-                &line("measured on", format!("{scored_tokens} tokens, {device}, {activations} activations"));
+            let Self { scored_tokens, device, .. } = self;
+            let activations = activations_text(&self.activations, self.fp4_share);
+            text += &line("measured on", format!("{scored_tokens} tokens, {device}, {activations}"));
             text.extend(self.summary.iter().map(|summary| line("in short", summary)));
         } else if let Some(worst) = &self.worst_tensor {
             let error = percent(worst.relative_error);
@@ -102,6 +103,10 @@ impl fmt::Display for PlanReport {
                 &line("part", format!("{index} of {count}; `denforge merge` joins and verifies the parts"));
         }
         text += &line("tensors", type_counts(self.tensors.iter().map(|tensor| tensor.type_name)));
+        if self.fp4_share > 0.0 {
+            text +=
+                &line("activations", format!("fp4 in {} of the multiplications", percent(self.fp4_share)));
+        }
         text += &line("peak memory", format!("about {}", size(self.peak_memory_bytes)));
         text.extend(self.method.map(|method| line("method", method.to_string())));
         if let Some(CalibrationPlan { tokens, seconds }) = self.calibration {

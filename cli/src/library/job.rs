@@ -17,6 +17,8 @@ pub struct Type(pub(crate) Encoding);
 #[allow(missing_docs, reason = "each is its own name")]
 impl Type {
     pub const NVFP4: Self = Self(Encoding::NVFP4);
+    /// Only for an export.
+    pub const FP8: Self = Self(denforge_quantize::FP8);
     pub const F32: Self = Self(Encoding::F32);
     pub const F16: Self = Self(Encoding::F16);
     pub const BF16: Self = Self(Encoding::Bf16);
@@ -60,6 +62,7 @@ pub(crate) struct Quantizing {
     pub calibration: Option<PathBuf>,
     pub calibration_tokens: Option<usize>,
     pub size: Option<Size>,
+    pub fp4_share: Option<f64>,
     /// The files after the first.
     pub more: Vec<Rung>,
 }
@@ -199,6 +202,8 @@ impl Job {
         calib_tokens(count: usize) => quantizing.calibration_tokens = Some(count);
         /// `--target-size`, `--bits`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.
         size(size: Size) => quantizing.size = Some(size);
+        /// `--fp4-share`: the least share of the multiplications, from 0 to 1, that get FP4 activations.
+        fp4_share(share: f64) => quantizing.fp4_share = Some(share);
         /// `--format` or `--den-compat`.
         format(format: Format) => writing.format = Some(format);
         /// `--type`.

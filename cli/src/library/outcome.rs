@@ -84,6 +84,8 @@ pub struct FileReport {
     pub device: String,
     /// What the file's weights were multiplied with.
     pub activations: String,
+    /// The share of the blocks' multiplications, from 0 to 1, that were measured with FP4 activations.
+    pub fp4_share: f64,
     /// The tokens that the KLD was measured on.
     pub scored_tokens: usize,
     /// The KL divergence from the source.
@@ -152,6 +154,7 @@ impl FileReport {
             bits_per_weight: verdict.bits_per_weight,
             device: backend.name(),
             activations: backend.activations().to_string(),
+            fp4_share: verdict.fp4_share,
             scored_tokens: scores.map_or(0, |scores| scores.tokens),
             kld: scores.map(|scores| scores.kld),
             max_kld: verdict.max_kld,
@@ -269,6 +272,8 @@ pub struct PlanReport {
     pub file: String,
     /// The file type that a mix is shown as.
     pub label: Option<String>,
+    /// The share of the blocks' multiplications that get FP4 activations.
+    pub fp4_share: f64,
     /// The file for images and sound that will go beside it.
     pub mmproj: Option<PlannedMmproj>,
     #[serde(skip)]
@@ -356,6 +361,7 @@ impl PlanReport {
                 file: path.to_string_lossy().into_owned(),
                 bytes: *bytes,
             }),
+            fp4_share: plan.fp4_share,
             part: job.part,
         }
     }

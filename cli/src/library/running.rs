@@ -10,7 +10,7 @@ use denforge_convert::{
 };
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::TypeRules;
+use denforge_quantize::{Fp4Inputs, TypeRules};
 
 use super::events::{Event, Listener};
 use super::job::{Job, Kind, Quantizing, Rung, Writing};
@@ -77,6 +77,10 @@ impl Job {
         for (name, number) in bits.chain([("--max-kld", self.gate.max_kld)]) {
             ensure!(number.is_none_or(|number| (0.0..1e30).contains(&number)), "{name} must be zero or more");
         }
+        ensure!(
+            self.quantizing.fp4_share.is_none_or(|share| (0.0..=1.0).contains(&share)),
+            "--fp4-share must be from 0 to 1"
+        );
         ensure!(self.writing.split_size != Some(0), "--split-size must be more than zero");
         let activations = self.machine.activations;
         ensure!(
@@ -94,7 +98,7 @@ impl Job {
         let Self { quantizing, writing, .. } = self;
         ensure!(
             self.kind == Kind::Quantize || *quantizing == Quantizing::default(),
-            "--method, --calib, --calib-tokens and a size are options of quantize; leave them out"
+            "--method, --calib, --calib-tokens, --fp4-share and a size are options of quantize; leave them out"
         );
         if self.kind == Kind::Verify {
             ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
@@ -147,7 +151,13 @@ impl Job {
         let overrides: Vec<_> =
             writing.tensor_types.iter().map(|(pattern, kind)| (pattern.as_str(), kind.0)).collect();
         let types = |default: Option<Encoding>, size: Option<Size>| {
-            Ok(Types { rules: TypeRules::new(default, &overrides)?, saved_plan: writing.plan.clone(), size })
+            let mut rules = TypeRules::new(default, &overrides)?;
+            rules.fp4_inputs = match (self.machine.activations, quantizing.fp4_share) {
+                (Some(Activations::Fp4Experts), _) => Fp4Inputs::Experts,
+                (Some(Activations::Fp4), _) | (_, Some(_)) => Fp4Inputs::All,
+                _ => Fp4Inputs::None,
+            };
+            Ok(Types { rules, saved_plan: writing.plan.clone(), size, fp4_share: quantizing.fp4_share })
         };
         let given = writing.matrix_type.map(|kind| kind.0);
         let default = (self.kind == Kind::Quantize && quantizing.size.is_none()).then_some(Encoding::NVFP4);
@@ -206,8 +216,10 @@ impl Work for Running<'_> {
 
 impl Running<'_> {
     fn write_page(&self, backend: &impl Backend, subjects: &[Subject]) -> Result<()> {
+        // Files that differ in it each have a row for their own.
+        let shares = subjects.iter().map(|subject| subject.judged.verdict.fp4_share);
         self.pages.write(&Findings {
-            measured_on: &measured_on(backend),
+            measured_on: &measured_on(backend, shares.fold(0.0, f64::max)),
             subjects,
             warnings: &self.listener.warnings(),
         })
@@ -222,11 +234,15 @@ impl Running<'_> {
         let announce = |output: &Path, plan: &_| self.listener.tell(Event::Planned(&report_of(output, plan)));
         let Outputs { models: mut all, mmproj } = conversion.run(backend, self.listener, &announce)?;
         let mut subjects = Vec::new();
-        for Converted { written, coverage, .. } in &all {
-            subjects.extend(written.iter().map(|judged| Subject { judged, coverage }));
+        for Converted { written, coverage, plan, .. } in &all {
+            subjects.extend(written.iter().map(|judged| Subject {
+                judged,
+                coverage,
+                fp4_curve: &plan.fp4_curve,
+            }));
         }
         if !subjects.is_empty() {
-            let beside = mmproj.iter().map(|judged| Subject { judged, coverage: &[] });
+            let beside = mmproj.iter().map(Subject::of);
             self.write_page(backend, &subjects.iter().copied().chain(beside).collect::<Vec<_>>())?;
         }
         let warnings = self.listener.warnings();
@@ -266,10 +282,7 @@ impl Running<'_> {
             claims: self.claims.clone(),
         };
         let all = verification.run(backend, self.listener)?;
-        self.write_page(
-            backend,
-            &Vec::from_iter(all.iter().map(|judged| Subject { judged, coverage: &[] })),
-        )?;
+        self.write_page(backend, &Vec::from_iter(all.iter().map(Subject::of)))?;
         let warnings = self.listener.warnings();
         if let [only] = &all[..] {
             return Ok(Outcome::Verified(FileReport::new(backend, only, warnings)));

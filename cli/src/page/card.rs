@@ -1,6 +1,6 @@
 //! A model card: what someone who is choosing a file needs to know, and no more.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use denforge_formats::{Container, Metadata};
 use serde_json::json;
@@ -142,8 +142,10 @@ pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
             None => {}
         }
     }
-    if !findings.warnings.is_empty() {
-        let warnings = findings.warnings.iter().map(|warning| [warning.clone()]);
+    // A card is published, and the job's other warnings name paths on this machine.
+    let warnings = findings.subjects.iter().flat_map(|subject| &subject.judged.verdict.warnings);
+    let warnings: BTreeSet<_> = warnings.map(|warning| [warning.clone()]).collect();
+    if !warnings.is_empty() {
         blocks.push(Block::Folded("Warnings".into(), table([("Warning", false)], warnings)));
     }
     blocks

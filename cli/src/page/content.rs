@@ -1,11 +1,11 @@
 //! What a report says.
 
 use denforge_convert::Judged;
-use denforge_quantize::Coverage;
+use denforge_quantize::{Coverage, ShareCost};
 use denforge_runtime::gate::Verdict;
 
 use super::chart::{Chart, Shape};
-use super::{Block, table};
+use super::{Block, fp4_shares, table};
 use crate::text::{agreement, figure, percent, plain, size};
 
 const WORST_TENSORS: usize = 10;
@@ -18,9 +18,15 @@ const BINS: usize = 15;
 pub struct Subject<'a> {
     pub judged: &'a Judged,
     pub coverage: &'a [Coverage],
+    pub fp4_curve: &'a [ShareCost],
 }
 
-impl Subject<'_> {
+impl<'a> Subject<'a> {
+    /// With nothing known of how it was made.
+    pub fn of(judged: &'a Judged) -> Self {
+        Self { judged, coverage: &[], fp4_curve: &[] }
+    }
+
     pub(super) fn name(&self) -> String {
         let path = &self.judged.path;
         path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
@@ -56,6 +62,7 @@ pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
         }
         blocks.extend(
             [
+                fp4_shares::blocks(subject),
                 distribution(verdict),
                 layers(verdict),
                 tensors(verdict),
@@ -143,6 +150,9 @@ fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
             ),
             ("Measured on", format!("{} tokens, {measured_on}", scores.tokens)),
         ]);
+        if verdict.fp4_share > 0.0 {
+            rows.push(("Multiplications with FP4 activations", percent(verdict.fp4_share)));
+        }
         if let Some(control) = verdict.control {
             let kld = format!("{} ± {}", figure(control.kld), figure(control.stderr));
             rows.push(("Mean KLD of plain rounding to the same types", kld));

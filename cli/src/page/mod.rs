@@ -5,6 +5,7 @@ mod blocks;
 mod card;
 mod chart;
 mod content;
+mod fp4_shares;
 mod html;
 mod markdown;
 mod scatter;

@@ -10,6 +10,7 @@ use denforge_runtime::gate;
 use denforge_runtime::{Model, Progress, part_of};
 
 use super::mmproj::{Mmproj, MmprojFile};
+use super::verification::following_own_marks;
 use super::{Evaluation, GateOptions, Judged};
 use crate::disk::Claims;
 use crate::memory::{self, Work};
@@ -157,7 +158,9 @@ impl Merge {
                 reference.check_values()?;
                 evaluation.trial_of(reference, &files, self.max_memory)
             });
-            let verdict = gate::verify(backend, &files, trial.transpose()?.as_ref(), progress)?.remove(0);
+            let verdict =
+                gate::verify(&following_own_marks(backend), &files, trial.transpose()?.as_ref(), progress)?
+                    .remove(0);
             let mmproj = mmproj.filter(|_| verdict.passed()).map(|file| file.write(progress)).transpose()?;
             let path = written.keep(verdict.passed(), progress)?;
             Ok((Judged { path, verdict }, mmproj))

@@ -145,7 +145,7 @@ impl Source for MmprojFile<'_> {
         let tensor = found.ok_or_else(|| invalid!("the tensor {name} is missing"))?;
         let values = self.projector.load(tensor)?;
         let target = tensor.info(self.matrices);
-        let choice = Choice { target, source: Encoding::F32, instead_of: None, shared_peaks: Vec::new() };
+        let choice = Choice::new(target, Encoding::F32);
         let limit = choice.range().map_or(f32::MAX, |(limit, _)| limit);
         let check = || {
             let unfit = values.to_f32().into_iter().find(|value| value.is_nan() || value.abs() > limit);

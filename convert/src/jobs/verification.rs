@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use denforge_formats::{Container, Result, companion_path};
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, InputRules};
 use denforge_runtime::{Model, Progress, gate};
 
 use super::{Evaluation, GateOptions, Judged};
@@ -54,4 +54,13 @@ impl Verification {
         };
         Ok(self.files.iter().cloned().zip(verdicts).map(|(path, verdict)| Judged { path, verdict }).collect())
     }
+}
+
+/// For a file that has just been written, whose marks say where the FP4 activations that were asked for go.
+pub(super) fn following_own_marks<B: Backend>(backend: &B) -> B {
+    let rules = backend.input_rules();
+    backend.with_input_rules(InputRules {
+        follows_marks: rules.follows_marks || rules.activations.has_fp4(),
+        ..rules
+    })
 }

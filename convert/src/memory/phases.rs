@@ -106,9 +106,11 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
         let experts = solved().filter(|(spec, _)| spec.matrices() > 1);
         let rows = FLOAT * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width;
         let widest = specs.iter().map(|(_, spec)| spec.widest_row()).max().unwrap_or(0);
+        // A stage with FP4 activations has scales folded into copies of its matrices.
+        let is_folded = work.calibration_tokens > 0 && chosen().any(|(_, choice)| choice.fp4_inputs);
         Stage {
             source: sum(&|spec| bytes(model, spec)),
-            copied: sum(&|spec| if model.is_copied(spec) { bytes(model, spec) } else { 0 }),
+            copied: sum(&|spec| if is_folded || model.is_copied(spec) { bytes(model, spec) } else { 0 }),
             target: (1 + work.more_files) * chosen().map(|(_, choice)| target_bytes(choice)).sum::<usize>()
                 + if is_head { judged.sum() } else { judged.max().unwrap_or(0) },
             control: written.max(judged_controls.max().unwrap_or(0)),

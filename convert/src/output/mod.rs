@@ -41,7 +41,10 @@ impl From<ContainerKind> for Format {
 
 impl Format {
     pub(crate) fn check_can_split(self) -> Result<()> {
-        ensure!(self == Self::Gguf, "--split-size cuts a GGUF; leave it out, or write a .gguf");
+        ensure!(
+            matches!(self, Self::Gguf | Self::CompressedTensors),
+            "--split-size cuts a GGUF or an export; leave it out, or write a .gguf"
+        );
         Ok(())
     }
 }

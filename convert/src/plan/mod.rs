@@ -14,7 +14,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use denforge_formats::TensorInfo;
-use denforge_quantize::{Choice, Recipe};
+use denforge_quantize::{Choice, Recipe, ShareCost};
 use serde::Serialize;
 
 pub use calibration::{Calibration, CalibrationData, CalibrationPlan};
@@ -51,6 +51,10 @@ pub struct Plan {
     pub method: Option<Method>,
     /// What a mix is shown as.
     pub label: Option<Recipe>,
+    /// Of the blocks' multiplications, those with FP4 activations.
+    pub fp4_share: f64,
+    /// What each share would cost. Empty unless that was measured.
+    pub fp4_curve: Vec<ShareCost>,
     /// Whether its types were chosen from shapes alone, as in a dry run of a large model.
     pub is_guess: bool,
     /// `None` unless it calibrates on text.

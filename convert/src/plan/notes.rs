@@ -23,7 +23,7 @@ impl Plan {
         let mut notes = Vec::new();
         if self.is_guess {
             let note = "these types are a guess from the shapes; a real run, or --save-plan, measures which matrices \
-                        matter and meets the same size";
+                        matter and meets the same size or share";
             notes.push(note.to_owned());
         }
         if let repacked @ 1.. = weights(Choice::repacks_mxfp4) {

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use denforge_archs::{Role, TensorSpec};
+use denforge_archs::{Role, TOWER_RULES, TensorSpec};
 use denforge_formats::{
     CompatWriter, ContainerKind, Context, Encoding, Metadata, Result, Source, TensorInfo, Writer, bail,
+    ensure,
 };
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, Recipe, TypeRules, estimate_seconds};
+use denforge_quantize::{Choice, FP8, ShareCost, TypeRules, estimate_seconds};
 use denforge_runtime::Model;
 
 use super::{CalibrationData, CalibrationPlan, Method, Part, Plan, Size, compat, provenance, saved};
@@ -19,6 +20,8 @@ pub struct Types {
     pub rules: TypeRules,
     pub saved_plan: Option<PathBuf>,
     pub size: Option<Size>,
+    /// The share of the multiplications to which the rules' FP4 activations are narrowed.
+    pub fp4_share: Option<f64>,
 }
 
 pub struct Planner<'a> {
@@ -39,8 +42,10 @@ pub struct Draft {
     pub choices: Vec<Choice>,
     pub method: Option<Method>,
     pub bytes: u64,
-    pub label: Option<Recipe>,
+    pub rules: TypeRules,
     pub is_guess: bool,
+    /// Empty unless the layers with FP4 activations were chosen by measurement.
+    pub fp4_curve: Vec<ShareCost>,
     carried: Vec<TensorInfo>,
     /// In the order of the file.
     pub(super) tensors: Vec<TensorInfo>,
@@ -97,6 +102,22 @@ impl Planner<'_> {
             }
             _ => {}
         }
+        for (spec, choice) in model.specs.iter().zip(&mut choices) {
+            ensure!(
+                choice.target.encoding != FP8 || self.format == Format::CompressedTensors,
+                "only --format compressed-tensors holds FP8; use q8_0 for {}",
+                spec.name
+            );
+            choice.fp4_inputs = rules.fp4_inputs.covers(spec, choice);
+        }
+        if self.format == Format::CompressedTensors {
+            export::align_fp4_inputs(model, &mut choices);
+            ensure!(
+                self.calibration.text().is_some() || !choices.iter().any(|choice| choice.fp4_inputs),
+                "vLLM needs the range of FP4 activations, which only calibration on text finds; use quantize with \
+                 --method best and no importance matrix"
+            );
+        }
         Ok(choices)
     }
 
@@ -126,7 +147,8 @@ impl Planner<'_> {
             compat::restate(&mut metadata, model)?;
         }
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
-        if model.container().is_none() || !choices.iter().all(Choice::is_copy) {
+        if model.container().is_none() || choices.iter().any(|choice| !choice.is_copy() || choice.fp4_inputs)
+        {
             let calibration = self.calibration.describe(model);
             provenance::record(
                 &mut metadata,
@@ -136,11 +158,20 @@ impl Planner<'_> {
                 method,
                 calibration.as_deref(),
             );
-            let measured = self.activations.filter(|_| choices.iter().any(Choice::rounds));
-            provenance::mark_activations(&mut metadata, model, &choices, measured);
+            provenance::mark_activations(&mut metadata, &choices);
         }
         let bytes = self.layout(&choices, metadata.clone(), &tensors, None)?.bytes();
-        Ok(Draft { choices, method, bytes, label: rules.label, is_guess: false, carried, tensors, metadata })
+        Ok(Draft {
+            choices,
+            method,
+            bytes,
+            rules: rules.clone(),
+            is_guess: false,
+            fp4_curve: Vec::new(),
+            carried,
+            tensors,
+            metadata,
+        })
     }
 
     fn layout(
@@ -157,7 +188,7 @@ impl Planner<'_> {
                 Box::new(writer.split(split_size.unwrap_or(u64::MAX))?)
             }
             Format::DenCompat => Box::new(CompatWriter::new(metadata, tensors).within(path)?),
-            Format::CompressedTensors => Box::new(Export::new(self.model, choices)?),
+            Format::CompressedTensors => Box::new(Export::new(self.model, choices, split_size)?),
         })
     }
 
@@ -168,7 +199,9 @@ impl Planner<'_> {
         draft: Draft,
         peak_memory: u64,
     ) -> Result<(Plan, Box<dyn Layout>)> {
-        let Draft { choices, method, label, is_guess, mut carried, mut tensors, mut metadata, .. } = draft;
+        let Draft {
+            choices, method, rules, is_guess, fp4_curve, mut carried, mut tensors, mut metadata, ..
+        } = draft;
         let mut stages = 0..=usize::MAX;
         if let Some(part) = self.part {
             stages = part.stages(self.model)?;
@@ -180,8 +213,11 @@ impl Planner<'_> {
             });
         }
         let layout = self.layout(&choices, metadata, &tensors, self.split_size)?;
-        let shards = if self.format == Format::Gguf { layout.file_bytes().len() } else { 1 };
-        let dropped = self.model.dropped.clone();
+        let shards = if self.format == Format::DenCompat { 1 } else { layout.file_bytes().len() };
+        let mut dropped = self.model.dropped.clone();
+        dropped.retain(|(_, rule)| self.format != Format::CompressedTensors || !TOWER_RULES.contains(rule));
+        let in_fp4 = self.model.specs.iter().zip(&choices).filter(|(_, choice)| choice.fp4_inputs);
+        let fp4_share = self.model.share_of(in_fp4.map(|(spec, _)| spec));
         let bytes = layout.bytes();
         let mut calibration = None;
         if let Some(text) = self.calibration.text().filter(|_| method.is_some()) {
@@ -197,7 +233,9 @@ impl Planner<'_> {
                 tensors,
                 dropped,
                 method,
-                label,
+                label: rules.label,
+                fp4_share,
+                fp4_curve,
                 is_guess,
                 calibration,
                 mmproj: None,

@@ -1,10 +1,7 @@
 //! The keys that say what a file is and how it was made.
 
-use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{Encoding, Metadata, Value, ValueType};
-use denforge_kernels::Activations;
+use denforge_formats::{Encoding, Metadata, marks};
 use denforge_quantize::{Choice, Recipe};
-use denforge_runtime::Model;
 use denforge_runtime::gate::METHOD_KEY;
 
 use super::Method;
@@ -40,28 +37,13 @@ pub fn record(
     }
 }
 
-/// On Blackwell, llama.cpp rounds a 4-bit tensor's activations to 4 bits too, unless the file marks it. So
-/// each one that the gate did not measure that way is marked.
-pub fn mark_activations(
-    metadata: &mut Metadata,
-    model: &Model,
-    choices: &[Choice],
-    gated: Option<Activations>,
-) {
-    let is_wider = |(spec, encoding): &(&TensorSpec, Encoding)| {
-        let routed = matches!(spec.role, Role::Experts { .. });
-        let measured = spec.stage != TensorSpec::DRAFT
-            && gated.is_some_and(|gated| gated.for_role(routed) == Activations::Fp4);
-        *encoding == Encoding::Mxfp4 || (*encoding == Encoding::NVFP4 && !measured)
-    };
-    let tensors =
-        model.specs.iter().zip(choices).map(|(spec, choice)| (spec, choice.target.encoding.canonical()));
-    let names: Vec<&str> = tensors.filter(is_wider).map(|(spec, _)| spec.name.as_str()).collect();
-    metadata.remove_prefixed("general.tensor_extra.");
-    if !names.is_empty() {
-        metadata.set("general.tensor_extra.prec_a4", Value::array(ValueType::Bool, vec![false; names.len()]));
-        metadata.set("general.tensor_extra.name", Value::array(ValueType::String, names));
-    }
+/// On Blackwell, llama.cpp rounds a 4-bit tensor's activations to 4 bits too, unless the file says otherwise.
+pub fn mark_activations(metadata: &mut Metadata, choices: &[Choice]) {
+    let has_four_bits =
+        |choice: &&Choice| matches!(choice.target.encoding, Encoding::Mxfp4 | Encoding::Nvfp4(_));
+    let all =
+        choices.iter().filter(has_four_bits).map(|choice| (choice.target.name.as_str(), choice.fp4_inputs));
+    marks::write(metadata, &all.collect::<Vec<_>>());
 }
 
 /// llama.cpp's number for the type that holds most of the blocks' weights.

@@ -1,10 +1,11 @@
 //! A saved plan: each matrix's type, as JSON that a person can edit.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use denforge_archs::Role;
-use denforge_formats::{Context, Encoding, Result, ensure, file, invalid};
-use denforge_quantize::{Recipe, TypeRules, parse_type};
+use denforge_formats::{Context, Encoding, Result, bail, ensure, file, invalid};
+use denforge_quantize::{Fp4Inputs, Recipe, TypeRules, parse_type};
 use denforge_runtime::Model;
 use serde_json::json;
 
@@ -14,6 +15,7 @@ use crate::work::WorkFolder;
 
 const VERSION: u32 = 1;
 const SAVED: &str = "saved-plan";
+const FP4_KEY: &str = "fp4_activations";
 
 fn is_planned(role: Role) -> bool {
     !matches!(role, Role::Float | Role::Lookup { .. })
@@ -34,8 +36,16 @@ pub fn save(path: &Path, model: &Model, plan: &Plan, work: Option<&WorkFolder>) 
         })
         .collect();
     let label = plan.label.map_or(String::new(), |label| format!("  \"label\": \"{label}\",\n"));
-    let text =
-        format!("{{\n  \"version\": {VERSION},\n{label}  \"types\": {{\n{}\n  }}\n}}\n", lines.join(",\n"));
+    let in_fp4 = plan.choices.iter().filter(|choice| choice.fp4_inputs);
+    let in_fp4: Vec<String> = in_fp4.map(|choice| format!("    {}", json!(choice.target.name))).collect();
+    let in_fp4 = match in_fp4.join(",\n") {
+        names if names.is_empty() => names,
+        names => format!(",\n  \"{FP4_KEY}\": [\n{names}\n  ]"),
+    };
+    let text = format!(
+        "{{\n  \"version\": {VERSION},\n{label}  \"types\": {{\n{}\n  }}{in_fp4}\n}}\n",
+        lines.join(",\n")
+    );
     work.map(|work| work.files.remember(SAVED, &text)).transpose()?;
     write_whole(path, text.as_bytes())
 }
@@ -61,6 +71,14 @@ pub fn load(path: &Path, model: &Model, rules: &mut TypeRules) -> Result<()> {
             .as_object()
             .ok_or_else(|| invalid!("has no `types`; make a plan with --save-plan"))?;
         rules.pinned.extend(types.iter().map(entry).collect::<Result<Vec<_>>>()?);
+        if let Some(names) = json.get(FP4_KEY) {
+            let names: BTreeSet<String> = serde_json::from_value(names.clone())
+                .map_err(|_| invalid!("its `{FP4_KEY}` is no list of names; correct it, or remove it"))?;
+            if let Some(name) = names.iter().find(|name| model.spec(name).is_none()) {
+                bail!("{name}, in `{FP4_KEY}`, is no matrix of this model; use a plan made for it");
+            }
+            rules.fp4_inputs = Fp4Inputs::Named(names);
+        }
         if let Some(label) = json.get("label") {
             let unknown = || {
                 invalid!(

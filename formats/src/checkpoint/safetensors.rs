@@ -115,7 +115,15 @@ pub struct Shards {
     weights: WeightFiles,
     /// A tensor that denforge cannot read is an error only for whoever asks for it.
     tensors: BTreeMap<String, (usize, Result<Tensor>)>,
+    notes: HeaderNotes,
+}
+
+/// What the headers say beside the tensors themselves.
+#[derive(Default)]
+struct HeaderNotes {
     checksums: Vec<(String, String)>,
+    /// The tensors that have no dimensions.
+    scalars: BTreeSet<String>,
 }
 
 impl Shards {
@@ -138,13 +146,13 @@ impl Shards {
     fn of(folder: &Path, weights: WeightFiles) -> Result<Self> {
         let files: Vec<_> = weights.shards(folder)?.iter().map(|name| folder.join(name)).collect();
         let mut tensors = BTreeMap::new();
-        let mut checksums = Vec::new();
+        let mut notes = HeaderNotes::default();
         for (shard, path) in files.iter().enumerate() {
             let bytes = file::map(path)?;
             let listed = if weights.is_pytorch() {
                 pytorch::read_shard(&bytes).within(path.display())?
             } else {
-                read_shard(&bytes, &mut checksums).within(path.display()).remedy("download it again")?
+                read_shard(&bytes, &mut notes).within(path.display()).remedy("download it again")?
             };
             // The pages around each header would add up over hundreds of shards.
             crate::mapping::release(&bytes);
@@ -156,7 +164,7 @@ impl Shards {
                 }
             }
         }
-        Ok(Self { files, weights, tensors, checksums })
+        Ok(Self { files, weights, tensors, notes })
     }
 
     /// The name of the file that lists the others, if one does.
@@ -180,7 +188,7 @@ impl Shards {
 
     /// Whether every tensor has a checksum, as in denforge's exports.
     pub fn is_sealed(&self) -> bool {
-        self.checksums.len() == self.tensors.len()
+        self.notes.checksums.len() == self.tensors.len()
     }
 
     /// The tensors that no longer match their checksums.
@@ -188,7 +196,7 @@ impl Shards {
         let is_intact = |name: &str, crc: &str| {
             self.get(name).ok().flatten().is_some_and(|tensor| format!("{:08x}", data_crc(tensor)) == crc)
         };
-        let changed = self.checksums.iter().filter(|(name, crc)| !is_intact(name, crc));
+        let changed = self.notes.checksums.iter().filter(|(name, crc)| !is_intact(name, crc));
         let problem = "its bytes changed after the file was written (checksum mismatch)";
         changed.map(|(name, _)| Fault::new(name, problem)).collect()
     }
@@ -200,6 +208,11 @@ impl Shards {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// A scalar reads as a list of one.
+    pub fn is_scalar(&self, name: &str) -> bool {
+        self.notes.scalars.contains(name)
     }
 
     pub fn get(&self, name: &str) -> Result<Option<&Tensor>> {
@@ -229,7 +242,7 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 
 fn read_shard(
     bytes: &bytes::Bytes,
-    checksums: &mut Vec<(String, String)>,
+    HeaderNotes { checksums, scalars }: &mut HeaderNotes,
 ) -> Result<Vec<(String, Result<Tensor>)>> {
     let mut reader = Reader::at(bytes, 0);
     let length = reader.size()?;
@@ -262,7 +275,7 @@ fn read_shard(
             other => Err(invalid!("its type {other} is not supported; use the F32, F16 or BF16 release")),
         };
         let offset = (start + info.data_offsets.0) as u64;
-        // A scalar reads as a list of one.
+        scalars.extend(info.shape.is_empty().then(|| name.clone()));
         let shape = if info.shape.is_empty() { vec![1] } else { info.shape.clone() };
         (name, encoding.and_then(|encoding| Tensor::within_file(encoding, shape, bytes, offset)))
     });

@@ -27,14 +27,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use denforge_formats::{Result, Tensor, ensure};
+use denforge_formats::{Fp4Scale, Result, Tensor, ensure};
 
 use crate::{
     Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
-    HyperConnection, Indexer, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache,
-    Usage,
+    HyperConnection, Indexer, InputRules, Multiplication, Norm, Placement, Rope, Router, Routes, Scan,
+    SharedAttention, SharedCache, Usage,
 };
 pub use cache::KvCache;
+use matmul::fp4_rounding;
 pub use matmul::fp4_rounding::nearest_scale_code;
 pub use primitives::buffer::{Buffer, limit_idle_bytes};
 pub use primitives::lanes;
@@ -44,7 +45,7 @@ pub use simd::Isa;
 #[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
-    activations: Activations,
+    rules: InputRules,
     placement: Placement,
     rotations: Arc<rope::Tables>,
     packed_entries_read: Arc<AtomicU64>,
@@ -54,11 +55,40 @@ impl Cpu {
     pub fn new(isa: Isa, activations: Activations) -> Self {
         Self {
             isa,
-            activations,
+            rules: InputRules::fixed(activations),
             placement: Placement::default(),
             rotations: Arc::default(),
             packed_entries_read: Arc::default(),
         }
+    }
+
+    fn fp4(&self, weight: &Tensor, is_routed: bool, tokens: usize) -> Option<Fp4Scale> {
+        self.rules.fp4(Multiplication { encoding: weight.encoding(), mark: weight.mark(), is_routed, tokens })
+    }
+
+    fn rounded<'a>(&self, x: &'a Buffer, width: usize, fp4: Option<Fp4Scale>) -> Cow<'a, Buffer> {
+        fp4.map_or(Cow::Borrowed(x), |scale| Cow::Owned(fp4_rounding::round_trip(self.isa, x, width, scale)))
+    }
+
+    pub(crate) fn multiply_routed<const N: usize>(
+        &self,
+        x: &Buffer,
+        routes: &Routes<Buffer>,
+        experts: [&Vec<Tensor>; N],
+        fp4: Option<Fp4Scale>,
+    ) -> [Buffer; N] {
+        let x = self.rounded(x, x.columns(), fp4);
+        let slots = routes.experts.len();
+        let input = |slot| x.row(slot / (slots / x.rows()));
+        let expert = |slot: usize| routes.experts[slot] as usize;
+        matmul::experts::multiply(
+            self.isa,
+            self.activations(),
+            slots,
+            input,
+            expert,
+            experts.map(Vec::as_slice),
+        )
     }
 }
 
@@ -73,12 +103,12 @@ impl Backend for Cpu {
         "cpu".to_owned()
     }
 
-    fn activations(&self) -> Activations {
-        self.activations
+    fn input_rules(&self) -> InputRules {
+        self.rules
     }
 
-    fn with_activations(&self, activations: Activations) -> Self {
-        Self { activations, ..self.clone() }
+    fn with_input_rules(&self, rules: InputRules) -> Self {
+        Self { rules, ..self.clone() }
     }
 
     fn placement(&self) -> Placement {
@@ -176,17 +206,31 @@ impl Backend for Cpu {
     }
 
     fn matmul<const N: usize>(&self, x: &Buffer, weights: [&Tensor; N]) -> Result<[Buffer; N]> {
-        Ok(matmul::multiply(self.isa, self.activations, x, weights))
+        let multiply_alone = |weight, fp4| {
+            let [out] =
+                matmul::multiply(self.isa, self.activations(), &self.rounded(x, x.columns(), fp4), [weight]);
+            out
+        };
+        let fp4 = weights.map(|weight| self.fp4(weight, false, x.rows()));
+        if fp4.iter().any(|other| *other != fp4[0]) {
+            return Ok(std::array::from_fn(|index| multiply_alone(weights[index], fp4[index])));
+        }
+        Ok(matmul::multiply(self.isa, self.activations(), &self.rounded(x, x.columns(), fp4[0]), weights))
+    }
+
+    fn round_to_fp4(&self, x: &Buffer, scale: Fp4Scale) -> Result<Buffer> {
+        Ok(fp4_rounding::round_trip(self.isa, x, x.columns(), scale))
     }
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Vec<Tensor>) -> Result<Buffer> {
         let groups = weights.len();
         let width = weights[0].columns();
         assert_eq!(x.columns(), groups * width);
+        let x = self.rounded(x, width, self.fp4(&weights[0], false, x.rows()));
         let input = |slot: usize| &x[slot * width..][..width];
         let slots = x.rows() * groups;
         let group = |slot| slot % groups;
-        let [out] = matmul::experts::multiply(self.isa, self.activations, slots, input, group, [weights]);
+        let [out] = matmul::experts::multiply(self.isa, self.activations(), slots, input, group, [weights]);
         Ok(out.reshaped(groups * weights[0].rows()))
     }
 
@@ -209,7 +253,7 @@ impl Backend for Cpu {
     }
 
     fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
-        matmul::dense::add_product(self.isa, self.activations, sum, left, right, upper_only);
+        matmul::dense::add_product(self.isa, self.activations(), sum, left, right, upper_only);
         Ok(())
     }
 
@@ -258,11 +302,14 @@ impl Backend for Cpu {
         routes: &Routes<Buffer>,
         experts: [&Vec<Tensor>; N],
     ) -> Result<[Buffer; N]> {
-        let slots = routes.experts.len();
-        let input = |slot| x.row(slot / (slots / x.rows()));
-        let expert = |slot: usize| routes.experts[slot] as usize;
-        let activations = self.activations.for_role(true);
-        Ok(matmul::experts::multiply(self.isa, activations, slots, input, expert, experts.map(Vec::as_slice)))
+        let fp4 = experts.map(|stack| self.fp4(&stack[0], true, routes.experts.rows()));
+        if fp4.iter().any(|other| *other != fp4[0]) {
+            return Ok(std::array::from_fn(|index| {
+                let [out] = self.multiply_routed(x, routes, [experts[index]], fp4[index]);
+                out
+            }));
+        }
+        Ok(self.multiply_routed(x, routes, experts, fp4[0]))
     }
 
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {

@@ -146,14 +146,19 @@ impl Cuda {
         let rows = groups.iter().map(|group| group.rows).max().unwrap_or(0);
         // Tokens with selections of their own cannot share keys.
         let together = if keys.selected.is_some() { 1 } else { rows };
-        let stem = if keys.packed.is_empty() { "attend" } else { "attend_packed" };
-        let queries = if rows == 1 || together * group <= FEW_QUERIES { "few" } else { "many" };
+        let is_few = rows == 1 || together * group <= FEW_QUERIES;
+        let stem = match keys.packed {
+            [] if !is_few && self.rules.activations.allows_half() => "attend_half",
+            [] => "attend",
+            _ => "attend_packed",
+        };
+        let queries = if is_few { "few" } else { "many" };
         let kernel = self.kernel(&[stem, queries, if head_dim <= 128 { "128" } else { "512" }].join("_"))?;
         let block_heads = group.min(kernel.tokens);
         let block_tokens = (kernel.tokens / block_heads).min(together).max(1);
         let tasks = |rows: usize| rows.div_ceil(block_tokens) * group.div_ceil(block_heads) * kv_heads;
         let blocks: usize = groups.iter().map(|group| tasks(group.rows) * group.count).sum();
-        let room = 2 * self.device.card.multiprocessors / blocks.max(1);
+        let room = kernel.resident * self.device.card.multiprocessors / blocks.max(1);
         let shares = room.min(keys.remembered.div_ceil(kernel.rows)).clamp(1, MAX_SHARES);
 
         let out = self.buffer(q.rows, q.columns)?;

@@ -1,12 +1,12 @@
 //! Matrix products: picks a kernel by the weights' type, the activations and the number of tokens.
 
-use denforge_formats::{Encoding, Result, fp4};
+use denforge_formats::{Encoding, Fp4Scale, Result, fp4};
 
 use super::launch::{Argument, Arguments};
 use super::modules::{Kernel, Target};
 use super::weights::{Format, View};
 use super::{Buffer, Cuda, Weights};
-use crate::Activations;
+use crate::{Activations, Multiplication};
 
 /// Up to this many slots, or one for each matrix, the weights are streamed once for each slot.
 const FEW_SLOTS: usize = 4;
@@ -47,6 +47,16 @@ impl Argument for Product<'_> {
     }
 }
 
+/// The kernels take zero for a scale for each token.
+impl Argument for Fp4Scale {
+    fn push(&self, arguments: &mut Arguments) {
+        match *self {
+            Self::PerToken => 0.0_f32.push(arguments),
+            Self::Static(scale) => scale.push(arguments),
+        }
+    }
+}
+
 impl<'a> Product<'a> {
     fn new(weights: View, x: &'a Buffer, out: &'a Buffer, experts: Option<&'a Buffer>) -> Self {
         let slots = out.len() / weights.rows;
@@ -59,28 +69,40 @@ impl<'a> Product<'a> {
 }
 
 impl Cuda {
+    pub(super) fn fp4(&self, weights: &Weights, is_routed: bool, tokens: usize) -> Option<Fp4Scale> {
+        self.rules.fp4(Multiplication { encoding: weights.encoding, mark: weights.mark, is_routed, tokens })
+    }
+
     /// A row for each slot. Without `experts`, `x` is cut into inputs that take the matrices in turn.
-    pub(super) fn multiply(&self, x: &Buffer, weights: &Weights, experts: Option<&Buffer>) -> Result<Buffer> {
+    pub(super) fn multiply(
+        &self,
+        x: &Buffer,
+        weights: &Weights,
+        experts: Option<&Buffer>,
+        fp4: Option<Fp4Scale>,
+    ) -> Result<Buffer> {
         let view = weights.view;
         assert_eq!(x.columns, view.columns * if experts.is_some() { 1 } else { view.matrices });
         let slots = experts.map_or(x.rows * view.matrices, Buffer::len);
         let out = self.buffer(slots, view.rows)?;
         let product = Product::new(view, x, &out, experts);
         let few = slots <= FEW_SLOTS.max(view.matrices);
-        let rounding = match (self.activations.for_role(experts.is_some()), weights.encoding) {
-            (Activations::Fp4, Encoding::Nvfp4(_)) if !few && self.device.multiplies_fp4 => {
-                return self.on_tensor_cores(product, true).map(|()| out);
+        let activations = self.rules.activations;
+        let is_nvfp4 = matches!(weights.encoding, Encoding::Nvfp4(_));
+        let is_quantized = !weights.encoding.is_float() && view.format != Format::Fp8;
+        let rounded = match fp4 {
+            Some(_) if !few && is_nvfp4 && self.device.multiplies_fp4 => {
+                return self.on_tensor_cores(product, fp4).map(|()| out);
             }
-            (Activations::Fp4, Encoding::Nvfp4(_)) => Some("round_to_fp4"),
-            (Activations::Fp4 | Activations::Half, _) if !few && view.format != Format::F32 => {
-                return self.on_tensor_cores(product, false).map(|()| out);
+            Some(scale) => Some(self.round("round_to_fp4", x, view.columns, &[&scale])?),
+            None if activations.allows_half() && !few && view.format != Format::F32 => {
+                return self.on_tensor_cores(product, None).map(|()| out);
             }
-            (Activations::Int8, encoding) if !encoding.is_float() && view.format != Format::Fp8 => {
-                Some("round_to_int8")
+            None if activations == Activations::Int8 && is_quantized => {
+                Some(self.round("round_to_int8", x, view.columns, &[])?)
             }
-            _ => None,
+            None => None,
         };
-        let rounded = rounding.map(|kernel| self.round(kernel, x, view.columns)).transpose()?;
         let product = Product { x: rounded.as_ref().unwrap_or(x), ..product };
         if few { self.by_vector(product) } else { self.in_f32(product, Summing::Replace) }.map(|()| out)
     }
@@ -118,11 +140,18 @@ impl Cuda {
         Ok(self.receive::<f32>(&disagreements)?.iter().all(|&count| count == 0.0))
     }
 
-    fn round(&self, kernel: &str, x: &Buffer, width: usize) -> Result<Buffer> {
+    pub(super) fn round(
+        &self,
+        kernel: &str,
+        x: &Buffer,
+        width: usize,
+        more: &[&dyn Argument],
+    ) -> Result<Buffer> {
         let out = self.buffer(x.rows, x.columns)?;
         let kernel = self.kernel(kernel)?;
         let spans = if kernel.rows == 0 { 1 } else { width.div_ceil(kernel.rows) };
-        self.launch(&kernel, [x.len() / width, spans, 1], &[x, &out, &width]).map(|()| out)
+        let arguments: &[&dyn Argument] = &[x, &out, &width];
+        self.launch(&kernel, [x.len() / width, spans, 1], &[arguments, more].concat()).map(|()| out)
     }
 
     fn by_vector(&self, product: Product) -> Result<()> {
@@ -177,7 +206,8 @@ impl Cuda {
         })
     }
 
-    fn on_tensor_cores(&self, product: Product, in_fp4: bool) -> Result<()> {
+    fn on_tensor_cores(&self, product: Product, scale: Option<Fp4Scale>) -> Result<()> {
+        let in_fp4 = scale.is_some();
         let View { format, rows, columns, .. } = product.weights;
         let stem = if in_fp4 { "gemm_fp4" } else { "gemm" };
         let kernel = self.kernel(&[stem, product.width(), format.suffix()].join("_"))?;
@@ -187,8 +217,8 @@ impl Cuda {
             let block_bytes = if in_fp4 { fp4::BLOCK_BYTES } else { 2 * fp4::BLOCK };
             let packed = self.buffer(places, blocks * block_bytes / 4)?;
             let scales = self.buffer(places, 1)?;
-            if in_fp4 {
-                self.for_each("pack_fp4", places, &[&product, &kernel.tokens, &packed, &scales])?;
+            if let Some(scale) = scale {
+                self.for_each("pack_fp4", places, &[&product, &kernel.tokens, &scale, &packed, &scales])?;
             } else {
                 let brain = format.decodes_to_bf16();
                 self.for_each("pack_halves", places, &[&product, &kernel.tokens, &brain, &packed, &scales])?;

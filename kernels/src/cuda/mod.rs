@@ -30,13 +30,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use denforge_formats::{Encoding, Error, Result, Tensor};
+use denforge_formats::{Encoding, Error, Fp4Scale, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
     Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, ExpertHits, Gate, HeadShape,
-    HyperConnection, Indexer, Norm, Pairing, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan,
-    SharedAttention, SharedCache, Usage,
+    HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes, STREAM_WEIGHTS,
+    STREAMS, Scan, SharedAttention, SharedCache, Usage,
 };
 use cache::KvCache;
 use driver::Card;
@@ -78,7 +78,7 @@ struct Device {
 #[derive(Clone)]
 pub struct Cuda {
     device: Arc<Device>,
-    activations: Activations,
+    rules: InputRules,
     placement: Placement,
 }
 
@@ -108,8 +108,11 @@ impl Cuda {
             replay_limit: AtomicUsize::new(0),
             met_limit: AtomicBool::new(false),
         };
-        let cuda =
-            Self { device: Arc::new(device), activations: Activations::F32, placement: Placement::default() };
+        let cuda = Self {
+            device: Arc::new(device),
+            rules: InputRules::fixed(Activations::F32),
+            placement: Placement::default(),
+        };
         cuda.clear(&cuda.device.packed_entries_read, 0)?;
         // A driver that cannot compile the kernels should fail here, before any work.
         cuda.kernel("copy_rows")?;
@@ -161,12 +164,12 @@ impl Backend for Cuda {
         format!("cuda:{} ({})", self.device.card.index, self.device.card.name)
     }
 
-    fn activations(&self) -> Activations {
-        self.activations
+    fn input_rules(&self) -> InputRules {
+        self.rules
     }
 
-    fn with_activations(&self, activations: Activations) -> Self {
-        Self { activations, ..self.clone() }
+    fn with_input_rules(&self, rules: InputRules) -> Self {
+        Self { rules, ..self.clone() }
     }
 
     fn placement(&self) -> Placement {
@@ -186,6 +189,7 @@ impl Backend for Cuda {
         Ok(Usage {
             bytes,
             free_bytes: Some(free as u64),
+            held_bytes: self.device.card.held_bytes.load(Ordering::Relaxed) as u64,
             packed_entries_read,
             experts: *lock(&self.device.hits),
         })
@@ -300,11 +304,15 @@ impl Backend for Cuda {
     }
 
     fn matmul<const N: usize>(&self, x: &Buffer, weights: [&Weights; N]) -> Result<[Buffer; N]> {
-        all(weights.map(|weights| self.multiply(x, weights, None)))
+        all(weights.map(|weights| self.multiply(x, weights, None, self.fp4(weights, false, x.rows))))
+    }
+
+    fn round_to_fp4(&self, x: &Buffer, scale: Fp4Scale) -> Result<Buffer> {
+        self.round("round_to_fp4", x, x.columns, &[&scale])
     }
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Weights) -> Result<Buffer> {
-        let mut out = self.multiply(x, weights, None)?;
+        let mut out = self.multiply(x, weights, None, self.fp4(weights, false, x.rows))?;
         out.rows = x.rows;
         out.columns = weights.view.matrices * weights.view.rows;
         Ok(out)

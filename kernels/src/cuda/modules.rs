@@ -18,9 +18,13 @@ use super::lock;
 pub enum Target {
     /// 9.0 alone, for its warpgroup instructions and its large shared memory.
     Hopper,
-    /// 12.0 alone, for its FP4 instruction.
+    /// 12.0 and 12.1, for their FP4 instruction.
     Blackwell,
 }
+
+/// The same code serves both, but names one card, and 12.1 needs a version of PTX that older drivers lack.
+const FOR_12_0: &str = ".version 8.7\n.target sm_120a";
+const FOR_12_1: &str = ".version 8.8\n.target sm_121a";
 
 /// One source file: its build for any card, and perhaps another for one kind of card.
 struct Module {
@@ -92,7 +96,7 @@ pub struct Kernel {
     /// What one block covers.
     pub rows: usize,
     pub tokens: usize,
-    /// How many blocks share a multiprocessor.
+    /// How many blocks share a multiprocessor of this card, up to the number that it was built for.
     pub resident: usize,
     pub launches: AtomicUsize,
 }
@@ -118,11 +122,11 @@ impl Kernels {
     }
 
     pub fn uses(&self, target: Target) -> bool {
-        let capability = match target {
-            Target::Hopper => (9, 0),
-            Target::Blackwell => (12, 0),
+        let is_for_card = match target {
+            Target::Hopper => self.card.capability == (9, 0),
+            Target::Blackwell => matches!(self.card.capability, (12, 0 | 1)),
         };
-        !self.portable && self.card.capability == capability
+        !self.portable && is_for_card
     }
 
     pub fn loaded(&self) -> Vec<Arc<Kernel>> {
@@ -149,6 +153,11 @@ impl Kernels {
 
     fn load_module(&self, ptx: &str) -> Result<sys::CUmodule> {
         let mut module = ptr::null_mut();
+        let ptx = if self.card.capability == (12, 1) {
+            ptx.replacen(FOR_12_0, FOR_12_1, 1)
+        } else {
+            ptx.to_owned()
+        };
         let ptx = CString::new(ptx).unwrap_or_default();
         // SAFETY: the text ends in a zero and outlives the call.
         let load = || unsafe { sys::cuModuleLoadData(&mut module, ptx.as_ptr().cast()) };
@@ -162,6 +171,7 @@ impl Kernels {
         let mut address = 0;
         let mut bytes = 0;
         let mut shape = Shape::zeroed();
+        let mut fitting = 0;
         let card = &self.card;
         let doing = "loading a kernel";
         // SAFETY: the module stays loaded, the names end in a zero, and the copy is no larger than `shape`.
@@ -173,6 +183,10 @@ impl Kernels {
             card.call(doing, || sys::cuMemcpyDtoH_v2((&raw mut shape).cast(), address, size_of::<Shape>()))?;
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             card.call(doing, || sys::cuFuncSetAttribute(function, limit, shape.shared_bytes as i32))?;
+            let (threads, shared) = (shape.threads as i32, shape.shared_bytes as usize);
+            card.call(doing, || {
+                sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut fitting, function, threads, shared)
+            })?;
         }
         Ok(Kernel {
             name,
@@ -182,7 +196,7 @@ impl Kernels {
             shared_bytes: shape.shared_bytes as usize,
             rows: shape.rows as usize,
             tokens: shape.tokens as usize,
-            resident: shape.resident as usize,
+            resident: (fitting as usize).clamp(1, shape.resident.max(1) as usize),
             launches: AtomicUsize::new(0),
         })
     }

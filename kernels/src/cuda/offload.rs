@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Mutex;
 
-use denforge_formats::{Encoding, Result, Tensor, TensorInfo, ensure};
+use denforge_formats::{Encoding, Fp4Scale, Result, Tensor, TensorInfo, ensure};
 
 use super::event::Event;
 use super::weights::{Weights, check_matrices, pitch};
@@ -106,8 +106,8 @@ impl Offload {
         let all_fit = self.host_blocks == 0 && (fixed + movable) as u64 <= budget;
         ensure!(
             all_fit || least as u64 <= budget,
-            "needs about {least} bytes on the card with no expert there, and --vram gives {budget}; raise that, or \
-             choose a shorter context or a smaller --kv"
+            "needs about {least} bytes on the card with no expert there, and --vram and its free memory give \
+             {budget}; raise those, or choose a shorter context or a smaller --kv"
         );
         let share = if all_fit { 1.0 } else { (budget - least as u64) as f64 / movable.max(1) as f64 };
         Ok(Self { share: share.min(1.0), budget: Some(budget), ..self })
@@ -168,15 +168,16 @@ impl Cuda {
     ) -> Result<[Buffer; N]> {
         let mut routed = None;
         all(stacks.map(|stack| {
+            let fp4 = self.fp4(stack, true, chosen.rows);
             let Some(overflow) = &stack.overflow else {
                 lock(&self.device.hits).resident += chosen.len() as u64;
-                return self.multiply(x, stack, Some(chosen));
+                return self.multiply(x, stack, Some(chosen), fp4);
             };
             let routed = match &mut routed {
                 Some(routed) => routed,
                 None => routed.insert(self.read_routes(x, chosen, overflow.matrices.len())?),
             };
-            self.multiply_in_tiers(routed, stack, overflow)
+            self.multiply_in_tiers(routed, stack, overflow, fp4)
         }))
     }
 
@@ -190,7 +191,13 @@ impl Cuda {
         Ok(Routed { x, on_host: None, slots: chosen.len(), tokens: chosen.rows, slots_of })
     }
 
-    fn multiply_in_tiers(&self, routed: &mut Routed, stack: &Weights, overflow: &Overflow) -> Result<Buffer> {
+    fn multiply_in_tiers(
+        &self,
+        routed: &mut Routed,
+        stack: &Weights,
+        overflow: &Overflow,
+        fp4: Option<Fp4Scale>,
+    ) -> Result<Buffer> {
         let stream = &self.device.stream;
         let residents = &mut *lock(&overflow.residents);
         let mut resident = Share::default();
@@ -220,7 +227,7 @@ impl Cuda {
         };
         let on_card = |share: &Share, weights: &Weights| {
             let x = self.gather(routed.x, &routed.input_rows(share))?;
-            self.multiply(&x, weights, Some(&self.send(&share.matrices, 1)?))
+            self.multiply(&x, weights, Some(&self.send(&share.matrices, 1)?), fp4)
         };
         if !resident.slots.is_empty() {
             overflow.promoted.precede(stream)?;
@@ -234,7 +241,7 @@ impl Cuda {
             keep(&share, on_card(&share, weights)?)
         })?;
         if !host.slots.is_empty() {
-            keep(&host, self.on_host(routed, &host, overflow)?)?;
+            keep(&host, self.on_host(routed, &host, overflow, fp4)?)?;
         }
 
         let promotions = residents.promote(&routed.slots_of, routed.tokens);
@@ -296,15 +303,21 @@ impl Cuda {
         Ok(())
     }
 
-    fn on_host(&self, routed: &Routed, share: &Share, overflow: &Overflow) -> Result<Buffer> {
+    fn on_host(
+        &self,
+        routed: &Routed,
+        share: &Share,
+        overflow: &Overflow,
+        fp4: Option<Fp4Scale>,
+    ) -> Result<Buffer> {
         // The CPU's own fast activations stand in for the card's.
         let activations =
-            if self.activations == Activations::Half { Activations::Int8 } else { self.activations };
+            if self.activations().allows_half() { Activations::Int8 } else { self.activations() };
         let cpu = Cpu::new(Isa::best(), activations);
         let all = cpu.upload(routed.on_host.as_deref().unwrap_or_default(), routed.x.columns)?;
         let routes = Routes { experts: cpu.upload(&share.matrices, 1)?, weights: cpu.zeros(0, 1)? };
         let x = cpu.select_rows(&all, &routed.input_rows(share))?;
-        let [rows] = cpu.expert_matmul(&x, &routes, [&overflow.matrices])?;
+        let [rows] = cpu.multiply_routed(&x, &routes, [&overflow.matrices], fp4);
         self.send(&rows, rows.columns())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use denforge_formats::{Encoding, Layout, Result, Tensor, codebooks, decode_row, ensure, fp4};
+use denforge_formats::{Encoding, InputMark, Layout, Result, Tensor, codebooks, decode_row, ensure, fp4};
 use rayon::prelude::*;
 
 use super::launch::{Argument, Arguments};
@@ -146,6 +146,7 @@ pub struct Weights {
     pub(super) view: View,
     /// As in the file. Types with no kernel of their own are F32 on the card.
     pub(super) encoding: Encoding,
+    pub(super) mark: InputMark,
     /// With this, the view has only the resident experts.
     pub(super) overflow: Option<Box<Overflow>>,
 }
@@ -243,7 +244,7 @@ impl Cuda {
             columns,
             pitch,
         };
-        Ok(Weights { _memory: memory, view, encoding, overflow: None })
+        Ok(Weights { _memory: memory, view, encoding, mark: like.mark(), overflow: None })
     }
 
     pub(super) fn fill_and_wait(&self, weights: &Weights, matrices: &[Tensor]) -> Result<()> {

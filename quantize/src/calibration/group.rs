@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use denforge_archs::{Batch, Role, Tapped};
-use denforge_formats::{Result, Tensor};
+use denforge_formats::{Fp4Scale, Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::input_range::InputRange;
 use super::members::{Members, Prepared, Rounded};
 use super::routed::{RoutedInputs, RoutedRecorder};
 use super::statistics::Statistics;
@@ -35,10 +36,17 @@ pub struct Group<'a, B: Backend> {
     work_files: &'a WorkFiles,
     members: Members<'a>,
     seen: Seen<'a, B>,
+    /// Only for a static scale.
+    range: Option<InputRange>,
 }
 
 impl<'a, B: Backend> Group<'a, B> {
-    pub fn new(backend: &'a B, work_files: &'a WorkFiles, members: Members<'a>) -> Result<Self> {
+    pub fn new(
+        backend: &'a B,
+        work_files: &'a WorkFiles,
+        members: Members<'a>,
+        has_static_scale: bool,
+    ) -> Result<Self> {
         let (spec, choice) = members.tensors[0];
         let seen = match spec.role {
             Role::Experts { .. } | Role::Grouped { .. } => {
@@ -46,13 +54,25 @@ impl<'a, B: Backend> Group<'a, B> {
             }
             _ => Seen::Shared(Statistics::new(backend, &members.weights(0)?)?),
         };
-        Ok(Self { backend, work_files, members, seen })
+        let range = (has_static_scale && choice.fp4_inputs).then(InputRange::default);
+        Ok(Self { backend, work_files, members, seen, range })
     }
 
-    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, batch: &Batch) -> Result<()> {
+    /// By the inputs so far.
+    pub fn fp4_scale(&self) -> Fp4Scale {
+        self.range.as_ref().map_or(Fp4Scale::PerToken, |range| Fp4Scale::Static(range.scale()))
+    }
+
+    pub fn add(&mut self, expected: &Tapped<B>, mut found: Tapped<B>, batch: &Batch) -> Result<()> {
+        if let Some(range) = &mut self.range {
+            range.add(self.backend, &found.input)?;
+        }
+        if self.members.tensors.iter().all(|(_, choice)| choice.fp4_inputs) {
+            found.input = self.backend.round_to_fp4(&found.input, self.fp4_scale())?;
+        }
         match &mut self.seen {
-            Seen::Shared(statistics) => statistics.add(expected, found, &batch.positions),
-            Seen::Routed(recorder) => recorder.add(self.backend, expected, found, &batch.positions),
+            Seen::Shared(statistics) => statistics.add(expected, &found, &batch.positions),
+            Seen::Routed(recorder) => recorder.add(self.backend, expected, &found, &batch.positions),
         }
     }
 
@@ -63,7 +83,7 @@ impl<'a, B: Backend> Group<'a, B> {
         progress: &dyn Progress,
         coverage: &mut Vec<Coverage>,
     ) -> Result<Vec<Vec<Tensor>>> {
-        let Self { backend, work_files, members, seen } = self;
+        let Self { backend, work_files, members, seen, .. } = self;
         let release = || members.tensors.iter().for_each(|(spec, _)| members.model.release(spec));
         let mut encoded: Vec<Vec<Tensor>>;
         let mut data_free = Vec::new();

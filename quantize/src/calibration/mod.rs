@@ -3,6 +3,7 @@
 mod cost;
 mod decoder;
 mod group;
+mod input_range;
 mod members;
 mod openings;
 mod routed;
@@ -67,6 +68,8 @@ pub struct CalibrationJob<'a> {
     pub windows: &'a [Vec<u32>],
     /// How many experts there is memory to solve side by side.
     pub experts_at_once: usize,
+    /// Whether FP4 activations get a static scale, which then comes with each tensor as its mark.
+    pub has_static_scales: bool,
 }
 
 impl CalibrationJob<'_> {
@@ -103,7 +106,7 @@ pub fn encode_calibrated<B: Backend>(
     let batches = sweep::batches(windows);
     let fine = backend.with_activations(Activations::Int16);
     // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
-    let rounding = backend.with_activations(Activations::Int8);
+    let rounding = backend.with_activations(Activations::Int8).following_marks();
     let source =
         ResidualStream { backend: &fine, work_files: files[0].work_files, batches: &batches, name: "source" };
     let mut followers = Vec::new();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Stage, TensorSpec};
-use denforge_formats::{Result, Source};
+use denforge_formats::{InputMark, Result, Source};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
 
@@ -102,7 +102,7 @@ impl<'a, B: Backend> StageWork<'a, B> {
             probes.iter().for_each(|probes| members.add_probes(probes));
             takers.push(Taker {
                 stage: job.model.arch.stage(index, follower.stream.backend, overlay)?,
-                group: Group::new(source.backend, follower.file.work_files, members)?,
+                group: Group::new(source.backend, follower.file.work_files, members, job.has_static_scales)?,
                 is_last: follower.last_stage > index && groups.keys().next_back() == Some(&input.number),
                 follower,
                 tensors,
@@ -117,17 +117,20 @@ impl<'a, B: Backend> StageWork<'a, B> {
                 let name = taker.tensors[0].0.name.as_str();
                 let stream = &taker.follower.stream;
                 let found = stream.tap(index, number, &*taker.stage, name, false)?;
-                taker.group.add(&expected, &found, batch)?;
                 if taker.is_last {
                     *taker.last_layer = stream.keep_last_tap(number, &found)?.map(|scale| (name, scale));
                 }
+                taker.group.add(&expected, found, batch)?;
                 progress
                     .step(taker.tensors.iter().map(|(_, choice)| choice.target.elements() as u64).sum())?;
             }
         }
         for Taker { follower, tensors, overlay, group, .. } in takers {
+            let in_fp4 = InputMark::Fp4(group.fp4_scale());
             let encoded = group.encode(job.experts_at_once, progress, follower.file.coverage)?;
-            overlay.finished.extend(tensors.iter().map(|(spec, _)| spec.name.clone()).zip(encoded));
+            for ((spec, choice), parts) in tensors.iter().zip(encoded) {
+                overlay.put(spec, parts, if choice.fp4_inputs { in_fp4 } else { InputMark::Wide });
+            }
         }
         Ok(())
     }

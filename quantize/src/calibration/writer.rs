@@ -114,6 +114,7 @@ fn stand_in(model: &Model, spec: &TensorSpec) -> Option<Choice> {
         source,
         instead_of: None,
         shared_peaks: Vec::new(),
+        fp4_inputs: false,
     })
 }
 

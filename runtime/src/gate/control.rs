@@ -39,7 +39,12 @@ impl Control<'_> {
         self.comparison.tensors.iter().all(Compared::is_exact)
     }
 
+    /// It gets the activations that the file's does.
     fn part(&self, compared: &Compared, index: usize) -> Result<Tensor> {
+        Ok(self.weights(compared, index)?.with_mark(self.candidate.mark(&compared.spec.name)?))
+    }
+
+    fn weights(&self, compared: &Compared, index: usize) -> Result<Tensor> {
         let spec = &compared.spec;
         let scales = match self.folds.get(&spec.name) {
             Some(Fold::Replaced) => return self.candidate.part(spec, index),

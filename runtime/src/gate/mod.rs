@@ -169,6 +169,7 @@ impl<B: Backend> Gate<'_, B> {
         let trial = self.trial;
         verdict.draft_scores = (!scored.draft_head.is_empty()).then(|| summarise(&scored.draft_head));
         verdict.control = scored.control;
+        verdict.fp4_share = model.fp4_share(self.backend.input_rules())?;
         let standard = Standard {
             max_kld: trial.max_kld,
             coarsest: comparison.coarsest(),

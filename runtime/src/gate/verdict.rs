@@ -37,6 +37,8 @@ pub struct Verdict {
     /// Whether checksums covered every tensor.
     pub checksummed: bool,
     pub max_kld: Option<f64>,
+    /// The share of the blocks' multiplications that were measured with FP4 activations.
+    pub fp4_share: f64,
     pub scores: Option<Scores>,
     /// `None` where nothing is rounded.
     pub control: Option<ControlScores>,

@@ -51,7 +51,8 @@ impl Model {
         Ok(Self { dropped, ..Self::new(folder, arch, storage) })
     }
 
-    fn checkpoint(&self) -> Option<(&Checkpoint, &serde_json::Value)> {
+    /// With its config.
+    pub fn checkpoint(&self) -> Option<(&Checkpoint, &serde_json::Value)> {
         match &self.storage {
             Storage::Checkpoint { checkpoint, config, .. } => Some((checkpoint, config)),
             Storage::File(_) => None,

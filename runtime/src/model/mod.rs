@@ -1,6 +1,8 @@
 //! A checkpoint folder, a GGUF or a `.den`, behind one set of names.
 
 mod checkpoint;
+mod inputs;
+mod rescaling;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -10,14 +12,15 @@ use std::sync::OnceLock;
 use denforge_archs::{Architecture, Checkpoint, DraftHead, Role, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
-    Container, Context, Error, Fault, Metadata, Result, Source, Tensor, TensorInfo, bail, check_values,
-    companion_path, ensure, invalid,
+    Container, Context, Error, Fault, InputMark, Metadata, Result, Source, Tensor, TensorInfo, bail,
+    check_values, companion_path, ensure, invalid,
 };
 use denforge_kernels::Backend;
 
 use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Folders, Tokenizer};
 use crate::{generation, vocabulary};
+pub use rescaling::Rescaling;
 
 pub const PART_INDEX_KEY: &str = "denforge.part.index";
 pub const PART_COUNT_KEY: &str = "denforge.part.count";
@@ -50,6 +53,10 @@ pub struct Model {
     storage: Storage,
     /// A checkpoint's tokenizer in GGUF's form. Read on demand: raw logits need none.
     imported: OnceLock<Result<tokenizer::Imported>>,
+    /// One for each spec. Read on demand, as a dry run may have only the headers.
+    marks: OnceLock<Result<Vec<InputMark>>>,
+    /// By the tensor's name.
+    rescalings: HashMap<String, Rescaling>,
 }
 
 impl Model {
@@ -79,6 +86,8 @@ impl Model {
             by_name,
             storage,
             imported: OnceLock::new(),
+            marks: OnceLock::new(),
+            rescalings: HashMap::new(),
         }
     }
 
@@ -94,7 +103,7 @@ impl Model {
         for spec in &model.specs {
             spec.check_shape(&model.info(spec)?.shape)?;
             let name = &spec.name;
-            let tensor = model.part(spec, 0)?;
+            let tensor = model.load(spec, 0, None)?;
             spec.check_lookup(&tensor)?;
             let encoding = tensor.encoding();
             ensure!(
@@ -127,6 +136,11 @@ impl Model {
         };
         self.dropped.extend(names.into_iter().map(|name| (name, rule)));
         self
+    }
+
+    /// Those tensors then come as BF16 or F32, whatever [`Self::info`] says of the stored ones.
+    pub fn rescaled(self, rescalings: HashMap<String, Rescaling>) -> Self {
+        Self { rescalings, ..self }
     }
 
     /// Takes a checkpoint's tokenizer from a folder, a GGUF or a `.den`.
@@ -205,10 +219,23 @@ impl Model {
 
     /// One of the [runs](TensorSpec::runs) of a part.
     pub fn run(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
+        let rows = self.prepared(spec, part, run);
+        if self.container().is_some() { rows } else { rows.within(self.path.display()) }
+    }
+
+    /// With its rescaling and its mark.
+    fn prepared(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
+        let first = run.as_ref().map_or(0, |run| run.start);
+        let mut rows = self.load(spec, part, run)?;
+        if let Some(rescaling) = self.rescalings.get(&spec.name) {
+            rows = rescaling.apply(&rows, part, first)?;
+        }
+        Ok(rows.with_mark(self.mark(&spec.name)?))
+    }
+
+    fn load(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
         match &self.storage {
-            Storage::Checkpoint { checkpoint, .. } => {
-                spec.load_from(checkpoint, part, run).within(self.path.display())
-            }
+            Storage::Checkpoint { checkpoint, .. } => spec.load_from(checkpoint, part, run),
             Storage::File(container) => {
                 let part = spec.part_in_file(container, part)?;
                 Ok(run.map_or_else(|| part.clone(), |rows| part.slice(rows)))
@@ -234,6 +261,7 @@ impl Model {
     /// Whether running it needs a copy of this tensor, and not merely the mapped file.
     pub fn is_copied(&self, spec: &TensorSpec) -> bool {
         match &self.storage {
+            _ if self.rescalings.contains_key(&spec.name) => true,
             Storage::Checkpoint { checkpoint, .. } => !spec.is_view_of(checkpoint),
             Storage::File(_) => false,
         }
@@ -373,11 +401,8 @@ impl Model {
 impl Source for Model {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         match (&self.storage, self.spec(name)) {
-            (Storage::File(file), Some(spec)) if spec.parts() == 1 => spec.part_in_file(file, 0),
+            (_, Some(spec)) if spec.parts() == 1 => self.prepared(spec, 0, None),
             (Storage::File(container), _) => container.tensor(name),
-            (Storage::Checkpoint { checkpoint, .. }, Some(spec)) if spec.parts() == 1 => {
-                spec.load_from(checkpoint, 0, None)
-            }
             _ => bail!("the tensor {name} is missing"),
         }
     }

@@ -189,6 +189,14 @@ EXPORT cuFuncSetAttribute(Function* function, int, int bytes) {
     return bytes <= 99 << 10 ? function->shared_limit = bytes, SUCCESS : INVALID_VALUE;
 }
 
+// Capabilities 8.0 and 9.0 have more shared memory than the others, and each block takes 1 KiB for itself.
+EXPORT cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function*, int threads, size_t shared_bytes) {
+    ENTER;
+    int capability = setting("EMULATOR_CAPABILITY", 80);
+    int room = (capability == 80 ? 164 : capability == 90 ? 228 : 100) << 10;
+    return *blocks = std::min(1536 / threads, room / int(shared_bytes + 1024)), SUCCESS;
+}
+
 EXPORT cuMemGetInfo_v2(size_t* free, size_t* total) {
     ENTER;
     return *total = total_bytes(), *free = *total - used_bytes, SUCCESS;

@@ -67,7 +67,10 @@ pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Term
     let kv = runner.kv();
     let rates = options.placement.hit_rates(exact.usage()?.experts);
     let device = if options.name == GateName::Speed { fast } else { exact };
-    let mut facts = vec![("cache", kv_text(kv)), ("measured on", measured_on(device))];
+    let mut facts = vec![
+        ("cache", kv_text(kv)),
+        ("measured on", measured_on(device, model.fp4_share(device.input_rules())?)),
+    ];
     facts.extend(rates.map(|rates| ("experts", rates.text())));
     facts.extend(skipped.iter().map(|(name, reason)| ("skipped", format!("{name}: {reason}"))));
     let file = options.file.to_string_lossy();

@@ -31,6 +31,7 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
             rules: TypeRules::new(Some(Encoding::NVFP4), &[])?,
             saved_plan: None,
             size: None,
+            fp4_share: None,
         }],
         mmproj: Default::default(),
         save_plan: None,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
-use denforge_kernels::{Activations, Backend};
+use denforge_kernels::{Backend, InputRules};
 use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
 use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
 use denforge_runtime::{Model, Progress, gate};
@@ -104,14 +104,10 @@ impl Conversion {
         source: &'a Located,
         model: &'a Model,
         data: &'a CalibrationData,
-        activations: Activations,
+        rules: InputRules,
         progress: &dyn Progress,
     ) -> Result<(Checked<'a>, Vec<Rung>)> {
-        ensure!(
-            self.format != Format::CompressedTensors
-                || !matches!(activations, Activations::Fp4 | Activations::Fp4Experts),
-            "an exported checkpoint has 16-bit activations; leave out --activations {activations}"
-        );
+        let activations = rules.activations;
         let planner = Planner {
             source,
             model,
@@ -137,6 +133,16 @@ impl Conversion {
             let start = start_of_names(&planner, &self.output, self.is_ladder());
             mmproj = MmprojFile::plan(self.mmproj, model, &start, &self.claims, progress)?;
         }
+        let has_fp4 = rungs.iter().any(|rung| rung.draft.choices.iter().any(|choice| choice.fp4_inputs));
+        ensure!(
+            !has_fp4 || !self.is_ladder(),
+            "FP4 activations are for one file, into whose tensors scales are folded; give one size or type"
+        );
+        ensure!(
+            !has_fp4 || rules.follows_marks || activations.has_fp4(),
+            "--activations {activations} would not measure the FP4 activations that the file is to have; leave it out"
+        );
+        self.check_fp4_share(model, &rungs[0].draft)?;
         // It needs all that the others do.
         let draft = &rungs.iter().find(|rung| rung.draft.method.is_some()).unwrap_or(&rungs[0]).draft;
         let mixes = rungs.iter().any(|rung| rung.budget.is_some());
@@ -151,7 +157,7 @@ impl Conversion {
             ));
         }
         let rounds = draft.choices.iter().any(Choice::rounds);
-        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && rounds);
+        let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && (rounds || has_fp4));
         let text = data.text().filter(|_| draft.method.is_some());
         let tokenizer =
             (!self.dry_run && (gated || text.is_some())).then(|| model.tokenizer()).transpose()?;
@@ -176,7 +182,7 @@ impl Conversion {
             choices: &draft.choices,
             gate: (gated && self.part.is_none()).then_some(gate_tokens),
             calibration_tokens: text.map_or(0, |text| text.tokens(model)),
-            mixes,
+            mixes: mixes || self.fp4_share().is_some(),
             more_files: rungs.len() - 1,
             ..Work::default()
         };
@@ -267,9 +273,24 @@ impl Checked<'_> {
         mix: &Mix,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
+        self.after_checking(progress, || mix.measure(backend, progress))
+    }
+
+    /// Damage is best reported before it shows as strange measurements.
+    pub fn after_checking<T>(
+        &self,
+        progress: &dyn Progress,
+        measure: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         progress.begin("checking the weights", 0);
         self.planner.model.check_values()?;
-        mix.measure(backend, progress)
+        measure()
+    }
+
+    /// Whether channel scales are folded into the source.
+    pub fn folds(&self, draft: &Draft) -> bool {
+        self.planner.calibration.text().is_some()
+            && draft.choices.iter().any(|choice| choice.fp4_inputs && choice.is_searched())
     }
 
     /// Adds what the calibration's tokens, or the importance matrix, depend on.

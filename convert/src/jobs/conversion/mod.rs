@@ -1,6 +1,7 @@
 //! One conversion: check, plan, write, judge, and move into place.
 
 mod checks;
+mod fp4;
 mod rung;
 mod steps;
 mod writing;
@@ -13,6 +14,7 @@ use denforge_quantize::Coverage;
 use denforge_runtime::{Model, Progress, Silent, gate};
 
 use super::mmproj::MmprojFile;
+use super::verification::following_own_marks;
 use super::{GateOptions, Judged, Mmproj};
 use crate::disk::Claims;
 use crate::output::{Destination, Format, Pending, Written};
@@ -20,6 +22,7 @@ use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved}
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
 use checks::Checked;
+use fp4::{Memo, names_in_fp4};
 use rung::Rung;
 use steps::Steps;
 use writing::{Unfinished, Writing};
@@ -88,13 +91,14 @@ impl Conversion {
     ) -> Result<Outputs> {
         self.check_options()?;
         let data = CalibrationData::read(self.calibration.as_ref(), self.started_on_card::<B>())?;
-        let activations = backend.activations();
+        let rules = backend.input_rules();
         let mut source = Located::find_headers(&self.source, self.base.as_deref(), !self.dry_run, progress)?;
         if source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
             let check = |model: Model| {
-                let (checked, _) = self.check(&source, &model, &data, activations, &Silent)?;
-                Ok(!self.dry_run || (checked.mixes && !self.guesses(&model)))
+                let (checked, _) = self.check(&source, &model, &data, rules, &Silent)?;
+                let measures = checked.mixes || self.fp4_share().is_some();
+                Ok(!self.dry_run || (measures && !self.guesses(&model)))
             };
             let needs_weights =
                 self.open(&source, &Silent).and_then(check).map_err(|error| source.explain(error))?;
@@ -103,7 +107,7 @@ impl Conversion {
             }
         }
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
-        let checked = self.check(&source, &model, &data, activations, progress);
+        let checked = self.check(&source, &model, &data, rules, progress);
         let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
         if self.dry_run {
             return Ok(Outputs { models: self.plan_only(backend, &checked, rungs, progress)?, mmproj: None });
@@ -139,7 +143,12 @@ impl Conversion {
         })?;
         let mut planned = Vec::new();
         for ((mut draft, destination), is_mix) in drafts.into_iter().zip(&checked.destinations).zip(mixes) {
-            draft.is_guess = guesses && is_mix;
+            if guesses {
+                self.guess_fp4(&checked.planner, &mut draft)?;
+            } else if self.fp4_share().is_some() {
+                self.prepare_fp4(backend, checked, &mut draft, None, progress)?;
+            }
+            draft.is_guess = guesses && (is_mix || self.fp4_share().is_some());
             let (plan, _) = checked.plan(backend, draft)?;
             self.save_plan.iter().try_for_each(|path| saved::save(path, model, &plan, None))?;
             planned.push(Converted {
@@ -193,12 +202,14 @@ impl Conversion {
         };
         let source = identify_source()?;
         let steps = Steps::of(checked, progress);
-        let drafts = checked.settle(rungs, |mix, rules| {
+        let mut drafts = checked.settle(rungs, |mix, rules| {
             steps.next();
             let named: Vec<_> = model.specs.iter().map(|spec| rules.named(&spec.name)).collect();
             let dependencies = source.clone().with("the types", (rules.default, named));
             shared.once("mix", &dependencies, || checked.measure(backend, mix, progress))
         })?;
+        let memo = Memo { folder: shared, source: &source };
+        let folded = self.prepare_fp4(backend, checked, &mut drafts[0], Some(memo), progress)?;
 
         let calibration = checked.calibration_dependencies(source.clone())?;
         let begin = |((draft, work), destination)| {
@@ -213,7 +224,12 @@ impl Conversion {
             .iter()
             .zip(&checked.destinations)
             .for_each(|(output, destination)| announce(&destination.path, &output.plan));
-        Writing { checked, shared, progress, steps: &steps }.run(backend, &calibration, &mut outputs)?;
+        let weights = folded.as_ref().unwrap_or(model);
+        Writing { checked, weights, shared, progress, steps: &steps }.run(
+            backend,
+            &calibration,
+            &mut outputs,
+        )?;
         let mut converted = Vec::new();
         let mut written = Vec::new();
         for (Unfinished { plan, pending, work, coverage }, destination) in
@@ -228,7 +244,7 @@ impl Conversion {
         let held_tokens = checked.allotment.held_tokens;
         let trial = checked.evaluation.as_ref().map(|evaluation| evaluation.trial(model, held_tokens));
         let paths: Vec<&Path> = written.iter().map(Written::path).collect();
-        let verdicts = gate::verify(backend, &paths, trial.as_ref(), progress)?;
+        let verdicts = gate::verify(&following_own_marks(backend), &paths, trial.as_ref(), progress)?;
         // A file that was removed stays mapped as it was.
         let is_changed = |(before, now): (&Option<Stamp>, &Option<Stamp>)| now.is_some() && now != before;
         if let Some(index) = stamps_before.iter().zip(&stamps()).position(is_changed)
@@ -260,10 +276,13 @@ impl Conversion {
     ) -> Result<Unfinished<'a>> {
         let (plan, layout) = checked.plan(backend, draft)?;
         // Neither the device nor anything in the header bears on whether a finished tensor is sound.
-        let tensors = (calibration.clone())
+        let mut tensors = (calibration.clone())
             .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())
             .with("the format", self.format)
             .with("--part", self.part);
+        if let names @ [_, ..] = &names_in_fp4(&plan.choices)[..] {
+            tensors = tensors.with("the FP4 activations", (names, self.fp4_share()));
+        }
         let pending = Pending::begin(layout, &plan.tensors, &tensors, work, destination)?;
         self.save_plan
             .iter()

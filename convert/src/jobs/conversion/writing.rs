@@ -27,6 +27,8 @@ pub struct Unfinished<'a> {
 
 pub struct Writing<'a> {
     pub checked: &'a Checked<'a>,
+    /// The source, with any scales folded into it.
+    pub weights: &'a Model,
     /// Keeps the calibration's text.
     pub shared: &'a WorkFolder<'a>,
     pub progress: &'a dyn Progress,
@@ -41,7 +43,7 @@ impl Writing<'_> {
         text_dependencies: &Dependencies,
         outputs: &mut [Unfinished],
     ) -> Result<()> {
-        let Self { checked, shared, progress, steps } = *self;
+        let Self { checked, weights, shared, progress, steps } = *self;
         steps.next();
         let Planner { model, calibration, format, .. } = checked.planner;
         // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
@@ -55,7 +57,7 @@ impl Writing<'_> {
             }
             // Shared scales come from the weights, which planning never reads.
             if format == Format::CompressedTensors {
-                share_scales(model, &mut plan.choices)?;
+                share_scales(weights, &mut plan.choices)?;
             }
         }
         if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
@@ -65,7 +67,8 @@ impl Writing<'_> {
             })?;
             let stages = outputs[0].plan.stages.clone();
             let job = CalibrationJob {
-                model,
+                model: weights,
+                has_static_scales: format == Format::CompressedTensors,
                 stages,
                 windows: &windows,
                 experts_at_once: checked.allotment.experts_at_once,
@@ -89,7 +92,7 @@ impl Writing<'_> {
     }
 
     fn write_the_rest(&self, plan: &Plan, is_checked: bool, output: &mut Pending) -> Result<()> {
-        let Self { checked, progress, .. } = *self;
+        let Self { checked, weights, progress, .. } = *self;
         let Planner { model, calibration, .. } = checked.planner;
         let left: Vec<_> = own(model, plan).filter(|(spec, _)| !output.has(&spec.name)).collect();
         let infos = left.iter().map(|(_, choice)| &choice.target).chain(&plan.carried);
@@ -100,7 +103,7 @@ impl Writing<'_> {
                 check_weights(model, spec, choice)?;
             }
             let written =
-                encode_runs(model, spec, choice, calibration.imatrix(), progress, &mut |name, rows| {
+                encode_runs(weights, spec, choice, calibration.imatrix(), progress, &mut |name, rows| {
                     progress.step((rows.rows() * rows.columns()) as u64)?;
                     output.put(name, rows)
                 });

@@ -1,12 +1,17 @@
 //! Rounds activations to NVFP4 as the CUDA kernels do for Blackwell's FP4 instruction, bit for bit.
 //!
-//! A token has one F32 scale. Each group tries the five E4M3 scales around the one that maps its largest
-//! value to 6, and keeps the first with the least squared error. That is llama.cpp's recipe too.
+//! With a scale for each token, each group tries the five E4M3 scales around the one that maps its largest
+//! value to 6, and keeps the first with the least squared error. That is llama.cpp's recipe. With a static
+//! scale it takes the nearest, as vLLM does.
 
+use denforge_formats::Fp4Scale;
 use denforge_formats::fp4::{ELEMENTS, GROUP, MAX_SCALE_CODE, SCALES};
 
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::simd::Isa;
+
+/// From the nearest scale code, in the order in which they are tried.
+const TRIALS: [i32; 5] = [0, -1, 1, -2, 2];
 
 /// The nearest E2M1 value, and the one with an even code on a tie.
 #[inline(always)]
@@ -28,12 +33,12 @@ pub fn nearest_scale_code(size: f32) -> i32 {
 }
 
 #[inline(always)]
-fn round_group(values: [f32; GROUP]) -> [f32; GROUP] {
+fn round_group(values: [f32; GROUP], trials: &[i32]) -> [f32; GROUP] {
     let nearest =
         nearest_scale_code(values.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 6.0);
     let mut best = [0.0; GROUP];
     let mut least_error = f32::INFINITY;
-    for code in [0, -1, 1, -2, 2].map(|offset| nearest + offset) {
+    for code in trials.iter().map(|offset| nearest + offset) {
         if !(0..=MAX_SCALE_CODE.into()).contains(&code) {
             continue;
         }
@@ -50,20 +55,30 @@ fn round_group(values: [f32; GROUP]) -> [f32; GROUP] {
     best
 }
 
-/// The values that the rounded rows stand for. A row that is not finite becomes NaN.
-pub fn round_trip(isa: Isa, x: &Buffer) -> Buffer {
+#[inline(always)]
+fn round_input(input: &[f32], scale: Fp4Scale, out: &mut [f32]) {
+    // As integers, magnitudes keep their order and NaN comes out on top.
+    let largest = f32::from_bits(input.iter().fold(0, |bits, value| value.abs().to_bits().max(bits)));
+    let (scale, trials) = match scale {
+        Fp4Scale::PerToken => (largest / (6.0 * 448.0), &TRIALS[..]),
+        Fp4Scale::Static(scale) => (if largest.is_finite() { scale } else { largest }, &TRIALS[..1]),
+    };
+    let gain = if scale > 1e-30 { 1.0 / scale } else { 0.0 };
+    for (out, values) in out.chunks_mut(GROUP).zip(input.chunks(GROUP)) {
+        let group = std::array::from_fn(|at| values.get(at).map_or(0.0, |value| value * gain));
+        out.iter_mut().zip(round_group(group, trials)).for_each(|(out, value)| *out = value * scale);
+    }
+}
+
+/// The values that inputs of this width stand for once rounded. One that is not finite becomes NaN.
+pub fn round_trip(isa: Isa, x: &Buffer, width: usize, scale: Fp4Scale) -> Buffer {
     let mut out = Buffer::new(x.rows(), x.columns());
     out.for_each_row(
         isa,
         #[inline(always)]
         |index, out| {
-            // As integers, magnitudes keep their order and NaN comes out on top.
-            let largest = x.row(index).iter().fold(0, |bits, value| value.abs().to_bits().max(bits));
-            let scale = f32::from_bits(largest) / (6.0 * 448.0);
-            let gain = if scale > 1e-30 { 1.0 / scale } else { 0.0 };
-            for (out, values) in out.chunks_mut(GROUP).zip(x.row(index).chunks(GROUP)) {
-                let group = std::array::from_fn(|at| values.get(at).map_or(0.0, |value| value * gain));
-                out.iter_mut().zip(round_group(group)).for_each(|(out, value)| *out = value * scale);
+            for (input, out) in x.row(index).chunks(width).zip(out.chunks_mut(width)) {
+                round_input(input, scale, out);
             }
         },
     );
@@ -92,6 +107,6 @@ mod tests {
         values[0] = 6.2;
         let mut expected = [3.375; GROUP];
         expected[0] = 6.75;
-        assert_eq!(round_group(values), expected);
+        assert_eq!(round_group(values, &TRIALS), expected);
     }
 }

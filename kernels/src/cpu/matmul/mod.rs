@@ -49,8 +49,6 @@ enum Route {
     Int16,
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
-    /// FP4 activations, likewise.
-    SimulatedFp4,
     Fp4Single(Layout),
     MxSingle,
     Q8Single,
@@ -66,7 +64,6 @@ impl Route {
             _ if activations == Activations::Int16 && !few && isa.has_int_kernels() => Self::Int16,
             // FP8 is a source's type, which no runtime multiplies with int8.
             Encoding::Fp8 { .. } => Self::Float,
-            Encoding::Nvfp4(_) if activations == Activations::Fp4 => Self::SimulatedFp4,
             encoding if encoding.is_float() || activations != Activations::Int8 => Self::Float,
             _ if !isa.has_int_kernels() || !columns.is_multiple_of(fp4::BLOCK) => Self::RoundedFloat,
             encoding if few && packed::has_kernels(encoding) => Self::PackedSingle,
@@ -129,8 +126,6 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let routes = first.map(|weight| Route::choose(isa, activations, *few, weight));
         let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
         let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
-        let simulated =
-            needs(|route| *route == Route::SimulatedFp4).then(|| fp4_rounding::round_trip(isa, x));
         let fp4 =
             needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
@@ -165,7 +160,6 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
                 Route::Float => float::multiply(isa, x, None, share),
                 Route::Int16 => float::multiply(isa, x, int16.as_ref(), share),
                 Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), None, share),
-                Route::SimulatedFp4 => float::multiply(isa, simulated.as_ref().expect(PREPARED), None, share),
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),

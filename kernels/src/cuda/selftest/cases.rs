@@ -1,6 +1,6 @@
 //! The shapes that the self-test runs: ragged ones that reach every edge, and those of real models.
 
-use denforge_formats::{Encoding, Layout};
+use denforge_formats::{Encoding, Fp4Scale, InputMark, Layout};
 
 use super::operations::{Matrices, Operation, Steps, TOP_K};
 use crate::cuda::weights::PACKED;
@@ -54,7 +54,20 @@ fn product(
         Matrices::Experts(..) => "experts",
     };
     let name = format!("{kind} {} {rows}x{columns}, {tokens} {activations}", label(encoding));
-    Case { name, operation: Operation::Product { encoding, activations, matrices, tokens, size }, work: None }
+    let mark = InputMark::Unmarked;
+    Case {
+        name,
+        operation: Operation::Product { encoding, activations, mark, matrices, tokens, size },
+        work: None,
+    }
+}
+
+/// The scale is so small that the largest inputs are clipped.
+fn with_static_scale(mut case: Case) -> Case {
+    if let Operation::Product { mark, .. } = &mut case.operation {
+        *mark = InputMark::Fp4(Fp4Scale::Static(3e-4));
+    }
+    Case { name: case.name + ", static", ..case }
 }
 
 fn ragged_products() -> Vec<Case> {
@@ -72,7 +85,7 @@ fn ragged_products() -> Vec<Case> {
             all.push(product(encoding, Half, One, 67, [45, fit(261)]));
         }
         if let Encoding::Nvfp4(_) = encoding {
-            all.push(product(encoding, Fp4, One, 7, [36, fit(1091)]));
+            all.push(product(encoding, Fp4, One, 9, [36, fit(1091)]));
             all.push(product(encoding, Fp4, One, 67, [45, fit(261)]));
         }
         let operation = Operation::Embed { encoding, tokens: 5, size: [11, fit(131)] };
@@ -82,7 +95,9 @@ fn ragged_products() -> Vec<Case> {
         product(Encoding::NVFP4, F32, One, 1, [9001, 64]),
         product(Encoding::NVFP4, F32, One, 1100, [1030, 64]),
         product(Encoding::NVFP4, Half, One, 260, [132, 64]),
-        product(Encoding::NVFP4, Fp4, One, 1, [37, 4160]),
+        product(Encoding::NVFP4, Fp4, Experts(40, 3), 9, [37, 128]),
+        with_static_scale(product(Encoding::NVFP4, Fp4, One, 1, [37, 4160])),
+        with_static_scale(product(Encoding::NVFP4, Fp4, One, 9, [37, 128])),
         product(Encoding::NVFP4, Int8, One, 3, [37, 1088]),
         product(Encoding::Q8_0, Int8, One, 9, [37, 96]),
         product(Encoding::I32, F32, One, 3, [37, 70]),
@@ -113,10 +128,15 @@ pub fn ragged() -> Vec<Case> {
     use Operation::*;
     const MIXED: Steps = (0, &[&[70, 1, 37], &[1, 1, 1], &[3, 66, 2], &[1, 1, 1]]);
     const MANY: Steps = (0, &[&[2; 35], &[1; 35]]);
+    const LONG: Steps = (0, &[&[70, 19], &[66, 1]]);
     const LATE: Steps = (301, &[&[1], &[5], &[1]]);
     let packed = |heads, kv_heads, head_dim, window, kv, steps| {
         let shape = HeadShape { heads, kv_heads, head_dim };
-        Attention { shape, window, kv, steps }
+        Attention { shape, window, kv, activations: Activations::F32, steps }
+    };
+    let in_half = |heads, kv_heads, head_dim, window| {
+        let shape = HeadShape { heads, kv_heads, head_dim };
+        Attention { shape, window, kv: KvFormat::default(), activations: Activations::Half, steps: LONG }
     };
     let attention = |heads, kv_heads, head_dim, window, steps| {
         packed(heads, kv_heads, head_dim, window, KvFormat::default(), steps)
@@ -154,6 +174,8 @@ pub fn ragged() -> Vec<Case> {
         ("attention, window", attention(3, 3, 10, Some(19), MIXED)),
         ("attention, many sequences", attention(2, 1, 8, None, MANY)),
         ("attention, wide heads", attention(5, 1, 130, None, LATE)),
+        ("attention, half", in_half(2, 1, 70, None)),
+        ("attention, half, wide heads", in_half(1, 1, 130, Some(75))),
         ("attention, k8v4", packed(6, 2, 72, None, kv(KvType::K8V4, 9, 3), MIXED)),
         ("attention, nvfp4, window", packed(1, 1, 128, Some(19), kv(KvType::Nvfp4, 0, 0), MIXED)),
         ("attention, f16, many sequences", packed(2, 1, 7, None, kv(KvType::F16, 1, 1), MANY)),
@@ -213,8 +235,15 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let shape = HeadShape { heads: 32, kv_heads: 8, head_dim: 128 };
     let causal = TOKENS * (TOKENS + 1) / 2;
     let shared = |steps| Shared { heads: 64, head_dim: 512, window: 128, ratio: 4, top_k: Some(512), steps };
-    let attention =
-        |kind, steps| Attention { shape, window: None, kv: KvFormat { kind, ..KvFormat::default() }, steps };
+    let attention = |kind, steps| Attention {
+        shape,
+        window: None,
+        kv: KvFormat { kind, ..KvFormat::default() },
+        activations: F32,
+        steps,
+    };
+    let in_half =
+        Attention { shape, window: None, kv: KvFormat::default(), activations: Half, steps: PROMPT };
     let scan = |steps| Scan { heads: 80, head_dim: 64, groups: 1, state_size: 128, steps };
     let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, steps };
     let others = [
@@ -239,6 +268,7 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("kld", Divergence([256, 131_072]), passes(2)),
         ("attention, prefill", attention(KvType::F32, PROMPT), Flops(4 * causal * width)),
         ("attention, decode", attention(KvType::F32, (2047, &[&[1]])), Bytes(2048 * 8 * 1024)),
+        ("attention, half, prefill", in_half, Flops(4 * causal * width)),
         ("attention, nvfp4, prefill", attention(KvType::Nvfp4, PROMPT), Flops(4 * causal * width)),
         ("attention, nvfp4, decode", attention(KvType::Nvfp4, (2047, &[&[1]])), Bytes(2048 * 8 * 148)),
         ("shared attention, prefill", shared((4096, &[&[128]])), Flops(4 * 128 * 640 * 64 * 512)),

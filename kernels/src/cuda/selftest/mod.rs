@@ -114,7 +114,11 @@ fn results<B: Backend>(backend: &B, job: &mut Job<B>) -> Result<Vec<Vec<f32>>> {
 fn check(cuda: &Cuda, cpu: &Cpu, case: &Case, portable: bool) -> Result<Check> {
     let (copies, limit) = match (case.operation, case.work) {
         (Operation::Product { .. }, Some(Work::Bytes(bytes))) => (ROTATED_BYTES.div_ceil(bytes), F32_LIMIT),
-        (Operation::Product { activations: Activations::Half, .. }, _) => (1, HALF_LIMIT),
+        (
+            Operation::Product { activations: Activations::Half, .. }
+            | Operation::Attention { activations: Activations::Half, .. },
+            _,
+        ) => (1, HALF_LIMIT),
         (Operation::Index { .. } | Operation::Copy(_) | Operation::Transpose(_), _) => (1, 0.0),
         _ => (1, F32_LIMIT),
     };

@@ -1,6 +1,6 @@
 //! Each operation as a job on random inputs, written once for both devices.
 
-use denforge_formats::{Encoding, Result};
+use denforge_formats::{Encoding, InputMark, Result};
 
 use super::inputs::{Inputs, batches, rope};
 use super::{with_memory, with_weights};
@@ -24,31 +24,94 @@ pub enum Matrices {
 type Size = [usize; 2];
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
-    Product { encoding: Encoding, activations: Activations, matrices: Matrices, tokens: usize, size: Size },
-    Embed { encoding: Encoding, tokens: usize, size: Size },
-    Hessian { size: Size, upper_only: bool },
+    Product {
+        encoding: Encoding,
+        activations: Activations,
+        mark: InputMark,
+        matrices: Matrices,
+        tokens: usize,
+        size: Size,
+    },
+    Embed {
+        encoding: Encoding,
+        tokens: usize,
+        size: Size,
+    },
+    Hessian {
+        size: Size,
+        upper_only: bool,
+    },
     Copy(Size),
     Transpose(Size),
-    Norm { size: Size, width: usize, centred: bool },
+    Norm {
+        size: Size,
+        width: usize,
+        centred: bool,
+    },
     Add(Size),
     Scale(Size),
     Swiglu(Size),
     Gate(Size, Gate),
     SoftCap(Size),
     Columns(Size),
-    Rope { size: Size, head_dim: usize, pairs: usize, pairing: Pairing },
-    Route { size: Size, gating: Gating, biased: bool, fixed: bool },
+    Rope {
+        size: Size,
+        head_dim: usize,
+        pairs: usize,
+        pairing: Pairing,
+    },
+    Route {
+        size: Size,
+        gating: Gating,
+        biased: bool,
+        fixed: bool,
+    },
     JoinSlots(Size),
     Sinkhorn(Size),
     Streams(Size),
     Divergence(Size),
-    Attention { shape: HeadShape, window: Option<usize>, kv: KvFormat, steps: Steps },
-    Shared { heads: usize, head_dim: usize, window: usize, ratio: usize, top_k: Option<usize>, steps: Steps },
-    Convolve { channels: usize, steps: Steps },
-    Scan { heads: usize, head_dim: usize, groups: usize, state_size: usize, steps: Steps },
-    DeltaRule { shape: DeltaShape, steps: Steps },
-    Compress { head_dim: usize, ratio: usize, overlaps: bool, steps: Steps },
-    Index { heads: usize, head_dim: usize, top_k: usize, steps: Steps },
+    Attention {
+        shape: HeadShape,
+        window: Option<usize>,
+        kv: KvFormat,
+        activations: Activations,
+        steps: Steps,
+    },
+    Shared {
+        heads: usize,
+        head_dim: usize,
+        window: usize,
+        ratio: usize,
+        top_k: Option<usize>,
+        steps: Steps,
+    },
+    Convolve {
+        channels: usize,
+        steps: Steps,
+    },
+    Scan {
+        heads: usize,
+        head_dim: usize,
+        groups: usize,
+        state_size: usize,
+        steps: Steps,
+    },
+    DeltaRule {
+        shape: DeltaShape,
+        steps: Steps,
+    },
+    Compress {
+        head_dim: usize,
+        ratio: usize,
+        overlaps: bool,
+        steps: Steps,
+    },
+    Index {
+        heads: usize,
+        head_dim: usize,
+        top_k: usize,
+        steps: Steps,
+    },
 }
 
 /// What a job leaves, in the order in which it is compared.

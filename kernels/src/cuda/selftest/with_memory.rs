@@ -35,7 +35,8 @@ pub fn prepare<'a, B: Backend>(
         batches.iter().map(draw).collect::<Result<Vec<_>>>()
     };
     Ok(match operation {
-        Operation::Attention { shape, window, kv, steps: (start, _) } => {
+        Operation::Attention { shape, window, kv, activations, steps: (start, _) } => {
+            let backend = backend.with_activations(activations);
             let widths = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
             let scale = 0.1;
             // Too short a plan makes the caches grow.

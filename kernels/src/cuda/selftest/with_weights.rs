@@ -13,17 +13,17 @@ pub fn prepare<'a, B: Backend>(
 ) -> Result<Job<'a, B>> {
     let backend = inputs.backend;
     Ok(match operation {
-        Operation::Product { encoding, activations, matrices, tokens, size: [rows, columns] } => {
+        Operation::Product { encoding, activations, mark, matrices, tokens, size: [rows, columns] } => {
             let backend = backend.with_activations(activations);
             let mut turns = (0..copies).cycle();
             let mut stacks = |count: usize| {
-                let tensors =
-                    (0..count).map(|_| inputs.matrix(encoding, rows, columns)).collect::<Result<Vec<_>>>()?;
+                let matrix = |_| Ok(inputs.matrix(encoding, rows, columns)?.with_mark(mark));
+                let tensors = (0..count).map(matrix).collect::<Result<Vec<_>>>()?;
                 (0..copies).map(|_| backend.stack(tensors.clone())).collect::<Result<Vec<_>>>()
             };
             match matrices {
                 Matrices::One => {
-                    let tensor = inputs.matrix(encoding, rows, columns)?;
+                    let tensor = inputs.matrix(encoding, rows, columns)?.with_mark(mark);
                     let x = inputs.values(tokens, columns)?;
                     let weights =
                         (0..copies).map(|_| backend.matrix(tensor.clone())).collect::<Result<Vec<_>>>()?;

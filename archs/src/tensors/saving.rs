@@ -1,0 +1,117 @@
+//! The way back: from a model's tensors to those of a checkpoint that is laid out as its source is.
+
+use denforge_formats::{Encoding, Result, Tensor, bail, ensure};
+
+use super::checkpoint::{Checkpoint, with_prefix};
+use super::origin::Origin;
+use super::spec::TensorSpec;
+use super::stacks::matrix_names;
+use crate::multimodal::is_in_tower;
+
+/// Where one part's rows go.
+pub struct SavedPlace {
+    pub name: String,
+    /// Of the whole tensor of that name, which may hold other parts too.
+    pub shape: Vec<usize>,
+    pub first_row: usize,
+}
+
+/// A tensor that is saved as the source has it.
+pub struct SavedTensor {
+    pub name: String,
+    /// Unlike the tensor's own, it is empty for a scalar.
+    pub shape: Vec<usize>,
+    pub tensor: Tensor,
+}
+
+impl Checkpoint {
+    /// The source's own spelling, with the prefix that transformers would save it under.
+    fn saved_name(&self, name: &str) -> String {
+        let stored = self.stored_name(name);
+        match self.shards.get(stored) {
+            Ok(Some(_)) => with_prefix(stored.to_owned(), self.family.base_prefix),
+            // It came with an adapter.
+            _ => name.to_owned(),
+        }
+    }
+
+    fn saved_as_it_is(&self, name: &str) -> Result<SavedTensor> {
+        let tensor = self.load(name)?;
+        let stored = self.stored_name(name);
+        let encoding = tensor.encoding();
+        ensure!(
+            encoding.is_float() || encoding.is_integer(),
+            "{stored} is already {encoding}; export from the unquantized checkpoint"
+        );
+        let shape = if self.shards.is_scalar(stored) { Vec::new() } else { tensor.shape().to_vec() };
+        Ok(SavedTensor { name: self.saved_name(name), shape, tensor })
+    }
+
+    /// The towers, and the tensors of `specs` that have no [place](TensorSpec::saved_place) but a source.
+    pub fn saved_as_they_are(&self, specs: &[TensorSpec]) -> Result<Vec<SavedTensor>> {
+        let towers = self.names().map(|(name, _)| name).filter(|name| is_in_tower(name));
+        // Their logarithms would not come back exactly.
+        let decays = specs.iter().filter(|spec| matches!(spec.origin, Origin::NegatedExp));
+        towers.chain(decays.map(|spec| spec.source.as_str())).map(|name| self.saved_as_it_is(name)).collect()
+    }
+}
+
+impl TensorSpec {
+    /// Experts that are `packed` each have tensors of their own, as vLLM needs for their scales.
+    pub fn saved_place(
+        &self,
+        checkpoint: &Checkpoint,
+        part: usize,
+        packed: bool,
+    ) -> Result<Option<SavedPlace>> {
+        match self.origin {
+            Origin::Computed(_) | Origin::Zeros | Origin::NegatedExp => return Ok(None),
+            Origin::SideBySide(_) => bail!("{} is made of two tensors, and cannot be saved", self.name),
+            _ => {}
+        }
+        let source = self.source_of(part);
+        let name = checkpoint.saved_name(&source);
+        let alone = |name| Ok(Some(SavedPlace { name, shape: self.source_shape(), first_row: 0 }));
+        let Some(within) = checkpoint.entries.get(&source).and_then(|entry| entry.part.as_ref()) else {
+            return alone(name);
+        };
+        let shape = checkpoint.whole(&source)?.shape().to_vec();
+        if packed && self.is_routed() {
+            return alone(matrix_names(&name, part).remove(within.rows.start / within.rows.len()));
+        }
+        let first_row = within.expert * shape[shape.len() - 2] + within.rows.start;
+        Ok(Some(SavedPlace { name, shape, first_row }))
+    }
+
+    /// The name of the vector that has each expert's tensor scale, if the architecture has one.
+    pub fn saved_factors(&self, checkpoint: &Checkpoint) -> Option<String> {
+        self.factors.as_ref().map(|name| checkpoint.saved_name(name))
+    }
+
+    /// Whether its columns can go back to a checkpoint's order without cutting through blocks of this type.
+    pub fn can_be_saved_as(&self, encoding: Encoding) -> bool {
+        self.transposition.is_none_or(|transposition| transposition.keeps(encoding))
+    }
+
+    /// What a checkpoint takes from each of its values before it stores them.
+    pub fn saved_offset(&self) -> f32 {
+        if matches!(self.origin, Origin::PlusOne) { 1.0 } else { 0.0 }
+    }
+
+    /// Undoes [`Self::load_from`] for one run.
+    pub fn as_saved(&self, rows: &Tensor) -> Result<Tensor> {
+        let rows =
+            self.transposition.map_or_else(|| Ok(rows.clone()), |moved| moved.inverse().apply(rows))?;
+        match self.origin {
+            Origin::InterleavedHeads { head_dim } => Ok(rows.reordered(|row| {
+                let within = row % head_dim;
+                row - within + 2 * (within % (head_dim / 2)) + within / (head_dim / 2)
+            })),
+            Origin::PlusOne => {
+                let values: Vec<f32> = rows.to_f32().into_iter().map(|value| value - 1.0).collect();
+                Tensor::from_f32(rows.shape().to_vec(), &values)
+            }
+            _ => Ok(rows),
+        }
+    }
+}

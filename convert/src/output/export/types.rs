@@ -1,0 +1,91 @@
+//! Narrows the types to what the format has and vLLM accepts: NVFP4, FP8 and floating point.
+
+use std::collections::HashMap;
+
+use denforge_archs::{InputId, Role, TensorSpec};
+use denforge_formats::{Encoding, Result, bail, ensure};
+use denforge_quantize::{Choice, FP8, TypeRules};
+use denforge_runtime::Model;
+
+/// Layers that vLLM runs as one, so that they need one type and one kind of activations.
+#[derive(PartialEq, Eq, Hash)]
+enum Fused {
+    Readers(InputId),
+    Experts(Option<usize>),
+}
+
+impl Fused {
+    fn of(spec: &TensorSpec) -> Option<Self> {
+        if spec.is_routed() { Some(Self::Experts(spec.block())) } else { spec.input().map(Self::Readers) }
+    }
+}
+
+fn encoding_of(spec: &TensorSpec, choice: &Choice, rules: &TypeRules) -> Result<Encoding> {
+    let name = &spec.name;
+    let float = if choice.source.is_float() { choice.source } else { Encoding::Bf16 };
+    let can_be = |encoding| {
+        spec.input().is_some() && choice.target.encoding == encoding && spec.can_be_saved_as(encoding)
+    };
+    Ok(match rules.named(name).filter(|_| spec.role != Role::Float) {
+        None if can_be(Encoding::NVFP4) => Encoding::NVFP4,
+        None => float,
+        Some(named) if named.is_float() => named,
+        Some(FP8) if spec.is_routed() => {
+            bail!("vLLM has no FP8 experts with 16-bit activations; use nvfp4 or bf16 for {name}")
+        }
+        Some(named @ (FP8 | Encoding::NVFP4)) if can_be(named) => named,
+        Some(named @ (FP8 | Encoding::NVFP4)) => bail!("vLLM cannot load {name} as {named}; use bf16 for it"),
+        Some(named) => bail!("compressed-tensors cannot hold {name} as {named}; use nvfp4, fp8 or bf16"),
+    })
+}
+
+/// Where fused layers differ, all take the widest of their types.
+pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Result<()> {
+    let path = model.path.display();
+    ensure!(
+        model.container().is_none(),
+        "{path}: an export needs the config and names of a checkpoint; give its folder or id"
+    );
+    ensure!(
+        model.specs.iter().all(|spec| !matches!(spec.role, Role::Grouped { .. })),
+        "{path}: vLLM runs DeepSeek V4 from its release, whose experts have four bits already; write a GGUF or a .den"
+    );
+    ensure!(
+        rules.default == Some(Encoding::NVFP4),
+        "compressed-tensors is written as NVFP4; use quantize, with no other --type"
+    );
+    let mut widest = HashMap::new();
+    for (spec, choice) in model.specs.iter().zip(&mut *choices) {
+        let encoding = encoding_of(spec, choice, rules)?;
+        ensure!(
+            choice.source.is_float() || (choice.source.name() == FP8.name() && choice.source != encoding),
+            "{path}: {} is already {}; export from the unquantized checkpoint",
+            spec.name,
+            choice.source
+        );
+        choice.target.encoding = encoding;
+        choice.instead_of = choice.instead_of.filter(|&wanted| wanted == Encoding::NVFP4);
+        let shared = widest.entry(Fused::of(spec)).or_insert(encoding);
+        if encoding.bits() > shared.bits() {
+            *shared = encoding;
+        }
+    }
+    for (spec, choice) in model.specs.iter().zip(choices) {
+        if let fused @ Some(_) = Fused::of(spec) {
+            choice.target.encoding = widest[&fused];
+        }
+        choice.target.scaled = choice.target.encoding == Encoding::NVFP4;
+    }
+    Ok(())
+}
+
+/// Fused layers get FP4 activations only if all of them are to.
+pub fn align_fp4_inputs(model: &Model, choices: &mut [Choice]) {
+    let mut all_have = HashMap::new();
+    for (spec, choice) in model.specs.iter().zip(&*choices) {
+        *all_have.entry(Fused::of(spec)).or_insert(true) &= choice.fp4_inputs;
+    }
+    for (spec, choice) in model.specs.iter().zip(choices) {
+        choice.fp4_inputs = all_have[&Fused::of(spec)];
+    }
+}

@@ -1,0 +1,46 @@
+//! Finds the static scale of one layer's FP4 activations.
+
+use denforge_formats::Result;
+use denforge_kernels::Backend;
+use denforge_kernels::cpu::lanes;
+
+use crate::encode::power_of_two_above;
+
+/// What the largest value and the largest group scale of NVFP4 multiply to.
+const LARGEST: f32 = 6.0 * 448.0;
+/// Other texts have larger values than calibration saw, which the runtime would clip.
+const HEADROOM: f32 = 3.0;
+/// Past this many times a usual token's largest value, headroom would push its group scales out of range.
+const MOST_OVER_USUAL: f32 = 256.0;
+
+/// Of each token's largest input.
+#[derive(Default)]
+pub struct InputRange {
+    peak: f32,
+    log_sum: f64,
+    tokens: usize,
+}
+
+impl InputRange {
+    pub fn add<B: Backend>(&mut self, backend: &B, input: &B::Buf) -> Result<()> {
+        let width = backend.shape(input).1;
+        let mut sizes = vec![0.0; width];
+        for row in backend.download(input)?.chunks(width) {
+            sizes.iter_mut().zip(row).for_each(|(size, value)| *size = value.abs());
+            let peak = lanes::max(&sizes);
+            if peak.is_normal() {
+                self.peak = self.peak.max(peak);
+                self.log_sum += f64::from(peak.ln());
+                self.tokens += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// A power of two, so that a change of it rounds only the extremes differently.
+    pub fn scale(&self) -> f32 {
+        let usual = (self.log_sum / self.tokens.max(1) as f64).exp() as f32;
+        let range = (HEADROOM * self.peak).min(MOST_OVER_USUAL * usual).max(self.peak);
+        power_of_two_above((range / LARGEST).max(1e-20))
+    }
+}

@@ -1,0 +1,181 @@
+//! Channel scales that even out the activations of each group of 16, at the expense of the weights.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use denforge_archs::{Channels, TensorSpec};
+use denforge_formats::Result;
+use denforge_kernels::Backend;
+use denforge_runtime::{Model, Progress, Rescaling};
+use half::bf16;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::survey::{self, Energies, Listener};
+use crate::Choice;
+
+/// A channel's scale is its inputs' energy to the first power, over its weights' energy to the second. For
+/// noise that is even within a group both would be a quarter, but a group's largest value is nearly exact.
+const INPUT_POWER: f32 = 0.2;
+const WEIGHT_POWER: f32 = 0.25;
+/// Shares of the mean energy that are added to each channel's.
+const FLOOR: f32 = 1e-3;
+/// An expert's neuron that slept here may be the one that another text wakes.
+const EXPERT_FLOOR: f32 = 0.25;
+/// So many tokens count as much as the guess that all channels are alike.
+const PRIOR_TOKENS: f32 = 32.0;
+const STEPS_PER_OCTAVE: f32 = 8.0;
+const MOST_STEPS: f32 = 5.0 * STEPS_PER_OCTAVE;
+
+/// By the name of the producer: for each of its parts, the logarithms of its channels' scales, in steps.
+#[derive(Serialize, Deserialize)]
+pub struct Smoothing(HashMap<String, Vec<Vec<i8>>>);
+
+/// Some channels, with their tensors.
+struct Fold<'a> {
+    channels: &'a Channels,
+    producer: &'a TensorSpec,
+    /// The large matrices among the readers.
+    matrices: Vec<&'a TensorSpec>,
+}
+
+impl<'a> Fold<'a> {
+    fn all(model: &'a Model) -> impl Iterator<Item = Self> {
+        model.arch.channels().iter().filter_map(|channels| {
+            let readers = channels.readers.iter().filter_map(|name| model.spec(name));
+            let matrices = readers.filter(|spec| spec.input().is_some()).collect();
+            Some(Self { channels, producer: model.spec(&channels.producer)?, matrices })
+        })
+    }
+
+    /// It must help an NVFP4 matrix, and must not make a tensor be rounded that was to be copied.
+    fn is_wanted(&self, choices: &HashMap<&str, &Choice>) -> bool {
+        let readers = self.channels.readers.iter().filter_map(|name| choices.get(name.as_str()));
+        let mut all = readers.clone().chain(choices.get(self.producer.name.as_str()));
+        readers.clone().any(|choice| choice.fp4_inputs)
+            && all.all(|choice| {
+                choice.target.encoding.is_float() || (choice.rounds() && !choice.repacks_mxfp4())
+            })
+    }
+
+    /// Sums the columns of each channel.
+    fn by_channel(&self, columns: &[f32]) -> Vec<f32> {
+        let mut sums = vec![0.0; columns.len() / self.channels.repeats];
+        for (column, value) in columns.iter().enumerate() {
+            sums[self.channels.of_column(column)] += value;
+        }
+        sums
+    }
+
+    /// Of each column of the readers. Where experts have channels of their own, of one expert's.
+    fn weight_energies(&self, model: &Model, part: usize) -> Result<Vec<f32>> {
+        let mut row = vec![0.0; self.matrices[0].shape[self.matrices[0].shape.len() - 1]];
+        let mut sums = row.clone();
+        for spec in &self.matrices {
+            let share = model.arch.share_of_tokens(spec) as f32;
+            for part in if self.producer.is_routed() { part..part + 1 } else { 0..spec.parts() } {
+                let matrix = model.part(spec, part)?;
+                for index in 0..matrix.rows() {
+                    matrix.decode_rows(index, &mut row);
+                    sums.iter_mut().zip(&row).for_each(|(sum, weight)| *sum += share * weight * weight);
+                }
+                matrix.release();
+            }
+        }
+        Ok(sums)
+    }
+
+    fn steps(&self, model: &Model, part: usize, inputs: &Energies) -> Result<Vec<i8>> {
+        let floor = if self.producer.is_routed() {
+            EXPERT_FLOOR + PRIOR_TOKENS / (1 + inputs.tokens) as f32
+        } else {
+            FLOOR
+        };
+        let inputs = octaves(&self.by_channel(&inputs.sums), floor);
+        let weights = octaves(&self.by_channel(&self.weight_energies(model, part)?), FLOOR);
+        let steps = inputs.iter().zip(weights).map(|(input, weight)| {
+            let steps = STEPS_PER_OCTAVE * (INPUT_POWER * input - WEIGHT_POWER * weight);
+            steps.round().clamp(-MOST_STEPS, MOST_STEPS) as i8
+        });
+        Ok(steps.collect())
+    }
+}
+
+/// Logarithms around their mean. Energies that say nothing give zeros.
+fn octaves(energies: &[f32], floor: f32) -> Vec<f32> {
+    let count = energies.len() as f32;
+    let mean = energies.iter().sum::<f32>() / count;
+    if !mean.is_normal() {
+        return vec![0.0; energies.len()];
+    }
+    let logs: Vec<f32> = energies.iter().map(|energy| (energy / mean + floor).log2()).collect();
+    let centre = logs.iter().sum::<f32>() / count;
+    logs.iter().map(|log| log - centre).collect()
+}
+
+/// Moves each scale so that the norm's weight is exact in BF16, in which vLLM holds it.
+fn fit_to_norm(model: &Model, norm: &TensorSpec, scales: &mut [f32]) -> Result<()> {
+    let offset = norm.saved_offset();
+    for (scale, weight) in scales.iter_mut().zip(model.part(norm, 0)?.to_f32()) {
+        let fitted = weight / (bf16::from_f32(weight / *scale - offset).to_f32() + offset);
+        *scale = if fitted.is_normal() { fitted } else { 1.0 };
+    }
+    Ok(())
+}
+
+fn by_name(choices: &[Choice]) -> HashMap<&str, &Choice> {
+    choices.iter().map(|choice| (choice.target.name.as_str(), choice)).collect()
+}
+
+impl Smoothing {
+    /// `choices` has one for each of the model's specs.
+    pub fn measure<B: Backend>(
+        backend: &B,
+        model: &Model,
+        choices: &[Choice],
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let choices = by_name(choices);
+        let folds: Vec<Fold> = Fold::all(model).filter(|fold| fold.is_wanted(&choices)).collect();
+        let mut listeners: Vec<Listener> =
+            folds.iter().map(|fold| Listener::new(fold.matrices[0], fold.producer.parts())).collect();
+        survey::run(backend, model, &mut listeners, progress)?;
+        let steps = folds.par_iter().zip(&listeners).map(|(fold, listener)| {
+            let parts =
+                listener.energies.iter().enumerate().map(|(part, inputs)| fold.steps(model, part, inputs));
+            Ok((fold.producer.name.clone(), parts.collect::<Result<_>>()?))
+        });
+        steps.collect::<Result<_>>().map(Self)
+    }
+
+    /// The same model, with the scales folded into its tensors.
+    pub fn apply(&self, model: Model, choices: &[Choice]) -> Result<Model> {
+        let mut all: HashMap<String, Rescaling> = HashMap::new();
+        for Fold { channels, producer, .. } in Fold::all(&model) {
+            let is_norm = producer.input().is_none();
+            let bias = model.spec(&producer.name.replace(".weight", ".bias"));
+            for steps in self.0.get(&producer.name).into_iter().flatten() {
+                let mut scales: Vec<f32> =
+                    steps.iter().map(|&steps| (f32::from(steps) / STEPS_PER_OCTAVE).exp2()).collect();
+                if is_norm {
+                    fit_to_norm(&model, producer, &mut scales)?;
+                }
+                let inverses: Arc<[f32]> = scales.iter().map(|scale| scale.recip()).collect();
+                let own = all.entry(producer.name.clone()).or_default();
+                if is_norm { &mut own.columns } else { &mut own.rows }.push(inverses.clone());
+                if let Some(bias) = bias {
+                    all.entry(bias.name.clone()).or_default().columns.push(inverses);
+                }
+                let columns = 0..scales.len() * channels.repeats;
+                let columns: Arc<[f32]> = columns.map(|column| scales[channels.of_column(column)]).collect();
+                for reader in &channels.readers {
+                    all.entry(reader.clone()).or_default().columns.push(columns.clone());
+                }
+            }
+        }
+        for (name, choice) in by_name(choices) {
+            all.entry(name.to_owned()).and_modify(|rescaling| rescaling.is_coarse = choice.is_searched());
+        }
+        Ok(model.rescaled(all))
+    }
+}
