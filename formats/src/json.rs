@@ -9,6 +9,13 @@ pub fn parse(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str(text).or_else(|_| serde_json::from_str(&quote_non_finite(text)))
 }
 
+/// Undoes [`parse`], for a config that Python is to read.
+pub fn for_python(value: &Value) -> String {
+    NON_FINITE
+        .iter()
+        .fold(format!("{value:#}\n"), |text, word| text.replace(&format!(" \"{word}\""), &format!(" {word}")))
+}
+
 fn quote_non_finite(text: &str) -> String {
     let mut quoted = String::with_capacity(text.len());
     let mut copied = 0;

@@ -14,7 +14,7 @@ pub mod fp4;
 mod ggml;
 mod gguf;
 mod integrity;
-mod json;
+pub mod json;
 mod mapping;
 pub mod marks;
 mod metadata;

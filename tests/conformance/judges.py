@@ -94,6 +94,13 @@ def llama_kld(model: Path, logits: Path, *flags: object) -> float:
     return float(found[1])
 
 
+def vllm(out: Path, *arguments: object) -> Any:
+    """What vllm_judge.py found for each folder."""
+    script = Path(__file__).with_name("vllm_judge.py")
+    run("env", f"PYTHONPATH={ORACLES / 'vllm'}", sys.executable, script, out, *arguments)
+    return json.loads(out.read_text())
+
+
 def download(model: str) -> Path:
     """Fetches files by name, since not every mirror of the hub can list a repository's tree."""
     from huggingface_hub import hf_hub_download

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# oracles.sh DIR: install the two outside judges, 10 to 20 minutes on two cores. Safe to run again.
+# oracles.sh DIR: install the outside judges, 10 to 20 minutes on two cores. Safe to run again.
 #   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
 #   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
 #   DIR/build/bin       its programs, llama_logits, llama_draft, ggml_indexer and drain_log.so
+#   DIR/vllm            the Python half of vLLM, for PYTHONPATH
 # Needs a C++ compiler, and micromamba or else Python 3.11 or later with venv.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -42,3 +43,11 @@ for program in llama_logits llama_draft ggml_indexer; do
         -Lbuild/bin -lllama -lggml-cpu -lggml-base -Wl,-rpath,"$PWD/build/bin" -o "build/bin/$program"
 done
 c++ -shared -fPIC "$here/drain_log.cpp" -o build/bin/drain_log.so
+
+if ! cmp -s "$here/vllm-requirements.txt" vllm/installed; then
+    rm -rf vllm
+    pip install -q --root-user-action=ignore --no-deps --no-compile --target vllm -r "$here/vllm-requirements.txt"
+    # Its compiled kernels need a GPU and another PyTorch.
+    find vllm/vllm -name '*.so' -delete
+    cp "$here/vllm-requirements.txt" vllm/installed
+fi

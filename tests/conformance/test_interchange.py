@@ -1,4 +1,4 @@
-"""Checkpoints that other tools quantized, and ours as they load it."""
+"""Checkpoints that other tools quantized."""
 
 import re
 import shutil
@@ -7,30 +7,10 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from conftest import assert_close, edit_config
 from judges import denforge
 from make_dsv4 import E2M1, spread
-
-QUICK = ["--calib-tokens", 2048, "--ctx", 128, "--windows", 4]
-
-
-@pytest.mark.parametrize(
-    "changes", [{}, {"tie_word_embeddings": True, "attention_bias": True, "intermediate_size": 200}]
-)
-def test_transformers_loads_an_export(tiny, logits, tmp_path, changes):
-    checkpoint, out = tiny(**changes), tmp_path / "export"
-    report = denforge("quantize", checkpoint, "-o", out, "--format", "compressed-tensors", *QUICK)
-    assert report["passed"] and report["kld"]["mean"] > 0.01
-    model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.bfloat16, attn_implementation="eager")
-    with torch.no_grad():
-        # The first pass unpacks the weights to BF16, which holds them exactly.
-        model(torch.zeros(1, 1).long())
-    assert_close(logits.of_model(torch.nn.Module.float(model)), {"export": logits.denforge(out)})
-    tensors = load_file(out / "model.safetensors")
-    for fused in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
-        assert len({tensors[f"model.layers.1.{name}_proj.weight_global_scale"].item() for name in fused}) == 1
 
 
 def to_nvfp4(values):

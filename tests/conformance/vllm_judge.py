@@ -4,23 +4,32 @@ Its compiled kernels are absent here. So NVFP4 layers use its emulation, attenti
 models with neither experts nor recurrent layers are run. It has its own Python packages.
 """
 
+# The environment must be set before vLLM is imported.
+# ruff: noqa: E402
 import argparse
 import json
 import os
+import sys
 import tempfile
 import traceback
 from collections import Counter
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock, patch
 
-os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR", "TORCHDYNAMO_DISABLE": "1"}
-
 import numpy as np
 import torch
+import transformers.image_processing_utils  # noqa: F401 (it must see that torchvision is absent)
 from torch.nn.functional import scaled_dot_product_attention
-from vllm.config import CompilationConfig, LoadConfig, ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import destroy_distributed_environment, destroy_model_parallel, init_distributed_environment, initialize_model_parallel
+
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR", "TORCHDYNAMO_DISABLE": "1"}
+# Models with towers import this for their images, which are never looked at here.
+for absent in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
+    sys.modules[absent] = MagicMock(__spec__=ModuleSpec(absent, None))
+
+from vllm import config as configs
+from vllm import distributed
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.linear.nvfp4.emulation import EmulationNvFp4LinearKernel
 from vllm.model_executor.layers.attention import Attention
@@ -37,7 +46,11 @@ def stand_ins() -> list[Any]:
     experts = f"{SCHEMES}.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4"
     return [
         patch.object(type(current_platform), "check_and_update_config"),
-        patch(f"{dense}w4a4_nvfp4.init_nvfp4_linear_kernel", lambda **_: EmulationNvFp4LinearKernel(MagicMock())),
+        # It would import itself again for each architecture.
+        patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
+        patch(
+            f"{dense}w4a4_nvfp4.init_nvfp4_linear_kernel", lambda **_: EmulationNvFp4LinearKernel(MagicMock())
+        ),
         patch(f"{dense}w8a16_fp8.init_wfp8_a16_linear_kernel"),
         patch(f"{experts}.select_nvfp4_moe_backend", return_value=(MagicMock(), MagicMock())),
         patch(f"{SCHEMES}.compressed_tensors.CompressedTensorsConfig._check_scheme_supported"),
@@ -45,7 +58,7 @@ def stand_ins() -> list[Any]:
 
 
 def configure(folder: Path, drafts: bool) -> Any:
-    model = ModelConfig(
+    model = configs.ModelConfig(
         str(folder),
         dtype="float32",
         skip_tokenizer_init=True,
@@ -53,15 +66,24 @@ def configure(folder: Path, drafts: bool) -> Any:
         enforce_eager=True,
         language_model_only=True,
     )
-    speculation = SpeculativeConfig(
-        method="mtp", num_speculative_tokens=1, target_model_config=model, target_parallel_config=ParallelConfig()
-    ) if drafts else None
-    return VllmConfig(
+    speculation = (
+        configs.SpeculativeConfig(
+            method="mtp",
+            num_speculative_tokens=1,
+            target_model_config=model,
+            target_parallel_config=configs.ParallelConfig(),
+        )
+        if drafts
+        else None
+    )
+    return configs.VllmConfig(
         model_config=model,
         speculative_config=speculation,
         # This refuses a checkpoint that leaves any parameter without a value.
-        load_config=LoadConfig(model_loader_extra_config={"enable_weights_track": True}, use_tqdm_on_load=False),
-        compilation_config=CompilationConfig(custom_ops=["none"]),
+        load_config=configs.LoadConfig(
+            model_loader_extra_config={"enable_weights_track": True}, use_tqdm_on_load=False
+        ),
+        compilation_config=configs.CompilationConfig(custom_ops=["none"]),
     )
 
 
@@ -107,10 +129,10 @@ def logits_of(config: Any, network: Any, tokens: Any) -> Any:
 def judge(folder: Path, tokens: Path | None) -> dict[str, Any]:
     has_draft = "mtp_num_hidden_layers" in (folder / "config.json").read_text()
     config = configure(folder, has_draft)
-    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
-        init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
+    with configs.set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
+        distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
         try:
-            initialize_model_parallel()
+            distributed.initialize_model_parallel()
             network = load(config, config.model_config)
             found = {"schemes": count_schemes(network)}
             if has_draft:
@@ -120,8 +142,8 @@ def judge(folder: Path, tokens: Path | None) -> dict[str, Any]:
                 logits_of(config, network, ids).numpy().tofile(folder.with_suffix(".logits"))
             return found
         finally:
-            destroy_model_parallel()
-            destroy_distributed_environment()
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
 
 
 def main() -> None:

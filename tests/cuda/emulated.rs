@@ -126,22 +126,34 @@ fn a_long_context_fits_a_small_card_until_it_is_used() {
 }
 
 #[test]
-fn blackwell_gives_only_experts_the_fp4_instruction_unless_told() {
+fn blackwell_gives_the_fp4_instruction_to_the_prompts_of_marked_tensors_unless_told() {
     let Some(emulator) = Emulator::get() else { return };
     let scratch = Scratch::of("cohere2moe");
-    scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
+    scratch.run("quantize tiny -o wide.gguf --method fast --no-verify", 0);
+    scratch.run("quantize tiny -o marked.gguf --method fast --no-verify --activations fp4-experts", 0);
     // Two layers have three stacks of experts each, and 21 other matrices are NVFP4.
-    for (capability, flags, activations, products) in [
-        (120, "", "fp4-experts", 6),
-        (120, " --activations fp4", "fp4", 27),
-        (90, "", "half", 0),
-        (121, "", "half", 0),
+    for (capability, arguments, products, simulated) in [
+        (120, "wide.gguf", 0, 0),
+        (120, "wide.gguf --activations fp4", 27, 0),
+        (121, "marked.gguf", 6, 0),
+        (121, "marked.gguf --activations half", 0, 0),
+        (90, "marked.gguf", 0, 6),
     ] {
-        let line = format!("run a.gguf -p Hello,_world -n 1 --json{flags}");
+        // The tokens after the prompt add no FP4 product and no rounding.
+        let line = format!("run {arguments} -p Hello,_world -n 3 --temp 0");
         let output = emulator.run(&scratch, &format!("TRACE=1 CAPABILITY={capability}"), &line, 0);
-        output.says(&[&format!("\"activations\": \"{activations}\""), "cuda:0 (emulator)"]);
-        assert_eq!(count(&output, "gemm_fp4"), products, "{capability}{flags}");
+        let counts = ["gemm_fp4", "round_to_fp4"].map(|kernel| count(&output, kernel));
+        assert_eq!(counts, [products, simulated], "{capability} {arguments}");
+        assert!(count(&output, "attend_half") > 0);
     }
+}
+
+#[test]
+fn a_budget_over_the_cards_free_memory_is_cut_to_it() {
+    let Some(emulator) = Emulator::get() else { return };
+    let scratch = Scratch::of("cohere2moe");
+    let line = "run tiny -p a -n 1 --ctx 16 --device cuda --vram 1GB";
+    emulator.run(&scratch, "MEMORY=100000", line, 2).says(&["its free memory give"]);
 }
 
 #[test]

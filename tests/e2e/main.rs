@@ -10,6 +10,7 @@ mod commands;
 mod den_compat;
 mod drafting;
 mod edits;
+mod exports;
 mod fixture;
 mod gate;
 mod heads;

@@ -69,17 +69,3 @@ fn a_saved_plan_gives_the_same_bytes_and_can_be_edited() {
         scratch.run("quantize tiny -o c.gguf --plan bad.json", 2).says(&["bad.json", name, message]);
     }
 }
-
-#[test]
-fn an_export_is_gated_and_never_replaces_a_folder() {
-    let scratch = Scratch::new();
-    let export = format!("--format compressed-tensors --method fast {QUICK}");
-    let written = scratch.json(&format!("quantize tiny -o out {export}"), 0);
-    assert_eq!(written["kld"], scratch.json(&format!("verify out --reference tiny {QUICK}"), 0)["kld"]);
-    scratch.run(&format!("quantize tiny -o out --force {export}"), 2).says(&["already exists"]);
-    scratch.run(&format!("quantize tiny -o tiny --force {export}"), 2).says(&["already exists"]);
-    scratch.run(&format!("quantize out -o again {export}"), 2).says(&["already NVFP4"]);
-    scratch.run(&format!("quantize tiny -o b --tensor-type attn_v=q8_0 {export}"), 2).says(&["cannot hold"]);
-    scratch.run(&format!("quantize tiny -o c/ --max-kld 0 {export}"), 1);
-    assert_eq!(scratch.files(), ["c.rejected", "out", "tiny"]);
-}

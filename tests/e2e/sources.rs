@@ -118,14 +118,3 @@ fn infinity_in_a_tokenizer_is_refused() {
     );
     scratch.run(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 2).says(&["tokenizer.json"]);
 }
-
-#[test]
-fn an_export_has_no_fp4_activations_and_packs_fused_layers_alike() {
-    let scratch = Scratch::new();
-    let line = "quantize tiny -o out --format compressed-tensors --method fast --no-verify";
-    scratch.run(&format!("{line} --activations fp4"), 2).says(&["16-bit activations"]);
-    scratch.run(&format!("{line} --tensor-type blk.0.attn_v=bf16"), 0);
-    let config: Value = serde_json::from_slice(&scratch.read("out/config.json")).unwrap();
-    let left = config["quantization_config"]["ignore"].to_string();
-    assert!(left.contains("0.self_attn.q_proj") && !left.contains("1.self_attn.q_proj"), "{left}");
-}

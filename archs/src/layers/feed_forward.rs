@@ -88,12 +88,11 @@ impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
 
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let [gate, up] = pass.project(x, [&self.gate, &self.up])?;
-        let mut hidden = self.activation.apply(pass.backend, gate, up)?;
-        if let Some(output_gate) = &self.output_gate {
-            // Gating before the projection lets calibration weigh each token by its gate.
-            let [gates] = pass.project(x, [output_gate])?;
-            pass.backend.gate(&mut hidden, &gates, Gate::Sigmoid)?;
-        }
-        Ok(Update::Projection { input: hidden, output: &self.down })
+        let input = self.activation.apply(pass.backend, gate, up)?;
+        let Some(output_gate) = &self.output_gate else {
+            return Ok(Update::Projection { input, output: &self.down });
+        };
+        let [gates] = pass.project(x, [output_gate])?;
+        Ok(Update::Gated { input, gates, output: &self.down })
     }
 }

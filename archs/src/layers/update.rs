@@ -29,6 +29,12 @@ pub enum Update<'a, B: Backend> {
         input: B::Buf,
         output: &'a Linear<B>,
     },
+    /// The same, times the sigmoid of one gate for each token.
+    Gated {
+        input: B::Buf,
+        gates: B::Buf,
+        output: &'a Linear<B>,
+    },
     /// The same for experts, with a row of `hidden` for each slot.
     Routed {
         hidden: B::Buf,
@@ -53,6 +59,7 @@ impl<B: Backend> Update<'_, B> {
         match self {
             Self::Values(values) => Ok(values),
             Self::Projection { input, output } => pass.project_last(&input, output, joins),
+            Self::Gated { input, gates, output } => pass.project_gated(&input, &gates, output, joins),
             Self::Routed { hidden, routes, down } => {
                 let [slots] = pass.project_routed(&hidden, &routes, [down], joins)?;
                 Ok(pass.backend.join_slots(&slots, &routes)?)

@@ -4,7 +4,7 @@ mod saved_products;
 mod state;
 
 use denforge_formats::{Error, Result};
-use denforge_kernels::{Backend, Batch, Routes};
+use denforge_kernels::{Backend, Batch, Gate, Routes};
 
 pub use saved_products::SavedProducts;
 pub use state::{Few, Memory, Snapshot, State};
@@ -52,10 +52,19 @@ pub(crate) type BoxedStage<B> = Box<dyn Stage<B>>;
 /// What a linear layer was given.
 pub struct Tapped<B: Backend> {
     pub input: B::Buf,
+    /// Set if a sigmoid of these scales each token's output.
+    pub gates: Option<B::Buf>,
     /// Set if the layer adds to the residual stream.
     pub joins: Option<Joins<B::Buf>>,
     /// Where each token went, if the layer is a stack of experts.
     pub routes: Option<Routes<B::Buf>>,
+}
+
+impl<B: Backend> Tapped<B> {
+    /// Moves any gates into the input, so that each token counts as far as its output does.
+    pub fn apply_gates(&mut self, backend: &B) -> Result<()> {
+        self.gates.take().map_or(Ok(()), |gates| backend.gate(&mut self.input, &gates, Gate::Sigmoid))
+    }
 }
 
 /// The residual stream just before a layer adds `scale` times its output.
@@ -137,7 +146,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             Some(Joins { stream, scale }) => Some(Joins { stream: copy(stream)?, scale }),
             None => None,
         };
-        self.tapped = Some(Tapped { input: copy(input)?, joins, routes });
+        self.tapped = Some(Tapped { input: copy(input)?, gates: None, joins, routes });
         if self.halts_at_tap { Err(Halt::Tapped) } else { Ok(()) }
     }
 
@@ -202,6 +211,24 @@ impl<'a, B: Backend> Pass<'a, B> {
     ) -> Flow<B::Buf> {
         self.listen(&[&layer.name], x, joins, None)?;
         let [update] = self.multiply(x, [layer])?;
+        Ok(update)
+    }
+
+    /// As [`Self::project_last`], times the sigmoid of each token's gate.
+    pub(crate) fn project_gated(
+        &mut self,
+        x: &B::Buf,
+        gates: &B::Buf,
+        layer: &Linear<B>,
+        joins: Option<Joins<&B::Buf>>,
+    ) -> Flow<B::Buf> {
+        let projected = self.project_last(x, layer, joins);
+        let is_tapped = self.taps(&[&layer.name]);
+        if let Some(tapped) = self.tapped.as_mut().filter(|_| is_tapped) {
+            tapped.gates = Some(self.backend.copy(gates)?);
+        }
+        let mut update = projected?;
+        self.backend.gate(&mut update, gates, Gate::Sigmoid)?;
         Ok(update)
     }
 }

@@ -57,10 +57,16 @@ pub fn unfuse<'a>(
     name: &str,
     shape: impl FnOnce() -> Result<&'a [usize]>,
 ) -> Result<Vec<(String, Option<Part>)>> {
-    let Some((_, Fusion { module, projections, .. })) = fusion_of(name) else {
-        return Ok(vec![(name.to_owned(), None)]);
-    };
-    let shape = shape()?;
+    if let Some((module, leaf)) = name.rsplit_once('.').filter(|(_, leaf)| *leaf != "weight")
+        && let Some((_, fusion)) = fusion_of(module).filter(|(_, fusion)| !fusion.module.contains('*'))
+    {
+        return cut_packed(module, leaf, fusion, shape()?);
+    }
+    fusion_of(name).map_or(Ok(vec![(name.to_owned(), None)]), |(_, fusion)| cut(name, fusion, shape()?))
+}
+
+fn cut(name: &str, fusion: &Fusion, shape: &[usize]) -> Result<Vec<(String, Option<Part>)>> {
+    let Fusion { module, projections, .. } = fusion;
     let (experts, rows) = match (shape, module.contains('*')) {
         (&[experts, rows, _], true) => (experts, rows),
         (&[rows, _], false) => (1, rows),
@@ -79,4 +85,20 @@ pub fn unfuse<'a>(
         }
     }
     Ok(parts)
+}
+
+/// A quantized module's codes and group scales go by rows. Its matrices share any scale that is one number.
+fn cut_packed(
+    module: &str,
+    leaf: &str,
+    fusion: &Fusion,
+    shape: &[usize],
+) -> Result<Vec<(String, Option<Part>)>> {
+    let names = matrix_names(module, 0).into_iter().map(|name| (name, None));
+    let parts =
+        if shape.iter().all(|&size| size == 1) { names.collect() } else { cut(module, fusion, shape)? };
+    Ok(parts
+        .into_iter()
+        .map(|(name, part)| (format!("{}{leaf}", name.trim_end_matches("weight")), part))
+        .collect())
 }

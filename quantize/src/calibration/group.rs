@@ -70,6 +70,7 @@ impl<'a, B: Backend> Group<'a, B> {
         if self.members.tensors.iter().all(|(_, choice)| choice.fp4_inputs) {
             found.input = self.backend.round_to_fp4(&found.input, self.fp4_scale())?;
         }
+        found.apply_gates(self.backend)?;
         match &mut self.seen {
             Seen::Shared(statistics) => statistics.add(expected, &found, &batch.positions),
             Seen::Routed(recorder) => recorder.add(self.backend, expected, &found, &batch.positions),

@@ -112,7 +112,8 @@ impl<'a, B: Backend> StageWork<'a, B> {
         }
         drop(probes);
         for (number, batch) in source.batches.iter().enumerate() {
-            let expected = source.tap(index, number, input.stage, input.name, input.advances)?;
+            let mut expected = source.tap(index, number, input.stage, input.name, input.advances)?;
+            expected.apply_gates(source.backend)?;
             for taker in &mut takers {
                 let name = taker.tensors[0].0.name.as_str();
                 let stream = &taker.follower.stream;

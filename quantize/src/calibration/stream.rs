@@ -93,7 +93,9 @@ impl<B: Backend> ResidualStream<'_, B> {
 
     /// Keeps what a stage's last layer was given, if it is dense and adds to the stream, and gives its multiplier.
     pub fn keep_last_tap(&self, batch: usize, tapped: &Tapped<B>) -> Result<Option<f32>> {
-        let Some(Joins { stream, scale }) = tapped.joins.as_ref().filter(|_| tapped.routes.is_none()) else {
+        let Some(Joins { stream, scale }) =
+            tapped.joins.as_ref().filter(|_| tapped.routes.is_none() && tapped.gates.is_none())
+        else {
             return Ok(None);
         };
         for (name, rows) in last_tap_names(batch).iter().zip([&tapped.input, stream]) {

@@ -56,6 +56,12 @@ impl Examination<'_> {
         let draft = changed.pop_if(|stage| stage[0].spec.stage == TensorSpec::DRAFT);
         let mut walk = Walk::new(backend, self.reference, window)?;
         for stage in changed {
+            if self.comparison.is_own_calibration
+                && let Some(folds) = self.own_folds(stage)?
+            {
+                findings.folds.extend(folds);
+                continue;
+            }
             let claim = self.claim(stage)?;
             let cancels = claim.as_ref().map(|claim| self.cancels(&mut walk, stage[0].spec.stage, claim));
             if cancels.transpose()? != Some(true) {

@@ -9,6 +9,7 @@ mod folds;
 mod keys;
 mod layers;
 mod opening;
+mod own_folds;
 mod precision;
 pub mod projector;
 mod records;

@@ -18,6 +18,7 @@ const MIN_TERNARY_ROW_GAIN: f64 = 0.01;
 const SIGNIFICANCE: f64 = 6.0;
 
 /// A factor for each row and each column of a matrix.
+#[derive(Clone)]
 pub struct ChannelScales {
     pub rows: Vec<f32>,
     pub columns: Vec<f32>,

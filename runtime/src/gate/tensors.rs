@@ -81,6 +81,8 @@ pub struct Comparison {
     /// In the order of the stages.
     pub tensors: Vec<Compared>,
     pub rounding: Rounding,
+    /// Whether denforge has sealed the file, and may have calibrated it.
+    pub is_own_calibration: bool,
     /// Tensors that one side lacks, or that have another shape.
     pub mismatches: Vec<Fault>,
 }
@@ -92,18 +94,23 @@ impl Comparison {
     }
 }
 
-fn rounding_of(candidate: &Model, tensors: &[Compared]) -> Rounding {
-    let sealed = candidate.container().filter(|file| file.is_sealed());
-    let method = sealed.and_then(|file| file.metadata.get::<&str>(METHOD_KEY).ok()?);
+fn own_method(candidate: &Model) -> Option<&str> {
+    candidate.container().filter(|file| file.is_sealed())?.metadata.get(METHOD_KEY).ok()?
+}
+
+fn is_own_calibration(candidate: &Model) -> bool {
     let is_export = candidate.shards().is_some_and(|shards| shards.is_sealed());
+    is_export || own_method(candidate).is_some_and(|method| method.starts_with("best"))
+}
+
+fn rounding_of(candidate: &Model, tensors: &[Compared]) -> Rounding {
     let coarse = tensors.iter().filter(|tensor| tensor.precision.encoding.bits() < 8.0);
     let mut excesses: Vec<f64> = coarse.map(|tensor| tensor.sums().excess()).collect();
     excesses.sort_by(f64::total_cmp);
     let has_moved = excesses.get(excesses.len() / 2).is_some_and(|&median| median > COMPENSATED_EXCESS);
-    match method {
+    match own_method(candidate) {
         Some("fast") => Rounding::Fast,
-        Some(method) if method.starts_with("best") => Rounding::Compensated,
-        _ if has_moved || is_export => Rounding::Compensated,
+        _ if has_moved || is_own_calibration(candidate) => Rounding::Compensated,
         _ => Rounding::Nearest,
     }
 }
@@ -161,5 +168,5 @@ pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) ->
         progress.step(info.elements() as u64)?;
     }
     let rounding = rounding_of(candidate, &tensors);
-    Ok(Comparison { tensors, rounding, mismatches })
+    Ok(Comparison { tensors, rounding, is_own_calibration: is_own_calibration(candidate), mismatches })
 }

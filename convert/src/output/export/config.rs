@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{Encoding, fp4};
+use denforge_formats::{Encoding, fp4, json};
 use denforge_quantize::{Choice, FP8};
 use serde_json::{Value, json};
 
@@ -67,11 +67,13 @@ impl Modules {
             }
             None => module.to_owned(),
         };
-        match Scheme::of(choice) {
+        let list = match Scheme::of(choice) {
             Some(scheme) => self.targets.entry((scheme, spec.is_routed())).or_default(),
             None => &mut self.ignored,
-        }
-        .insert(target);
+        };
+        // Where Gemma 4's keys are its values too, vLLM still looks for a scheme for those.
+        list.extend(module.strip_suffix(".k_proj").map(|attention| format!("{attention}.v_proj")));
+        list.insert(target);
     }
 
     pub fn config(mut self, source: &Value) -> String {
@@ -96,6 +98,6 @@ impl Modules {
             "config_groups": groups,
             "ignore": self.ignored,
         });
-        format!("{config:#}\n")
+        json::for_python(&config)
     }
 }

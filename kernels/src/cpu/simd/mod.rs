@@ -214,6 +214,13 @@ impl Isa {
     pub(crate) fn run_bytes(self, kernel: impl ByteKernel) {
         #[cfg(target_arch = "x86_64")]
         if let Some(simd) = avx2::Avx2::detect() {
+            // The vectors are no wider there, but twice the registers and three-input logic save instructions.
+            if let Level::Avx512Vnni(wide) = self.0 {
+                return wide.enter(
+                    #[inline(always)]
+                    |_| kernel.run(simd),
+                );
+            }
             return simd.enter(
                 #[inline(always)]
                 |simd| kernel.run(simd),

@@ -1,0 +1,84 @@
+"""Loads a compressed-tensors folder in transformers, with its activations rounded as its config says.
+
+transformers keeps a layer's experts in one parameter, whose inputs compressed-tensors cannot reach, and
+ignores their tensor scales. So each expert becomes linear layers of its own here, as in llm-compressor.
+"""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+# Left alone, the weights are rounded once more, to BF16, as they are unpacked.
+nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
+# A release's names, and transformers' in memory.
+NAMES_IN_MEMORY = {
+    "mixtral": {"block_sparse_moe": "mlp", ".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"},
+    "granitemoe": {"router.layer": "router"},
+}
+
+
+def one_by_one(fused: Any) -> Any:
+    count, width, hidden = fused.down_proj.shape
+    shapes = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
+    experts = nn.ModuleList(
+        nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+        for _ in range(count)
+    )
+
+    def forward(x: Any, chosen: Any, weights: Any) -> Any:
+        out = torch.zeros_like(x)
+        for index in chosen.unique():
+            tokens, slots = torch.where(chosen == index)
+            expert = experts[index]
+            inner = fused.act_fn(expert.gate_proj(x[tokens])) * expert.up_proj(x[tokens])
+            out.index_add_(0, tokens, expert.down_proj(inner) * weights[tokens, slots, None])
+        return out
+
+    experts.forward = forward
+    return experts
+
+
+def model_class(folder: Path) -> Any:
+    has_towers = "text_config" in json.loads((folder / "config.json").read_text())
+    return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+
+
+def load_with_experts(folder: Path, tensors: dict[str, Any]) -> Any:
+    config = AutoConfig.from_pretrained(folder)
+    scheme = json.dumps(config.quantization_config)
+    del config.quantization_config
+    for released, own in NAMES_IN_MEMORY.get(config.model_type.removesuffix("shared"), {}).items():
+        scheme = scheme.replace(released, own)
+        tensors = {name.replace(released, own): tensor for name, tensor in tensors.items()}
+    model = model_class(folder).from_config(config, dtype=torch.float32, attn_implementation="eager")
+    for name, module in list(model.named_modules()):
+        if name.endswith(".experts"):
+            model.set_submodule(name, one_by_one(module))
+    quantization = QuantizationConfig.model_validate_json(scheme)
+    apply_quantization_config(model, quantization)
+    compressor = ModelCompressor(quantization_config=quantization)
+    compressor.compress_model(model)
+    found = model.load_state_dict(tensors, strict=False)
+    unexpected = [name for name in found.unexpected_keys if not name.startswith("mtp.")]
+    if unexpected or set(found.missing_keys) - {"lm_head.weight"}:
+        raise RuntimeError(f"{folder} does not fit its model: {found}")
+    return model.eval()
+
+
+def load(folder: Path) -> Any:
+    """It takes an unquantized checkpoint too."""
+    tensors = {
+        name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()
+    }
+    if any(".experts." in name and name.endswith("_packed") for name in tensors):
+        return load_with_experts(folder, tensors)
+    return model_class(folder).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
