@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use denforge_formats::{Fp4Scale, Result, Tensor};
+use denforge_formats::{Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
@@ -52,9 +52,6 @@ pub trait Backend: Sync + Sized + 'static {
     /// The same device with other activations, whatever the weights' marks say.
     fn with_activations(&self, activations: Activations) -> Self {
         self.with_input_rules(InputRules::fixed(activations))
-    }
-    fn following_marks(&self) -> Self {
-        self.with_input_rules(InputRules { follows_marks: true, ..self.input_rules() })
     }
     fn placement(&self) -> Placement;
     /// The same device, for caches and experts that are yet to be made. A budget binds the whole device.
@@ -112,8 +109,6 @@ pub trait Backend: Sync + Sized + 'static {
     fn matmul<const N: usize>(&self, x: &Self::Buf, weights: [&Self::Matrix; N]) -> Result<[Self::Buf; N]>;
     /// Cuts each row into as many slices as there are matrices, multiplies each by its own, and joins them.
     fn grouped_matmul(&self, x: &Self::Buf, weights: &Self::Stack) -> Result<Self::Buf>;
-    /// The values that a product with FP4 activations sees in place of `x`.
-    fn round_to_fp4(&self, x: &Self::Buf, scale: Fp4Scale) -> Result<Self::Buf>;
     /// `weight` is as long as a whole row.
     fn norm(&self, x: &Self::Buf, weight: Option<&Self::Buf>, norm: Norm) -> Result<Self::Buf>;
     /// `x += factor * y`, where a single row of `y` serves every row of `x`.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{InputMark, Result, Source, Tensor};
+use denforge_formats::{Result, Source, Tensor};
 use denforge_runtime::sweep::Network;
 use denforge_runtime::{Model, Progress};
 
@@ -39,12 +39,8 @@ impl Overlay<'_> {
             }
             progress.step(0)
         })?;
-        self.put(spec, spool.map_or(Ok(parts), Spool::finish)?, InputMark::per_token(choice.fp4_inputs));
+        self.finished.insert(spec.name.clone(), spool.map_or(Ok(parts), Spool::finish)?);
         Ok(())
-    }
-
-    pub fn put(&mut self, spec: &TensorSpec, parts: Vec<Tensor>, mark: InputMark) {
-        self.finished.insert(spec.name.clone(), parts.into_iter().map(|part| part.with_mark(mark)).collect());
     }
 }
 

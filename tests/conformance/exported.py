@@ -52,7 +52,7 @@ def model_class(folder: Path) -> Any:
     return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
 
 
-def load_with_experts(folder: Path, tensors: dict[str, Any]) -> Any:
+def load_by_hand(folder: Path, tensors: dict[str, Any]) -> Any:
     config = AutoConfig.from_pretrained(folder)
     scheme = json.dumps(config.quantization_config)
     del config.quantization_config
@@ -79,6 +79,7 @@ def load(folder: Path) -> Any:
     tensors = {
         name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()
     }
-    if any(".experts." in name and name.endswith("_packed") for name in tensors):
-        return load_with_experts(folder, tensors)
+    # `from_pretrained` also looks for a plain weight in Mamba-2's last layer.
+    if any(name.endswith("_packed") and (".experts." in name or ".mixer." in name) for name in tensors):
+        return load_by_hand(folder, tensors)
     return model_class(folder).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -14,7 +14,7 @@ from judges import denforge, vllm
 
 # Random models lose most of their top tokens to FP4 activations.
 QUICK = ["--calib-tokens", 1024, "--ctx", 128, "--windows", 2, "--max-kld", 9]
-WHOLE_BLOCKS = {"linear_value_head_dim": 64}
+WHOLE_BLOCKS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 MODELS = {
     "llama": shapes.LLAMA | {"attention_bias": True, "mlp_bias": True},
     "mistral": shapes.MISTRAL,
@@ -99,7 +99,7 @@ def test_vllm_accepts_it(folder, short, by_vllm, name):
     assert "error" not in found, found["error"]
     schemes = set(found["schemes"])
     if name == "mixed":
-        assert {"fp8", "fp4", "wide experts"} < schemes
+        assert {"fp8", "fp4", "wide"} < schemes
     elif name == "packed_draft":
         assert schemes == set(found["draft"]) == {"wide", "wide experts"}
     elif name == "fused_experts_kept":
@@ -120,7 +120,8 @@ def test_towers_are_carried_over(folder, name):
 
 
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": True, "intermediate_size": 200}])
-def test_weights_are_exact_in_bf16(tiny, logits, tmp_path, changes):
+def test_weights_are_exact_in_bf16(tiny, logits, tmp_path, monkeypatch, changes):
+    monkeypatch.setattr(exported.nvfp4, "unpack_fp4_from_uint8", exported.nvfp4.unpack_fp4_from_uint8.func)
     out = tmp_path / "export"
     flags = ["--format", "compressed-tensors", "--tensor-type", "attn_output=fp8", *QUICK]
     denforge("quantize", tiny(**changes), "-o", out, *flags)
@@ -131,7 +132,7 @@ def test_weights_are_exact_in_bf16(tiny, logits, tmp_path, changes):
     assert_close(logits.of_model(torch.nn.Module.float(model)), {"export": logits.denforge(out)})
 
 
-@pytest.mark.parametrize("name", ["llama", "granite_shared", "qwen35", "gemma4moe", "mamba2"])
+@pytest.mark.parametrize("name", ["llama", "granite_shared", "qwen35", "qwen3moe", "mamba2"])
 def test_llama_cpp_runs_a_folded_file(folder, short, tmp_path, name):
     source, ours, widened = folder / f"source_{name}", tmp_path / "ours.gguf", tmp_path / "f32.gguf"
     denforge("quantize", source, "-o", ours, "--activations", "fp4", *QUICK)

@@ -89,6 +89,10 @@ def configure(folder: Path, drafts: bool) -> Any:
 
 def load(config: Any, model: Any) -> Any:
     network = initialize_model(config, model_config=model)
+    # It makes room for the experts' input scales even where it will not use them.
+    for module in network.modules():
+        if getattr(getattr(module, "quant_method", None), "use_a16", False):
+            del module.w13_input_global_scale, module.w2_input_global_scale
     get_model_loader(config.load_config).load_weights(network, model)
     return network
 

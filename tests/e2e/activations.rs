@@ -24,7 +24,7 @@ fn kld(report: &Value) -> f64 {
 #[test]
 fn a_file_records_its_activations_and_verify_follows_them_unless_told() {
     let scratch = Scratch::of("cohere2moe");
-    let verify = |flags: &str| scratch.json(&format!("verify a.gguf --reference tiny {QUICK} {flags}"), 0);
+    let verify = |flags: &str| scratch.json(&format!("verify a.gguf --reference tiny {QUICK}{flags}"), 0);
     let mut klds = Vec::new();
     for (activations, count) in [("f32", 0), ("fp4-experts", 6), ("fp4", 27)] {
         let line =
@@ -38,7 +38,7 @@ fn a_file_records_its_activations_and_verify_follows_them_unless_told() {
         klds.push(kld(&report));
     }
     assert!(klds[0] != klds[1] && klds[0] < klds[2], "{klds:?}");
-    let wide = verify("--activations f32");
+    let wide = verify(" --activations f32");
     assert!(kld(&wide) == klds[0] && wide["fp4_share"] == 0.0);
     scratch.run("convert a.gguf -o a.den", 0);
     assert_eq!(kld(&scratch.json(&format!("verify a.den --reference tiny {QUICK}"), 0)), klds[2]);

@@ -257,7 +257,8 @@ fn assert_resumes(scratch: &Scratch, line: &str) {
 #[test]
 fn what_bears_on_no_tensor_may_change_between_runs() {
     let scratch = Scratch::new();
-    for flags in ["--no-verify", "--split-size 200kB --no-verify", "--activations fp4 --ctx 64 --windows 1"] {
+    for flags in ["--no-verify", "--split-size 200kB --no-verify", "--activations int8 --ctx 64 --windows 1"]
+    {
         let line = format!("{CALIBRATED} {flags}");
         let expected = uninterrupted(&scratch, &line).0;
         kill_midway(&scratch);

@@ -59,8 +59,12 @@ impl Adapter {
     pub fn apply(self, base: &mut Checkpoint, config: &mut Value) -> Result<()> {
         let path = self.shards.files[0].clone();
         let tables = [base.family.names.embedding, base.family.names.head].map(weight_of);
-        let is_tied =
-            [&*config, &config["text_config"]].iter().any(|json| json["tie_word_embeddings"] == true);
+        let flags = [
+            &config["tie_word_embeddings"],
+            &config["text_config"]["tie_word_embeddings"],
+            &config["tie_embeddings"],
+        ];
+        let is_tied = flags.iter().any(|flag| **flag == true);
         let was_tied = !base.has(&tables[1]) || (is_tied && base.repeats(&tables[1], &tables[0]));
         self.change(base, &tables, was_tied).within(path.display())?;
         let is_nested = config["text_config"].is_object();

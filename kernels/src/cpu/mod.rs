@@ -218,10 +218,6 @@ impl Backend for Cpu {
         Ok(matmul::multiply(self.isa, self.activations(), &self.rounded(x, x.columns(), fp4[0]), weights))
     }
 
-    fn round_to_fp4(&self, x: &Buffer, scale: Fp4Scale) -> Result<Buffer> {
-        Ok(fp4_rounding::round_trip(self.isa, x, x.columns(), scale))
-    }
-
     fn grouped_matmul(&self, x: &Buffer, weights: &Vec<Tensor>) -> Result<Buffer> {
         let groups = weights.len();
         let width = weights[0].columns();

@@ -140,13 +140,7 @@ impl Cuda {
         Ok(self.receive::<f32>(&disagreements)?.iter().all(|&count| count == 0.0))
     }
 
-    pub(super) fn round(
-        &self,
-        kernel: &str,
-        x: &Buffer,
-        width: usize,
-        more: &[&dyn Argument],
-    ) -> Result<Buffer> {
+    fn round(&self, kernel: &str, x: &Buffer, width: usize, more: &[&dyn Argument]) -> Result<Buffer> {
         let out = self.buffer(x.rows, x.columns)?;
         let kernel = self.kernel(kernel)?;
         let spans = if kernel.rows == 0 { 1 } else { width.div_ceil(kernel.rows) };

@@ -30,7 +30,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use denforge_formats::{Encoding, Error, Fp4Scale, Result, Tensor};
+use denforge_formats::{Encoding, Error, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
@@ -305,10 +305,6 @@ impl Backend for Cuda {
 
     fn matmul<const N: usize>(&self, x: &Buffer, weights: [&Weights; N]) -> Result<[Buffer; N]> {
         all(weights.map(|weights| self.multiply(x, weights, None, self.fp4(weights, false, x.rows))))
-    }
-
-    fn round_to_fp4(&self, x: &Buffer, scale: Fp4Scale) -> Result<Buffer> {
-        self.round("round_to_fp4", x, x.columns, &[&scale])
     }
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Weights) -> Result<Buffer> {

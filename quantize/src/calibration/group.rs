@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use denforge_archs::{Batch, Role, Tapped};
-use denforge_formats::{Fp4Scale, Result, Tensor};
+use denforge_formats::{Fp4Scale, InputMark, Result, Tensor};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
 use rayon::prelude::*;
@@ -58,17 +58,16 @@ impl<'a, B: Backend> Group<'a, B> {
         Ok(Self { backend, work_files, members, seen, range })
     }
 
-    /// By the inputs so far.
-    pub fn fp4_scale(&self) -> Fp4Scale {
-        self.range.as_ref().map_or(Fp4Scale::PerToken, |range| Fp4Scale::Static(range.scale()))
+    /// With the static scale that the inputs call for, if one is wanted.
+    pub fn mark(&self) -> InputMark {
+        self.range
+            .as_ref()
+            .map_or(InputMark::Unmarked, |range| InputMark::Fp4(Fp4Scale::Static(range.scale())))
     }
 
     pub fn add(&mut self, expected: &Tapped<B>, mut found: Tapped<B>, batch: &Batch) -> Result<()> {
         if let Some(range) = &mut self.range {
             range.add(self.backend, &found.input)?;
-        }
-        if self.members.tensors.iter().all(|(_, choice)| choice.fp4_inputs) {
-            found.input = self.backend.round_to_fp4(&found.input, self.fp4_scale())?;
         }
         found.apply_gates(self.backend)?;
         match &mut self.seen {

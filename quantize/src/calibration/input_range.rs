@@ -37,7 +37,7 @@ impl InputRange {
         Ok(())
     }
 
-    /// A power of two, so that a change of it rounds only the extremes differently.
+    /// A power of two, so that its reciprocal is exact.
     pub fn scale(&self) -> f32 {
         let usual = (self.log_sum / self.tokens.max(1) as f64).exp() as f32;
         let range = (HEADROOM * self.peak).min(MOST_OVER_USUAL * usual).max(self.peak);

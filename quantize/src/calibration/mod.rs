@@ -105,8 +105,9 @@ pub fn encode_calibrated<B: Backend>(
     let CalibrationJob { model, stages, windows, .. } = job;
     let batches = sweep::batches(windows);
     let fine = backend.with_activations(Activations::Int16);
-    // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster.
-    let rounding = backend.with_activations(Activations::Int8).following_marks();
+    // Int8 is what stock runtimes use, so its noise is corrected for too; it is also faster. FP4's noise
+    // is left out even where the file is to have it: correcting for that shrinks the weights, and costs KLD.
+    let rounding = backend.with_activations(Activations::Int8);
     let source =
         ResidualStream { backend: &fine, work_files: files[0].work_files, batches: &batches, name: "source" };
     let mut followers = Vec::new();

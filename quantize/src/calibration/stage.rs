@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Stage, TensorSpec};
-use denforge_formats::{InputMark, Result, Source};
+use denforge_formats::{Result, Source};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
 
@@ -127,10 +127,12 @@ impl<'a, B: Backend> StageWork<'a, B> {
             }
         }
         for Taker { follower, tensors, overlay, group, .. } in takers {
-            let in_fp4 = InputMark::Fp4(group.fp4_scale());
+            let mark = group.mark();
             let encoded = group.encode(job.experts_at_once, progress, follower.file.coverage)?;
-            for ((spec, choice), parts) in tensors.iter().zip(encoded) {
-                overlay.put(spec, parts, if choice.fp4_inputs { in_fp4 } else { InputMark::Wide });
+            for ((spec, _), parts) in tensors.iter().zip(encoded) {
+                overlay
+                    .finished
+                    .insert(spec.name.clone(), parts.into_iter().map(|part| part.with_mark(mark)).collect());
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use denforge_archs::{Channels, TensorSpec};
-use denforge_formats::Result;
+use denforge_formats::{Encoding, Result};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress, Rescaling};
 use half::bf16;
@@ -52,7 +52,7 @@ impl<'a> Fold<'a> {
     fn is_wanted(&self, choices: &HashMap<&str, &Choice>) -> bool {
         let readers = self.channels.readers.iter().filter_map(|name| choices.get(name.as_str()));
         let mut all = readers.clone().chain(choices.get(self.producer.name.as_str()));
-        readers.clone().any(|choice| choice.fp4_inputs)
+        readers.clone().any(|choice| choice.target.encoding == Encoding::NVFP4)
             && all.all(|choice| {
                 choice.target.encoding.is_float() || (choice.rounds() && !choice.repacks_mxfp4())
             })

@@ -94,6 +94,6 @@ impl Conversion {
             self.narrow(planner, draft, &costs)?;
             draft.fp4_curve = units.curve(&costs);
         }
-        Ok(folded)
+        Ok(folded.filter(|_| checked.folds(draft)))
     }
 }

@@ -281,7 +281,9 @@ impl Conversion {
             .with("the format", self.format)
             .with("--part", self.part);
         if let names @ [_, ..] = &names_in_fp4(&plan.choices)[..] {
-            tensors = tensors.with("the FP4 activations", (names, self.fp4_share()));
+            // The same scales are folded in for any of them, and only an export has tensors for each.
+            let names = (self.format == Format::CompressedTensors).then_some(names);
+            tensors = tensors.with("the FP4 activations", names);
         }
         let pending = Pending::begin(layout, &plan.tensors, &tensors, work, destination)?;
         self.save_plan
