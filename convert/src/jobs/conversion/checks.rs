@@ -1,5 +1,6 @@
 //! All that can be refused from headers and small files, before any long work.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
@@ -31,6 +32,10 @@ pub struct Checked<'a> {
     /// `None` unless it calibrates on text.
     pub tokenizer: Option<Tokenizer>,
     pub mixes: bool,
+    /// Whether it measures activations, for channel scales or for a share.
+    pub prepares_fp4: bool,
+    /// Set once every weight has been read and found sound.
+    is_sound: Cell<bool>,
     pub mmproj: Option<MmprojFile<'a>>,
 }
 
@@ -195,7 +200,22 @@ impl Conversion {
             let begun: u64 = rungs[1..].iter().map(|rung| WorkFolder::bytes_for(&rung.path)).sum();
             WorkFolder::check_space(&rungs[0].path, bytes.saturating_sub(begun))?;
         }
-        Ok((Checked { planner, destinations, allotment, evaluation, tokenizer, mixes, mmproj }, rungs))
+        let prepares_fp4 = has_fp4 && (text.is_some() || self.fp4_share().is_some());
+        let is_sound = Cell::new(false);
+        Ok((
+            Checked {
+                planner,
+                destinations,
+                allotment,
+                evaluation,
+                tokenizer,
+                mixes,
+                prepares_fp4,
+                is_sound,
+                mmproj,
+            },
+            rungs,
+        ))
     }
 
     fn prepare_evaluation(
@@ -282,8 +302,11 @@ impl Checked<'_> {
         progress: &dyn Progress,
         measure: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        progress.begin("checking the weights", 0);
-        self.planner.model.check_values()?;
+        if !self.is_sound.get() {
+            progress.begin("checking the weights", 0);
+            self.planner.model.check_values()?;
+            self.is_sound.set(true);
+        }
         measure()
     }
 

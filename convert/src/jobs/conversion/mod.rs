@@ -208,6 +208,9 @@ impl Conversion {
             let dependencies = source.clone().with("the types", (rules.default, named));
             shared.once("mix", &dependencies, || checked.measure(backend, mix, progress))
         })?;
+        if checked.prepares_fp4 {
+            steps.next();
+        }
         let memo = Memo { folder: shared, source: &source };
         let folded = self.prepare_fp4(backend, checked, &mut drafts[0], Some(memo), progress)?;
 

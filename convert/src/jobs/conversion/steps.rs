@@ -13,9 +13,11 @@ pub struct Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
-    /// Every job writes and verifies. Before that it may choose a mix, and it may sample text and calibrate.
+    /// Every job writes and verifies. Before that it may choose a mix, measure activations, and sample
+    /// text and calibrate.
     pub fn of(checked: &Checked, progress: &'a dyn Progress) -> Self {
-        let count = 2 + usize::from(checked.mixes) + 2 * usize::from(checked.tokenizer.is_some());
+        let measurements = usize::from(checked.mixes) + usize::from(checked.prepares_fp4);
+        let count = 2 + measurements + 2 * usize::from(checked.tokenizer.is_some());
         Self { progress, begun: Cell::new(0), count }
     }
 
