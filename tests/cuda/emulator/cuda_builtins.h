@@ -14,6 +14,9 @@
     static const bool name##_known = enrol<name>(#name, &name##_shape.threads, name); \
     static void name(__VA_ARGS__)
 
+struct alignas(8) float2 {
+    float x, y;
+};
 struct alignas(16) float4 {
     float x, y, z, w;
 };
