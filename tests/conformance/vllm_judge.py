@@ -116,8 +116,8 @@ def count_schemes(network: Any) -> Counter[str]:
 
 
 def attend(layer: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
-    heads = [x.reshape(len(x), -1, layer.head_size).transpose(0, 1) for x in (query, key, value)]
-    mixed = scaled_dot_product_attention(*heads, is_causal=True, scale=layer.impl.scale, enable_gqa=True)
+    q, k, v = (x.reshape(len(x), -1, layer.head_size).transpose(0, 1) for x in (query, key, value))
+    mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.impl.scale, enable_gqa=True)
     return mixed.transpose(0, 1).flatten(1)
 
 

@@ -99,7 +99,7 @@ fn a_card_too_small_for_the_experts_takes_the_model_with_a_budget() {
     emulator.run(&scratch, "", &format!("{} --vram 100kB", logits("out.f32")), 2).says(&[
         "tiny",
         "needs about",
-        "raise that",
+        "raise those",
     ]);
 
     // Each wave but the first travels while the last one's products are queued.
