@@ -34,7 +34,7 @@ def main() -> None:
         panel.yaxis.set_minor_locator(ticker.NullLocator())
         panel.margins(0.18)
         panel.grid(color="#eeeeee")
-    panels[0][0].legend(loc="upper right", frameon=False)
+    panels[0][0].legend(loc="lower left", frameon=False)
     figure.tight_layout()
     figure.savefig(options.out, metadata={"Date": None})
 
