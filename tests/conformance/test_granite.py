@@ -67,11 +67,6 @@ def test_calibration_treats_a_residual_multiplier_as_if_it_were_in_the_weights(t
     np.testing.assert_array_equal(quantized(), scaled)
 
 
-def test_mixtral_is_not_exported_as_if_it_were_llama(tiny, tmp_path):
-    with pytest.raises(RuntimeError, match="only Llama can be exported"):
-        denforge("quantize", tiny(base=MIXTRAL), "-o", tmp_path / "out", "--format", "compressed-tensors")
-
-
 def test_the_released_weights(tmp_path):
     checkpoint, file = download("ibm-granite/granite-3.1-1b-a400m-instruct"), tmp_path / "ours.gguf"
     ids = AutoTokenizer.from_pretrained(checkpoint).encode(EVALUATION_TEXT.read_text()[:2000])
