@@ -76,6 +76,12 @@ fn bits_per_weight(bytes: u64, tensors: &[TensorInfo]) -> f64 {
 }
 
 impl Plan {
+    /// The tensors that get FP4 activations.
+    pub(crate) fn names_in_fp4(&self) -> Vec<&str> {
+        let in_fp4 = self.choices.iter().filter(|choice| choice.fp4_inputs);
+        in_fp4.map(|choice| choice.target.name.as_str()).collect()
+    }
+
     pub fn bits_per_weight(&self) -> f64 {
         bits_per_weight(self.bytes, &self.tensors)
     }

@@ -36,8 +36,7 @@ pub fn save(path: &Path, model: &Model, plan: &Plan, work: Option<&WorkFolder>) 
         })
         .collect();
     let label = plan.label.map_or(String::new(), |label| format!("  \"label\": \"{label}\",\n"));
-    let in_fp4 = plan.choices.iter().filter(|choice| choice.fp4_inputs);
-    let in_fp4: Vec<String> = in_fp4.map(|choice| format!("    {}", json!(choice.target.name))).collect();
+    let in_fp4: Vec<String> = plan.names_in_fp4().iter().map(|name| format!("    {}", json!(name))).collect();
     let in_fp4 = match in_fp4.join(",\n") {
         names if names.is_empty() => names,
         names => format!(",\n  \"{FP4_KEY}\": [\n{names}\n  ]"),

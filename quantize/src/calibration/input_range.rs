@@ -2,9 +2,9 @@
 
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_kernels::cpu::lanes;
 
 use crate::encode::power_of_two_above;
+use crate::rounding::rows::largest_magnitude;
 
 /// What the largest value and the largest group scale of NVFP4 multiply to.
 const LARGEST: f32 = 6.0 * 448.0;
@@ -24,10 +24,8 @@ pub struct InputRange {
 impl InputRange {
     pub fn add<B: Backend>(&mut self, backend: &B, input: &B::Buf) -> Result<()> {
         let width = backend.shape(input).1;
-        let mut sizes = vec![0.0; width];
         for row in backend.download(input)?.chunks(width) {
-            sizes.iter_mut().zip(row).for_each(|(size, value)| *size = value.abs());
-            let peak = lanes::max(&sizes);
+            let peak = largest_magnitude(row);
             if peak.is_normal() {
                 self.peak = self.peak.max(peak);
                 self.log_sum += f64::from(peak.ln());

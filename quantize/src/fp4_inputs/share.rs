@@ -1,6 +1,6 @@
 //! Chooses the layers whose FP4 activations cost the least KLD for each multiplication.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::TensorSpec;
 use denforge_formats::Result;
@@ -17,7 +17,7 @@ use crate::sensitivity::{self, Change};
 pub struct Fp4Costs(HashMap<String, f64>);
 
 /// What the cheapest layers cost that have this share of the multiplications.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct ShareCost {
     pub share: f64,
     pub added_kld: f64,
@@ -74,13 +74,13 @@ impl<'a> Units<'a> {
 
     /// The cheapest that have at least this share together.
     pub fn choose(&self, costs: &Fp4Costs, share: f64) -> Fp4Inputs {
-        let mut chosen = Vec::new();
+        let mut chosen: Vec<&TensorSpec> = Vec::new();
         for (unit, _) in self.ranked(costs) {
             if self.model.share_of(chosen.iter().copied()) >= share {
                 break;
             }
             chosen.extend(unit);
         }
-        Fp4Inputs::Named(chosen.iter().map(|spec: &&TensorSpec| spec.name.clone()).collect::<BTreeSet<_>>())
+        Fp4Inputs::Named(chosen.iter().map(|spec| spec.name.clone()).collect())
     }
 }

@@ -293,21 +293,18 @@ impl Checked<'_> {
         mix: &Mix,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
-        self.after_checking(progress, || mix.measure(backend, progress))
+        self.check_weights(progress)?;
+        mix.measure(backend, progress)
     }
 
     /// Damage is best reported before it shows as strange measurements.
-    pub fn after_checking<T>(
-        &self,
-        progress: &dyn Progress,
-        measure: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
+    pub fn check_weights(&self, progress: &dyn Progress) -> Result<()> {
         if !self.is_sound.get() {
             progress.begin("checking the weights", 0);
             self.planner.model.check_values()?;
             self.is_sound.set(true);
         }
-        measure()
+        Ok(())
     }
 
     /// Whether channel scales are folded into the source.

@@ -2,7 +2,7 @@
 
 use denforge_formats::{Result, ensure};
 use denforge_kernels::Backend;
-use denforge_quantize::{Choice, Fp4Costs, Smoothing, Units};
+use denforge_quantize::{Fp4Costs, Smoothing, Units};
 use denforge_runtime::{Model, Progress, Silent};
 
 use super::Conversion;
@@ -10,10 +10,6 @@ use super::checks::Checked;
 use crate::output::Format;
 use crate::plan::{Draft, Planner};
 use crate::work::{Dependencies, WorkFolder};
-
-pub fn names_in_fp4(choices: &[Choice]) -> Vec<&str> {
-    choices.iter().filter(|choice| choice.fp4_inputs).map(|choice| choice.target.name.as_str()).collect()
-}
 
 /// Where a job keeps what it has measured.
 #[derive(Clone, Copy)]
@@ -78,9 +74,8 @@ impl Conversion {
         let mut folded = None;
         if folds {
             let measure = || {
-                checked.after_checking(progress, || {
-                    Smoothing::measure(backend, planner.model, &draft.choices, progress)
-                })
+                checked.check_weights(progress)?;
+                Smoothing::measure(backend, planner.model, &draft.choices, progress)
             };
             let smoothing =
                 memo.as_ref().map_or_else(measure, |(folder, own)| folder.once("scales", own, measure))?;
@@ -88,7 +83,10 @@ impl Conversion {
         }
         if self.fp4_share().is_some() {
             let units = self.units(folded.as_ref().unwrap_or(planner.model), draft);
-            let measure = || checked.after_checking(progress, || units.measure(backend, progress));
+            let measure = || {
+                checked.check_weights(progress)?;
+                units.measure(backend, progress)
+            };
             let costs =
                 memo.as_ref().map_or_else(measure, |(folder, own)| folder.once("fp4", own, measure))?;
             self.narrow(planner, draft, &costs)?;

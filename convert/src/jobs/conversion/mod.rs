@@ -22,7 +22,7 @@ use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved}
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
 use checks::Checked;
-use fp4::{Memo, names_in_fp4};
+use fp4::Memo;
 use rung::Rung;
 use steps::Steps;
 use writing::{Unfinished, Writing};
@@ -283,7 +283,7 @@ impl Conversion {
             .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())
             .with("the format", self.format)
             .with("--part", self.part);
-        if let names @ [_, ..] = &names_in_fp4(&plan.choices)[..] {
+        if let names @ [_, ..] = &plan.names_in_fp4()[..] {
             // The same scales are folded in for any of them, and only an export has tensors for each.
             let names = (self.format == Format::CompressedTensors).then_some(names);
             tensors = tensors.with("the FP4 activations", names);
