@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
+use denforge_platform::pages;
 use memmap2::Mmap;
 
 /// Below this, mapping pages again costs more than their memory is worth.
@@ -52,11 +53,11 @@ pub fn release(bytes: &[u8]) {
     }
     if is_small {
         UNRELEASED.store(0, Ordering::Relaxed);
-        live().iter().for_each(|mapping| drop_pages(&mapping.bytes, 0..mapping.bytes.len()));
+        live().iter().for_each(|mapping| pages::release(&mapping.bytes, 0..mapping.bytes.len()));
     } else if let Some(mapping) = holding(bytes.as_ptr()) {
         let offset = bytes.as_ptr().addr() - mapping.bytes.as_ptr().addr();
         let end = (offset + bytes.len()).next_multiple_of(FOLIO_BYTES).min(mapping.bytes.len());
-        drop_pages(&mapping.bytes, offset - offset % FOLIO_BYTES..end);
+        pages::release(&mapping.bytes, offset - offset % FOLIO_BYTES..end);
     }
 }
 
@@ -71,14 +72,4 @@ fn holding(address: *const u8) -> Option<Arc<Mapping>> {
 /// The file that is mapped at this address.
 pub fn file_mapped_at(address: *const u8) -> Option<PathBuf> {
     holding(address).map(|mapping| mapping.path.clone())
-}
-
-fn drop_pages(mapping: &Mmap, range: std::ops::Range<usize>) {
-    #[cfg(unix)]
-    // SAFETY: the range lies in a read-only mapping of a file, so its pages come back unchanged.
-    let _ = unsafe {
-        mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len())
-    };
-    #[cfg(not(unix))]
-    drop((mapping, range));
 }

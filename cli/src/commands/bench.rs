@@ -2,7 +2,6 @@
 
 use denforge_convert::Located;
 use denforge_formats::Result;
-use denforge_kernels::cpu::process_bytes;
 use denforge_kernels::{Backend, Isa};
 use denforge_runtime::suite::Subject;
 use denforge_runtime::suite::speed::{self, DECODE_TOKENS, PREFILL_TOKENS};
@@ -32,7 +31,7 @@ pub fn bench(
 
     // The largest resident set, mapped weights included.
     let threads = rayon::current_num_threads();
-    let memory = process_bytes("VmHWM");
+    let memory = denforge_platform::memory::peak();
     let after = if options.depth > 0 { format!(", after {}", options.depth) } else { String::new() };
     let mut text = one_line(&options.file.to_string_lossy()) + "\n";
     for ((label, rate, tokens), rates) in

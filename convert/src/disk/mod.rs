@@ -40,7 +40,7 @@ pub fn reserve(file: &File, bytes: u64, target: &Path) -> Result<()> {
 }
 
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
-    std::fs::rename(from, to).map_err(|error| Error::writing(to, &error))
+    denforge_platform::files::replace(from, to).map_err(|error| Error::writing(to, &error))
 }
 
 /// Waits until a file, or a folder with all that it holds, is on the disk.

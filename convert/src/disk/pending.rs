@@ -39,12 +39,9 @@ pub fn kept_note(folder: &Path) -> String {
 
 /// Writes a small file, which appears only once it is whole.
 pub fn write_whole(target: &Path, bytes: &[u8]) -> Result<()> {
-    let mut builder = tempfile::Builder::new();
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
     // An interrupt waits for it, and so never leaves it behind.
     let _started = started();
-    let file = builder.prefix(".denforge-").suffix(".partial").tempfile_in(folder_of(target));
+    let file = denforge_platform::files::draft_in(folder_of(target), ".denforge-", ".partial");
     let mut file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
     file.as_file_mut().write_all(bytes).map_err(|error| Error::writing(target, &error))?;
     if file::is_present(target) {

@@ -1,6 +1,5 @@
 //! Estimates a job's peak memory from shapes alone, and fits the job to a limit.
 
-mod limits;
 mod phases;
 
 use denforge_formats::{Error, Result, ensure};
@@ -27,7 +26,7 @@ pub(crate) struct Allotment {
 /// `limit` is the user's, and counts mapped weights while they are in use. The machine's counts only what
 /// cannot be read again from disk; unless it `binds`, it shapes the job but never refuses it.
 pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool) -> Result<Allotment> {
-    let machine = limits::of_machine().unwrap_or(u64::MAX);
+    let machine = denforge_platform::memory::limit().unwrap_or(u64::MAX);
     let idle = cpu::limit_idle_bytes((limit.unwrap_or(u64::MAX).min(machine) / IDLE_ONE_IN) as usize);
     let mut allotment = Allotment::default();
     for phase in phases::of(model, work, idle) {

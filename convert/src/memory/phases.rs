@@ -179,7 +179,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             }
         };
         // Each sweep reads the models again, so it takes as many tokens as half of the free memory holds.
-        let in_free_memory = limits::available().unwrap_or(0) as usize / 2 / stream;
+        let in_free_memory = denforge_platform::memory::available() as usize / 2 / stream;
         let most = in_free_memory.max(2 * sweep::windows_per_sweep(model, 1)).min(models * tokens);
         let way_out =
             if work.choices.is_empty() { "" } else { ", or add --no-verify and verify the file elsewhere" };

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use denforge_archs::PROCESSOR_FILES;
 use denforge_formats::{Error, Result, companion_path, file};
+use denforge_platform::files::disk_of;
 use denforge_runtime::{Model, Progress, tokenizer};
 use tempfile::TempDir;
 
@@ -92,13 +93,8 @@ impl Located {
 
     /// The bytes that are still to be downloaded to the disk that `output` is on.
     pub(crate) fn download_beside(&self, output: &Path) -> u64 {
-        #[cfg(unix)]
-        let disk =
-            |path: &Path| path.metadata().ok().map(|status| std::os::unix::fs::MetadataExt::dev(&status));
-        #[cfg(not(unix))]
-        let disk = |path: &Path| path.canonicalize().ok()?.ancestors().last().map(Path::to_owned);
         let same_disk =
-            self.whole().download.as_ref().filter(|(cache, _)| disk(cache) == disk(folder_of(output)));
+            self.whole().download.as_ref().filter(|(cache, _)| disk_of(cache) == disk_of(folder_of(output)));
         same_disk.map_or(0, |(_, bytes)| *bytes)
     }
 

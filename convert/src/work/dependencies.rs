@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use denforge_formats::positioned::crc_at;
 use denforge_formats::{Digest, Error, Result};
+use denforge_platform::files::change_time;
 use denforge_runtime::Progress;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -37,15 +38,7 @@ impl Dependencies {
 
     /// For work that is no slower than reading the files, where any sign of a change will do.
     pub fn with_status_of(self, files: &[PathBuf]) -> Self {
-        // Tools that put the time of modification back cannot do so with this one.
-        #[cfg(unix)]
-        let changed = |path: &PathBuf| {
-            use std::os::unix::fs::MetadataExt;
-            path.metadata().ok().map(|status| (status.ctime(), status.ctime_nsec()))
-        };
-        #[cfg(not(unix))]
-        let changed = |_: &PathBuf| ();
-        let statuses: Vec<_> = files.iter().map(|path| (Stamp::of(path), changed(path))).collect();
+        let statuses: Vec<_> = files.iter().map(|path| (Stamp::of(path), change_time(path))).collect();
         self.with("the source's files", statuses)
     }
 

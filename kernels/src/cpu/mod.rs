@@ -39,7 +39,6 @@ use matmul::fp4_rounding;
 pub use matmul::fp4_rounding::nearest_scale_code;
 pub use primitives::buffer::{Buffer, limit_idle_bytes};
 pub use primitives::lanes;
-pub use primitives::reservation::process_bytes;
 pub use simd::Isa;
 
 #[derive(Clone)]
@@ -121,7 +120,7 @@ impl Backend for Cpu {
 
     fn usage(&self) -> Result<Usage> {
         let packed_entries_read = self.packed_entries_read.load(Ordering::Relaxed);
-        Ok(Usage { bytes: process_bytes("VmRSS"), packed_entries_read, ..Usage::default() })
+        Ok(Usage { bytes: denforge_platform::memory::resident(), packed_entries_read, ..Usage::default() })
     }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Buffer> {

@@ -116,6 +116,7 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
     let shapes = [
         (1, 1, 64), (1, 70, 576), (2, 33, 128), (3, 17, 960), (4, 200, 1024), (1, 9, 96), (2, 5, 80), (1, 7, 72),
         (5, 64, 64), (7, 201, 832), (10, 64, 64), (13, 201, 832), (70, 37, 192), (131, 400, 448), (12, 70, 512), (9, 20, 96), (11, 19, 421),
+        (2, 3, 2304), (9, 11, 2304),
     ];
     for (encoding, (tokens, rows, columns)) in
         encodings.flat_map(|encoding| shapes.map(|shape| (encoding, shape)))

@@ -82,16 +82,24 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
     fn a_template_that_takes_much_memory_in_few_steps_is_an_error() {
         let doubling =
             "{% set n = namespace(s='x') %}{% for i in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
-        for greedy in [doubling, "{{ 'x' * 90000000 }}", "{{ 'a\nb' | indent(9999999999) }}"] {
+        let several = "{{ ['x' * 90000000, 'y' * 90000000, 'z' * 90000000] }}";
+        // Only Linux counts memory that has been asked for and is not yet written.
+        let brief = cfg!(target_os = "linux").then_some("{{ 'x' * 90000000 }}");
+        for greedy in [doubling, several, "{{ 'a\nb' | indent(9999999999) }}"].into_iter().chain(brief) {
             assert!(
                 render(greedy, "", "", "").unwrap_err().to_string().contains("over the limit"),
                 "{greedy}"
             );
         }
+    }
+
+    #[test]
+    fn a_template_that_takes_much_time_in_few_steps_is_an_error() {
+        let slow = "{% set s = 'x' * 9000000 %}{% for i in range(99999) %}{{ s.count('xx') }}{% endfor %}";
+        assert!(render(slow, "", "", "").unwrap_err().to_string().contains("over the limit"));
     }
 
     #[test]

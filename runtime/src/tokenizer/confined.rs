@@ -4,62 +4,40 @@
 //! The process is this same program, started anew. It turns aside before `main`, so that a program that uses
 //! denforge as a library needs to do nothing for it.
 
-use std::ffi::c_void;
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
+use std::time::Duration;
+
+use denforge_platform::child::{self, Limits};
+use denforge_platform::{before_main, signals};
 
 use super::jinja::{Failure, Request};
 
 const VARIABLE: &str = "DENFORGE_RENDER_TEMPLATE";
-const SECONDS: u32 = 5;
+const SECONDS: u64 = 5;
 const MEGABYTES: u64 = 256;
 
-#[used]
-// SAFETY: the loader calls each function in this section before `main`, and this one needs no argument.
-#[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
+before_main!(serve_if_asked);
 
 extern "C" fn serve_if_asked() {
     if std::env::var_os(VARIABLE).is_none() {
         return;
     }
-    let request = serde_json::from_reader::<_, Request>(io::stdin().lock());
-    let in_use = denforge_kernels::cpu::process_bytes("VmData");
-    let bytes = in_use.map_or(libc::RLIM_INFINITY, |bytes| bytes + (MEGABYTES << 20));
-    // SAFETY: these calls take valid pointers, and bear only on this process.
-    unsafe {
-        libc::alarm(SECONDS);
-        libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-        libc::setrlimit(libc::RLIMIT_DATA, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes });
-    }
-    if let Ok(request) = request {
-        let _ = writeln!(io::stdout(), "{}", serde_json::json!(request.render()));
-    }
-    // SAFETY: it ends the process without running the handlers of a program that never started.
-    unsafe { libc::_exit(0) }
-}
-
-/// False in a shared library that another program has loaded, which starting that program would not reach.
-fn is_in_the_executable() -> bool {
-    let base_of = |address: *const c_void| {
-        // SAFETY: all zeros are a valid `Dl_info`, and `dladdr` only looks the address up.
-        unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(address, &mut info);
-            info.dli_fbase
+    if let Ok(request) = serde_json::from_reader::<_, Request>(io::stdin().lock()) {
+        let limits = Limits { time: Duration::from_secs(SECONDS), bytes: MEGABYTES << 20 };
+        if let Some(answer) = limits.watch(move || serde_json::json!(request.render())) {
+            let _ = writeln!(io::stdout(), "{answer}");
         }
-    };
-    // SAFETY: it only reads what the kernel gave the process.
-    let entry = unsafe { libc::getauxval(libc::AT_ENTRY) };
-    base_of(entry as _) == base_of((&raw const BEFORE_MAIN).cast())
+    }
+    signals::exit_at_once(0)
 }
 
 pub fn render(request: &Request) -> Result<String, Failure> {
-    if !is_in_the_executable() {
+    if !child::is_in_this_program(BEFORE_MAIN) {
         return request.render();
     }
     let ask = || -> io::Result<Vec<u8>> {
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = child::this_program()?;
         command.env(VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn()?;
         if let Some(mut input) = child.stdin.take() {

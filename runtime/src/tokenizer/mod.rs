@@ -1,7 +1,6 @@
 //! Text to token ids and back, from GGUF-style metadata alone.
 
 mod chat;
-#[cfg_attr(not(target_os = "linux"), path = "unconfined.rs")]
 mod confined;
 mod import;
 mod jinja;

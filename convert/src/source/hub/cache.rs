@@ -2,10 +2,11 @@
 //! snapshot links to blobs. Nothing becomes a blob, and no blob is used, before it has matched its hash.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use denforge_formats::{Digest, Error, Result, file};
+use denforge_platform::files::link;
 use denforge_runtime::{Progress, Silent};
 
 use super::client::{Client, Description, Failure, retrying};
@@ -22,13 +23,6 @@ pub fn make_folder_for(target: &Path) -> Result<()> {
 
 pub fn length_of(path: &Path) -> u64 {
     path.metadata().map_or(0, |status| status.len())
-}
-
-pub fn link(original: &Path, link: &Path) -> std::io::Result<()> {
-    #[cfg(unix)]
-    return std::os::unix::fs::symlink(original, link);
-    #[cfg(windows)]
-    return std::os::windows::fs::symlink_file(original, link);
 }
 
 #[derive(Clone, Copy)]
@@ -189,7 +183,9 @@ impl Cache<'_> {
         make_folder_for(&path)?;
         let mut is_last_try = false;
         loop {
-            let file = File::options().append(true).create(true).open(&path).map_err(failed)?;
+            // Windows does not let a file that is open for appending be shortened.
+            let file =
+                File::options().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
             let fetched =
                 retrying(self.progress, || length_of(&path), || self.append(client, address, name, &file));
             if fetched.is_err() && length_of(&path) == 0 {
@@ -222,6 +218,7 @@ impl Cache<'_> {
         let failed = |error| Error::writing(&blob, &error);
         let mut answer = client.rest_of(address, file.metadata().map_err(failed)?.len())?;
         file.set_len(answer.start).map_err(failed)?;
+        file.seek(SeekFrom::End(0)).map_err(failed)?;
         let left = answer.size.unwrap_or(0).saturating_sub(answer.start);
         check_space(&self.folder.join("blobs"), left)?;
         self.progress.begin(&format!("downloading {name}"), left);

@@ -10,10 +10,11 @@ use std::thread;
 use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, Architecture, PROCESSOR_FILES};
 use denforge_formats::safetensors::{ADAPTER_FILES, MAX_HEADER_BYTES, WeightFiles};
 use denforge_formats::{Context, Error, Result, ensure, file, invalid};
+use denforge_platform::files::{link, make_sparse};
 use denforge_runtime::Progress;
 use denforge_runtime::tokenizer::{MERGES_FILE, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES};
 
-use super::cache::{Cache, length_of, link, make_folder_for};
+use super::cache::{Cache, length_of, make_folder_for};
 use super::client::{Client, retrying};
 use super::{Repository, is_plain_name};
 use crate::source::card::CARD_FILE;
@@ -163,6 +164,7 @@ impl<'a> Remote<'a> {
         }
         start.truncate(header_end as usize);
         let written = File::create(target)
+            .inspect(make_sparse)
             .and_then(|mut file| file.write_all(&start).and_then(|()| file.set_len(size)));
         written.map_err(|error| Error::writing(target, &error))
     }

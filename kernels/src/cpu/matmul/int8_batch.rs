@@ -13,14 +13,14 @@ use super::rounding::round_block;
 use super::{DOUBLED_ELEMENTS, Share};
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::tile::spans;
-use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_LANES};
+use crate::cpu::simd::{BYTE_OFFSET, IntKernel, IntSimd, Isa, MAX_LANES};
 
 pub const TOKEN_TILE: usize = 64;
 /// Vectors for 32 columns: eight of elements, two of scales, and one that cancels the codes' offset.
 pub const SLAB_VECTORS: usize = 11;
 const MAX_SLABS: usize = 2;
 
-/// Thirty-two activations, offset by 128 because the byte multiplier wants one side unsigned.
+/// Thirty-two activations, with [`BYTE_OFFSET`] added.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Block {
@@ -44,7 +44,7 @@ impl Input {
                     for (index, values) in x.row(token).as_chunks().0.iter().enumerate() {
                         let (mut codes, scale) = round_block(values);
                         for code in &mut codes {
-                            *code ^= i8::MIN;
+                            *code ^= BYTE_OFFSET as i8;
                         }
                         blocks[index * TOKEN_TILE + token % TOKEN_TILE] =
                             Block { codes: bytemuck::cast(codes), scale };
@@ -101,18 +101,28 @@ impl IntKernel for Panels<'_> {
     }
 }
 
-/// Fills one slab of each row of `panel` from `S::LANES` weight rows. Lanes past the last row repeat it.
+/// What the scales that [`gather`] gives are to be multiplied by. Doubled elements need half.
+#[inline(always)]
+pub fn gain(weight: &Tensor) -> f32 {
+    weight.scale_of_row(0) * if weight.encoding() == Encoding::Q8_0 { 1.0 } else { 0.5 }
+}
+
+/// Lanes past the last row repeat it.
+#[inline(always)]
+pub fn rows_from(weight: &Tensor, first_row: usize) -> [&[u8]; MAX_LANES] {
+    let data = weight.data();
+    let row_bytes = weight.row_bytes();
+    let last = weight.rows() - 1;
+    std::array::from_fn(|lane| &data[(first_row + lane).min(last) * row_bytes..][..row_bytes])
+}
+
+/// Fills one slab of each row of `panel` from `S::LANES` weight rows.
 #[inline(always)]
 fn unpack<S: IntSimd>(simd: S, weight: &Tensor, first_row: usize, slab: usize, panel: &mut Buffer) {
     let encoding = weight.encoding();
     let slab_floats = SLAB_VECTORS * S::LANES;
-    // Doubled elements need half the scale.
-    let gain = simd.splat(weight.scale_of_row(0) * if encoding == Encoding::Q8_0 { 1.0 } else { 0.5 });
-    let data = weight.data();
-    let row_bytes = weight.row_bytes();
-    let last = weight.rows() - 1;
-    let rows: [&[u8]; MAX_LANES] =
-        std::array::from_fn(|lane| &data[(first_row + lane).min(last) * row_bytes..][..row_bytes]);
+    let gain = simd.splat(gain(weight));
+    let rows = rows_from(weight, first_row);
     for (index, slabs) in panel.chunks_exact_mut(S::RUNS * slab_floats).enumerate() {
         let (elements, scales) = gather(simd, encoding, &rows, index);
         let to = slabs[slab * slab_floats..][..slab_floats].as_mut_ptr();
@@ -124,7 +134,7 @@ fn unpack<S: IntSimd>(simd: S, weight: &Tensor, first_row: usize, slab: usize, p
                     simd.store_ints(to.add((4 * group + index) * S::LANES).cast(), vector);
                 }
                 let scale = simd.mul(scales[group], gain);
-                let offsets = [simd.splat_i32(i32::from_ne_bytes([128; 4])); 4];
+                let offsets = [simd.splat_i32(i32::from_ne_bytes([BYTE_OFFSET; 4])); 4];
                 simd.store(to.add((8 + group) * S::LANES), scale);
                 excess =
                     simd.mul_add(simd.to_floats(simd.dot_bytes(offsets, elements[group])), scale, excess);
@@ -136,7 +146,7 @@ fn unpack<S: IntSimd>(simd: S, weight: &Tensor, first_row: usize, slab: usize, p
 
 /// The `index`th 32 columns, a lane for each row: two groups of sixteen bytes, and their scales.
 #[inline(always)]
-fn gather<S: IntSimd>(
+pub fn gather<S: IntSimd>(
     simd: S,
     encoding: Encoding,
     rows: &[&[u8]; MAX_LANES],

@@ -230,10 +230,10 @@ pub trait Dot {
     ) -> [S::Floats; T];
 }
 
-struct Rows<'a, D> {
-    steps: &'a Buffer,
-    share: Share<'a>,
-    dot: D,
+pub struct Rows<'a, D> {
+    pub steps: &'a Buffer,
+    pub share: Share<'a>,
+    pub dot: D,
 }
 
 impl<D: Dot> Rows<'_, D> {

@@ -15,7 +15,7 @@ use super::int8_batch::{Input, SLAB_VECTORS, TOKEN_TILE};
 use crate::cpu::primitives::buffer::{Buffer, Window};
 use crate::cpu::primitives::lanes::{self, ROUNDER};
 use crate::cpu::primitives::tile::spans;
-use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_LANES};
+use crate::cpu::simd::{BYTE_OFFSET, IntKernel, IntSimd, Isa, MAX_LANES};
 
 /// Eight products of this with a byte fit an `i16`.
 const LARGEST_CODE: f32 = 15.0;
@@ -112,7 +112,7 @@ fn round_slab<S: IntSimd>(right: &Buffer, first_row: usize, columns: Range<usize
         }
         slab[(8 + group) * S::LANES..][..S::LANES].copy_from_slice(&scales[..S::LANES]);
         for lane in 0..S::LANES {
-            excess[lane] -= 128.0 * totals[lane] as f32 * scales[lane];
+            excess[lane] -= f32::from(BYTE_OFFSET) * totals[lane] as f32 * scales[lane];
         }
     }
     slab[10 * S::LANES..][..S::LANES].copy_from_slice(&excess[..S::LANES]);

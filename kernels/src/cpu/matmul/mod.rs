@@ -10,6 +10,8 @@ mod int8_single;
 #[cfg(target_arch = "x86_64")]
 mod int8_single_avx2;
 mod int8_sums;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod packed;
 mod rounding;
 mod stored;
@@ -55,17 +57,25 @@ enum Route {
     IntBatch,
     PackedSingle,
     PackedBatch,
+    #[cfg(target_arch = "aarch64")]
+    NeonSingle,
+    #[cfg(target_arch = "aarch64")]
+    NeonBatch,
 }
 
 impl Route {
     fn choose(isa: Isa, activations: Activations, few: bool, weight: &Tensor) -> Self {
         let columns = weight.columns();
         match weight.encoding() {
-            _ if activations == Activations::Int16 && !few && isa.has_int_kernels() => Self::Int16,
+            _ if activations == Activations::Int16 && !few && isa.gains_from_int16() => Self::Int16,
             // FP8 is a source's type, which no runtime multiplies with int8.
             Encoding::Fp8 { .. } => Self::Float,
             encoding if encoding.is_float() || activations != Activations::Int8 => Self::Float,
             _ if !isa.has_int_kernels() || !columns.is_multiple_of(fp4::BLOCK) => Self::RoundedFloat,
+            #[cfg(target_arch = "aarch64")]
+            Encoding::Q8_0 | Encoding::Q4_K if few => Self::NeonSingle,
+            #[cfg(target_arch = "aarch64")]
+            encoding if !few && neon::BatchInput::takes(encoding) => Self::NeonBatch,
             encoding if few && packed::has_kernels(encoding) => Self::PackedSingle,
             encoding if packed::has_kernels(encoding) => Self::PackedBatch,
             Encoding::Nvfp4(layout) if few => Self::Fp4Single(layout),
@@ -136,6 +146,10 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             needs(|route| *route == Route::PackedSingle).then(|| packed::SingleInput::new(isa, x));
         let packed_batch =
             needs(|route| *route == Route::PackedBatch).then(|| packed::BatchInput::new(isa, x));
+        #[cfg(target_arch = "aarch64")]
+        let neon_single = needs(|route| *route == Route::NeonSingle).then(|| neon::SingleInput::new(isa, x));
+        #[cfg(target_arch = "aarch64")]
+        let neon_batch = needs(|route| *route == Route::NeonBatch).then(|| neon::BatchInput::new(isa, x));
 
         let row_tasks = first.map(|weight| weight.rows().div_ceil(*rows_per_task));
         let tasks_per_part: usize = row_tasks.iter().sum();
@@ -166,6 +180,10 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
                 Route::PackedSingle => packed_single.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::PackedBatch => packed_batch.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::IntBatch => batch.as_ref().expect(PREPARED).multiply(isa, share),
+                #[cfg(target_arch = "aarch64")]
+                Route::NeonSingle => neon_single.as_ref().expect(PREPARED).multiply(isa, share),
+                #[cfg(target_arch = "aarch64")]
+                Route::NeonBatch => neon_batch.as_ref().expect(PREPARED).multiply(isa, share),
             }
         });
         results

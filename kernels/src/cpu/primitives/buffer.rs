@@ -6,11 +6,10 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use denforge_formats::Result;
-use memmap2::MmapMut;
+use denforge_formats::{Error, Result};
+use denforge_platform::pages::Reservation;
 use rayon::prelude::*;
 
-use super::reservation;
 use crate::cpu::simd::Isa;
 
 const LINE_FLOATS: usize = 16;
@@ -43,7 +42,7 @@ enum Storage {
     /// With where the rows start.
     Pooled(Vec<f32>, usize),
     /// What lies past the rows has never been written.
-    Reserved(MmapMut),
+    Reserved(Reservation),
 }
 
 pub struct Buffer {
@@ -84,7 +83,10 @@ impl Buffer {
         }
         let room = match &self.storage {
             Storage::Pooled(values, start) => values.len() - start,
-            Storage::Reserved(bytes) => bytes.len() / size_of::<f32>(),
+            Storage::Reserved(reservation) => reservation.capacity() / size_of::<f32>(),
+        };
+        let refused = |error| {
+            Error::environment(format!("cannot get memory for a cache: {error}; choose a shorter context"))
         };
         if room < rows * columns {
             let planned = if rows <= self.planned { self.planned } else { 2 * rows };
@@ -93,17 +95,20 @@ impl Buffer {
             let mut longer = if 2 * rows > planned || floats < MIN_RESERVED_FLOATS {
                 Self::new(planned, columns)
             } else {
-                let storage =
-                    Storage::Reserved(reservation::reserve(floats.saturating_mul(size_of::<f32>()))?);
-                Self { storage, rows: planned, columns, planned }
+                let bytes = floats.saturating_mul(size_of::<f32>());
+                let mut reservation = Reservation::new(bytes).map_err(refused)?;
+                reservation.grow(size_of_val(&**self)).map_err(refused)?;
+                Self { storage: Storage::Reserved(reservation), rows: self.rows, columns, planned }
             };
             longer[..before].copy_from_slice(self);
             *self = longer;
         }
-        self.rows = rows;
-        if let Storage::Pooled(..) = self.storage {
-            self[before..].fill(0.0);
+        let floats = rows * columns;
+        match &mut self.storage {
+            Storage::Pooled(values, start) => values[*start..][before..floats].fill(0.0),
+            Storage::Reserved(reservation) => reservation.grow(floats * size_of::<f32>()).map_err(refused)?,
         }
+        self.rows = rows;
         Ok(())
     }
 
@@ -115,7 +120,7 @@ impl Buffer {
     pub(crate) fn resident_bytes(&self) -> usize {
         match &self.storage {
             Storage::Pooled(values, _) => size_of_val(&**values),
-            Storage::Reserved(bytes) => reservation::resident_bytes(bytes).unwrap_or(size_of_val(&**self)),
+            Storage::Reserved(reservation) => reservation.resident_bytes().unwrap_or(size_of_val(&**self)),
         }
     }
 
@@ -190,7 +195,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[f32] {
         let all = match &self.storage {
             Storage::Pooled(values, start) => &values[*start..],
-            Storage::Reserved(bytes) => cast_slice(bytes),
+            Storage::Reserved(reservation) => cast_slice(reservation.bytes()),
         };
         &all[..self.rows * self.columns]
     }
@@ -201,7 +206,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [f32] {
         let all = match &mut self.storage {
             Storage::Pooled(values, start) => &mut values[*start..],
-            Storage::Reserved(bytes) => cast_slice_mut(bytes),
+            Storage::Reserved(reservation) => cast_slice_mut(reservation.bytes_mut()),
         };
         &mut all[..self.rows * self.columns]
     }

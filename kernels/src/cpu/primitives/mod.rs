@@ -2,5 +2,4 @@
 
 pub mod buffer;
 pub mod lanes;
-pub mod reservation;
 pub mod tile;

@@ -1,4 +1,4 @@
-//! A small vector trait, its implementations, and the choice between them.
+//! A small vector trait, and its implementations.
 //!
 //! A value of an implementing type proves that the processor has its instructions. Kernels are
 //! generic, `#[inline(always)]` throughout, and take their target features from [`Isa::run`].
@@ -7,13 +7,18 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 mod portable;
 
-use std::fmt;
+pub use isa::Isa;
 
 /// The most lanes, and the most vectors across a panel, of any implementation.
 pub const MAX_LANES: usize = 16;
 pub const MAX_PANEL_VECTORS: usize = 4;
+/// What the first side of `dot_bytes` needs added to any signed byte. x86 reads it as unsigned, Arm as signed.
+pub const BYTE_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
 
 /// Loads and stores are unsafe: the pointer must be valid for a whole vector's worth, aligned or not.
 pub trait Simd: Copy {
@@ -61,7 +66,7 @@ pub trait IntSimd: Simd {
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Looks up the low and the high nibble of each byte.
     fn lookup_nibbles(self, bytes: Self::Ints, table: &[i8; 16]) -> [Self::Ints; 2];
-    /// `|a|`, and `b` negated where `a` is negative: the same products, with one side unsigned.
+    /// Sides for `dot_bytes` with the same products. On x86 they are `|a|`, and `b` with the sign of `a`.
     fn move_signs(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
     /// For each lane, its `4 * N` byte products summed. Any `2 * N` of them must sum within an `i16`.
     fn dot_bytes<const N: usize>(self, unsigned: [Self::Ints; N], signed: [Self::Ints; N]) -> Self::Ints;
@@ -89,7 +94,7 @@ pub trait ByteSimd: IntSimd {
     fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// All ones where they are equal.
     fn equal_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// `a`, negated where `signs` is negative. No sign may be zero.
+    /// `a`, negated where `signs` is -1. Every other sign is 1.
     fn with_signs(self, a: Self::Ints, signs: Self::Ints) -> Self::Ints;
     /// Shifts each word by its own count.
     fn shift_left(self, a: Self::Ints, counts: [u32; 8]) -> Self::Ints;
@@ -119,133 +124,8 @@ pub trait ByteKernel {
     fn run<S: ByteSimd>(self, simd: S);
 }
 
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(Level);
-
-#[derive(Clone, Copy, Debug)]
-enum Level {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false>),
-    #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(avx512::Avx512<true>),
-}
-
-/// Evaluates `$work` with `$simd` bound to the instruction set, in a function compiled for it.
-macro_rules! with_simd {
-    ($isa:expr, $simd:pat => $work:expr, portable => $portable:expr) => {
-        match $isa.0 {
-            Level::Portable => $portable,
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(simd) => simd.enter(
-                #[inline(always)]
-                |$simd| $work,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(simd) => simd.enter(
-                #[inline(always)]
-                |$simd| $work,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512Vnni(simd) => simd.enter(
-                #[inline(always)]
-                |$simd| $work,
-            ),
-        }
-    };
-}
-
-impl Isa {
-    /// Every instruction set that can run here, slowest first.
-    pub fn available() -> Vec<Self> {
-        let levels = [
-            Some(Level::Portable),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Level::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Level::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Level::Avx512Vnni),
-        ];
-        levels.into_iter().flatten().map(Self).collect()
-    }
-
-    pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self(Level::Portable))
-    }
-
-    /// Runs an `#[inline(always)]` closure compiled for this instruction set, so that plain loops use it.
-    #[inline(always)]
-    pub fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
-        with_simd!(self, _ => work(), portable => work())
-    }
-
-    pub(crate) fn run(self, kernel: impl Kernel) {
-        with_simd!(self, simd => kernel.run(simd), portable => kernel.run(portable::Portable));
-    }
-
-    pub(crate) fn has_int_kernels(self) -> bool {
-        !matches!(self.0, Level::Portable)
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    pub(crate) fn is_avx2(self) -> bool {
-        matches!(self.0, Level::Avx2(_))
-    }
-
-    /// Whether `dot_bytes` sums in 32 bits, and so takes any bytes.
-    pub(crate) fn has_wide_byte_sums(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return matches!(self.0, Level::Avx512Vnni(_));
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    }
-
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-    pub(crate) fn run_int(self, kernel: impl IntKernel) {
-        with_simd!(self, simd => kernel.run(simd), portable => unreachable!("callers ask has_int_kernels"));
-    }
-
-    /// AVX-512 runs these as AVX2 does: its wider vectors would span two blocks with different scales.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-    pub(crate) fn run_bytes(self, kernel: impl ByteKernel) {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(simd) = avx2::Avx2::detect() {
-            // The vectors are no wider there, but twice the registers and three-input logic save instructions.
-            if let Level::Avx512Vnni(wide) = self.0 {
-                return wide.enter(
-                    #[inline(always)]
-                    |_| kernel.run(simd),
-                );
-            }
-            return simd.enter(
-                #[inline(always)]
-                |simd| kernel.run(simd),
-            );
-        }
-        unreachable!("callers ask has_int_kernels")
-    }
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self.0 {
-            Level::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512Vnni(_) => "avx512-vnni",
-        })
-    }
-}
-
 /// Defines trait methods whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($($qualifier:ident)+ ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -256,5 +136,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

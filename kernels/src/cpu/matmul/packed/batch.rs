@@ -1,26 +1,20 @@
-//! Prefill: a few rows are unpacked to bytes and turned so that each lane is a row. Thirty-two of their
-//! columns then sit in registers while a tile of tokens streams past.
+//! Prefill: thirty-two columns of a panel sit in registers while a tile of tokens streams past.
 
 #![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-
-use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use denforge_formats::Q8_BLOCK;
 
 use super::bits::array;
-use super::{Codes, ForType, Packed, TILE, dispatch};
+use super::panel::{HALF_WORDS, OFFSETS_AT, Panel, STEPS_AT, Unpacker};
+use super::{Codes, ForType, Packed, dispatch};
 use crate::cpu::matmul::Share;
 use crate::cpu::matmul::int8_batch::TOKEN_TILE;
 use crate::cpu::matmul::rounding::round_block;
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::tile::spans;
-use crate::cpu::simd::{ByteKernel, ByteSimd, IntKernel, IntSimd, Isa, MAX_LANES};
+use crate::cpu::simd::{IntKernel, IntSimd, Isa};
 
-/// Half a tile, unpacked, is 32 words of codes, then 8 steps and 8 offsets.
-const STEPS_AT: usize = 32;
-const OFFSETS_AT: usize = 40;
-const HALF_WORDS: usize = 48;
 const MAX_VECTORS: usize = 2;
 
 /// Thirty-two activations.
@@ -75,9 +69,7 @@ struct Product<'a> {
 
 impl ForType for Product<'_> {
     fn run<P: Packed>(self) {
-        let unpack = |isa: Isa, row: &[u8], out: &mut [f32]| {
-            isa.run_bytes(Unpack { row, out, kind: PhantomData::<P> })
-        };
+        let unpack = Unpacker::of::<P>();
         // Types that sum alike share their code.
         let isa = self.isa;
         match (P::CODES, P::GROUP) {
@@ -90,36 +82,8 @@ impl ForType for Product<'_> {
     }
 }
 
-struct Unpack<'a, P> {
-    row: &'a [u8],
-    out: &'a mut [f32],
-    kind: PhantomData<P>,
-}
-
-impl<P: Packed> ByteKernel for Unpack<'_, P> {
-    #[inline(always)]
-    fn run<S: ByteSimd>(self, simd: S) {
-        P::for_each_half(
-            simd,
-            self.row,
-            #[inline(always)]
-            |at, half| {
-                let out = self.out[at * HALF_WORDS..][..HALF_WORDS].as_mut_ptr();
-                // SAFETY: `out` has room for six vectors of eight lanes.
-                unsafe {
-                    for run in 0..4 {
-                        simd.store_ints(out.add(8 * run).cast(), half.codes[run]);
-                    }
-                    simd.store(out.add(STEPS_AT), half.steps);
-                    simd.store(out.add(OFFSETS_AT), half.offsets);
-                }
-            },
-        );
-    }
-}
-
 /// `DEPTH` vectors' products may be summed in sixteen bits. Zero stands for signed codes.
-struct Panels<'a, const DEPTH: usize, const GROUP: usize>(Product<'a>, fn(Isa, &[u8], &mut [f32]));
+struct Panels<'a, const DEPTH: usize, const GROUP: usize>(Product<'a>, Unpacker);
 
 impl<const DEPTH: usize, const GROUP: usize> IntKernel for Panels<'_, DEPTH, GROUP> {
     #[inline(always)]
@@ -127,51 +91,23 @@ impl<const DEPTH: usize, const GROUP: usize> IntKernel for Panels<'_, DEPTH, GRO
         let Self(Product { isa, input, share: Share { weight, rows, tokens, mut out, .. } }, unpack) = self;
         // Thirty-two registers hold two vectors of rows, sixteen hold one.
         let width = S::RUNS * S::LANES;
-        let words = weight.columns().div_ceil(TILE) * 2 * HALF_WORDS;
-        let mut unpacked = Buffer::zeros(width, words);
-        let mut panel = Buffer::new(words, width);
+        let mut panel = Panel::new(unpack, width, weight.columns());
         let mut sums = Buffer::new(TOKEN_TILE, width);
         let scale = weight.scale_of_row(0);
         for part in spans(0..rows.len(), width) {
-            for (row, out) in part.clone().zip(unpacked.chunks_exact_mut(words)) {
-                unpack(isa, weight.row(rows.start + row), out);
-            }
-            turn(simd, &unpacked, &mut panel);
+            panel.fill(simd, isa, weight, rows.start + part.start..rows.start + part.end);
             for whole in spans(tokens.start / TOKEN_TILE * TOKEN_TILE..tokens.end, TOKEN_TILE) {
                 let tile = whole.start.max(tokens.start)..whole.end;
                 sums[..tile.len() * width].fill(0.0);
                 let columns =
                     cast_slice::<f32, Block>(input.0.row(tile.start / TOKEN_TILE)).chunks_exact(TOKEN_TILE);
                 for (run, blocks) in columns.enumerate() {
-                    let half = &panel[run / 4 * HALF_WORDS * width..][..HALF_WORDS * width];
                     let blocks = &blocks[tile.start % TOKEN_TILE..][..tile.len()];
-                    Self::accumulate(simd, half, run % 4, blocks, &mut sums);
+                    Self::accumulate(simd, panel.half(run / 4), run % 4, blocks, &mut sums);
                 }
                 for (token, sums) in tile.zip(sums.chunks_exact(width)) {
                     let out = &mut out.row(token - tokens.start)[part.clone()];
                     out.iter_mut().zip(sums).for_each(|(out, sum)| *out = scale * sum);
-                }
-            }
-        }
-    }
-}
-
-/// Transposes. Both sizes are whole vectors.
-#[inline(always)]
-fn turn<S: IntSimd>(simd: S, from: &Buffer, to: &mut Buffer) {
-    let [rows, columns] = [from.rows(), from.columns()];
-    assert!(rows.is_multiple_of(S::LANES) && columns.is_multiple_of(S::LANES) && to.len() == from.len());
-    let mut square = [simd.splat(0.0); MAX_LANES];
-    for column in (0..columns).step_by(S::LANES) {
-        for row in (0..rows).step_by(S::LANES) {
-            // SAFETY: the square lies within both, as checked above.
-            unsafe {
-                for lane in 0..S::LANES {
-                    square[lane] = simd.load(from.as_ptr().add((row + lane) * columns + column));
-                }
-                simd.transpose(&mut square);
-                for lane in 0..S::LANES {
-                    simd.store(to.as_mut_ptr().add((column + lane) * rows + row), square[lane]);
                 }
             }
         }

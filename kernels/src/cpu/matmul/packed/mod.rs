@@ -5,6 +5,7 @@
 mod batch;
 mod bits;
 mod lattices;
+pub mod panel;
 mod scalars;
 mod single;
 
@@ -101,4 +102,27 @@ pub fn has_kernels(encoding: Encoding) -> bool {
         fn run<P: Packed>(self) {}
     }
     dispatch(encoding, Nothing)
+}
+
+/// What a product must know of a type, whichever it is.
+#[cfg(target_arch = "aarch64")]
+pub struct Description {
+    pub unpacker: panel::Unpacker,
+    /// The weights that share a step: 16 or 32.
+    pub group: usize,
+    pub has_offsets: bool,
+}
+
+#[cfg(target_arch = "aarch64")]
+pub fn describe(encoding: Encoding) -> Option<Description> {
+    struct Describe<'a>(&'a mut Option<Description>);
+    impl ForType for Describe<'_> {
+        fn run<P: Packed>(self) {
+            let unpacker = panel::Unpacker::of::<P>();
+            *self.0 = Some(Description { unpacker, group: P::GROUP, has_offsets: P::CODES != Codes::Signed });
+        }
+    }
+    let mut found = None;
+    dispatch(encoding, Describe(&mut found));
+    found
 }
