@@ -44,7 +44,8 @@ fn entry_for(config: Config) -> Result<&'static Entry> {
     if let Some(entry) = ENTRIES.iter().find(|entry| claims(entry.family)) {
         return Ok(entry);
     }
-    let known = ENTRIES.iter().map(|entry| entry.family.config_names[0]).collect::<Vec<_>>().join(", ");
+    let known = Vec::from_iter(ENTRIES.iter().filter_map(|entry| entry.family.config_names.first().copied()))
+        .join(", ");
     match name {
         Some(name) => bail!("the architecture {name} is not supported; use one of {known}"),
         None => bail!("it names no architecture; add `architectures`, with one of {known}"),
@@ -67,6 +68,12 @@ impl Architecture {
     /// The tensors under the layers' names.
     pub fn checkpoint(config: &serde_json::Value, shards: Shards) -> Result<Checkpoint> {
         Checkpoint::new(shards, entry_for(Config::new(config))?.family)
+    }
+
+    /// Whether the checkpoint must be given its `token_map`.
+    pub fn needs_token_map(config: &serde_json::Value) -> bool {
+        let config = Config::new(config);
+        entry_for(config).is_ok_and(|entry| (entry.family.needs_token_map)(config))
     }
 
     pub fn from_checkpoint(config: &serde_json::Value, checkpoint: &Checkpoint) -> Result<Self> {

@@ -5,31 +5,18 @@ use denforge_kernels::Gating;
 
 use crate::config::{SILU, SLIDING_KINDS};
 use crate::family::{Family, Part};
-use crate::layers::{AttentionConfig, Block, DraftEnds, DraftNames, ExpertsConfig, Layer, Residual};
+use crate::layers::{AttentionConfig, Block, DraftNames, ExpertsConfig, Layer, Residual};
 use crate::params::*;
 
 pub const FAMILY: Family = Family {
     parts: &[Part::Whole],
     respell: |name| name.replace(".nextn.", ".").replace(".shared_head_", ".shared_head."),
-    draft_names: Some(DraftNames {
-        block: "model.layers.*.",
-        around: "model.layers.*.",
-        projection: &["eh_proj"],
-        embedding_norm: "enorm",
-        seed_norm: "hnorm",
-        ends: DraftEnds::AnyOf {
-            embedding: "embed_tokens",
-            head: "shared_head.head",
-            norm: "shared_head.norm",
-        },
-    }),
+    draft_names: Some(DraftNames::TRAILING),
     ..Family::new("cohere2moe", &["Cohere2MoeForCausalLM", "cohere2_moe"])
 };
 
 const DENSE_WIDTH: Param<usize> =
     FEED_FORWARD.config(&["prefix_dense_intermediate_size", "intermediate_size"]);
-const DENSE_LAYERS: Param<usize> =
-    count("leading_dense_block_count").config(&["first_k_dense_replace"]).or(0);
 const CENTRED_EPSILON: Param<f32> = positive("attention.layer_norm_epsilon").config(&["layer_norm_eps"]);
 const SELECTION: Param<Gating> = GATING.config(&["expert_selection_fn"]).parsed_by(|config, key| {
     config.choice(key, &[("softmax", Gating::Softmax), ("sigmoid", Gating::Sigmoid)])
@@ -51,7 +38,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     refuse_other_models(params)?;
     params.extras.leave_out("*.bias", "the bias is all zeros");
     let layers = params.read_layers_before_drafts()?;
-    let drafts = draft_blocks(params, layers)?;
+    let drafts = params.trailing_drafts()?;
     params.outline.drafts = drafts;
     params.outline.context = params.get(CONTEXT.default(8192))?;
     params.outline.width = params.get(WIDTH)?;
@@ -144,13 +131,6 @@ fn refuse_other_models(params: &Params) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// As many of the declared blocks as are really there.
-fn draft_blocks(params: &Params, layers: usize) -> Result<usize> {
-    let blocks = check_layers(layers + params.require(DRAFT_LAYERS)?)?;
-    let has = |block, stem| params.has_draft(block, &format!("model.layers.{block}.{stem}"));
-    Ok((layers..blocks).take_while(|&block| has(block, "eh_proj") || has(block, "input_layernorm")).count())
 }
 
 fn sliding_layers(params: &Params, layers: usize) -> Result<Vec<bool>> {

@@ -94,6 +94,12 @@ impl<'a> Config<'a> {
         self.read(key, "a list", |value| value.as_array().map(Vec::as_slice))
     }
 
+    /// A list of whole numbers, which is empty if it is absent.
+    pub fn numbers(self, key: &str) -> Result<Vec<usize>> {
+        let numbers = |value: &Value| value.as_array()?.iter().map(whole_number).collect();
+        Ok(self.read(key, "a list of whole numbers", numbers)?.unwrap_or_default())
+    }
+
     pub fn section(self, key: &str) -> Result<Option<Self>> {
         self.read(key, "an object", |value| value.is_object().then_some(Self(value)))
     }

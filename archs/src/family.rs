@@ -10,6 +10,8 @@ pub struct Family {
     pub config_names: &'static [&'static str],
     /// Whether a config that has none of those names is this architecture's all the same.
     pub claims_unnamed: fn(Config) -> bool,
+    /// Whether the model looks tokens up by their classes, which only its tokenizer can give.
+    pub needs_token_map: fn(Config) -> bool,
     /// Where transformers keeps the model under its head. A checkpoint of that part alone lacks it.
     pub base_prefix: &'static str,
     /// Gives a checkpoint's tensor the name that the layers use.
@@ -28,6 +30,7 @@ impl Family {
             gguf_name,
             config_names,
             claims_unnamed: |_| false,
+            needs_token_map: |_| false,
             base_prefix: "model.",
             respell: str::to_owned,
             names: SourceNames::USUAL,

@@ -50,18 +50,9 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     let groups = params.get(GROUPS.default((channels.saturating_sub(inner) / 2 / state_size).max(1)))?;
     params.outline.epsilon =
         params.get(EPSILON.config(&["layer_norm_epsilon", "rms_norm_eps"]).default(1e-5))?;
-    let step_limits = step_limits(params)?;
-    if step_limits != NO_STEP_LIMITS {
-        params.write_list(STEP_LIMITS_KEY, ValueType::F32, &step_limits, &[]);
-        let [low, high] = step_limits;
-        let reason = format!("time_step_limit is [{low}, {high}], which llama.cpp would silently ignore");
-        params.not_for_gguf(true, &reason);
-    }
+    let step_limits = step_limits(params, &["time_step_limit", "ssm_cfg.dt_limit"])?;
     let use_bias = config.first(&["use_bias", "ssm_cfg.bias"], Config::flag)? == Some(true);
-    if use_bias || params.file_tensor("blk.0.ssm_in.bias").is_some() {
-        params.outline.biased = vec!["ssm_in", "ssm_out"];
-        params.not_for_gguf(true, "use_bias is true, and llama.cpp has no place for those biases");
-    }
+    projection_biases(params, use_bias, "use_bias");
     let convolution_bias =
         config.first(&["use_conv_bias", "ssm_cfg.conv_bias"], Config::flag)? != Some(false);
     let tie = config.first(&["tie_word_embeddings", "tie_embeddings"], Config::flag)?;
@@ -134,13 +125,32 @@ fn head_count(config: Config, inner: usize) -> Result<usize> {
     Ok(inner / head_dim)
 }
 
-fn step_limits(params: &Params) -> Result<[f32; 2]> {
+/// Notes the biases of the mixer's two projections, which a config asks for by this flag.
+pub fn projection_biases(params: &mut Params, in_config: bool, flag: &str) {
+    if in_config || !params.stored_biases(&["ssm_in"]).is_empty() {
+        params.outline.biased.extend(["ssm_in", "ssm_out"]);
+        params.not_for_gguf(true, &format!("{flag} is true, and llama.cpp has no place for those biases"));
+    }
+}
+
+pub fn step_limits(params: &mut Params, spellings: &[&str]) -> Result<[f32; 2]> {
+    let limits = find_step_limits(params, spellings)?;
+    if limits != NO_STEP_LIMITS {
+        params.write_list(STEP_LIMITS_KEY, ValueType::F32, &limits, &[]);
+        let [low, high] = limits;
+        let reason = format!("time_step_limit is [{low}, {high}], which llama.cpp would silently ignore");
+        params.not_for_gguf(true, &reason);
+    }
+    Ok(limits)
+}
+
+fn find_step_limits(params: &Params, spellings: &[&str]) -> Result<[f32; 2]> {
     match params.keys.get::<Vec<f32>>(STEP_LIMITS_KEY)?.as_deref() {
         Some(&[low, high]) => return Ok([low, high]),
         Some(_) => bail!("{} is not two numbers", params.keys.full(STEP_LIMITS_KEY)),
         None => {}
     }
-    let Some(limits) = params.config.first(&["time_step_limit", "ssm_cfg.dt_limit"], Config::list)? else {
+    let Some(limits) = params.config.first(spellings, Config::list)? else {
         return Ok(NO_STEP_LIMITS);
     };
     let read = |value: &Value| match value.get("__float__").unwrap_or(value) {

@@ -4,20 +4,22 @@ use denforge_formats::Result;
 use denforge_kernels::Backend;
 
 use crate::deepseek4::{self, DeepSeek4};
+use crate::deepseek41::{self, DeepSeek41};
 use crate::family::Family;
 use crate::gemma4::{self, Gemma4};
+use crate::hybrids::{granite as granite4, nemotron};
 use crate::layers::Block;
 use crate::llama::granite;
 use crate::params::Params;
 use crate::stages::Stages;
-use crate::{cohere2moe, llama, mamba2, qwen35};
+use crate::{cohere2moe, deepseek3, llama, mamba2, qwen35};
 
 pub struct Entry {
     pub family: &'static Family,
     pub read: fn(&mut Params) -> Result<Model>,
 }
 
-/// Where two share a GGUF name, the first reads the files.
+/// Where two share a GGUF name, the first reads the files, and where two claim a config, the first has it.
 pub const ENTRIES: &[Entry] = &[
     Entry { family: &llama::LLAMA, read: |params| llama::llama(params).map(Model::List) },
     Entry { family: &cohere2moe::FAMILY, read: |params| cohere2moe::read(params).map(Model::List) },
@@ -33,12 +35,31 @@ pub const ENTRIES: &[Entry] = &[
     Entry { family: &qwen35::DENSE, read: |params| qwen35::read(params).map(Model::List) },
     Entry { family: &qwen35::SPARSE, read: |params| qwen35::read(params).map(Model::List) },
     Entry { family: &gemma4::FAMILY, read: |params| Gemma4::read(params).map(Model::Gemma4) },
+    Entry {
+        family: &deepseek3::V3,
+        read: |params| deepseek3::read(params, &deepseek3::VERSION_3).map(Model::List),
+    },
+    Entry {
+        family: &deepseek3::V32,
+        read: |params| deepseek3::read(params, &deepseek3::VERSION_32).map(Model::List),
+    },
+    Entry {
+        family: &deepseek3::GLM,
+        read: |params| deepseek3::read(params, &deepseek3::VERSION_GLM).map(Model::List),
+    },
+    Entry { family: &deepseek41::FAMILY, read: |params| DeepSeek41::read(params).map(Model::DeepSeek41) },
+    Entry { family: &granite4::PLAIN_DENSE, read: |params| granite4::plain_dense(params).map(Model::List) },
+    Entry { family: &granite4::PLAIN_SPARSE, read: |params| granite::sparse(params).map(Model::List) },
+    Entry { family: &granite4::FAMILY, read: |params| granite4::read(params).map(Model::List) },
+    Entry { family: &nemotron::SPARSE, read: |params| nemotron::read(params).map(Model::List) },
+    Entry { family: &nemotron::DENSE, read: |params| nemotron::read(params).map(Model::List) },
 ];
 
 /// Most models are a list of shared layers. The others pass more than one residual from stage to stage.
 pub enum Model {
     List(Vec<Block>),
     DeepSeek4(DeepSeek4),
+    DeepSeek41(DeepSeek41),
     Gemma4(Gemma4),
 }
 
@@ -47,6 +68,7 @@ impl Model {
         match self {
             Self::List(blocks) => blocks,
             Self::DeepSeek4(model) => model,
+            Self::DeepSeek41(model) => model,
             Self::Gemma4(model) => model,
         }
     }

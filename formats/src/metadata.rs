@@ -113,6 +113,8 @@ macro_rules! from_value {
 
 from_value! {
     u32, "a count" { Value::Integer(_, value) => u32::try_from(*value).ok() }
+    u64, "a count" { Value::Integer(_, value) => u64::try_from(*value).ok() }
+    i64, "a whole number" { Value::Integer(_, value) => i64::try_from(*value).ok() }
     f32, "a number" { Value::F32(value) => Some(*value), Value::F64(value) => Some(*value as f32) }
     bool, "true or false" { Value::Bool(value) => Some(*value) }
     &'a str, "text" { Value::String(value) => Some(value.as_str()) }

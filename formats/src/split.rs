@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use crate::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES, MX_BLOCK, MX_BLOCK_BYTES};
-use crate::{Encoding, Error, Layout, Result, Tensor, TensorInfo, bail, ensure, fp4};
+use crate::{Encoding, Error, Layout, Result, Tensor, TensorInfo, bail, decode_row, ensure, fp4};
 
 /// NVFP4's tensor scale: ModelOpt's multiplies, and compressed-tensors' divides.
 pub enum TensorScale {
@@ -33,8 +33,15 @@ fn fp8_block([rows, columns]: [usize; 2], scales: &[usize]) -> Option<[usize; 2]
         [down, across] => (down, across),
         _ => return None,
     };
-    let height = [FP8_BLOCK, 1, rows].into_iter().find(|&height| rows.div_ceil(height) == down)?;
-    Some([height, [FP8_BLOCK, columns].into_iter().find(|&width| columns.div_ceil(width) == across)?])
+    let height = [FP8_BLOCK, 1, rows, MX_BLOCK].into_iter().find(|&height| rows.div_ceil(height) == down)?;
+    let width =
+        [FP8_BLOCK, columns, MX_BLOCK].into_iter().find(|&width| columns.div_ceil(width) == across)?;
+    Some([height, width])
+}
+
+/// Whether FP8's scales change within the blocks that a row of [`Encoding::Fp8`] has.
+fn is_narrow([_, width]: [usize; 2], columns: usize) -> bool {
+    width == MX_BLOCK && columns > MX_BLOCK
 }
 
 impl<'a> Split<'a> {
@@ -59,11 +66,16 @@ impl<'a> Split<'a> {
                     if unpacked[1].is_multiple_of(fp4::BLOCK) { Layout::Blocks } else { Layout::TilesN };
                 (Encoding::Nvfp4(layout), unpacked, in_groups(fp4::GROUP))
             }
-            (Encoding::E4M3, kind, None) if kind == Encoding::E8M0 || kind.is_float() => (
-                Encoding::Fp8 { fits_bf16: kind == Encoding::E8M0 },
-                [rows, stored],
-                fp8_block([rows, stored], found),
-            ),
+            (Encoding::E4M3, kind, None) if kind == Encoding::E8M0 || kind.is_float() => {
+                let block = fp8_block([rows, stored], found);
+                let fits_bf16 = kind == Encoding::E8M0;
+                let encoding = match block {
+                    Some(block) if is_narrow(block, stored) && fits_bf16 => Encoding::Bf16,
+                    Some(block) if is_narrow(block, stored) => Encoding::F32,
+                    _ => Encoding::Fp8 { fits_bf16 },
+                };
+                (encoding, [rows, stored], block)
+            }
             (codes, scales, given) => bail!(
                 "{codes} codes with {scales} scales and {} tensor scale are neither FP8, MXFP4 nor NVFP4",
                 if given.is_some() { "a" } else { "no" }
@@ -107,8 +119,10 @@ impl<'a> Split<'a> {
         })?;
         let row_bytes = data.len() / wanted.len();
         let codes = &self.codes.slice(wanted.clone());
-        let is_fp8 = matches!(self.encoding, Encoding::Fp8 { .. });
-        let scales = &if is_fp8 { self.scales.clone() } else { self.scales.slice(wanted.clone()) };
+        let scales = &match self.encoding {
+            Encoding::Fp8 { .. } => self.scales.clone(),
+            _ => self.scales.slice(wanted.start / self.block[0]..wanted.end.div_ceil(self.block[0])),
+        };
         let rows = data.par_chunks_exact_mut(row_bytes).with_min_len(64).enumerate();
         match self.encoding {
             Encoding::Mxfp4 => rows.for_each(|(row, out)| {
@@ -126,6 +140,18 @@ impl<'a> Split<'a> {
                     split_halves(codes, &mut out[elements_at..]);
                 }
             }),
+            Encoding::Bf16 | Encoding::F32 => rows.for_each_init(
+                || vec![0.0; self.shape[1]],
+                |values, (row, out)| {
+                    let row = wanted.start + row;
+                    decode_narrow(self.codes, self.scales, [row, row / self.block[0]], values);
+                    // BF16 is the upper half, and the lower is zero.
+                    let size = row_bytes / values.len();
+                    for (out, value) in out.chunks_exact_mut(size).zip(values) {
+                        out.copy_from_slice(&value.to_le_bytes()[4 - size..]);
+                    }
+                },
+            ),
             _ => {
                 let scales = scales.to_f32();
                 let [height, width] = self.block;
@@ -143,6 +169,17 @@ impl<'a> Split<'a> {
             .with_scales(self.tensor_scale(scales)?);
         [codes, scales].into_iter().for_each(Tensor::release);
         joined
+    }
+}
+
+/// One row of FP8 codes, times one row of scales that serve 32 columns each.
+pub(crate) fn decode_narrow(codes: &Tensor, scales: &Tensor, [row, scale_row]: [usize; 2], out: &mut [f32]) {
+    codes.decode_rows(row, out);
+    let stored = scales.row(scale_row).chunks_exact(scales.row_bytes() / scales.columns());
+    for (values, stored) in out.chunks_mut(MX_BLOCK).zip(stored) {
+        let mut scale = [0.0];
+        decode_row(scales.encoding(), stored, &mut scale);
+        values.iter_mut().for_each(|value| *value *= scale[0]);
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::{Encoding, InputMark, Result, decode_row, ensure, invalid};
+use crate::{Encoding, InputMark, Result, RowTable, decode_row, ensure, invalid};
 
 /// Containers take four. A vision tower's first convolution has five in its checkpoint.
 const MAX_DIMENSIONS: usize = 5;
@@ -27,6 +27,12 @@ pub trait Source: Sync {
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
         let tensor = self.tensor(name)?;
         Ok((0..matrix_count(&tensor.shape)).map(|index| tensor.matrix(index)).collect())
+    }
+
+    /// A matrix of which nothing is copied.
+    fn table(&self, name: &str) -> Result<RowTable> {
+        let mut table = RowTable::default();
+        table.push(self.tensor(name)?, None).map(|()| table)
     }
 }
 

@@ -11,6 +11,7 @@ ATTEND(attend_few_128, 2, 1, 2, false)
 ATTEND(attend_many_128, 2, 4, 2, false)
 ATTEND(attend_few_512, 8, 1, 1, false)
 ATTEND(attend_many_512, 8, 2, 1, false)
+ATTEND(attend_few_576, 9, 1, 1, false)
 ATTEND(attend_half_many_128, 2, 4, 2, true)
 ATTEND(attend_half_many_512, 8, 2, 1, true)
 

@@ -1,4 +1,4 @@
-// DeepSeek V4's compressed entries: pooling them, and the lightning indexer that picks among them.
+// A cache's entries: pooling and storing them, and the lightning indexer that picks among them.
 #include "key_tiles.cuh"
 #include "sequences.cuh"
 
@@ -38,15 +38,56 @@ KERNEL(compress, REDUCING, IN_PLACE Compressor compressor, IN_PLACE Rope rope, I
     if (threadIdx.x < rope.pairs) rope.rotate(entry, threadIdx.x, start);
 }
 
+KERNEL(store_entries, ELEMENTWISE, const float* rows, int width, int entry_stride, int ratio,
+       IN_PLACE Sequences sequences) {
+    wait_for_inputs();
+    Run run(sequences);
+    int position = run.first_position + blockIdx.x, entry = position / ratio;
+    if (blockIdx.x >= run.rows || (position + 1) % ratio || entry >= run.entry_rows) return;
+    rows += i64(run.first_row + blockIdx.x) * width;
+    for_own_columns(width,
+                    [&](int column) { run.entries[i64(entry) * entry_stride + column] = rows[column]; });
+}
+
+KERNEL(previous_rows, ELEMENTWISE, const float* x, float* out, int width, IN_PLACE Sequences sequences) {
+    wait_for_inputs();
+    Run run(sequences);
+    if (blockIdx.x >= run.rows) return;
+    int position = run.first_position + blockIdx.x;
+    const float* before = position ? run.find(position - 1, x, width, 0, width) : nullptr;
+    out += i64(run.first_row + blockIdx.x) * width;
+    for_own_columns(width, [&](int column) { out[column] = before ? before[column] : 0; });
+}
+
 struct Indexer {
-    const float *queries, *weights;
+    // `candidates` may be null.
+    const float *queries, *weights, *candidates;
     // A row of `score_stride` for each token, as `sortable` gives them.
     u32* scores;
     float* out;
-    int heads, head_dim, entry_stride, score_stride, ratio, top_k;
+    // `run_length` is zero where single entries are kept.
+    int heads, head_dim, entry_stride, score_stride, ratio, top_k, run_length;
+    int candidate_count, candidate_length;
 
     DEVICE int visible(const Run& run) const {
         return min((run.first_position + int(blockIdx.x) + 1) / ratio, run.entry_rows);
+    }
+
+    DEVICE int choices(int visible) const {
+        return run_length ? (visible + run_length - 1) / run_length : visible;
+    }
+
+    // A row's candidates rise, and then are -1.
+    DEVICE bool is_candidate(i64 row, int entry) const {
+        if (!candidates) return true;
+        const float* runs = candidates + row * candidate_count;
+        int wanted = entry / candidate_length, low = 0, high = candidate_count - 1;
+        while (low < high) {
+            int middle = (low + high) / 2;
+            if (u32(int(runs[middle])) < u32(wanted)) low = middle + 1;
+            else high = middle;
+        }
+        return int(runs[low]) == wanted;
     }
 };
 
@@ -62,7 +103,7 @@ KERNEL(score_entries, (Shape{THREADS, sizeof(ScoringMemory), KEYS, 1, 2}), IN_PL
     ScoringMemory& memory = shared<ScoringMemory>();
     Run run(sequences);
     int visible = indexer.visible(run), width = indexer.head_dim;
-    if (blockIdx.x >= run.rows || visible <= indexer.top_k) return;
+    if (blockIdx.x >= run.rows || indexer.choices(visible) <= indexer.top_k) return;
     i64 row = run.first_row + blockIdx.x;
 #pragma unroll 1
     for (int first = blockIdx.y * KEYS; first < visible; first += gridDim.y * KEYS) {
@@ -99,7 +140,9 @@ KERNEL(score_entries, (Shape{THREADS, sizeof(ScoringMemory), KEYS, 1, 2}), IN_PL
         if (threadIdx.x < KEYS && first + threadIdx.x < visible) {
             float score = 0;
             for (int part = 0; part < 16; part++) score += memory.parts[part][threadIdx.x];
-            indexer.scores[row * indexer.score_stride + first + threadIdx.x] = sortable(score);
+            int entry = first + threadIdx.x;
+            indexer.scores[row * indexer.score_stride + entry] =
+                indexer.is_candidate(row, entry) ? sortable(score) : 0;
         }
     }
 }
@@ -130,15 +173,23 @@ KERNEL(keep_entries, (Shape{THREADS, sizeof(KeepingMemory)}), IN_PLACE Indexer i
     KeepingMemory& memory = shared<KeepingMemory>();
     Run run(sequences);
     if (blockIdx.x >= run.rows) return;
-    int visible = indexer.visible(run), own = threadIdx.x;
+    int choices = indexer.choices(indexer.visible(run)), own = threadIdx.x;
     float* out = indexer.out + i64(run.first_row + blockIdx.x) * indexer.top_k;
-    if (visible <= indexer.top_k) {
+    if (choices <= indexer.top_k) {
         for (int place = own; place < indexer.top_k; place += THREADS)
-            out[place] = place < visible ? place : -1;
+            out[place] = place < choices ? place : -1;
         return;
     }
 
     const u32* scores = indexer.scores + i64(run.first_row + blockIdx.x) * indexer.score_stride;
+    auto score_of = [&](int choice) {
+        if (!indexer.run_length) return scores[choice];
+        if (choice == choices - 1) return ~0u;
+        u32 best = 0;
+        for (int at = 0; at < indexer.run_length; at++)
+            best = max(best, scores[choice * indexer.run_length + at]);
+        return best;
+    };
     u32 lowest = 0, known = 0;
     // How many are still to be kept among the scores that start as `lowest` does.
     int wanted = indexer.top_k;
@@ -147,9 +198,9 @@ KERNEL(keep_entries, (Shape{THREADS, sizeof(KeepingMemory)}), IN_PLACE Indexer i
         memory.counts[own] = 0;
         __syncthreads();
 #pragma unroll 4
-        for (int entry = own; entry < visible; entry += THREADS)
-            if ((scores[entry] & known) == lowest)
-                atomicAdd(memory.counts + (~scores[entry] >> shift & 0xFF), 1);
+        for (int entry = own; entry < choices; entry += THREADS)
+            if ((score_of(entry) & known) == lowest)
+                atomicAdd(memory.counts + (~score_of(entry) >> shift & 0xFF), 1);
         __syncthreads();
         int count = memory.counts[own], higher = sum_before(count, memory);
         if (higher < wanted && wanted <= higher + count)
@@ -158,12 +209,12 @@ KERNEL(keep_entries, (Shape{THREADS, sizeof(KeepingMemory)}), IN_PLACE Indexer i
         lowest |= u32(memory.digit) << shift, wanted = memory.wanted;
     }
 
-    int span = (visible + THREADS - 1) / THREADS, begin = own * span, end = min(begin + span, visible);
+    int span = (choices + THREADS - 1) / THREADS, begin = own * span, end = min(begin + span, choices);
     int above = 0, level = 0;
     for (int entry = begin; entry < end; entry++)
-        above += scores[entry] > lowest, level += scores[entry] == lowest;
+        above += score_of(entry) > lowest, level += score_of(entry) == lowest;
     level = sum_before(level, memory);
     int place = sum_before(above, memory) + min(level, wanted);
     for (int entry = begin; entry < end; entry++)
-        if (scores[entry] > lowest || (scores[entry] == lowest && level++ < wanted)) out[place++] = entry;
+        if (score_of(entry) > lowest || (score_of(entry) == lowest && level++ < wanted)) out[place++] = entry;
 }

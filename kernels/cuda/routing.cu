@@ -5,9 +5,10 @@
 enum Gating { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
 // A warp for each token. With `fixed`, `experts` already holds the choices. `ranks` is scratch, as large
-// as `logits`.
+// as `logits`. There are at most 32 `groups`, or none.
 KERNEL(route, Shape{32}, const float* logits, const float* bias, u32* ranks, float* experts, float* weights,
-       int count, int top_k, int gating, int fixed, int normalised, float scale) {
+       int count, int top_k, int gating, int groups, int groups_used, int fixed, int normalised,
+       float scale) {
     wait_for_inputs();
     logits += i64(blockIdx.x) * count, ranks += i64(blockIdx.x) * count;
     experts += i64(blockIdx.x) * top_k, weights += i64(blockIdx.x) * top_k;
@@ -27,8 +28,25 @@ KERNEL(route, Shape{32}, const float* logits, const float* bias, u32* ranks, flo
     };
 
     if (!fixed) {
-        for (int expert = lane; expert < count; expert += 32)
-            ranks[expert] = sortable(bias ? score(expert) + bias[expert] : logits[expert]);
+        int group_size = groups ? count / groups : count;
+        u32 open_groups = 1;
+        if (groups) {
+            // A lane for each group.
+            float best = -infinity(), second = -infinity();
+            for (int expert = lane * group_size; lane < groups && expert < (lane + 1) * group_size;
+                 expert++) {
+                float key = score(expert) + bias[expert];
+                second = fmaxf(second, fminf(best, key)), best = fmaxf(best, key);
+            }
+            u64 rank = lane < groups ? u64(sortable(best + second)) << 32 | ~u32(lane) : 0;
+            open_groups = 0;
+            for (int choice = 0; choice < groups_used; choice++)
+                open_groups |= 1u << ranked_index(warp_reduce(open_groups >> lane & 1 ? 0 : rank, Largest()));
+        }
+        for (int expert = lane; expert < count; expert += 32) {
+            float key = bias ? score(expert) + bias[expert] : logits[expert];
+            ranks[expert] = sortable(open_groups >> expert / group_size & 1 ? key : -infinity());
+        }
         u64 ceiling = ~0ull;
         for (int choice = 0; choice < top_k; choice++) {
             u64 best = 0;

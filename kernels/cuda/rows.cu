@@ -101,15 +101,25 @@ KERNEL(swiglu, ELEMENTWISE, float* gate, const float* up, int columns, float lim
     });
 }
 
+// The same numbers as the host gives `Gate`.
+enum Gate { SIGMOID_GATE, GELU_GATE, RELU_GATE, LINEAR_GATE, ROOT_SIGMOID_GATE };
+
+DEVICE float factor_of(float opening, int kind) {
+    if (kind == SIGMOID_GATE) return sigmoid(opening);
+    if (kind == GELU_GATE)
+        return opening * sigmoid(1.595769f * (opening + 0.044715f * opening * opening * opening));
+    if (kind == RELU_GATE) return opening < 0 ? 0 : opening;
+    if (kind == LINEAR_GATE) return opening;
+    float root = fabsf(opening) < 1e-6f ? 1e-3f : sqrtf(fabsf(opening));
+    return sigmoid(opening < 0 ? -root : root);
+}
+
 // `gate_columns` is `columns`, or else one.
-KERNEL(gate, ELEMENTWISE, float* x, const float* gates, int columns, int gate_columns, int is_gelu) {
+KERNEL(gate, ELEMENTWISE, float* x, const float* gates, int columns, int gate_columns, int kind) {
     wait_for_inputs();
     x += i64(blockIdx.x) * columns, gates += i64(blockIdx.x) * gate_columns;
-    for_own_columns(columns, [&](int column) {
-        float opening = gates[min(column, gate_columns - 1)];
-        float cubic = opening + 0.044715f * opening * opening * opening;
-        x[column] *= is_gelu ? opening * sigmoid(1.595769f * cubic) : sigmoid(opening);
-    });
+    for_own_columns(columns,
+                    [&](int column) { x[column] *= factor_of(gates[min(column, gate_columns - 1)], kind); });
 }
 
 KERNEL(soft_cap, ELEMENTWISE, float* x, int columns, float cap) {

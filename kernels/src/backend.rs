@@ -7,8 +7,8 @@ use denforge_formats::{Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
-    Activations, Batch, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection, Indexer,
-    InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
+    Activations, Batch, Candidates, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection,
+    Indexer, InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
 };
 
 /// How two rows of logits differ.
@@ -89,6 +89,8 @@ pub trait Backend: Sync + Sized + 'static {
     fn select_columns(&self, x: &Self::Buf, columns: Range<usize>, period: usize) -> Result<Self::Buf>;
     /// The parts side by side.
     fn join_columns(&self, parts: &[&Self::Buf]) -> Result<Self::Buf>;
+    /// The same values in rows of another length.
+    fn reshape(&self, x: Self::Buf, columns: usize) -> Self::Buf;
     fn matrix(&self, tensor: Tensor) -> Result<Self::Matrix>;
     fn stack(&self, matrices: Vec<Tensor>) -> Result<Self::Stack>;
     /// A block's routed experts, as a stack that is only for [`expert_matmul`](Self::expert_matmul).
@@ -197,12 +199,24 @@ pub trait Backend: Sync + Sized + 'static {
         batch: &Batch,
         states: &mut [[&mut Self::Buf; 2]],
     ) -> Result<()>;
+    /// The row of each position `p` that ends a group of `ratio` becomes the sequence's entry `p / ratio`.
+    /// The entries are [`padded`](crate::padded), and have room for it.
+    fn store_entries(
+        &self,
+        rows: &Self::Buf,
+        ratio: usize,
+        batch: &Batch,
+        entries: &mut [&mut Self::Buf],
+    ) -> Result<()>;
+    /// For each row that of the position before, or zeros at the first. Each ring has one row.
+    fn previous_rows(&self, x: &Self::Buf, batch: &Batch, rings: &mut [&mut Self::Buf]) -> Result<Self::Buf>;
     /// Takes queries and a weight for each head. A row of the result has `top_k` entry numbers in
     /// rising order, filled up with -1.
     fn select_entries(
         &self,
         inputs: [&Self::Buf; 2],
         indexer: Indexer,
+        among: Option<Candidates<Self::Buf>>,
         batch: &Batch,
         entries: &[&Self::Buf],
     ) -> Result<Self::Buf>;

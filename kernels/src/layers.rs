@@ -49,12 +49,17 @@ pub struct HeadShape {
     pub head_dim: usize,
 }
 
-/// What turns a gate into a factor.
+/// What turns a gate into a factor. `Gate` in rows.cu has the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
     Sigmoid,
     /// In its approximation by tanh.
     Gelu,
+    Relu,
+    /// The gate itself.
+    Linear,
+    /// The sigmoid of the gate's signed square root, which is at least a thousandth from zero.
+    RootSigmoid,
 }
 
 /// How a router's logits become scores.
@@ -74,6 +79,16 @@ pub struct Router<Buf> {
     pub normalised: bool,
     pub scale: f32,
     pub bias: Option<Buf>,
+    /// Only with a bias.
+    pub groups: Option<ExpertGroups>,
+}
+
+/// The experts form `count` equal runs. A token may choose only within the `used` runs whose best two
+/// scores, with their biases, have the largest sums.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub used: usize,
 }
 
 /// A row of `top_k` values for each token. Token `t`'s `j`th choice is the *slot* `t * top_k + j`.
@@ -207,6 +222,21 @@ impl<Buf> Compressor<Buf> {
 pub struct Indexer {
     pub ratio: usize,
     pub top_k: usize,
+    /// With this it keeps runs of so many entries instead, each scored by its best, and always the newest.
+    pub run: Option<usize>,
+}
+
+impl Indexer {
+    /// How many entries or runs it chooses from, where so many entries are seen.
+    pub fn choices(self, visible: usize) -> usize {
+        visible.div_ceil(self.run.unwrap_or(1))
+    }
+}
+
+/// The runs of entries that an earlier indexer has kept. Each token's must hold all that a later one keeps.
+pub struct Candidates<'a, Buf> {
+    pub runs: &'a Buf,
+    pub length: usize,
 }
 
 /// Attention of every head over one cache whose rows are both key and value.
@@ -224,7 +254,7 @@ pub struct SharedAttention<Buf> {
 
 /// What [`SharedAttention`] reads of one sequence. Rows are [`padded`].
 pub struct SharedCache<'a, Buf> {
-    /// A ring of `window` keys.
-    pub recent: &'a mut Buf,
+    /// A ring of `window` keys, unless that is zero.
+    pub recent: Option<&'a mut Buf>,
     pub entries: Option<&'a Buf>,
 }

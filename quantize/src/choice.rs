@@ -128,7 +128,9 @@ impl TypeRules {
             (Role::Float, ..) => Encoding::F32,
             (_, Some(named), _) => named,
             (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
-            (Role::Embedding | Role::Head, _, Some(default)) if default.bits() < 8.0 => Encoding::Q8_0,
+            (Role::Embedding | Role::Head | Role::Table, _, Some(default)) if default.bits() < 8.0 => {
+                Encoding::Q8_0
+            }
             // Q8_0 would double a draft block's MXFP4 experts for nothing.
             (.., Some(Encoding::NVFP4)) if spec.stage == TensorSpec::DRAFT && source == Encoding::Mxfp4 => {
                 kept

@@ -61,7 +61,8 @@ impl<'a> Mix<'a> {
     pub fn new(model: &'a Model, rules: &TypeRules, container: ContainerKind) -> Result<Self> {
         let mut free = Vec::new();
         for spec in &model.specs {
-            let is_matrix = !matches!(spec.role, Role::Float | Role::Precise | Role::Lookup { .. });
+            let is_matrix =
+                !matches!(spec.role, Role::Float | Role::Precise | Role::Table | Role::Lookup { .. });
             if !is_matrix || spec.stage == TensorSpec::DRAFT || rules.named(&spec.name).is_some() {
                 continue;
             }

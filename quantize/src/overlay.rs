@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{Result, Source, Tensor};
+use denforge_formats::{Result, RowTable, Source, Tensor};
 use denforge_runtime::sweep::Network;
 use denforge_runtime::{Model, Progress};
 
@@ -66,5 +66,9 @@ impl Source for Overlay<'_> {
 
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
         self.finished.get(name).cloned().map_or_else(|| self.model.matrices(name), Ok)
+    }
+
+    fn table(&self, name: &str) -> Result<RowTable> {
+        self.model.table(name)
     }
 }

@@ -83,7 +83,9 @@ fn cut(count: usize) -> impl Iterator<Item = usize> {
 /// The band of each stage before the head. Stages are of a kind if they have the same matrices.
 pub fn bands(model: &Model) -> Vec<usize> {
     let mut kinds = vec![Vec::new(); sweep::steps_per_token(model) as usize];
-    for spec in model.specs.iter().filter(|spec| !matches!(spec.role, Role::Float | Role::Lookup { .. })) {
+    let is_matrix =
+        |spec: &&TensorSpec| !matches!(spec.role, Role::Float | Role::Lookup { .. } | Role::Table);
+    for spec in model.specs.iter().filter(is_matrix) {
         if let Some(kind) = kinds.get_mut(spec.stage) {
             kind.push(block_and_kind(&spec.name).map_or(spec.name.as_str(), |(_, kind)| kind));
         }

@@ -63,6 +63,7 @@ pub fn place<B: Backend>(backend: &B, mut placement: Placement, needs: &Needs) -
                 let copies = match spec.role {
                     Role::Embedding => (1 + usize::from(is_tied)) * (1 + usize::from(needs.draft_head)),
                     Role::Head => 1 + usize::from(needs.draft_head),
+                    Role::Table => 0,
                     _ => 1,
                 };
                 let block = matches!(spec.role, Role::Experts { .. }).then(|| spec.block().unwrap_or(0));

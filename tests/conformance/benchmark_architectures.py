@@ -1,4 +1,4 @@
-"""Speed of DeepSeek V4, Cohere2-MoE and Mamba-2 on mid-sized random models, beside llama.cpp."""
+"""Speed of the larger architectures on mid-sized random models, beside llama.cpp."""
 
 import argparse
 import json
@@ -9,9 +9,21 @@ from pathlib import Path
 from benchmark import header, row
 from judges import ROOT, denforge, download, llama, run
 from make_tiny import Config
-from releases import CODESTRAL_MAMBA, NORTH_MINI_CODE, V4_FLASH, write_release
+from releases import CODESTRAL_MAMBA, GRANITE_H_SMALL, NEMOTRON_NANO_30B, NORTH_MINI_CODE, V3, V4_FLASH, V32, V41_FLASH, write_release
 
 VOCABULARY: Config = {"vocab_size": 49152}
+SMALLER_V3: Config = VOCABULARY | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 8,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 512,
+    "n_routed_experts": 64,
+    "moe_intermediate_size": 512,
+    "num_nextn_predict_layers": 0,
+}
 MODELS: dict[str, Config] = {
     "DeepSeek V4": V4_FLASH
     | VOCABULARY
@@ -49,16 +61,65 @@ MODELS: dict[str, Config] = {
         "num_heads": 32,
         "n_groups": 1,
     },
+    "DeepSeek V3": V3 | SMALLER_V3,
+    "DeepSeek V3.2": V32 | SMALLER_V3 | {"index_topk": 128},
+    "DeepSeek V4.1": V41_FLASH
+    | VOCABULARY
+    | {
+        "hidden_size": 1024,
+        "num_hidden_layers": 8,
+        "compress_ratios": [0, 0, 2, 2, 2, 1, 1, 1],
+        "kv_source_layer_ids": [2, 5],
+        "index_source_layer_ids": [2, 5, 7],
+        "candidate_source_layer_id": 5,
+        "candidate_topk_blocks": 32,
+        "num_attention_heads": 16,
+        "q_lora_rank": 512,
+        "o_groups": 4,
+        "o_lora_rank": 512,
+        "index_topk": 64,
+        "n_routed_experts": 64,
+        "moe_intermediate_size": 512,
+        "num_nextn_predict_layers": 0,
+        "engram_layer_ids": [1],
+        "engram_vocab_size": 20_000,
+    },
+    "Granite 4": GRANITE_H_SMALL
+    | VOCABULARY
+    | {
+        "hidden_size": 1024,
+        "num_hidden_layers": 10,
+        "layer_types": GRANITE_H_SMALL["layer_types"][:10],
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 32,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 6,
+        "intermediate_size": 512,
+        "shared_intermediate_size": 1024,
+    },
+    "Nemotron-H": NEMOTRON_NANO_30B
+    | VOCABULARY
+    | {
+        "hidden_size": 1024,
+        "hybrid_override_pattern": NEMOTRON_NANO_30B["hybrid_override_pattern"][:21],
+        "num_attention_heads": 16,
+        "mamba_num_heads": 32,
+        "n_routed_experts": 64,
+        "moe_intermediate_size": 768,
+        "moe_shared_expert_intermediate_size": 1536,
+    },
 }
 
 
-def models(threads: int, repetitions: int) -> None:
+def models(options: argparse.Namespace) -> None:
+    threads, repetitions = options.threads, options.repetitions
     tokenizer = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     header("tokens/s", "MB", "prefill 512", "llama-bench", "decode 64", "llama-bench")
-    for name, config in MODELS.items():
+    for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:
             release, file = Path(scratch) / "release", Path(scratch) / "model.gguf"
-            write_release(release, config, filled=True)
+            write_release(release, MODELS[name], filled=True, tokenizer=tokenizer)
             # `convert` gives DeepSeek V4 its MXFP4 experts with BF16 around them.
             for label, *recipe in [("NVFP4", "quantize", "--method", "fast"), ("as converted", "convert")]:
                 flags = ["--tokenizer", tokenizer, "--no-verify", "--force"]
@@ -85,7 +146,8 @@ def models(threads: int, repetitions: int) -> None:
                 row(f"{name}, {label}", round(size / 1e6), *(f"{rate:.1f}" for rate in rates))
 
 
-def indexer(threads: int, _: int) -> None:
+def indexer(options: argparse.Namespace) -> None:
+    threads = options.threads
     os.environ["RAYON_NUM_THREADS"] = str(threads)
     example = [
         "cargo",
@@ -110,9 +172,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repetitions", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     for part in options.parts:
-        parts[part](options.threads, options.repetitions)
+        parts[part](options)
 
 
 if __name__ == "__main__":

@@ -17,18 +17,23 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from make_tiny import family
+
 # Left alone, the weights are rounded once more, to BF16, as they are unpacked.
 nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
 # A release's names, and transformers' in memory.
 NAMES_IN_MEMORY = {
     "mixtral": {"block_sparse_moe": "mlp", ".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"},
     "granitemoe": {"router.layer": "router"},
+    "nemotron_h": {"backbone": "model"},
 }
 
 
 def one_by_one(fused: Any) -> Any:
     count, width, hidden = fused.down_proj.shape
     shapes = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
+    if hasattr(fused, "up_proj"):
+        del shapes["gate_proj"]
     experts = nn.ModuleList(
         nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
         for _ in range(count)
@@ -39,7 +44,8 @@ def one_by_one(fused: Any) -> Any:
         for index in chosen.unique():
             tokens, slots = torch.where(chosen == index)
             expert = experts[index]
-            inner = fused.act_fn(expert.gate_proj(x[tokens])) * expert.up_proj(x[tokens])
+            up = expert.up_proj(x[tokens])
+            inner = fused.act_fn(expert.gate_proj(x[tokens])) * up if "gate_proj" in expert else fused.act_fn(up)
             out.index_add_(0, tokens, expert.down_proj(inner) * weights[tokens, slots, None])
         return out
 
@@ -56,7 +62,7 @@ def load_by_hand(folder: Path, tensors: dict[str, Any]) -> Any:
     config = AutoConfig.from_pretrained(folder)
     scheme = json.dumps(config.quantization_config)
     del config.quantization_config
-    for released, own in NAMES_IN_MEMORY.get(config.model_type.removesuffix("shared"), {}).items():
+    for released, own in NAMES_IN_MEMORY.get(family(config.model_type), {}).items():
         scheme = scheme.replace(released, own)
         tensors = {name.replace(released, own): tensor for name, tensor in tensors.items()}
     model = model_class(folder).from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -80,6 +86,6 @@ def load(folder: Path) -> Any:
         name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()
     }
     # `from_pretrained` also looks for a plain weight in Mamba-2's last layer.
-    if any(name.endswith("_packed") and (".experts." in name or ".mixer." in name) for name in tensors):
+    if any(name.endswith("_packed") and any(part in name for part in (".experts.", ".mixer.", ".mamba.")) for name in tensors):
         return load_by_hand(folder, tensors)
     return model_class(folder).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -142,19 +142,19 @@ def e8m0(exponents: Tensor) -> Tensor:
     return (exponents + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
-def spread(blocks: Tensor, shape: Shape) -> Tensor:
-    """One value for each 128x128 block, repeated over a matrix whose edges may be ragged."""
-    return torch.kron(blocks, torch.ones(128, 128))[: shape[0], : shape[1]]
+def spread(blocks: Tensor, shape: Shape, block: Shape = (128, 128)) -> Tensor:
+    """One value for each block, repeated over a matrix whose edges may be ragged."""
+    return torch.kron(blocks, torch.ones(block))[: shape[0], : shape[1]]
 
 
-def to_fp8(values: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor, Tensor]:
+def to_fp8(values: Tensor, powers_of_two: bool, block: Shape = (128, 128)) -> tuple[Tensor, Tensor, Tensor]:
     """E4M3 codes, one scale for each block, and the values they stand for."""
-    scales = torch.nn.functional.max_pool2d(values.abs()[None], 128, ceil_mode=True)[0] / 448
+    scales = torch.nn.functional.max_pool2d(values.abs()[None], block, ceil_mode=True)[0] / 448
     if powers_of_two:
         scales = scales.log2().ceil().exp2()
-    codes = (values / spread(scales, values.shape)).to(torch.float8_e4m3fn)
+    codes = (values / spread(scales, values.shape, block)).to(torch.float8_e4m3fn)
     stored = e8m0(scales.log2()) if powers_of_two else scales
-    return codes, stored, codes.float() * spread(scales, values.shape)
+    return codes, stored, codes.float() * spread(scales, values.shape, block)
 
 
 def to_fp4(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

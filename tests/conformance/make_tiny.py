@@ -136,9 +136,104 @@ GRANITE_SHARED: Config = GRANITEMOE | {
     "model_type": "granitemoeshared",
     "shared_intermediate_size": 192,
 }
+GRANITE_HYBRID: Config = GRANITE_SHARED | {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_head": 32,
+    "mamba_d_state": 16,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "mamba_expand": 2,
+    "mamba_chunk_size": 32,
+}
+GRANITE_HYBRID_DENSE: Config = GRANITE_HYBRID | {
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "intermediate_size": 192,
+}
+# The inner size is three times the width, whatever `expand` says.
+NEMOTRON: Config = LLAMA | {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M*-M",
+    "rms_norm_eps": None,
+    "rope_theta": None,
+    "layer_norm_epsilon": 1e-5,
+    "mamba_num_heads": 12,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "conv_kernel": 4,
+    "expand": 2,
+    "chunk_size": 32,
+}
+ROUTED: Config = {
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "n_group": 1,
+    "topk_group": 1,
+}
+NEMOTRON_MOE: Config = (
+    NEMOTRON | ROUTED | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 192}
+)
+DEEPSEEK3: Config = (
+    LLAMA
+    | ROUTED
+    | {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "head_dim": None,
+        "q_lora_rank": 192,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 48,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "scoring_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+        "max_position_embeddings": 4096,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 256,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    }
+)
+# The indexer keeps far fewer tokens than the tests' windows have. With many heads, its scores do not tie at zero.
+DEEPSEEK32: Config = DEEPSEEK3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 32,
+    "index_head_dim": 64,
+    "index_topk": 48,
+}
+GLM_DSA: Config = DEEPSEEK32 | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": None,
+}
 # transformers' names in memory, and those of the releases.
 RELEASED_NAMES: dict[str, dict[str, str]] = {
     "mixtral": {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+    "nemotron_h": {"model.": "backbone."},
     "granitemoe": {
         "router.weight": "router.layer.weight",
         "experts.gate_up_proj": "input_linear.weight",
@@ -215,8 +310,12 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
     return noise * spread / math.sqrt(shape[-1])
 
 
+def family(model_type: str) -> str:
+    return model_type.removesuffix("shared").removesuffix("hybrid")
+
+
 def released_name(name: str, model_type: str) -> str:
-    for own, released in RELEASED_NAMES.get(model_type.removesuffix("shared"), {}).items():
+    for own, released in RELEASED_NAMES.get(family(model_type), {}).items():
         name = name.replace(own, released)
     return name
 
@@ -244,6 +343,8 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
             shapes[name] = tuple(tensor.shape)
     shapes = {released_name(name, parsed.model_type): shape for name, shape in shapes.items()}
     text = parsed.get_text_config()
+    if "kv_lora_rank" in config and config.get("num_nextn_predict_layers"):
+        return shapes | deepseek3_draft(text, shapes)
     return shapes | (qwen35_draft(text, shapes) if getattr(text, "mtp_num_hidden_layers", 0) else {})
 
 
@@ -257,6 +358,16 @@ def qwen35_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
         f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     }
     return draft | {"mtp.fc.weight": (width, 2 * width)}
+
+
+def deepseek3_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """One more layer, with its own embedding and head. transformers leaves it out."""
+    width, last = text.hidden_size, f"model.layers.{text.num_hidden_layers - 1}."
+    draft = {name.removeprefix(last): shape for name, shape in shapes.items() if name.startswith(last)}
+    draft |= {f"{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    draft |= {f"{table}.weight": (text.vocab_size, width) for table in ("embed_tokens", "shared_head.head")}
+    draft["eh_proj.weight"] = (width, 2 * width)
+    return {f"model.layers.{text.num_hidden_layers}.{name}": shape for name, shape in draft.items()}
 
 
 def nested(config: Config) -> Config:
@@ -286,6 +397,8 @@ def make_tiny(out: Path, config: Config, tokenizer: Path, seed: int = 0) -> Path
     if config.get("hidden_size_per_layer_input"):
         config = {"vocab_size_per_layer_input": config["vocab_size"]} | config
     config = nested(given(config))
+    if config.get("q_lora_rank") == 0:
+        config["q_lora_rank"] = None
     shapes = tensor_shapes(config)
     dtype = getattr(torch, config.setdefault("dtype", "bfloat16"))
     torch.manual_seed(seed)

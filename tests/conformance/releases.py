@@ -2,18 +2,21 @@
 
 import json
 import math
+import re
 import struct
 from pathlib import Path
 
 import numpy as np
 
-from make_dsv4 import FP4_NAMES, FP8_CONFIG, FP8_NAMES, mtp_shapes, released_shapes
+from make_dsv4 import FP4_NAMES, FP8_CONFIG, mtp_shapes, released_shapes
+from make_dsv41 import NARROW_FP8_NAMES, TABLE_NAMES, completed, filled_tokenizer, shapes_of
 from make_tiny import FULL, QWEN35_ROPE, SLIDING, Config, Shape, nested, tensor_shapes
 
 Headers = dict[str, tuple[str, Shape]]
 
 BYTES = {"F32": 4, "BF16": 2, "I64": 8, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 TENSORS_PER_SHARD = 1600
+V3_FP8_NAMES = re.compile(r"((?<!weights)(?<!eh)_proj|_mqa|wq_b|wk)\.weight$")
 
 V4_FLASH: Config = {
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -96,6 +99,130 @@ CODESTRAL_MAMBA: Config = {
     "time_step_rank": 256,
     "time_step_limit": [0.0, math.inf],
 }
+V3: Config = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "quantization_config": FP8_CONFIG,
+}
+V32: Config = V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+V41_FLASH: Config = {key: value for key, value in V4_FLASH.items() if key != "quantization_config"} | {
+    "architectures": None,
+    "model_type": "deepseek_v41_text",
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0],
+    "q_lora_rank": 1280,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 2304,
+    "num_hash_layers": None,
+    "num_nextn_predict_layers": 3,
+    "rms_norm_eps": 1e-20,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [1, 14],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 16_000_000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_pad_token_id": 2,
+}
+GRANITE_H_SMALL: Config = {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "model_type": "granitemoehybrid",
+    "vocab_size": 100352,
+    "hidden_size": 4096,
+    "num_hidden_layers": 40,
+    "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
+    "position_embedding_type": "nope",
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "mamba_n_heads": 128,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "num_local_experts": 72,
+    "num_experts_per_tok": 10,
+    "intermediate_size": 768,
+    "shared_intermediate_size": 1536,
+    "attention_multiplier": 0.0078125,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16,
+    "tie_word_embeddings": True,
+}
+NEMOTRON_NANO_9B: Config = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "vocab_size": 131072,
+    "hidden_size": 4480,
+    "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 15680,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 80,
+    "max_position_embeddings": 131072,
+}
+NEMOTRON_NANO_30B: Config = NEMOTRON_NANO_9B | {
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "intermediate_size": 1856,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
 # The towers have transformers' default sizes.
 QWEN35_9B: Config = {
     "model_type": "qwen3_5",
@@ -152,18 +279,33 @@ GEMMA4_26B: Config = {
 }
 
 
-def headers(config: Config) -> Headers:
-    if config["model_type"] != "deepseek_v4":
-        return {name: ("BF16", shape) for name, shape in tensor_shapes(config).items()}
+def usual_headers(config: Config) -> Headers:
     found: Headers = {}
-    for name, shape in (
-        released_shapes(config) | (mtp_shapes(config) if config["num_nextn_predict_layers"] else {})
-    ).items():
+    for name, shape in tensor_shapes(config).items():
+        found[name] = ("BF16", shape)
+        if "quantization_config" in config and V3_FP8_NAMES.search(name):
+            blocks = tuple(-(-size // 128) for size in shape)
+            found |= {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", blocks)}
+    return found
+
+
+def headers(config: Config) -> Headers:
+    if config["model_type"] == "deepseek_v41":
+        shapes, block = shapes_of(config["text_config"]), 32
+    elif config["model_type"] == "deepseek_v4":
+        drafts = mtp_shapes(config) if config["num_nextn_predict_layers"] else {}
+        shapes, block = released_shapes(config) | drafts, 128
+    else:
+        return usual_headers(config)
+    found: Headers = {}
+    for name, shape in shapes.items():
         scale = name.removesuffix("weight") + "scale"
         if FP4_NAMES.search(name):
             found |= {name: ("I8", (shape[0], shape[1] // 2)), scale: ("F8_E8M0", (shape[0], shape[1] // 32))}
-        elif FP8_NAMES.search(name):
-            found |= {name: ("F8_E4M3", shape), scale: ("F8_E8M0", (shape[0] // 128, shape[1] // 128))}
+        elif TABLE_NAMES.search(name):
+            found |= {name: ("F8_E4M3", shape), scale: ("F8_E8M0", (shape[0], shape[1] // 32))}
+        elif NARROW_FP8_NAMES.search(name):
+            found |= {name: ("F8_E4M3", shape), scale: ("F8_E8M0", (shape[0] // block, shape[1] // block))}
         else:
             found[name] = (
                 "I64" if name.endswith("tid2eid") else "BF16" if name.endswith(".weight") else "F32",
@@ -186,9 +328,11 @@ def noise(name: str, dtype: str, shape: Shape, random: np.random.Generator) -> b
     return bytes(values if dtype == "F32" else values.view("<u2")[1::2])
 
 
-def write_release(out: Path, config: Config, filled: bool = False) -> Headers:
-    """Shards with no data on the disk, or else `filled` with noise. There is no tokenizer."""
-    out.mkdir()
+def write_release(out: Path, config: Config, filled: bool = False, tokenizer: Path | None = None) -> Headers:
+    """Shards with no data on the disk, or else `filled` with noise. Only V4.1 gets the tokenizer, which it needs."""
+    if tokenizer and "engram_layer_ids" in config:
+        config = completed(config, filled_tokenizer(tokenizer, out, config["vocab_size"]))
+    out.mkdir(exist_ok=True)
     config = nested(config)
     (out / "config.json").write_text(json.dumps(config))
     tensors, index, random = headers(config), {}, np.random.default_rng(0)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from conftest import VOCABULARY, Logits, assert_close, edit_config
 from judges import denforge, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
-from make_tiny import COHERE2MOE, FULL, LINEAR, QWEN35, QWEN35MOE, Config, draw, make_tiny
+from make_tiny import COHERE2MOE, DEEPSEEK3, DEEPSEEK32, FULL, LINEAR, QWEN35, QWEN35MOE, Config, draw, make_tiny
 
 Floats = npt.NDArray[np.float32]
 DEPTH = 3
@@ -108,6 +108,16 @@ def test_qwen35(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
     checkpoint = make_tiny(tmp_path / "tiny", base | {"vocab_size": VOCABULARY}, small_tokenizer)
     favour_few_tokens(checkpoint, "lm_head.weight")
     assert check_head(checkpoint, tmp_path) > 1
+
+
+@pytest.mark.parametrize("base", [DEEPSEEK3, DEEPSEEK32 | {"index_topk": 256}])
+def test_deepseek3(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
+    config = base | {"vocab_size": VOCABULARY, "num_nextn_predict_layers": 1}
+    checkpoint = make_tiny(tmp_path / "tiny", config, small_tokenizer)
+    favour_few_tokens(checkpoint, "lm_head.weight")
+    head = load_file(checkpoint / "model.safetensors")["lm_head.weight"]
+    add_tensors(checkpoint, {"model.layers.3.shared_head.head.weight": head})
+    assert check_head(checkpoint, tmp_path) > 0
 
 
 def test_qwen35_against_the_converters_file(small_tokenizer: Path, tmp_path: Path) -> None:

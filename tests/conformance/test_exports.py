@@ -32,6 +32,12 @@ MODELS = {
     "granite_shared": shapes.GRANITE_SHARED,
     "qwen35moe": shapes.QWEN35MOE | WHOLE_BLOCKS,
     "gemma4moe": shapes.GEMMA4MOE,
+    "deepseek3_moe": shapes.DEEPSEEK3,
+    "deepseek32_moe": shapes.DEEPSEEK32 | {"index_head_dim": 128, "qk_rope_head_dim": 64},
+    "granite_hybrid": shapes.GRANITE_HYBRID_DENSE,
+    "granite_hybrid_moe": shapes.GRANITE_HYBRID,
+    "nemotron": shapes.NEMOTRON,
+    "nemotron_moe": shapes.NEMOTRON_MOE | {"moe_latent_size": 64},
 }
 RUN_BY_VLLM = ["llama", "mistral", "qwen2", "qwen3", "granite"]
 # Every scheme in one folder, in shards.

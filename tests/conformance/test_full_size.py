@@ -7,24 +7,36 @@ import shutil
 import pytest
 
 from judges import denforge, measured
-from releases import CODESTRAL_MAMBA, NORTH_MINI_CODE, V4_FLASH, V4_PRO, write_release
+from releases import CODESTRAL_MAMBA, GRANITE_H_SMALL, NEMOTRON_NANO_9B, NEMOTRON_NANO_30B, NORTH_MINI_CODE, V3, V4_FLASH, V4_PRO, V32, V41_FLASH, write_release
 
 GIGABYTE = 10**9
 
 
-@pytest.mark.parametrize(
-    ("config", "billions"),
-    [(V4_FLASH, 284), (V4_PRO, 1573), (NORTH_MINI_CODE, 30), (CODESTRAL_MAMBA, 7)],
-    ids=["V4-Flash", "V4-Pro", "North-Mini-Code", "Codestral-Mamba"],
-)
-def test_a_dry_run_accounts_for_every_tensor(tmp_path, config, billions):
-    tensors = write_release(tmp_path / "release", config)
+RELEASES = {
+    "V4-Flash": (V4_FLASH, 284),
+    "V4-Pro": (V4_PRO, 1573),
+    "North-Mini-Code": (NORTH_MINI_CODE, 30),
+    "Codestral-Mamba": (CODESTRAL_MAMBA, 7),
+    "V3": (V3, 684),
+    "V3.2": (V32, 685),
+    "V4.1-Flash": (V41_FLASH, 748),
+    "Granite-4.0-H-Small": (GRANITE_H_SMALL, 32),
+    "Nemotron-Nano-9B": (NEMOTRON_NANO_9B, 9),
+    "Nemotron-3-Nano": (NEMOTRON_NANO_30B, 32),
+}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_dry_run_accounts_for_every_tensor(tmp_path, small_tokenizer, release):
+    config, billions = RELEASES[release]
+    tensors = write_release(tmp_path / "release", config, tokenizer=small_tokenizer)
     drafts = {name for name in tensors if name.startswith("mtp.")}
     mixer = {name for name in drafts if "hc_head" in name}
     sizes = {
         name: math.prod(shape) * (2 if dtype == "I8" else 1)
         for name, (dtype, shape) in tensors.items()
-        if name not in mixer and dtype != "F8_E8M0"
+        # Scales are no weights, and a file has the product of Engram's two gate weights.
+        if name not in mixer and dtype != "F8_E8M0" and not name.endswith(("_scale_inv", ".k_weight"))
     }
     weights = sum(sizes.values())
     assert round(sum(size for name, size in sizes.items() if name not in drafts) / 1e9) == billions

@@ -50,13 +50,14 @@ def store(kind, name, values):
     }, codes.float() * each
 
 
-def quantized_copy(checkpoint, out, attention, mlp):
+def quantized_copy(checkpoint, out, attention, mlp, names=r"proj\.weight"):
     """Rounds the checkpoint in place, and writes the same values to `out` as codes and scales."""
     shutil.copytree(checkpoint, out)
     plain, stored = load_file(checkpoint / "model.safetensors"), {}
     for name, values in plain.items():
-        if name.endswith("proj.weight"):
-            entries, plain[name] = store(attention if "attn" in name else mlp, name, values)
+        if re.search(names, name) and "weights_proj" not in name:
+            is_mixer = "attn" in name or re.search(r"mixer\.(in|out|[qkvo])_proj", name)
+            entries, plain[name] = store(attention if is_mixer else mlp, name, values)
             stored |= entries
         else:
             stored[name] = values

@@ -11,18 +11,25 @@ import pytest
 from conftest import VOCABULARY
 from judges import denforge, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
+from make_dsv41 import DEEPSEEK41, make_dsv41
 from make_tiny import (
     COHERE2MOE,
+    DEEPSEEK3,
+    DEEPSEEK32,
     GEMMA4,
     GEMMA4_SMALL,
     GEMMA4MOE,
+    GLM_DSA,
     GRANITE,
+    GRANITE_HYBRID,
     GRANITE_SHARED,
     GRANITEMOE,
     LLAMA,
     MAMBA2,
     MISTRAL,
     MIXTRAL,
+    NEMOTRON,
+    NEMOTRON_MOE,
     QWEN2,
     QWEN3,
     QWEN3MOE,
@@ -49,6 +56,13 @@ CONFIGS = {
     "cohere2moe": COHERE2MOE,
     "mamba2": MAMBA2 | {"n_groups": 1},
     "deepseek4": DEEPSEEK4,
+    "deepseek3": DEEPSEEK3,
+    "deepseek32": DEEPSEEK32,
+    "glm": GLM_DSA,
+    "deepseek41": DEEPSEEK41,
+    "granite_hybrid": GRANITE_HYBRID,
+    "nemotron": NEMOTRON,
+    "nemotron_moe": NEMOTRON_MOE,
 }
 CARD = """---
 license: other
@@ -126,6 +140,8 @@ def test_every_key_is_the_converters_or_has_a_reason(small_tokenizer, gemma4_tok
     config = CONFIGS[name] | {"vocab_size": VOCABULARY}
     if name == "deepseek4":
         checkpoint = make_dsv4(tmp_path / "tiny", config, tokenizer, "mxfp4")
+    elif name == "deepseek41":
+        checkpoint = make_dsv41(tmp_path / "tiny", config, tokenizer)
     else:
         checkpoint = make_tiny(tmp_path / "tiny", config, tokenizer)
     llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32", splitter="gpt-2")

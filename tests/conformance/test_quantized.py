@@ -4,18 +4,23 @@ import gguf
 import numpy as np
 import pytest
 
-from conftest import EVALUATION_TEXT, TRAINING_TEXT
+from conftest import EVALUATION_TEXT, TRAINING_TEXT, VOCABULARY
 from judges import denforge, llama_kld, llama_store_logits
+from make_dsv41 import DEEPSEEK41, make_dsv41
 from make_tiny import (
     COHERE2MOE,
+    DEEPSEEK3,
+    DEEPSEEK32,
     FULL,
     GEMMA4_SMALL,
     GEMMA4MOE,
+    GRANITE_HYBRID,
     GRANITE_SHARED,
     LINEAR,
     MAMBA2,
     MISTRAL,
     MIXTRAL,
+    NEMOTRON_MOE,
     QWEN2,
     QWEN3,
     QWEN3MOE,
@@ -39,18 +44,26 @@ BASES = {
     "qwen3moe": QWEN3MOE | {"num_hidden_layers": 2},
     "gemma4": GEMMA4_SMALL,
     "gemma4moe": GEMMA4MOE | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]},
+    "deepseek3": DEEPSEEK3 | {"num_hidden_layers": 2},
+    "deepseek32": DEEPSEEK32 | {"num_hidden_layers": 2},
+    "granite_hybrid": GRANITE_HYBRID,
+    "nemotron": NEMOTRON_MOE | {"moe_latent_size": 64},
 }
 UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe"}
 
 
 @pytest.fixture
-def checkpoint(request, tiny, tiny_dsv4):
+def checkpoint(request, tiny, tiny_dsv4, small_tokenizer, tmp_path):
+    if request.param == "deepseek41":
+        fewer = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "engram_layer_ids": [1]}
+        sources = {"kv_source_layer_ids": [0, 1], "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
+        return make_dsv41(tmp_path / "tiny", DEEPSEEK41 | {"vocab_size": VOCABULARY} | fewer | sources, small_tokenizer)
     if request.param.startswith("deepseek4"):
         return tiny_dsv4(request.param.partition("_")[2])[0]
     return tiny(base=BASES[request.param])
 
 
-@pytest.mark.parametrize("checkpoint", ["deepseek4_native", "deepseek4_base", *BASES], indirect=True)
+@pytest.mark.parametrize("checkpoint", ["deepseek4_native", "deepseek4_base", "deepseek41", *BASES], indirect=True)
 def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path, request):
     # Under these routers, random weights pass an error on so strongly that they exceed the default limit.
     gate = GATE + ["--max-kld", 2] * (request.node.callspec.params["checkpoint"] in UNSTEADY)

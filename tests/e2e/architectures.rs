@@ -158,6 +158,17 @@ fn options_that_are_not_implemented_or_make_no_sense_are_named() {
         ("gemma4", "rope_parameters", json!({ "full_attention": { "rope_type": "yarn" } }), "yarn"),
         ("qwen35moe", "mlp_only_layers", json!([0]), "mlp_only_layers"),
         ("qwen35moe", "norm_topk_prob", json!(false), "norm_topk_prob"),
+        ("deepseek32", "n_group", json!(4), "n_group and topk_group"),
+        ("deepseek32", "scoring_func", json!("softmax"), "scoring_func"),
+        ("deepseek32", "index_topk_freq", json!(4), "index_topk_freq"),
+        ("deepseek41", "gate_temp", json!(2), "gate_temp"),
+        ("deepseek41", "kv_source_layer_ids", json!([0]), "layer 1 has the compression ratio 1"),
+        ("deepseek41", "candidate_topk_blocks", json!(2), "candidate_topk_blocks"),
+        ("deepseek41", "engram_compressed_vocab_size", json!(300), "use the tokenizer of these weights"),
+        ("granitehybrid", "mamba_d_head", json!(64), "mamba_d_head"),
+        ("granitehybrid", "position_embedding_type", json!("alibi"), "rope or nope"),
+        ("nemotron_h_moe", "hybrid_override_pattern", json!("M?E"), "hybrid_override_pattern"),
+        ("nemotron_h_moe", "mlp_hidden_act", json!("gelu"), "mlp_hidden_act"),
     ] {
         let scratch = Scratch::of(architecture);
         scratch.edit_json("tiny/config.json", |config| text_config(config)[key] = value);

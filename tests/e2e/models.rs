@@ -1,5 +1,8 @@
 //! Small random checkpoints of the architectures other than Llama, in the released layouts.
 
+#[path = "relatives.rs"]
+mod relatives;
+
 use std::fs;
 
 use fastrand::Rng;
@@ -8,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 12] = [
+pub const ARCHITECTURES: [&str; 16] = [
     "llama",
     "deepseek4",
     "cohere2moe",
@@ -21,6 +24,10 @@ pub const ARCHITECTURES: [&str; 12] = [
     "gemma4",
     "granitemoe",
     "mixtral",
+    "deepseek32",
+    "deepseek41",
+    "granitehybrid",
+    "nemotron_h_moe",
 ];
 
 /// What a file calls one of [`ARCHITECTURES`].
@@ -91,6 +98,33 @@ impl Builder {
         self.weight(&format!("{stem}.norm"), &[entry]);
     }
 
+    /// With the norms and the hyper-connections of its block.
+    fn window_attention(&mut self) {
+        for half in ["attn", "ffn"] {
+            self.connection(&format!("hc_{half}"), 24, 3);
+            self.weight(&format!("{half}_norm"), &[WIDTH]);
+        }
+        for (stem, shape) in [
+            ("wq_a", [64, WIDTH]),
+            ("wq_b", [6 * 96, 64]),
+            ("wkv", [96, WIDTH]),
+            ("wo_a", [192, 192]),
+            ("wo_b", [WIDTH, 192]),
+        ] {
+            self.fp8(&format!("attn.{stem}"), shape);
+        }
+        self.weight("attn.q_norm", &[64]);
+        self.weight("attn.kv_norm", &[96]);
+        self.around("attn.attn_sink", &[6], 1.0, 1.0);
+    }
+
+    fn deepseek4_experts(&mut self) {
+        for (part, shape) in [("w1", [64, WIDTH]), ("w3", [64, WIDTH]), ("w2", [WIDTH, 64])] {
+            self.fp8(&format!("ffn.shared_experts.{part}"), shape);
+            (0..EXPERTS).for_each(|expert| self.mxfp4(&format!("ffn.experts.{expert}.{part}"), shape));
+        }
+    }
+
     fn deepseek4(&mut self) -> Value {
         self.around("embed.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
         self.weight("head", &[VOCABULARY, WIDTH]);
@@ -99,22 +133,7 @@ impl Builder {
         self.weight("mtp.0.enorm", &[WIDTH]);
         for (layer, ratio) in [0, 4, 128].into_iter().enumerate() {
             self.prefix = format!("layers.{layer}.");
-            for half in ["attn", "ffn"] {
-                self.connection(&format!("hc_{half}"), 24, 3);
-                self.weight(&format!("{half}_norm"), &[WIDTH]);
-            }
-            for (stem, shape) in [
-                ("wq_a", [64, WIDTH]),
-                ("wq_b", [6 * 96, 64]),
-                ("wkv", [96, WIDTH]),
-                ("wo_a", [192, 192]),
-                ("wo_b", [WIDTH, 192]),
-            ] {
-                self.fp8(&format!("attn.{stem}"), shape);
-            }
-            self.weight("attn.q_norm", &[64]);
-            self.weight("attn.kv_norm", &[96]);
-            self.around("attn.attn_sink", &[6], 1.0, 1.0);
+            self.window_attention();
             if ratio > 0 {
                 self.compressor("attn.compressor", ratio, 96);
             }
@@ -136,10 +155,7 @@ impl Builder {
             } else {
                 self.around("ffn.gate.bias", &[EXPERTS], 0.0, 0.2);
             }
-            for (part, shape) in [("w1", [64, WIDTH]), ("w3", [64, WIDTH]), ("w2", [WIDTH, 64])] {
-                self.fp8(&format!("ffn.shared_experts.{part}"), shape);
-                (0..EXPERTS).for_each(|expert| self.mxfp4(&format!("ffn.experts.{expert}.{part}"), shape));
-            }
+            self.deepseek4_experts();
         }
         json!({
             "architectures": ["DeepseekV4ForCausalLM"], "hidden_size": WIDTH, "num_hidden_layers": 3,
@@ -174,28 +190,32 @@ impl Builder {
         })
     }
 
-    fn mamba2(&mut self) -> Value {
-        let inner = 3 * WIDTH;
+    /// It has 16 heads in two groups, and a state of 20.
+    fn mamba_mixer(&mut self, module: &str, inner: usize) {
         let heads = 16;
-        let channels = 3 * WIDTH + 2 * 2 * 20;
+        let channels = inner + 2 * 2 * 20;
+        self.weight(&format!("{module}.in_proj"), &[inner + channels + heads, WIDTH]);
+        self.weight(&format!("{module}.conv1d"), &[channels, 1, 4]);
+        self.weight(&format!("{module}.norm"), &[inner]);
+        self.weight(&format!("{module}.out_proj"), &[WIDTH, inner]);
+        for (name, length, mean) in [
+            ("conv1d.bias", channels, 0.0),
+            ("dt_bias", heads, -2.0),
+            ("A_log", heads, 0.0),
+            ("D", heads, 1.0),
+        ] {
+            self.around(&format!("{module}.{name}"), &[length], mean, 0.5);
+        }
+    }
+
+    fn mamba2(&mut self) -> Value {
         self.around("backbone.embeddings.weight", &[VOCABULARY, WIDTH], 0.0, 1.0);
         self.weight("lm_head", &[VOCABULARY, WIDTH]);
         self.weight("backbone.norm_f", &[WIDTH]);
         for layer in 0..2 {
             self.prefix = format!("backbone.layers.{layer}.");
             self.weight("norm", &[WIDTH]);
-            self.weight("mixer.in_proj", &[inner + channels + heads, WIDTH]);
-            self.weight("mixer.conv1d", &[channels, 1, 4]);
-            self.weight("mixer.norm", &[inner]);
-            self.weight("mixer.out_proj", &[WIDTH, inner]);
-            for (name, length, mean) in [
-                ("conv1d.bias", channels, 0.0),
-                ("dt_bias", heads, -2.0),
-                ("A_log", heads, 0.0),
-                ("D", heads, 1.0),
-            ] {
-                self.around(&format!("mixer.{name}"), &[length], mean, 0.5);
-            }
+            self.mamba_mixer("mixer", 3 * WIDTH);
         }
         json!({
             "model_type": "mamba2", "hidden_size": WIDTH, "num_hidden_layers": 2, "expand": 3, "head_dim": 24,
@@ -423,6 +443,10 @@ impl Scratch {
             "gemma4" => builder.gemma4(),
             "granitemoe" => builder.granite(),
             "mixtral" => builder.mixtral(),
+            "deepseek32" => builder.deepseek32(),
+            "deepseek41" => builder.deepseek41(&scratch),
+            "granitehybrid" => builder.granite_hybrid(),
+            "nemotron_h_moe" => builder.nemotron(),
             _ => return scratch,
         };
         text_config(&mut config)["vocab_size"] = json!(VOCABULARY);

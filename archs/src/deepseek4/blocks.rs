@@ -2,13 +2,14 @@
 
 use denforge_formats::{Context, Result, ValueType, bail, invalid};
 
+use super::Version;
 use crate::config::{Config, whole_number};
 use crate::params::{DRAFT_LAYERS, LAYERS, Params};
 use crate::tensors::Checkpoint;
 
 /// Layers at this ratio overlap their groups and have an indexer.
 pub const SPARSE_RATIO: usize = 4;
-const HEAVY_RATIO: usize = 128;
+pub const HEAVY_RATIO: usize = 128;
 const LAYER_KINDS: [(&str, usize); 3] = [
     ("sliding_attention", 0),
     ("compressed_sparse_attention", SPARSE_RATIO),
@@ -28,7 +29,7 @@ pub struct Block {
 }
 
 /// The layers, and then the draft block if there is one.
-pub fn read(params: &mut Params) -> Result<Vec<Block>> {
+pub fn read(params: &mut Params, version: Version) -> Result<Vec<Block>> {
     let mut layers = params.read_layers(LAYERS)?;
     let mut blocks = match params.checkpoint() {
         Some(checkpoint) => from_checkpoint(params.config, checkpoint, layers)?,
@@ -40,8 +41,15 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
         layers = params.set(LAYERS, before_drafts);
         blocks.truncate(if blocks[layers].ratio == 0 { layers + 1 } else { layers });
     }
-    if let Some(block) = blocks.iter().find(|block| ![0, SPARSE_RATIO, HEAVY_RATIO].contains(&block.ratio)) {
-        bail!("the compression ratio {} is not implemented; use a model with 0, 4 and 128", block.ratio);
+    if !version.has_drafts {
+        blocks.truncate(layers);
+    }
+    let [sparse, other] = version.ratios;
+    if let Some(block) = blocks.iter().find(|block| ![0, sparse, other].contains(&block.ratio)) {
+        bail!(
+            "the compression ratio {} is not implemented; use a model with 0, {sparse} and {other}",
+            block.ratio
+        );
     }
     params.outline.layers = layers;
     params.outline.drafts = blocks.len() - layers;

@@ -1,15 +1,16 @@
 //! DeepSeek V4: four residual streams, attention over a window and compressed entries, and experts.
 
-mod attention;
+pub mod attention;
 mod blocks;
+mod compression;
 mod draft_mixer;
-mod experts;
+pub mod experts;
 mod names;
 mod rope;
-mod sizes;
-mod streams;
+pub mod sizes;
+pub mod streams;
 
-use denforge_formats::{Result, ensure};
+use denforge_formats::Result;
 use denforge_kernels::{Backend, Gating, STREAMS};
 
 use crate::config::{Config, SILU};
@@ -21,7 +22,8 @@ use crate::pass::BoxedStage;
 use crate::stages::Stages;
 use crate::tensors::SourceNames;
 use attention::Attention;
-use blocks::Block;
+use blocks::{Block, HEAVY_RATIO, SPARSE_RATIO};
+use compression::Compressed;
 use draft_mixer::DraftMixer;
 use experts::AllExperts;
 use rope::Rotations;
@@ -49,7 +51,7 @@ pub const FAMILY: Family = Family {
     ..Family::new("deepseek4", &["DeepseekV4ForCausalLM", "deepseek_v4"])
 };
 
-const HASH_LAYERS: Param<usize> = count("hash_layer_count").config(&["num_hash_layers"]).default(3);
+const HASH_LAYERS: Param<usize> = count("hash_layer_count").config(&["num_hash_layers"]);
 const ITERATIONS: Param<usize> =
     size("hyper_connection.sinkhorn_iterations").config(&["hc_sinkhorn_iters"]).default(20);
 const SINKHORN_EPSILON: Param<f32> = positive("hyper_connection.epsilon")
@@ -60,14 +62,33 @@ const GATINGS: [(&str, Gating); 3] =
 const SCORING: Param<Gating> =
     GATING.config(&["scoring_func"]).parsed_by(|config, key| config.choice(key, &GATINGS));
 
+/// What V4.1 changes in the parts that it shares.
+#[derive(Clone, Copy)]
+pub struct Version {
+    /// The compression ratios besides zero.
+    pub ratios: [usize; 2],
+    /// Where the config gives no number.
+    pub hash_layers: usize,
+    pub normalises_queries: bool,
+    pub has_drafts: bool,
+}
+
+const VERSION: Version = Version {
+    ratios: [SPARSE_RATIO, HEAVY_RATIO],
+    hash_layers: 3,
+    normalises_queries: true,
+    has_drafts: true,
+};
+
 pub struct DeepSeek4 {
+    version: Version,
     /// The layers, and then the draft block if there is one.
-    blocks: Vec<Block>,
+    pub blocks: Vec<Block>,
     /// The leading layers, whose experts follow from the token's id.
-    hash_layers: usize,
-    attention: AttentionSizes,
+    pub hash_layers: usize,
+    pub attention: AttentionSizes,
     rotations: Rotations,
-    experts: ExpertsConfig,
+    pub experts: ExpertsConfig,
     shared_experts: usize,
     sinkhorn_iterations: usize,
     sinkhorn_epsilon: f32,
@@ -77,15 +98,30 @@ pub struct DeepSeek4 {
 
 impl DeepSeek4 {
     pub fn read(params: &mut Params) -> Result<Self> {
+        let model = Self::read_as(params, VERSION)?;
+        let AttentionSizes { head_dim, index_head_dim, .. } = model.attention;
+        params.not_for_gguf(
+            index_head_dim == head_dim || !index_head_dim.is_multiple_of(64),
+            "index_head_dim must be a multiple of 64 and differ from head_dim, or llama.cpp's rotation of the \
+             indexer's keys fails",
+        );
+        Ok(model)
+    }
+
+    pub fn read_as(params: &mut Params, version: Version) -> Result<Self> {
         refuse_other_models(params.config)?;
-        let blocks = blocks::read(params)?;
+        let blocks = blocks::read(params, version)?;
         let Outline { layers, drafts, .. } = params.outline;
         params.outline.context = params.get(CONTEXT.default(1 << 20))?;
         params.outline.width = params.get(WIDTH)?;
-        params.set(size("embedding_length_out"), STREAMS * params.outline.width);
+        if version.has_drafts {
+            params.set(size("embedding_length_out"), STREAMS * params.outline.width);
+        }
+        params.outline.head_takes_scale = false;
         params.outline.vocabulary = params.vocabulary()?;
         let listed = params.config.leading_layers("mlp_layer_types", layers, "hash_moe", "moe")?;
-        let hash_layers = params.set(HASH_LAYERS, listed.unwrap_or(params.require(HASH_LAYERS)?).min(layers));
+        let counted = params.require(HASH_LAYERS.default(version.hash_layers))?;
+        let hash_layers = params.set(HASH_LAYERS, listed.unwrap_or(counted).min(layers));
 
         let attention = AttentionSizes::read(params, &blocks)?;
         let count = params.get(EXPERTS.config(&["n_routed_experts", "num_local_experts"]))?;
@@ -114,15 +150,11 @@ impl DeepSeek4 {
         let rotations = Rotations::read(params)?;
         blocks::write(params, &blocks);
         rotations.write_scaling(params);
-        params.not_for_gguf(
-            attention.index_head_dim == attention.head_dim || !attention.index_head_dim.is_multiple_of(64),
-            "index_head_dim must be a multiple of 64 and differ from head_dim, or llama.cpp's rotation of the \
-             indexer's keys fails",
-        );
         params.write_drafts();
         let draft_mixer = if drafts > 0 { DraftMixer::read(params)? } else { None };
         allow_extras(params, hash_layers);
         Ok(Self {
+            version,
             blocks,
             hash_layers,
             attention,
@@ -145,11 +177,6 @@ fn refuse_other_models(config: Config) -> Result<()> {
     config.only("topk_method", ["noaux_tc"])?;
     config.only("norm_topk_prob", [true])?;
     config.only("n_shared_experts", [1])
-}
-
-fn check_limit(what: &str, size: usize, limit: usize) -> Result<()> {
-    ensure!(size <= limit, "{what} is {size}, over the limit of {limit}; correct it");
-    Ok(())
 }
 
 fn allow_extras(params: &mut Params, hash_layers: usize) {
@@ -182,15 +209,12 @@ impl<B: Backend> Stages<B> for DeepSeek4 {
         Ok(Box::new(Connected {
             reader: Reader::of_layer(build, self, "hc_attn")?,
             norm: build.norm("attn_norm", "attn_norm")?,
-            layer: Box::new(Attention::new(build.within("attn"), self, self.blocks[layer].ratio)?),
+            layer: Box::new(Attention::new(build.within("attn"), self, layer, Compressed::new)?),
         }))
     }
 
     fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
-        let output = Output { reader: Reader::of_head(build, self)?, head: Head::new(build)? };
-        // llama.cpp would load a scale here and silently ignore it.
-        build.table.last().takes_scale = false;
-        Ok(Box::new(output))
+        Ok(Box::new(Output { reader: Reader::of_head(build, self)?, head: Head::new(build)? }))
     }
 
     fn draft_output(&self, build: &mut Builder<B>, head: Head<B>) -> Result<BoxedStage<B>> {

@@ -2,8 +2,7 @@
 
 use denforge_formats::{Result, ensure};
 
-use super::blocks::{Block, SPARSE_RATIO};
-use super::check_limit;
+use super::blocks::{Block, HEAVY_RATIO};
 use crate::params::*;
 
 #[derive(Clone, Copy)]
@@ -26,17 +25,15 @@ impl AttentionSizes {
         let sizes = Self {
             heads: params.require(HEADS)?,
             head_dim,
-            query_rank: params.get(size("attention.q_lora_rank").config(&["q_lora_rank"]).default(1024))?,
+            query_rank: params.get(QUERY_RANK.default(1024))?,
             window: params.get(WINDOW.default(128))?,
             output_groups: params
                 .get(size("attention.output_group_count").config(&["o_groups"]).default(8))?,
             output_rank: params
                 .get(size("attention.output_lora_rank").config(&["o_lora_rank"]).default(1024))?,
-            index_heads: params
-                .get(size("attention.indexer.head_count").config(&["index_n_heads"]).default(64))?,
-            index_head_dim: params
-                .get(size("attention.indexer.key_length").config(&["index_head_dim"]).default(128))?,
-            index_top_k: params.get(size("attention.indexer.top_k").config(&["index_topk"]).default(512))?,
+            index_heads: params.get(INDEX_HEADS)?,
+            index_head_dim: params.get(INDEX_HEAD_DIM)?,
+            index_top_k: params.get(INDEX_TOP_K.default(512))?,
             rope_dim: params.derive(ROPE_DIM, |params| {
                 let by_share = params.config.number(SHARE)?.map(|share| (share * head_dim as f64) as usize);
                 Ok(by_share.or(params.config.size("qk_rope_head_dim")?).unwrap_or(head_dim / 8))
@@ -51,7 +48,7 @@ impl AttentionSizes {
         check_limit("the number of heads", heads.max(self.index_heads), 4096)?;
         check_limit("the sliding window", self.window, 1 << 16)?;
         check_limit("the indexer's top k", self.index_top_k, 1 << 16)?;
-        let has_indexer = blocks.iter().any(|block| block.ratio == SPARSE_RATIO);
+        let has_indexer = blocks.iter().any(|block| ![0, HEAVY_RATIO].contains(&block.ratio));
         let smallest_head = if has_indexer { head_dim.min(index_head_dim) } else { head_dim };
         ensure!(
             (2..=smallest_head).contains(&rope_dim) && rope_dim.is_multiple_of(2),

@@ -48,10 +48,16 @@ impl<B: Backend> Reader<B> {
         Ok(Self { norm: build.norm_over(width), mixer, connection })
     }
 
-    /// The input, and the weights for writing back.
-    fn read(&self, pass: &mut Pass<B>, streams: &B::Buf) -> Flow<(B::Buf, B::Buf)> {
+    /// For reading the streams, and then for writing to them.
+    pub fn weights(&self, pass: &mut Pass<B>, streams: &B::Buf) -> Flow<B::Buf> {
         let [mut weights] = pass.project(&pass.backend.norm(streams, None, self.norm)?, [&self.mixer])?;
         pass.backend.stream_weights(&mut weights, &self.connection)?;
+        Ok(weights)
+    }
+
+    /// The input, and the weights for writing back.
+    fn read(&self, pass: &mut Pass<B>, streams: &B::Buf) -> Flow<(B::Buf, B::Buf)> {
+        let weights = self.weights(pass, streams)?;
         Ok((pass.backend.read_streams(streams, &weights)?, weights))
     }
 }

@@ -8,7 +8,7 @@ use denforge_kernels::{Backend, Rope};
 use super::Table;
 use crate::params::{DIVISORS_TENSOR, Outline, RopeConfig};
 use crate::pass::{Linear, Stack};
-use crate::tensors::{Origin, Role, SourceNames, Stored, weight_of};
+use crate::tensors::{HeadRows, Origin, Role, SourceNames, Stored, weight_of};
 
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
@@ -162,14 +162,39 @@ impl<B: Backend> Builder<'_, B> {
         Ok(linear)
     }
 
+    /// As [`Self::linear`], where llama.cpp would ignore a tensor scale or fail on it.
+    pub fn unscaled(&mut self, stem: &str, source: &str, shape: [usize; 2], role: Role) -> Result<Linear<B>> {
+        let first = self.table.specs.len();
+        let linear = self.linear(stem, source, shape, role)?;
+        self.table.specs[first].takes_scale = false;
+        Ok(linear)
+    }
+
+    fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
+        match self.weights {
+            Weights::Listed(_) => Ok(vec![placeholder()?]),
+            Weights::Loaded(source) => source.matrices(name),
+        }
+    }
+
+    /// A matrix for each head, which reads that head's slice of the input.
+    pub fn head_stack(
+        &mut self,
+        stem: &str,
+        source: &str,
+        shape: [usize; 3],
+        rows: HeadRows,
+    ) -> Result<Stack<B>> {
+        let role = Role::Grouped { group: self.table.new_group(), parts: shape[0] };
+        let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::HeadRows(rows));
+        Ok(Stack { weights: self.backend.stack(self.matrices(&name)?).within(&name)?, name })
+    }
+
     /// A matrix for each expert, whose number replaces the `*` in `source`.
     pub fn experts(&mut self, stem: &str, source: &str, shape: [usize; 3], group: usize) -> Result<Stack<B>> {
         let role = Role::Experts { group };
         let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::Copied);
-        let matrices = match self.weights {
-            Weights::Listed(_) => vec![placeholder()?],
-            Weights::Loaded(source) => source.matrices(&name)?,
-        };
+        let matrices = self.matrices(&name)?;
         let weights = self.backend.experts(matrices, self.scope.block.unwrap_or(0)).within(&name)?;
         Ok(Stack { name, weights })
     }

@@ -22,6 +22,22 @@ pub struct DraftNames {
     pub ends: DraftEnds,
 }
 
+impl DraftNames {
+    /// For a draft block that is numbered and named as one more layer.
+    pub const TRAILING: Self = Self {
+        block: "model.layers.*.",
+        around: "model.layers.*.",
+        projection: &["eh_proj"],
+        embedding_norm: "enorm",
+        seed_norm: "hnorm",
+        ends: DraftEnds::AnyOf {
+            embedding: "embed_tokens",
+            head: "shared_head.head",
+            norm: "shared_head.norm",
+        },
+    };
+}
+
 /// Which ends a draft block has of its own. For the others, the model's serve.
 pub enum DraftEnds {
     Norm(&'static str),

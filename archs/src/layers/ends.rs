@@ -53,7 +53,9 @@ impl<B: Backend> Head<B> {
         if build.outline.tied {
             Self::named(&mut build.borrowing(), norm, "token_embd")
         } else {
-            Self::named(build, norm, "output")
+            let head = Self::named(build, norm, "output")?;
+            build.table.last().takes_scale = build.outline.head_takes_scale;
+            Ok(head)
         }
     }
 

@@ -1,7 +1,7 @@
 //! Routed experts.
 
 use denforge_formats::{Result, ensure};
-use denforge_kernels::{Backend, Gating, Router};
+use denforge_kernels::{Backend, ExpertGroups, Gating, Router};
 use serde_json::json;
 
 use super::{Activation, Builder, Channels, LoadedLayer, Update};
@@ -24,6 +24,18 @@ pub struct ExpertsConfig {
     pub router: &'static str,
     /// The checkpoint's name for a bias that joins the scores in the choice, but not in the weights.
     pub choice_bias: Option<&'static str>,
+    pub groups: Option<ExpertGroups>,
+    /// The experts' own width of input and output, if projections lead to it and back.
+    pub latent: Option<usize>,
+}
+
+const GROUPS: Param<usize> = size("expert_group_count").config(&["n_group"]).file_default(1);
+const GROUPS_USED: Param<usize> = size("expert_group_used_count").config(&["topk_group"]).file_default(1);
+
+/// What transformers takes where a config says nothing of DeepSeek V3's router.
+pub struct RouterDefaults {
+    pub groups: ExpertGroups,
+    pub scale: f32,
 }
 
 impl ExpertsConfig {
@@ -44,6 +56,8 @@ impl ExpertsConfig {
             scale: 1.0,
             router: "gate",
             choice_bias: None,
+            groups: None,
+            latent: None,
         })
     }
 
@@ -64,6 +78,34 @@ impl ExpertsConfig {
         params.keys.only(ROUTED_SCALE.key, 1.0)?;
         Self::new(params.get(count)?, params.get(used)?, params.get(width)?)
     }
+
+    /// With DeepSeek V3's router: sigmoids, a bias for the choice, and perhaps groups.
+    pub fn with_biased_router(self, params: &mut Params, defaults: RouterDefaults) -> Result<Self> {
+        params.config.only("scoring_func", ["sigmoid"])?;
+        params.config.only("topk_method", ["noaux_tc"])?;
+        let count = params.require(GROUPS.default(defaults.groups.count))?;
+        let used = params.require(GROUPS_USED.default(defaults.groups.used))?;
+        // Keeping every group is having none, which is the only way that llama.cpp takes it.
+        let groups = (used < count).then_some(ExpertGroups { count, used });
+        let size = self.count / count;
+        ensure!(
+            groups.is_none() || (self.count.is_multiple_of(count) && size >= 2 && used * size >= self.used),
+            "{} of {} experts cannot be chosen from {used} of {count} groups; correct n_group and topk_group",
+            self.used,
+            self.count
+        );
+        params.set(GROUPS, groups.map_or(1, |groups| groups.count));
+        params.set(GROUPS_USED, groups.map_or(1, |groups| groups.used));
+        let scale = ROUTED_SCALE.config(&["routed_scaling_factor"]).default(defaults.scale).file_default(1.0);
+        Ok(Self {
+            gating: Gating::Sigmoid,
+            normalised: params.get(NORMALISED.default(true).file_default(false))?,
+            scale: params.get(scale)?,
+            choice_bias: Some("gate.e_score_correction_bias"),
+            groups,
+            ..self
+        })
+    }
 }
 
 /// Picks each token's experts.
@@ -77,20 +119,22 @@ pub struct Routing<B: Backend> {
 
 impl<B: Backend> Routing<B> {
     pub fn new(build: &mut Builder<B>, config: ExpertsConfig) -> Result<Self> {
-        let ExpertsConfig { count, used, gating, normalised, scale, .. } = config;
+        let ExpertsConfig { count, used, gating, normalised, scale, groups, .. } = config;
         let scorer =
             build.linear("ffn_gate_inp", config.router, [count, build.outline.width], Role::Float)?;
         let bias = config
             .choice_bias
             .map(|source| build.vector("exp_probs_b.bias", source, &[count], Origin::Copied));
-        let router = Router { gating, top_k: used, normalised, scale, bias: bias.transpose()? };
+        let router = Router { gating, top_k: used, normalised, scale, bias: bias.transpose()?, groups };
         Ok(Self { config, scorer, router, lookup: None })
     }
 }
 
 pub struct Experts<B: Backend> {
     routing: Routing<B>,
-    gate: Stack<B>,
+    /// To the latent width, and back.
+    latent: Option<[Linear<B>; 2]>,
+    gate: Option<Stack<B>>,
     up: Stack<B>,
     down: Stack<B>,
     activation: Activation,
@@ -103,17 +147,36 @@ impl<B: Backend> Experts<B> {
     }
 
     pub fn routed_by(build: &mut Builder<B>, routing: Routing<B>) -> Result<Self> {
-        let ExpertsConfig { count, width: hidden, .. } = routing.config;
-        let width = build.outline.width;
+        let ExpertsConfig { count, width: hidden, latent, .. } = routing.config;
+        let Outline { width: outer, activation, .. } = *build.outline;
+        let width = latent.unwrap_or(outer);
         let sources = build.names.projections;
+        let enter = latent.map(|_| {
+            let reads = build.table.stage_input();
+            build.unscaled("ffn_latent_down", "fc1_latent_proj", [width, outer], reads)
+        });
         let reads = build.table.new_group();
         let writes = build.table.new_group();
-        let mut build = build.within("experts.*");
-        let gate = build.experts("ffn_gate_exps", sources[0], [count, hidden, width], reads)?;
-        let up = build.experts("ffn_up_exps", sources[1], [count, hidden, width], reads)?;
-        build.may_fuse("ffn_gate_up_exps");
-        let down = build.experts("ffn_down_exps", sources[2], [count, width, hidden], writes)?;
-        Ok(Self { routing, gate, up, down, activation: Activation::SWIGLU })
+        let mut each = build.within("experts.*");
+        let mut first = |stem, source| each.experts(stem, source, [count, hidden, width], reads);
+        let gate = activation.has_gate().then(|| first("ffn_gate_exps", sources[0])).transpose()?;
+        let up = first("ffn_up_exps", sources[1])?;
+        if gate.is_some() {
+            each.may_fuse("ffn_gate_up_exps");
+        }
+        let down = each.experts("ffn_down_exps", sources[2], [count, width, hidden], writes)?;
+        let mut latent = None;
+        if let Some(enter) = enter {
+            let leaves = build.table.new_input();
+            latent =
+                Some([enter?, build.unscaled("ffn_latent_up", "fc2_latent_proj", [outer, width], leaves)?]);
+        }
+        Ok(Self { routing, latent, gate, up, down, activation })
+    }
+
+    /// The stacks that read the experts' input.
+    fn firsts(&self) -> Vec<&str> {
+        self.gate.iter().chain([&self.up]).map(|stack| &*stack.name).collect()
     }
 
     pub fn with_activation(self, activation: Activation) -> Self {
@@ -122,7 +185,7 @@ impl<B: Backend> Experts<B> {
 
     /// Those around the experts of [`Self::apply`], whose input this norm gives.
     pub fn channels_after(&self, norm: &str) -> impl Iterator<Item = Channels> {
-        [Channels::new(norm, &[&self.gate.name, &self.up.name])].into_iter().chain(self.inner_channels())
+        [Channels::new(norm, &self.firsts())].into_iter().chain(self.inner_channels())
     }
 
     /// The router reads `scored`, and the experts `x`.
@@ -135,15 +198,26 @@ impl<B: Backend> Experts<B> {
         let [logits] = pass.project(scored, [&self.routing.scorer])?;
         let fixed = self.routing.lookup.as_ref().map(|table| backend.embed(table, batch, 1)).transpose()?;
         let routes = backend.route(&logits, &self.routing.router, fixed)?;
-        let [gate, up] = pass.project_routed(x, &routes, [&self.gate, &self.up], None)?;
+        let narrowed = self.latent.as_ref().map(|[enter, _]| pass.project(x, [enter])).transpose()?;
+        let x = narrowed.as_ref().map_or(x, |[narrowed]| narrowed);
+        let (gate, up) = match &self.gate {
+            Some(gate) => {
+                pass.project_routed(x, &routes, [gate, &self.up], None).map(|[gate, up]| (Some(gate), up))?
+            }
+            None => pass.project_routed(x, &routes, [&self.up], None).map(|[up]| (None, up))?,
+        };
         let hidden = self.activation.apply(backend, gate, up)?;
-        Ok(Update::Routed { hidden, routes, down: &self.down })
+        let routed = Update::Routed { hidden, routes, down: &self.down };
+        let Some([_, leave]) = &self.latent else { return Ok(routed) };
+        Ok(Update::Projection { input: routed.values(pass)?, output: leave })
     }
 }
 
 impl<B: Backend> LoadedLayer<B> for Experts<B> {
     fn readers(&self) -> Vec<&str> {
-        vec![&self.gate.name, &self.up.name, &self.routing.scorer.name]
+        let mut readers = self.latent.as_ref().map_or_else(|| self.firsts(), |[enter, _]| vec![&enter.name]);
+        readers.push(&self.routing.scorer.name);
+        readers
     }
 
     fn inner_channels(&self) -> Option<Channels> {

@@ -1,4 +1,4 @@
-//! The gated feed-forward network, as a dense layer or as shared experts.
+//! The feed-forward network, as a dense layer or as shared experts.
 
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gate};
@@ -14,25 +14,38 @@ pub enum Activation {
         limit: f32,
     },
     Geglu,
+    /// Of `up` alone, in a network with no gate.
+    SquaredRelu,
+}
+
+impl Default for Activation {
+    fn default() -> Self {
+        Self::Swiglu { limit: f32::INFINITY }
+    }
 }
 
 impl Activation {
-    pub const SWIGLU: Self = Self::Swiglu { limit: f32::INFINITY };
-
-    pub(super) fn is_linear_in_up(self) -> bool {
-        !matches!(self, Self::Swiglu { limit } if limit.is_finite())
+    pub(super) fn has_gate(self) -> bool {
+        !matches!(self, Self::SquaredRelu)
     }
 
-    pub fn apply<B: Backend>(self, backend: &B, mut gate: B::Buf, mut up: B::Buf) -> Result<B::Buf> {
+    pub(super) fn is_linear_in_up(self) -> bool {
+        self.has_gate() && !matches!(self, Self::Swiglu { limit } if limit.is_finite())
+    }
+
+    /// Without a gate, `up` is its own.
+    pub fn apply<B: Backend>(self, backend: &B, gate: Option<B::Buf>, mut up: B::Buf) -> Result<B::Buf> {
+        let mut gate = gate.map_or_else(|| backend.copy(&up), Ok)?;
         match self {
             Self::Swiglu { limit } => backend.swiglu(&mut gate, &up, limit).map(|()| gate),
             Self::Geglu => backend.gate(&mut up, &gate, Gate::Gelu).map(|()| up),
+            Self::SquaredRelu => backend.gate(&mut up, &gate, Gate::Relu).map(|()| up),
         }
     }
 }
 
 pub struct FeedForward<B: Backend> {
-    gate: Linear<B>,
+    gate: Option<Linear<B>>,
     up: Linear<B>,
     down: Linear<B>,
     activation: Activation,
@@ -63,11 +76,13 @@ impl<B: Backend> FeedForward<B> {
         let sources = build.names.projections;
         let reads = build.table.stage_input();
         let writes = build.table.new_input();
+        let activation = build.outline.activation;
+        let gate = activation.has_gate().then(|| build.linear(stems[0], sources[0], [hidden, width], reads));
         Ok(Self {
-            gate: build.linear(stems[0], sources[0], [hidden, width], reads)?,
+            gate: gate.transpose()?,
             up: build.linear(stems[1], sources[1], [hidden, width], reads)?,
             down: build.linear(stems[2], sources[2], [width, hidden], writes)?,
-            activation: Activation::SWIGLU,
+            activation,
             output_gate: None,
         })
     }
@@ -79,7 +94,7 @@ impl<B: Backend> FeedForward<B> {
 
 impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
     fn readers(&self) -> Vec<&str> {
-        [&self.gate, &self.up].into_iter().chain(&self.output_gate).map(|layer| &*layer.name).collect()
+        self.gate.iter().chain([&self.up]).chain(&self.output_gate).map(|layer| &*layer.name).collect()
     }
 
     fn inner_channels(&self) -> Option<Channels> {
@@ -87,7 +102,10 @@ impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
     }
 
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
-        let [gate, up] = pass.project(x, [&self.gate, &self.up])?;
+        let (gate, up) = match &self.gate {
+            Some(gate) => pass.project(x, [gate, &self.up]).map(|[gate, up]| (Some(gate), up))?,
+            None => pass.project(x, [&self.up]).map(|[up]| (None, up))?,
+        };
         let input = self.activation.apply(pass.backend, gate, up)?;
         let Some(output_gate) = &self.output_gate else {
             return Ok(Update::Projection { input, output: &self.down });

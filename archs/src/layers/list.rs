@@ -6,6 +6,7 @@ use denforge_kernels::Backend;
 use super::attention::{Attention, AttentionConfig};
 use super::delta_net::{DeltaNet, DeltaNetConfig};
 use super::experts::{Experts, ExpertsConfig};
+use super::latent_attention::{LatentAttention, LatentConfig};
 use super::mamba2::{MambaConfig, MambaMixer};
 use super::{Builder, FeedForward, LoadedLayer, Normalization};
 use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
@@ -13,6 +14,7 @@ use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
 /// A layer with its hyperparameters. A number is the width of a network's hidden layer.
 pub enum Layer {
     Attention(AttentionConfig),
+    LatentAttention(LatentConfig),
     Mamba(MambaConfig),
     DeltaNet(DeltaNetConfig),
     FeedForward(usize),
@@ -25,6 +27,7 @@ impl Layer {
     fn load<B: Backend>(&self, build: Builder<B>) -> Result<Box<dyn LoadedLayer<B>>> {
         Ok(match self {
             Self::Attention(config) => Box::new(Attention::new(build, config)?),
+            Self::LatentAttention(config) => Box::new(LatentAttention::new(build, config)?),
             Self::Mamba(config) => Box::new(MambaMixer::new(build, *config)?),
             Self::DeltaNet(config) => Box::new(DeltaNet::new(build, *config)?),
             Self::FeedForward(hidden) => Box::new(FeedForward::new(build, *hidden)?),

@@ -4,6 +4,7 @@ use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, Convolution, Scan};
 
 use super::{Builder, Channels, LoadedLayer, Normalization, Update};
+use crate::config::MAX_SIZE;
 use crate::pass::{Flow, Linear, Memory, Pass, State};
 use crate::tensors::Origin;
 
@@ -23,6 +24,7 @@ pub struct MambaConfig {
 impl MambaConfig {
     pub fn checked(self) -> Result<Self> {
         let Self { inner, heads, groups, step_limits: [low, high], .. } = self;
+        ensure!(inner <= MAX_SIZE, "the inner size {inner} is impossibly large; correct it");
         ensure!(
             inner.is_multiple_of(heads),
             "the inner size {inner} does not divide into {heads} heads; correct it"

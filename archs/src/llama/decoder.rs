@@ -22,6 +22,7 @@ pub type Windows = Vec<Option<usize>>;
 pub struct Variation {
     /// What transformers takes for an absent `max_position_embeddings`.
     pub context: usize,
+    pub ffn_width: Param<usize>,
     pub head_dim: Param<usize>,
     pub epsilon: Param<f32>,
     pub rope_base: Param<f32>,
@@ -57,7 +58,7 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     params.read_layers(LAYERS)?;
     params.outline.context = params.get(CONTEXT.default(variation.context))?;
     params.outline.width = params.get(WIDTH)?;
-    let ffn_width = params.require(variation.experts.map_or(FEED_FORWARD, |experts| experts.width))?;
+    let ffn_width = params.require(variation.experts.map_or(variation.ffn_width, |experts| experts.width))?;
     params.set(FEED_FORWARD, ffn_width);
     params.outline.vocabulary = params.get(VOCABULARY.file_default(params.embedding_rows()))?;
     let heads = params.head_shape(variation.head_dim)?;
@@ -71,7 +72,8 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     let experts = experts(params, variation.experts)?;
     let shared_width = variation.experts.map_or(0, |experts| experts.shared_width);
     params.tie_head(params.config.is_set("tie_word_embeddings")?);
-    params.outline.biased = if params.is_file() { stored_biases(params) } else { variation.biased };
+    let stems = [&ATTENTION_STEMS[..], &FFN_STEMS].concat();
+    params.outline.biased = if params.is_file() { params.stored_biases(&stems) } else { variation.biased };
     params.not_for_gguf(
         rope.divisors.is_some() && params.keys.architecture.starts_with("qwen"),
         "its rope scaling needs a table of frequencies, which llama.cpp would refuse to load",
@@ -104,11 +106,6 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     Ok(windows.into_iter().map(block).collect())
 }
 
-fn stored_biases(params: &Params) -> Vec<&'static str> {
-    let has_bias = |stem: &&str| params.file_tensor(&format!("blk.0.{stem}.bias")).is_some();
-    ATTENTION_STEMS.into_iter().chain(FFN_STEMS).filter(has_bias).collect()
-}
-
 fn windows(params: &mut Params, variation: &Variation) -> Result<Windows> {
     let Outline { layers, context, .. } = params.outline;
     let windows: Windows = if params.is_file() {
@@ -129,7 +126,7 @@ fn windows(params: &mut Params, variation: &Variation) -> Result<Windows> {
 
 fn experts(params: &mut Params, sparsity: Option<Sparsity>) -> Result<Option<ExpertsConfig>> {
     let Some(sparsity) = sparsity else {
-        params.config.refuse("num_local_experts")?;
+        params.config.only("num_local_experts", [0])?;
         ensure!(
             params.keys.size(EXPERTS.key)?.is_none(),
             "{} with experts ({}) is not implemented; use a dense model",

@@ -10,7 +10,8 @@ use crate::config::{Config, SLIDING_KINDS};
 use crate::family::Family;
 use crate::layers::Block;
 use crate::params::*;
-use decoder::{ATTENTION_STEMS, FFN_STEMS, NORM_EPSILON, Sparsity, Variation, Windows};
+pub use decoder::ATTENTION_STEMS;
+use decoder::{FFN_STEMS, NORM_EPSILON, Sparsity, Variation, Windows};
 
 pub const LLAMA: Family = Family::new("llama", &["LlamaForCausalLM", "LLaMAForCausalLM", "llama"]);
 pub const MISTRAL: Family = Family::new("llama", &["MistralForCausalLM", "mistral"]);
@@ -27,6 +28,7 @@ pub const QWEN3MOE: Family = Family::new("qwen3moe", &["Qwen3MoeForCausalLM", "q
 
 const ORIGINAL: Variation = Variation {
     context: 2048,
+    ffn_width: FEED_FORWARD,
     head_dim: HEAD_DIM,
     epsilon: NORM_EPSILON,
     rope_base: ROPE_BASE,
@@ -125,7 +127,7 @@ fn biases(config: Config) -> Result<Vec<&'static str>> {
     Ok(biased)
 }
 
-fn attention_biases(config: Config) -> Result<Vec<&'static str>> {
+pub fn attention_biases(config: Config) -> Result<Vec<&'static str>> {
     Ok(if config.is_set("attention_bias")? { ATTENTION_STEMS.to_vec() } else { Vec::new() })
 }
 

@@ -6,6 +6,7 @@ mod outline;
 mod param;
 mod rope;
 mod table;
+mod yarn;
 
 use denforge_formats::{Metadata, Result, Value, ValueType, bail};
 
@@ -16,6 +17,7 @@ pub use outline::*;
 pub use param::*;
 pub use rope::*;
 pub use table::*;
+pub use yarn::*;
 
 pub struct Params<'a> {
     /// Empty for a file, so that refusals of options pass.

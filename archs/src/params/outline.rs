@@ -4,6 +4,7 @@ use denforge_formats::{Result, Tensor, ensure};
 use denforge_kernels::HeadShape;
 
 use super::*;
+use crate::layers::Activation;
 use crate::tensors::{Stored, weight_of};
 
 pub const MAX_HEAD_DIM: usize = 4096;
@@ -26,12 +27,16 @@ pub struct Outline {
     pub centred_norms: bool,
     /// Whether a checkpoint stores a norm's weight as its difference from one.
     pub offset_norms: bool,
+    /// Of the feed-forward networks and the experts.
+    pub activation: Activation,
     /// The GGUF stems of the linear layers that have a bias.
     pub biased: Vec<&'static str>,
     /// The rotation whose divisors, if it has any, are stored as a tensor.
     pub stored_rope: Option<RopeConfig>,
     pub embedding_scale: f32,
     pub logit_scale: f32,
+    /// Whether llama.cpp applies a tensor scale to the head. Where it does not, it ignores one silently.
+    pub head_takes_scale: bool,
     /// Whether the embedding serves as the head.
     pub tied: bool,
 }
@@ -39,7 +44,7 @@ pub struct Outline {
 impl Outline {
     /// With none of the options, and sizes that are yet to be read.
     pub fn plain() -> Self {
-        Self { streams: 1, embedding_scale: 1.0, logit_scale: 1.0, ..Self::default() }
+        Self { streams: 1, embedding_scale: 1.0, logit_scale: 1.0, head_takes_scale: true, ..Self::default() }
     }
 }
 
@@ -74,6 +79,25 @@ impl Params<'_> {
     pub fn file_tensor(&self, name: &str) -> Option<&Tensor> {
         let Stored::File(file) = self.stored else { return None };
         file.tensors.get(name)
+    }
+
+    /// Those of these GGUF stems for which a file has a bias in any block.
+    pub fn stored_biases(&self, stems: &[&'static str]) -> Vec<&'static str> {
+        let has_bias = |stem: &&str| {
+            (0..self.outline.layers)
+                .any(|layer| self.file_tensor(&format!("blk.{layer}.{stem}.bias")).is_some())
+        };
+        stems.iter().copied().filter(has_bias).collect()
+    }
+
+    /// How many of the declared draft blocks are really there, as layers after the last.
+    pub fn trailing_drafts(&self) -> Result<usize> {
+        let layers = self.outline.layers;
+        let blocks = check_layers(layers + self.require(DRAFT_LAYERS)?)?;
+        let has = |block, stem| self.has_draft(block, &format!("model.layers.{block}.{stem}"));
+        Ok((layers..blocks)
+            .take_while(|&block| has(block, "eh_proj") || has(block, "input_layernorm"))
+            .count())
     }
 
     /// Files need not have the key, so their embedding decides.
@@ -115,6 +139,11 @@ impl Params<'_> {
 pub fn check_layers(layers: usize) -> Result<usize> {
     ensure!(layers <= MAX_LAYERS, "{layers} layers are over the limit of {MAX_LAYERS}; correct their number");
     Ok(layers)
+}
+
+pub fn check_limit(what: &str, size: usize, limit: usize) -> Result<()> {
+    ensure!(size <= limit, "{what} is {size}, over the limit of {limit}; correct it");
+    Ok(())
 }
 
 pub fn check_heads(shape: HeadShape) -> Result<HeadShape> {

@@ -27,42 +27,6 @@ enum Scaling {
     Yarn(Yarn),
 }
 
-#[derive(Clone, Copy)]
-pub struct Yarn {
-    pub factor: f32,
-    pub original_context: usize,
-    pub ramp: Ramp,
-}
-
-impl Yarn {
-    /// All but the ramp, which llama.cpp does not read.
-    pub fn write(self, params: &mut Params) {
-        params.write(SCALING_TYPE_KEY, "yarn");
-        params.set(SCALING_FACTOR, self.factor);
-        params.set(ORIGINAL_CONTEXT, self.original_context);
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Ramp {
-    pub beta_fast: f32,
-    pub beta_slow: f32,
-    pub truncate: bool,
-}
-
-impl Ramp {
-    /// The one that llama.cpp uses, whatever the file says.
-    pub const STANDARD: Self = Self { beta_fast: 32.0, beta_slow: 1.0, truncate: true };
-
-    pub fn from_config(section: Config) -> Result<Self> {
-        Ok(Self {
-            beta_fast: section.positive("beta_fast")?.unwrap_or(Self::STANDARD.beta_fast),
-            beta_slow: section.positive("beta_slow")?.unwrap_or(Self::STANDARD.beta_slow),
-            truncate: section.flag("truncate")?.unwrap_or(Self::STANDARD.truncate),
-        })
-    }
-}
-
 #[derive(Clone)]
 pub struct RopeConfig {
     head_dim: usize,

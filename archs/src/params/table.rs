@@ -26,6 +26,8 @@ pub const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
 pub const ROPE_DIM: Param<usize> = size("rope.dimension_count");
 pub const ROPE_BASE: Param<f32> = positive("rope.freq_base").config(&["rope_theta"]).or(10_000.0);
 
+pub const DENSE_LAYERS: Param<usize> =
+    count("leading_dense_block_count").config(&["first_k_dense_replace"]).or(0);
 pub const EXPERTS: Param<usize> = size("expert_count").config(&["num_experts", "num_local_experts"]);
 pub const EXPERTS_USED: Param<usize> = size("expert_used_count").config(&["num_experts_per_tok"]);
 pub const EXPERT_WIDTH: Param<usize> = size("expert_feed_forward_length").config(&["moe_intermediate_size"]);
@@ -34,6 +36,13 @@ pub const NORMALISED: Param<bool> = flag("expert_weights_norm").config(&["norm_t
 pub const ROUTED_SCALE: Param<f32> = positive("expert_weights_scale");
 pub const SHARED_EXPERTS: Param<usize> = size("expert_shared_count");
 pub const SHARED_WIDTH: Param<usize> = size("expert_shared_feed_forward_length");
+
+pub const QUERY_RANK: Param<usize> = size("attention.q_lora_rank").config(&["q_lora_rank"]);
+pub const INDEX_HEADS: Param<usize> =
+    size("attention.indexer.head_count").config(&["index_n_heads"]).default(64);
+pub const INDEX_HEAD_DIM: Param<usize> =
+    size("attention.indexer.key_length").config(&["index_head_dim"]).default(128);
+pub const INDEX_TOP_K: Param<usize> = size("attention.indexer.top_k").config(&["index_topk"]);
 
 // Mamba-2 and the delta net store their shapes under the same keys.
 pub const SSM_TAPS: Param<usize> = size("ssm.conv_kernel").default(4);

@@ -3,6 +3,8 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, HeadShape, MAX_GUESSES, padded};
 
+use super::Pass;
+
 /// One item for each sequence of a batch, with no allocation for the few of generation.
 pub type Few<T> = smallvec::SmallVec<[T; 8]>;
 
@@ -14,11 +16,13 @@ pub struct State<B: Backend> {
     pub(crate) recent: Vec<B::Buf>,
     /// Rows that are only ever appended.
     pub(crate) entries: Vec<B::Buf>,
+    /// By position, for a layer that looks back at the tokens themselves.
+    pub(crate) tokens: Vec<u32>,
 }
 
 impl<B: Backend> Default for State<B> {
     fn default() -> Self {
-        Self { kv: None, windowed: false, recent: Vec::new(), entries: Vec::new() }
+        Self { kv: None, windowed: false, recent: Vec::new(), entries: Vec::new(), tokens: Vec::new() }
     }
 }
 
@@ -29,8 +33,8 @@ pub enum Memory {
     Cache { heads: HeadShape, window: Option<usize> },
     /// A ring or a recurrent state.
     Recent { rows: usize, columns: usize },
-    /// An entry for every `ratio` tokens, and a ring of the values and gates of the last `groups` such runs.
-    Compressed { ratio: usize, groups: usize, width: usize },
+    /// An entry for every `ratio` tokens.
+    Entries { ratio: usize, width: usize },
 }
 
 impl Memory {
@@ -40,9 +44,7 @@ impl Memory {
                 2 * heads.kv_heads * heads.head_dim * tokens.min(window.unwrap_or(tokens))
             }
             Self::Recent { rows, columns } => rows * columns,
-            Self::Compressed { ratio, groups, width } => {
-                (tokens / ratio + 2 * groups * groups * ratio) * padded(width)
-            }
+            Self::Entries { ratio, width } => tokens / ratio * padded(width),
         }
     }
 }
@@ -81,8 +83,7 @@ impl<B: Backend> State<B> {
                     state.windowed = window.is_some() || backend.placement().kv.packs(None);
                 }
                 Memory::Recent { rows, columns } => state.recent.push(backend.zeros(rows, columns)?),
-                Memory::Compressed { ratio, groups, width } => {
-                    state.recent.push(backend.zeros(groups * ratio, 2 * groups * width)?);
+                Memory::Entries { ratio, width } => {
                     state.entries.push(backend.reserved((planned / ratio).max(1), padded(width))?);
                 }
             }
@@ -93,6 +94,20 @@ impl<B: Backend> State<B> {
     /// Each sequence's recent buffer of this number.
     pub(crate) fn recent_of<'a>(states: &'a mut [&mut Self], index: usize) -> Few<&'a mut B::Buf> {
         states.iter_mut().map(|state| &mut state.recent[index]).collect()
+    }
+
+    /// Each sequence's entries of this number, with room for those that the batch finishes.
+    pub(crate) fn entries_of<'a>(
+        states: &'a mut [&mut Self],
+        index: usize,
+        ratio: usize,
+        pass: &Pass<B>,
+    ) -> Result<Few<&'a mut B::Buf>> {
+        let mut all: Few<_> = states.iter_mut().map(|state| &mut state.entries[index]).collect();
+        for (run, entries) in pass.batch.runs().zip(&mut all) {
+            pass.backend.grow(entries, (run.positions.end / ratio).max(1))?;
+        }
+        Ok(all)
     }
 
     /// Good until `reach` more tokens have been fed.

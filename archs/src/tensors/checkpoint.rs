@@ -31,6 +31,8 @@ pub(super) struct Entry {
 pub struct Checkpoint {
     pub shards: Shards,
     pub adapter: Option<Box<Adapter>>,
+    /// Each token's class, if the architecture asks for it.
+    pub token_map: Option<Vec<u32>>,
     pub(crate) family: &'static Family,
     pub(super) entries: BTreeMap<String, Entry>,
     /// The tensors that are merged as they are read, which makes them F32.
@@ -57,7 +59,7 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self { shards, adapter: None, family, entries, updates: BTreeMap::new() })
+        Ok(Self { shards, adapter: None, token_map: None, family, entries, updates: BTreeMap::new() })
     }
 
     /// The layers' name for what a file, or transformers in memory, calls so.
@@ -235,7 +237,7 @@ pub(crate) fn check_storage(config: Config) -> Result<()> {
     let storage = config.section_or_empty("quantization_config")?;
     let check = || {
         storage.only("quant_method", ["fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"])?;
-        storage.only("weight_block_size", [json!([128, 128])])?;
+        storage.only("weight_block_size", [json!([128, 128]), json!([32, 32])])?;
         storage.only("transform_config", [json!({})])?;
         storage.section_or_empty("sparsity_config")?.only("format", ["dense"])
     };

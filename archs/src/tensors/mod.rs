@@ -15,7 +15,7 @@ use denforge_formats::Container;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
-pub use origin::Origin;
+pub use origin::{HeadRows, Origin};
 pub use saving::{SavedPlace, SavedTensor};
 pub use spec::{InputId, Role, TensorSpec, check_expert_numbers, check_shape};
 pub(crate) use stacks::matrix_names;

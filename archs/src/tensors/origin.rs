@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use denforge_formats::{Context, Encoding, Result, Tensor, TensorInfo, ensure, row_runs};
+use denforge_formats::{Context, Encoding, Result, RowTable, Tensor, TensorInfo, bail, ensure, row_runs};
 
 use super::checkpoint::Checkpoint;
 use super::spec::{Role, TensorSpec, check_expert_numbers, check_shape};
+use super::transposition::transposed;
 
 #[derive(Clone, Debug)]
 pub enum Origin {
@@ -22,9 +23,28 @@ pub enum Origin {
     PlusOne,
     /// The source has the left half of each row, and this other tensor the right.
     SideBySide(String),
+    /// The source times this other tensor, value by value.
+    Product(String),
+    /// These matrices, each with its number of rows, one below the other.
+    Stacked(Vec<(String, usize)>),
+    /// A matrix for each head, from a source that has each head's keys above its values.
+    HeadRows(HeadRows),
     /// Derived from the config.
     Computed(Vec<f32>),
     Zeros,
+}
+
+#[derive(Clone, Debug)]
+pub struct HeadRows {
+    pub per_head: usize,
+    pub own: Range<usize>,
+    pub is_transposed: bool,
+}
+
+impl HeadRows {
+    pub(super) fn of_head(&self, head: usize) -> Range<usize> {
+        head * self.per_head + self.own.start..head * self.per_head + self.own.end
+    }
 }
 
 impl TensorSpec {
@@ -36,6 +56,7 @@ impl TensorSpec {
             }
             Origin::InterleavedHeads { head_dim } => head_dim,
             Origin::Copied => 1,
+            Origin::Stacked(ref pieces) => return stacked_runs(pieces, self.shape[1]),
             _ => return vec![None],
         };
         let &[rows, columns] = self.part_shape() else { return vec![None] };
@@ -43,7 +64,7 @@ impl TensorSpec {
     }
 
     fn part_shape(&self) -> &[usize] {
-        if matches!(self.role, Role::Experts { .. }) { &self.shape[1..] } else { &self.shape }
+        if self.is_stack() { &self.shape[1..] } else { &self.shape }
     }
 
     pub(super) fn source_of(&self, part: usize) -> String {
@@ -54,7 +75,9 @@ impl TensorSpec {
     fn sources(&self) -> Vec<String> {
         match &self.origin {
             Origin::Computed(_) | Origin::Zeros => Vec::new(),
-            Origin::SideBySide(right) => vec![self.source.clone(), right.clone()],
+            Origin::SideBySide(other) | Origin::Product(other) => vec![self.source.clone(), other.clone()],
+            Origin::Stacked(pieces) => pieces.iter().map(|(name, _)| name.clone()).collect(),
+            Origin::HeadRows(_) => vec![self.source.clone()],
             _ => (0..self.parts()).map(|part| self.source_of(part)).collect(),
         }
     }
@@ -65,6 +88,9 @@ impl TensorSpec {
             Origin::Reshaped(shape) => shape.clone(),
             Origin::NegatedExp => vec![self.shape[0]],
             Origin::SideBySide(_) => vec![self.shape[0], self.shape[1] / 2],
+            Origin::HeadRows(rows) => {
+                vec![self.shape[0] * rows.per_head, self.shape[if rows.is_transposed { 1 } else { 2 }]]
+            }
             _ => self.part_shape().to_vec(),
         }
     }
@@ -78,9 +104,12 @@ impl TensorSpec {
     /// Checks the checkpoint's headers, and gives the type in which it holds the tensor.
     pub fn info_in(&self, checkpoint: &Checkpoint) -> Result<TensorInfo> {
         let is_lookup = matches!(self.role, Role::Lookup { .. });
-        let expected = self.source_shape();
+        let mut expected = self.source_shape();
         let mut stored = None;
-        for source in self.sources() {
+        for (index, source) in self.sources().into_iter().enumerate() {
+            if let Origin::Stacked(pieces) = &self.origin {
+                expected[0] = pieces[index].1;
+            }
             let TensorInfo { name, encoding, shape, .. } = checkpoint.info(&source)?;
             ensure!(
                 shape == expected,
@@ -94,7 +123,12 @@ impl TensorSpec {
         }
         let encoding = match self.origin {
             _ if is_lookup => Encoding::I32,
-            Origin::NegatedExp | Origin::PlusOne | Origin::SideBySide(_) => Encoding::F32,
+            Origin::NegatedExp | Origin::PlusOne | Origin::SideBySide(_) | Origin::Product(_) => {
+                Encoding::F32
+            }
+            Origin::HeadRows(HeadRows { is_transposed: true, .. }) => {
+                stored.filter(|stored| stored.is_float()).unwrap_or(Encoding::F32)
+            }
             _ => stored
                 .filter(|&stored| self.transposition.is_none_or(|transposition| transposition.keeps(stored)))
                 .unwrap_or(Encoding::F32),
@@ -112,6 +146,16 @@ impl TensorSpec {
     pub fn input_scale_in(&self, checkpoint: &Checkpoint) -> Result<Option<f32>> {
         let scales = self.sources().into_iter().map(|source| checkpoint.input_scale(&source));
         Ok(scales.collect::<Result<Vec<_>>>()?.into_iter().flatten().reduce(f32::max))
+    }
+
+    pub fn table_in(&self, checkpoint: &Checkpoint) -> Result<RowTable> {
+        let mut table = RowTable::default();
+        for source in self.sources() {
+            let scales =
+                checkpoint.scale_names(&source).first().map(|name| checkpoint.raw(name)).transpose()?;
+            table.push(checkpoint.raw(&source)?, scales).within(checkpoint.stored_name(&source))?;
+        }
+        Ok(table)
     }
 
     /// Whether loading it gives the checkpoint's own bytes.
@@ -142,6 +186,8 @@ impl TensorSpec {
         let stored = match &self.origin {
             Origin::Computed(values) => return from_values(values),
             Origin::Zeros => return from_values(&vec![0.0; self.shape.iter().product()]),
+            Origin::Stacked(pieces) => return stacked_rows(checkpoint, pieces, run),
+            Origin::HeadRows(rows) => checkpoint.load_rows(&source, Some(rows.of_head(part)))?,
             _ => checkpoint.load_rows(&source, run)?,
         };
         if let Role::Lookup { experts } = self.role {
@@ -161,6 +207,10 @@ impl TensorSpec {
                 let right = checkpoint.load(right)?.to_f32();
                 let rows = left.chunks(columns).zip(right.chunks(columns)).flat_map(<[_; 2]>::from);
                 from_values(&rows.collect::<Vec<_>>().concat())
+            }
+            Origin::Product(other) => {
+                let pairs = stored.to_f32().into_iter().zip(checkpoint.load(other)?.to_f32());
+                from_values(&pairs.map(|(left, right)| left * right).collect::<Vec<_>>())
             }
             _ => Ok(stored),
         }
@@ -182,6 +232,9 @@ impl TensorSpec {
             tensor.release();
             tensor = interleaved;
         }
+        if let Origin::HeadRows(HeadRows { is_transposed: true, .. }) = self.origin {
+            tensor = transposed(&tensor)?;
+        }
         if let Some(factors) = &self.factors {
             let scale = tensor.scale_of_row(0) * checkpoint.load(factors)?.to_f32()[part];
             let name = checkpoint.stored_name(factors);
@@ -193,4 +246,30 @@ impl TensorSpec {
             None => Ok(tensor),
         }
     }
+}
+
+/// No run spans two pieces.
+fn stacked_runs(pieces: &[(String, usize)], columns: usize) -> Vec<Option<Range<usize>>> {
+    let mut runs = Vec::new();
+    let mut first = 0;
+    for &(_, rows) in pieces {
+        runs.extend(row_runs(rows, columns, 1).map(|run| Some(first + run.start..first + run.end)));
+        first += rows;
+    }
+    runs
+}
+
+fn stacked_rows(
+    checkpoint: &Checkpoint,
+    pieces: &[(String, usize)],
+    run: Option<Range<usize>>,
+) -> Result<Tensor> {
+    let mut first = 0;
+    for (name, rows) in pieces {
+        if let Some(run) = run.as_ref().filter(|run| run.start >= first && run.end <= first + rows) {
+            return checkpoint.load_rows(name, Some(run.start - first..run.end - first));
+        }
+        first += rows;
+    }
+    bail!("{} is too large to be read whole", pieces[0].0)
 }

@@ -3,9 +3,10 @@
 use denforge_formats::{Encoding, Result, Tensor, bail, ensure};
 
 use super::checkpoint::{Checkpoint, with_prefix};
-use super::origin::Origin;
+use super::origin::{HeadRows, Origin};
 use super::spec::TensorSpec;
 use super::stacks::matrix_names;
+use super::transposition::transposed;
 use crate::multimodal::is_in_tower;
 
 /// Where one part's rows go.
@@ -66,7 +67,17 @@ impl TensorSpec {
     ) -> Result<Option<SavedPlace>> {
         match self.origin {
             Origin::Computed(_) | Origin::Zeros | Origin::NegatedExp => return Ok(None),
-            Origin::SideBySide(_) => bail!("{} is made of two tensors, and cannot be saved", self.name),
+            Origin::SideBySide(_) | Origin::Product(_) | Origin::Stacked(_) => {
+                bail!("{} is made of several tensors, and cannot be saved", self.name)
+            }
+            Origin::HeadRows(ref rows) => {
+                let name = checkpoint.saved_name(&self.source);
+                return Ok(Some(SavedPlace {
+                    name,
+                    shape: self.source_shape(),
+                    first_row: rows.of_head(part).start,
+                }));
+            }
             _ => {}
         }
         let source = self.source_of(part);
@@ -88,8 +99,11 @@ impl TensorSpec {
         self.factors.as_ref().map(|name| checkpoint.saved_name(name))
     }
 
-    /// Whether its columns can go back to a checkpoint's order without cutting through blocks of this type.
+    /// Whether its values can go back to a checkpoint's order without cutting through blocks of this type.
     pub fn can_be_saved_as(&self, encoding: Encoding) -> bool {
+        if matches!(self.origin, Origin::HeadRows(_)) {
+            return encoding.is_float();
+        }
         self.transposition.is_none_or(|transposition| transposition.keeps(encoding))
     }
 
@@ -107,6 +121,7 @@ impl TensorSpec {
                 let within = row % head_dim;
                 row - within + 2 * (within % (head_dim / 2)) + within / (head_dim / 2)
             })),
+            Origin::HeadRows(HeadRows { is_transposed: true, .. }) => transposed(&rows),
             Origin::PlusOne => {
                 let values: Vec<f32> = rows.to_f32().into_iter().map(|value| value - 1.0).collect();
                 Tensor::from_f32(rows.shape().to_vec(), &values)

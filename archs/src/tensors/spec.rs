@@ -10,6 +10,8 @@ use super::transposition::Transposition;
 pub enum Role {
     Embedding,
     Head,
+    /// An embedding that is never loaded whole: the host reads the rows that a batch needs.
+    Table,
     /// Layers of one stage with the same `group` read the same input. Groups run in order.
     Linear {
         group: usize,
@@ -18,7 +20,7 @@ pub enum Role {
     Experts {
         group: usize,
     },
-    /// A matrix whose rows fall into `parts`, each with its own slice of the input.
+    /// A matrix whose rows fall into `parts`, or a stack of as many, each with its own slice of the input.
     Grouped {
         group: usize,
         parts: usize,
@@ -75,6 +77,7 @@ impl TensorSpec {
                 Self::SLOTS_PER_TOKEN.min(experts) * rows.max(columns)
             }
             (Role::Linear { .. }, &[rows, columns]) => rows.max(columns),
+            (Role::Grouped { .. }, &[matrices, rows, columns]) => matrices * rows.max(columns),
             _ => 0,
         }
     }
@@ -98,7 +101,11 @@ impl TensorSpec {
 
     /// The pieces in which it is read and written: each matrix of a stack, or else the whole.
     pub fn parts(&self) -> usize {
-        if matches!(self.role, Role::Experts { .. }) { self.shape[0] } else { 1 }
+        if self.is_stack() { self.shape[0] } else { 1 }
+    }
+
+    pub fn is_stack(&self) -> bool {
+        self.shape.len() == 3
     }
 
     /// How many matrices have inputs of their own.

@@ -29,8 +29,9 @@ struct Fusion {
 }
 
 const GATE_AND_UP: &[&str] = &["gate", "up"];
-const FUSIONS: [Fusion; 5] = [
+const FUSIONS: [Fusion; 6] = [
     Fusion { ending: ".experts.gate_up_proj", module: ".experts.*", projections: GATE_AND_UP },
+    Fusion { ending: ".experts.up_proj", module: ".experts.*", projections: &["up"] },
     Fusion { ending: ".experts.down_proj", module: ".experts.*", projections: &["down"] },
     Fusion { ending: "_moe.input_linear", module: "_moe.experts.*", projections: GATE_AND_UP },
     Fusion { ending: "_moe.output_linear", module: "_moe.experts.*", projections: &["down"] },

@@ -57,3 +57,14 @@ impl Transposition {
         Tensor::new(tensor.encoding(), tensor.shape().to_vec(), data)?.with_scales(tensor.scales().to_vec())
     }
 }
+
+/// Rows become columns. A quantized matrix becomes F32.
+pub(super) fn transposed(matrix: &Tensor) -> Result<Tensor> {
+    if !matrix.encoding().is_float() {
+        return transposed(&Tensor::from_f32(matrix.shape().to_vec(), &matrix.to_f32())?);
+    }
+    let rows = matrix.rows();
+    let columns = matrix.columns();
+    let values = matrix.reshaped(vec![rows * columns, 1])?;
+    values.reordered(|place| place % rows * columns + place / rows).reshaped(vec![columns, rows])
+}

@@ -5,7 +5,7 @@ use denforge_formats::{Encoding, TensorInfo};
 use denforge_quantize::{Choice, Mix, ROWS_PER_PRODUCT, SamplingNeeds};
 use denforge_runtime::{Model, sweep};
 
-use super::{Allotment, limits};
+use super::Allotment;
 
 const PROGRAM_BYTES: usize = 48 << 20;
 const THREAD_BYTES: usize = 3 << 20;
@@ -85,7 +85,8 @@ fn solver_bytes((spec, Choice { target, .. }): (&TensorSpec, &Choice)) -> usize 
 }
 
 fn stages(model: &Model, work: &Work) -> Vec<Stage> {
-    let specs: Vec<_> = model.specs.iter().enumerate().collect();
+    // Only a few rows of a table are ever read at once.
+    let specs: Vec<_> = model.specs.iter().enumerate().filter(|(_, spec)| spec.role != Role::Table).collect();
     let stage = |specs: &[(usize, &TensorSpec)]| {
         let is_head = specs.iter().any(|(_, spec)| matches!(spec.role, Role::Head | Role::Embedding));
         let sum =

@@ -9,7 +9,7 @@ use super::heads::{MAX_KEYS, Queries, VECTORS, keys_per_tile};
 use super::primitives::tile::spans;
 use super::simd::{Kernel, Simd};
 use super::{Buffer, Isa, lanes};
-use crate::{Batch, Indexer};
+use crate::{Batch, Candidates, Indexer};
 
 /// Enough keys to pay for arranging a query's heads.
 const KEYS_PER_TASK: usize = 1536;
@@ -131,10 +131,12 @@ impl Kernel for Task<'_> {
 pub(super) fn select(
     isa: Isa,
     [queries, weights]: [&Buffer; 2],
-    Indexer { ratio, top_k }: Indexer,
+    indexer: Indexer,
+    among: Option<Candidates<Buffer>>,
     batch: &Batch,
     entries: &[&Buffer],
 ) -> Result<Buffer> {
+    let Indexer { ratio, top_k, .. } = indexer;
     let mut out = Buffer::new(queries.rows(), top_k);
     let depth = queries.columns() / weights.columns();
     for (run, entries) in batch.runs().zip(entries) {
@@ -145,11 +147,11 @@ pub(super) fn select(
         for rows in spans(run.rows.clone(), QUERIES_PER_TILE) {
             let length = visible(rows.end - 1).max(1);
             let all = &mut all[..rows.len() * length];
-            if length > top_k {
+            if indexer.choices(length) > top_k {
                 let mask = &mut cast_slice_mut::<f32, f16>(&mut masks)[..all.len()];
                 for (row, mask) in rows.clone().zip(mask.chunks_exact_mut(length)) {
-                    mask[..visible(row)].fill(f16::ZERO);
-                    mask[visible(row)..].fill(f16::NEG_INFINITY);
+                    mask.fill(f16::NEG_INFINITY);
+                    reveal(&mut mask[..visible(row)], among.as_ref(), row);
                 }
                 let [queries, weights] = [queries, weights].map(|x| {
                     View::contiguous(&x[rows.start * x.columns()..rows.end * x.columns()], x.columns())
@@ -159,13 +161,34 @@ pub(super) fn select(
             }
             // The mask has served, so its room now holds each query's ranking.
             let places = out[rows.start * top_k..rows.end * top_k].par_chunks_exact_mut(top_k);
-            let scratch = all.par_chunks_exact(length).zip(masks.par_chunks_exact_mut(length));
+            let scratch = all.par_chunks_exact_mut(length).zip(masks.par_chunks_exact_mut(length));
             places.zip(scratch).zip(rows).for_each(|((out, (scores, order)), row)| {
-                keep_best(scores, &mut cast_slice_mut(order)[..visible(row)], out);
+                if let Some(run) = indexer.run {
+                    pool(&mut scores[..visible(row)], run);
+                }
+                keep_best(scores, &mut cast_slice_mut(order)[..indexer.choices(visible(row))], out);
             });
         }
     }
     Ok(out)
+}
+
+/// Lets a row see its candidates, or else all.
+fn reveal(mask: &mut [f16], among: Option<&Candidates<Buffer>>, row: usize) {
+    let Some(Candidates { runs, length }) = among else { return mask.fill(f16::ZERO) };
+    for &run in runs.row(row).iter().take_while(|&&run| run >= 0.0) {
+        if let Some(entries) = mask.chunks_mut(*length).nth(run as usize) {
+            entries.fill(f16::ZERO);
+        }
+    }
+}
+
+/// Puts each run's score in the place of its number.
+fn pool(scores: &mut [f32], length: usize) {
+    let visible = scores.len();
+    for (number, run) in spans(0..visible, length).enumerate() {
+        scores[number] = if run.end == visible { f32::INFINITY } else { lanes::max(&scores[run]) };
+    }
 }
 
 fn keep_best(scores: &[f32], order: &mut [u32], out: &mut [f32]) {

@@ -30,7 +30,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use denforge_formats::{Fp4Scale, Result, Tensor, ensure};
 
 use crate::{
-    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
+    Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
     HyperConnection, Indexer, InputRules, Multiplication, Norm, Placement, Rope, Router, Routes, Scan,
     SharedAttention, SharedCache, Usage,
 };
@@ -165,6 +165,10 @@ impl Backend for Cpu {
 
     fn join_columns(&self, parts: &[&Buffer]) -> Result<Buffer> {
         Ok(rowwise::join_columns(self.isa, parts))
+    }
+
+    fn reshape(&self, x: Buffer, columns: usize) -> Buffer {
+        x.reshaped(columns)
     }
 
     fn matrix(&self, tensor: Tensor) -> Result<Tensor> {
@@ -365,14 +369,30 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn store_entries(
+        &self,
+        rows: &Buffer,
+        ratio: usize,
+        batch: &Batch,
+        entries: &mut [&mut Buffer],
+    ) -> Result<()> {
+        sequences::store_entries(rows, ratio, batch, entries);
+        Ok(())
+    }
+
+    fn previous_rows(&self, x: &Buffer, batch: &Batch, rings: &mut [&mut Buffer]) -> Result<Buffer> {
+        Ok(sequences::previous_rows(x, batch, rings))
+    }
+
     fn select_entries(
         &self,
         inputs: [&Buffer; 2],
         indexer: Indexer,
+        among: Option<Candidates<Buffer>>,
         batch: &Batch,
         entries: &[&Buffer],
     ) -> Result<Buffer> {
-        indexer::select(self.isa, inputs, indexer, batch, entries)
+        indexer::select(self.isa, inputs, indexer, among, batch, entries)
     }
 
     fn shared_attention(

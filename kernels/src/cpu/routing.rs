@@ -1,7 +1,7 @@
 //! Choosing experts, and joining what they give.
 
 use super::{Buffer, Isa, lanes};
-use crate::{Gating, Router, Routes};
+use crate::{ExpertGroups, Gating, Router, Routes};
 
 pub fn route(isa: Isa, logits: &Buffer, router: &Router<Buffer>, fixed: Option<Buffer>) -> Routes<Buffer> {
     let mut scores = Buffer::new(logits.rows(), logits.columns());
@@ -14,7 +14,11 @@ pub fn route(isa: Isa, logits: &Buffer, router: &Router<Buffer>, fixed: Option<B
         let mut experts = Buffer::new(logits.rows(), router.top_k);
         experts.for_each_row(isa, |token, chosen| match &router.bias {
             Some(bias) => {
-                choose(scores.row(token).iter().zip(bias.iter()).map(|(score, bias)| score + bias), chosen)
+                let mut keys = Buffer::new(1, bias.len());
+                keys.copy_from_slice(scores.row(token));
+                lanes::add_scaled(&mut keys, 1.0, bias);
+                router.groups.into_iter().for_each(|groups| hide_other_groups(&mut keys, groups));
+                choose(keys.iter().copied(), chosen);
             }
             None => choose(logits.row(token).iter().copied(), chosen),
         });
@@ -40,6 +44,24 @@ fn score(gating: Gating, logits: &[f32], scores: &mut [f32]) {
             pairs.for_each(|(score, logit)| *score = lanes::exp(logit - peak));
             let total = lanes::sum_of(scores, |score| score);
             scores.iter_mut().for_each(|score| *score /= total);
+        }
+    }
+}
+
+fn hide_other_groups(keys: &mut [f32], groups: ExpertGroups) {
+    let size = keys.len() / groups.count;
+    let mut scratch = Buffer::new(2, groups.count);
+    let (sums, kept) = scratch.split_at_mut(groups.count);
+    for (sum, keys) in sums.iter_mut().zip(keys.chunks_exact(size)) {
+        let mut best = [0.0; 2];
+        choose(keys.iter().copied(), &mut best);
+        *sum = keys[best[0] as usize] + keys[best[1] as usize];
+    }
+    let kept = &mut kept[..groups.used];
+    choose(sums.iter().copied(), kept);
+    for (group, keys) in keys.chunks_exact_mut(size).enumerate() {
+        if !kept.contains(&(group as f32)) {
+            keys.fill(f32::NEG_INFINITY);
         }
     }
 }

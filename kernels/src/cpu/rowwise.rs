@@ -88,8 +88,17 @@ pub fn gate(isa: Isa, x: &mut Buffer, gates: &Buffer, gate: Gate) {
         |index, row| match gate {
             Gate::Sigmoid => multiply(row, gates.row(index), lanes::sigmoid),
             Gate::Gelu => multiply(row, gates.row(index), lanes::gelu),
+            Gate::Relu => multiply(row, gates.row(index), |gate| if gate < 0.0 { 0.0 } else { gate }),
+            Gate::Linear => multiply(row, gates.row(index), |gate| gate),
+            Gate::RootSigmoid => multiply(row, gates.row(index), root_sigmoid),
         },
     );
+}
+
+#[inline(always)]
+fn root_sigmoid(gate: f32) -> f32 {
+    let root = gate.abs().clamp(1e-6, f32::INFINITY).sqrt();
+    lanes::sigmoid(if gate < 0.0 { -root } else { root })
 }
 
 #[inline(always)]

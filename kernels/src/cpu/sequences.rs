@@ -32,6 +32,31 @@ pub fn for_each_run<T: Send>(batch: &Batch, states: &mut [T], visit: impl Fn(&Ru
     split(&batch.positions, &batch.lengths, 0, states, &visit);
 }
 
+pub fn store_entries(rows: &Buffer, ratio: usize, batch: &Batch, entries: &mut [&mut Buffer]) {
+    for_each_run(batch, entries, |run, entries| {
+        let stride = entries.columns();
+        for (row, position) in run.rows.clone().zip(run.positions.clone()) {
+            if (position + 1).is_multiple_of(ratio) {
+                entries[position / ratio * stride..][..rows.columns()].copy_from_slice(rows.row(row));
+            }
+        }
+    });
+}
+
+pub fn previous_rows(x: &Buffer, batch: &Batch, rings: &mut [&mut Buffer]) -> Buffer {
+    let width = x.columns();
+    let mut out = Buffer::zeros(x.rows(), width);
+    for (run, ring) in batch.runs().zip(rings) {
+        let (first, others) = out[run.rows.start * width..run.rows.end * width].split_at_mut(width);
+        if run.positions.start > 0 {
+            first.copy_from_slice(ring);
+        }
+        others.copy_from_slice(&x[run.rows.start * width..][..others.len()]);
+        ring.copy_from_slice(x.row(run.rows.end - 1));
+    }
+    out
+}
+
 impl Run {
     /// The batch's row for a position, unless that came earlier.
     #[inline(always)]

@@ -42,8 +42,10 @@ pub fn attend(
             let position = run.position_of(row);
             let heads = first..heads.min(first + per_task);
             let window = (position + 1).saturating_sub(attention.window)..position + 1;
-            let recent =
-                window.map(|at| run.row_of(at).map_or_else(|| recent.recall(at), |row| fresh.row(row)));
+            let recent = window.filter_map(|at| match run.row_of(at) {
+                Some(row) => Some(fresh.row(row)),
+                None => recent.as_ref().map(|ring| ring.recall(at)),
+            });
             let visible = (position + 1).checked_div(attention.ratio).unwrap_or(0);
             let older = (0..selected.map_or(visible, |selected| visible.min(selected.columns())))
                 .map(|index| selected.map_or(index, |selected| selected.row(row)[index] as usize))
@@ -58,7 +60,9 @@ pub fn attend(
                 out: unsafe { out.window(row..row + 1, columns) },
             });
         });
-        run.remember(recent, |row, place| place.copy_from_slice(fresh.row(row)));
+        if let Some(ring) = recent {
+            run.remember(ring, |row, place| place.copy_from_slice(fresh.row(row)));
+        }
     });
     result
 }

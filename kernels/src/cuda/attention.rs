@@ -9,6 +9,8 @@ use super::{Buffer, Cuda};
 use crate::{Batch, HeadShape, SharedAttention, SharedCache, padded};
 
 const MAX_HEAD_DIM: usize = 512;
+/// Latent keys are wider. They fit in shared memory only in a kernel for few queries.
+const MAX_LATENT_DIM: usize = 576;
 /// Up to this many queries share a tile of keys in the kernels for few.
 const FEW_QUERIES: usize = 16;
 const MAX_SHARES: usize = 256;
@@ -116,9 +118,9 @@ impl Cuda {
         caches: &[SharedCache<Buffer>],
     ) -> Result<Buffer> {
         let ring_columns = padded(k.columns);
-        assert!(caches.iter().all(|cache| cache.recent.columns == ring_columns));
+        assert!(caches.iter().flat_map(|cache| &cache.recent).all(|ring| ring.columns == ring_columns));
         let groups =
-            self.sequences(batch, caches.iter().map(|cache| [Some(&*cache.recent), cache.entries]))?;
+            self.sequences(batch, caches.iter().map(|cache| [cache.recent.as_deref(), cache.entries]))?;
         let entries =
             caches.iter().filter_map(|cache| cache.entries).map(|entries| entries.rows).max().unwrap_or(0);
         let keys = Keys {
@@ -140,20 +142,25 @@ impl Cuda {
     fn attend(&self, q: &Buffer, keys: &Keys, scale: f32, groups: &[Sequences]) -> Result<Buffer> {
         let HeadShape { heads, kv_heads, head_dim } = keys.shape;
         let [k, v] = keys.fresh;
-        self.check_limit("a head size", head_dim, MAX_HEAD_DIM)?;
+        self.check_limit("a head size", head_dim, MAX_LATENT_DIM)?;
         assert!(q.columns == heads * head_dim && k.columns == kv_heads * head_dim && k.len() == v.len());
         let group = heads / kv_heads;
         let rows = groups.iter().map(|group| group.rows).max().unwrap_or(0);
         // Tokens with selections of their own cannot share keys.
         let together = if keys.selected.is_some() { 1 } else { rows };
-        let is_few = rows == 1 || together * group <= FEW_QUERIES;
+        let is_few = rows == 1 || together * group <= FEW_QUERIES || head_dim > MAX_HEAD_DIM;
         let stem = match keys.packed {
             [] if !is_few && self.rules.activations.allows_half() => "attend_half",
             [] => "attend",
             _ => "attend_packed",
         };
         let queries = if is_few { "few" } else { "many" };
-        let kernel = self.kernel(&[stem, queries, if head_dim <= 128 { "128" } else { "512" }].join("_"))?;
+        let width = match head_dim {
+            ..=128 => "128",
+            129..=MAX_HEAD_DIM => "512",
+            _ => "576",
+        };
+        let kernel = self.kernel(&[stem, queries, width].join("_"))?;
         let block_heads = group.min(kernel.tokens);
         let block_tokens = (kernel.tokens / block_heads).min(together).max(1);
         let tasks = |rows: usize| rows.div_ceil(block_tokens) * group.div_ceil(block_heads) * kv_heads;

@@ -1,11 +1,11 @@
-//! Launches for DeepSeek V4's compressor and lightning indexer.
+//! Launches that make a cache's entries, and for the lightning indexer that picks among them.
 
 use denforge_formats::Result;
 
 use super::launch::Fields;
 use super::sequences::RingRows;
 use super::{Buffer, Cuda};
-use crate::{Batch, Compressor, Indexer, padded};
+use crate::{Batch, Candidates, Compressor, Indexer, padded};
 
 impl Cuda {
     pub(super) fn pool_groups(
@@ -34,13 +34,47 @@ impl Cuda {
         self.remember(RingRows::of(values, Some(gates)), 2 * values.columns, &groups)
     }
 
+    pub(super) fn append_entries(
+        &self,
+        rows: &Buffer,
+        ratio: usize,
+        batch: &Batch,
+        entries: &[&mut Buffer],
+    ) -> Result<()> {
+        let stride = padded(rows.columns);
+        for entries in entries {
+            assert_eq!(entries.columns, stride);
+            self.replayable_before(entries.rows * ratio);
+        }
+        let kernel = self.kernel("store_entries")?;
+        for group in self.sequences(batch, entries.iter().map(|entries| [None, Some(&**entries)]))? {
+            let grid = [group.rows, rows.columns.div_ceil(kernel.rows), group.count];
+            self.launch(&kernel, grid, &[rows, &rows.columns, &stride, &ratio, &group])?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn rows_before(&self, x: &Buffer, batch: &Batch, rings: &[&mut Buffer]) -> Result<Buffer> {
+        assert!(rings.iter().all(|ring| ring.len() == x.columns));
+        let out = self.buffer(x.rows, x.columns)?;
+        let kernel = self.kernel("previous_rows")?;
+        let groups = self.sequences(batch, rings.iter().map(|ring| [Some(&**ring), None]))?;
+        for group in &groups {
+            let grid = [group.rows, x.columns.div_ceil(kernel.rows), group.count];
+            self.launch(&kernel, grid, &[x, &out, &x.columns, group])?;
+        }
+        self.remember(RingRows::of(x, None), x.columns, &groups).map(|()| out)
+    }
+
     pub(super) fn best_entries(
         &self,
         [queries, weights]: [&Buffer; 2],
-        Indexer { ratio, top_k }: Indexer,
+        indexer: Indexer,
+        among: Option<Candidates<Buffer>>,
         batch: &Batch,
         entries: &[&Buffer],
     ) -> Result<Buffer> {
+        let Indexer { ratio, top_k, run } = indexer;
         let heads = weights.columns;
         let head_dim = queries.columns / heads;
         assert!(entries.iter().all(|entries| entries.columns == padded(head_dim)));
@@ -48,12 +82,14 @@ impl Cuda {
         let last = batch.positions.iter().max().filter(|_| queries.rows > 1);
         let room = entries.iter().map(|entries| entries.rows).max().unwrap_or(0);
         let visible = last.map_or(room, |&last| room.min((last as usize + 1) / ratio));
-        let scored = if visible > top_k { visible } else { 0 };
+        let scored = if indexer.choices(visible) > top_k { visible } else { 0 };
 
         let scores = self.buffer(queries.rows, scored)?;
         let out = self.buffer(queries.rows, top_k)?;
-        let sizes = [heads, head_dim, padded(head_dim), scored, ratio, top_k];
-        let indexer = Fields(&[queries, weights, &scores, &out, &sizes]);
+        let sizes = [heads, head_dim, padded(head_dim), scored, ratio, top_k, run.unwrap_or(0)];
+        let candidates = among.as_ref().map(|among| among.runs);
+        let candidate_sizes = among.as_ref().map_or([0; 2], |among| [among.runs.columns, among.length]);
+        let indexer = Fields(&[queries, weights, &candidates, &scores, &out, &sizes, &candidate_sizes]);
         let scoring = self.kernel("score_entries")?;
         let keeping = self.kernel("keep_entries")?;
         let shares = scored

@@ -34,9 +34,9 @@ use denforge_formats::{Encoding, Error, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
-    Activations, Backend, Batch, Compressor, Convolution, DeltaRule, Divergence, ExpertHits, Gate, HeadShape,
-    HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes, STREAM_WEIGHTS,
-    STREAMS, Scan, SharedAttention, SharedCache, Usage,
+    Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, ExpertHits,
+    Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes,
+    STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache, Usage,
 };
 use cache::KvCache;
 use driver::Card;
@@ -268,6 +268,13 @@ impl Backend for Cuda {
         Ok(out)
     }
 
+    fn reshape(&self, mut x: Buffer, columns: usize) -> Buffer {
+        assert!(x.len().is_multiple_of(columns));
+        x.rows = x.len() / columns;
+        x.columns = columns;
+        x
+    }
+
     fn matrix(&self, tensor: Tensor) -> Result<Weights> {
         self.upload_weights(&[tensor])
     }
@@ -349,7 +356,7 @@ impl Backend for Cuda {
 
     fn gate(&self, x: &mut Buffer, gates: &Buffer, gate: Gate) -> Result<()> {
         assert!(gates.rows == x.rows && (gates.columns == 1 || gates.columns == x.columns));
-        self.elementwise("gate", x, &[x, gates, &x.columns, &gates.columns, &(gate == Gate::Gelu)])
+        self.elementwise("gate", x, &[x, gates, &x.columns, &gates.columns, &(gate as usize)])
     }
 
     fn soft_cap(&self, x: &mut Buffer, cap: f32) -> Result<()> {
@@ -460,14 +467,29 @@ impl Backend for Cuda {
         self.pool_groups(inputs, compressor, batch, states)
     }
 
+    fn store_entries(
+        &self,
+        rows: &Buffer,
+        ratio: usize,
+        batch: &Batch,
+        entries: &mut [&mut Buffer],
+    ) -> Result<()> {
+        self.append_entries(rows, ratio, batch, entries)
+    }
+
+    fn previous_rows(&self, x: &Buffer, batch: &Batch, rings: &mut [&mut Buffer]) -> Result<Buffer> {
+        self.rows_before(x, batch, rings)
+    }
+
     fn select_entries(
         &self,
         inputs: [&Buffer; 2],
         indexer: Indexer,
+        among: Option<Candidates<Buffer>>,
         batch: &Batch,
         entries: &[&Buffer],
     ) -> Result<Buffer> {
-        self.best_entries(inputs, indexer, batch, entries)
+        self.best_entries(inputs, indexer, among, batch, entries)
     }
 
     fn shared_attention(

@@ -4,7 +4,7 @@ use denforge_formats::Result;
 
 use super::launch::{Argument, Arguments};
 use super::{Buffer, Cuda};
-use crate::{Gating, Rope, Router, Routes};
+use crate::{ExpertGroups, Gating, Rope, Router, Routes};
 
 /// `MAX_PAIRS` in sequences.cuh.
 const MAX_PAIRS: usize = 256;
@@ -78,7 +78,9 @@ impl Cuda {
         assert!(bias.is_none_or(|bias| bias.len() == columns));
         let weights = self.buffer(rows, *top_k)?;
         let ranks = self.buffer(rows, columns)?;
-        let sizes = [columns, *top_k, gating];
+        let groups = router.groups.unwrap_or(ExpertGroups { count: 0, used: 0 });
+        self.check_limit("a number of expert groups", groups.count, 32)?;
+        let sizes = [columns, *top_k, gating, groups.count, groups.used];
         let arguments: &[&dyn Argument] =
             &[logits, &bias, &ranks, &experts, &weights, &sizes, &is_fixed, normalised, scale];
         self.for_each("route", rows, arguments)?;

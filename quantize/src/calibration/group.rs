@@ -129,7 +129,7 @@ impl<'a, B: Backend> Group<'a, B> {
                     "{name}: calibration gave it no usable input, so it is rounded without data"
                 ));
             }
-            if let Role::Grouped { .. } = spec.role {
+            if matches!(spec.role, Role::Grouped { .. }) && !spec.is_stack() {
                 let data = parts.iter().map(Tensor::data).collect::<Vec<_>>().concat();
                 *parts = vec![Tensor::new(parts[0].encoding(), spec.shape.clone(), data)?];
             }

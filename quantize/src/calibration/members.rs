@@ -74,7 +74,7 @@ impl<'a> Members<'a> {
     /// One matrix of each member.
     pub fn weights(&self, matrix: usize) -> Result<Vec<Tensor>> {
         let load = |spec: &TensorSpec| match spec.role {
-            Role::Grouped { parts, .. } => {
+            Role::Grouped { parts, .. } if !spec.is_stack() => {
                 let rows = spec.shape[0] / parts;
                 Ok(self.model.part(spec, 0)?.slice(matrix * rows..(matrix + 1) * rows))
             }

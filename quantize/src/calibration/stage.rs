@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use denforge_archs::{Stage, TensorSpec};
+use denforge_archs::{Role, Stage, TensorSpec};
 use denforge_formats::{Result, Source};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
@@ -79,6 +79,7 @@ impl<'a, B: Backend> StageWork<'a, B> {
         for (spec, choice) in self.job.tensors(file.choices).filter(|(spec, _)| spec.stage == self.index) {
             match input_of(spec, choice) {
                 Some(input) => side.groups.entry(input).or_default().push((spec, choice)),
+                None if spec.role == Role::Table => {}
                 None => side.overlay.encode(spec, choice, self.progress, Some(file.work_files))?,
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use denforge_archs::{Architecture, Role};
-use denforge_formats::{Result, Source, Tensor};
+use denforge_formats::{Result, RowTable, Source, Tensor};
 
 use super::precision::unrounded;
 use super::rows::{ChannelScales, Original};
@@ -86,6 +86,11 @@ impl Source for Control<'_> {
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
         let Some(compared) = self.compared(name) else { return self.reference.matrices(name) };
         (0..compared.parts.len()).map(|index| self.part(compared, index)).collect()
+    }
+
+    /// It is too large to round again. The check of the tensors shows whether the file's is plain rounding.
+    fn table(&self, name: &str) -> Result<RowTable> {
+        if self.rounds { self.candidate.table(name) } else { self.reference.table(name) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Tells folds from damage. A fold moves channel scales or an order of channels from one tensor into its
 //! neighbours, so the layer computes what it did before. Damage does not cancel like that.
 
-use denforge_archs::TensorSpec;
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Fault, Result};
 use denforge_kernels::Backend;
 
@@ -56,6 +56,11 @@ impl Examination<'_> {
         let draft = changed.pop_if(|stage| stage[0].spec.stage == TensorSpec::DRAFT);
         let mut walk = Walk::new(backend, self.reference, window)?;
         for stage in changed {
+            // No fold reaches a table, and none could be fitted to one.
+            if stage.iter().any(|tensor| tensor.spec.role == Role::Table) {
+                findings.faults.extend(self.faults(stage));
+                continue;
+            }
             if self.comparison.is_own_calibration
                 && let Some(folds) = self.own_folds(stage)?
             {

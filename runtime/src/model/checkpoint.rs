@@ -8,7 +8,7 @@ use denforge_formats::safetensors::Shards;
 use denforge_formats::{Context, Encoding, Result, bail, file, invalid};
 
 use super::{Model, Storage};
-use crate::tokenizer::Folders;
+use crate::tokenizer::{Folders, LibraryTokenizer};
 
 impl Model {
     /// As [`Self::open`], for a checkpoint with an adapter merged into it.
@@ -43,6 +43,9 @@ impl Model {
 
         let mut checkpoint = Architecture::checkpoint(&config, shards).within(config_path.display())?;
         adapter.map(|adapter| adapter.apply(&mut checkpoint, &mut config)).transpose()?;
+        if Architecture::needs_token_map(&config) {
+            checkpoint.token_map = Some(LibraryTokenizer::from_checkpoint(&Folders::one(folder))?.classes()?);
+        }
         let arch = Architecture::from_checkpoint(&config, &checkpoint).within(config_path.display())?;
         let dropped = account_for_tensors(&arch, &checkpoint)
             .within(folder.display())

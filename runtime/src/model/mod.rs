@@ -12,8 +12,8 @@ use std::sync::OnceLock;
 use denforge_archs::{Architecture, Checkpoint, DraftHead, Role, Stage, TensorSpec};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{
-    Container, Context, Error, Fault, InputMark, Metadata, Result, Source, Tensor, TensorInfo, bail,
-    check_values, companion_path, ensure, invalid,
+    Container, Context, Error, Fault, InputMark, Metadata, Result, RowTable, Source, Tensor, TensorInfo,
+    bail, check_values, companion_path, ensure, invalid,
 };
 use denforge_kernels::Backend;
 
@@ -410,5 +410,13 @@ impl Source for Model {
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
         let spec = self.spec(name).ok_or_else(|| invalid!("the tensor {name} is missing"))?;
         (0..spec.parts()).map(|index| self.part(spec, index)).collect()
+    }
+
+    fn table(&self, name: &str) -> Result<RowTable> {
+        if let (Some((checkpoint, _)), Some(spec)) = (self.checkpoint(), self.spec(name)) {
+            return spec.table_in(checkpoint);
+        }
+        let mut table = RowTable::default();
+        table.push(self.tensor(name)?, None).map(|()| table)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use denforge_archs::TensorSpec;
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Fault, Result};
 use denforge_kernels::Backend;
 use serde::Serialize;
@@ -41,7 +41,8 @@ pub struct Memory {
 
 /// Mapped weights count only once they have been read.
 fn touch_weights(model: &Model) -> Result<()> {
-    for spec in model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT) {
+    for spec in model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT && spec.role != Role::Table)
+    {
         for part in 0..spec.parts() {
             let stored = model.stored_run(spec, part, None)?;
             black_box(stored.data().iter().step_by(SYSTEM_PAGE).fold(0, |all, byte| all ^ byte));

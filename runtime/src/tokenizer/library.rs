@@ -1,12 +1,15 @@
 //! Everything that touches the `tokenizers` crate.
 
+use std::collections::HashMap;
+
 use denforge_formats::{Context, Error, Result, file, invalid};
 use tokenizers::models::bpe::{BPE, BpeBuilder};
-use tokenizers::normalizers::{NFC, Replace};
+use tokenizers::normalizers::replace::ReplacePattern;
+use tokenizers::normalizers::{self, Lowercase, NFC, NFD, NFKC, Replace, StripAccents};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
+use tokenizers::{AddedToken, Decoder, NormalizedString, Normalizer, SplitDelimiterBehavior, Tokenizer};
 
 use super::import::{Folders, added, read_tokenizer_json};
 use super::sentencepiece::SPACE;
@@ -60,6 +63,32 @@ impl LibraryTokenizer {
         let mut tokens = Vec::from_iter(self.0.get_added_tokens_decoder());
         tokens.sort_by_key(|(id, _)| *id);
         tokens.into_iter().filter(|(id, _)| (*id as usize) < rows).map(|(_, token)| token.content).collect()
+    }
+
+    /// A class for each token, numbered as they appear. Tokens have one class if their texts differ only in
+    /// case, accents and spaces.
+    pub fn classes(&self) -> Result<Vec<u32>> {
+        let spaces = Replace::new(ReplacePattern::Regex(r"[ \t\r\n]+".into()), " ").map_err(failed)?;
+        let steps = vec![NFKC.into(), NFD.into(), StripAccents.into(), Lowercase.into(), spaces.into()];
+        let simplify = normalizers::Sequence::new(steps);
+        let key = |token: String| -> tokenizers::Result<String> {
+            let text = ByteLevel::default().decode(vec![token.clone()])?;
+            // Part of a character has no text of its own.
+            if text.contains(char::REPLACEMENT_CHARACTER) {
+                return Ok(token);
+            }
+            let mut simple = NormalizedString::from(text.as_str());
+            simplify.normalize(&mut simple)?;
+            let key = if simple.get() == " " { " " } else { simple.get().trim() };
+            Ok(if key.is_empty() { text } else { key.replace('\u{e000}', " ") })
+        };
+        let mut numbers = HashMap::new();
+        let mut classes = Vec::new();
+        for token in (0..).map_while(|id| self.0.id_to_token(id)) {
+            let next = numbers.len() as u32;
+            classes.push(*numbers.entry(key(token).map_err(failed)?).or_insert(next));
+        }
+        Ok(classes)
     }
 
     /// Byte-level BPE with no special tokens.

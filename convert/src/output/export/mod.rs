@@ -62,7 +62,7 @@ impl Matrix {
                 if part == 0 {
                     modules.add(spec, choice, &place.name);
                 }
-                own = Piece::all(&place, choice, part_rows);
+                own = Piece::all(&place, choice, part_rows * choice.target.columns());
             }
             own.extend(spec.saved_factors(checkpoint).map(|name| Piece::factor(name, part, spec.parts())));
             pieces.push(own);

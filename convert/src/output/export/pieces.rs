@@ -38,11 +38,12 @@ impl Piece {
         Self::number(name, Content::Factor, expert, experts)
     }
 
-    /// For a matrix of so many rows.
-    pub fn all(place: &SavedPlace, choice: &Choice, rows: usize) -> Vec<Self> {
+    /// For a matrix of so many values.
+    pub fn all(place: &SavedPlace, choice: &Choice, values: usize) -> Vec<Self> {
         let name = &place.name;
         let encoding = choice.target.encoding;
-        let columns = choice.target.columns();
+        let columns = place.shape[place.shape.len() - 1];
+        let rows = values / columns;
         let by_rows = |suffix: &str, content, dtype, value_bytes: usize, width: usize| {
             let mut shape = place.shape.clone();
             if content != Content::Values {

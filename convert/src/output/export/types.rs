@@ -12,11 +12,17 @@ use denforge_runtime::Model;
 enum Fused {
     Readers(InputId),
     Experts(Option<usize>),
+    /// Latent attention's stacks, which a checkpoint has as one matrix.
+    Heads(Option<usize>),
 }
 
 impl Fused {
     fn of(spec: &TensorSpec) -> Option<Self> {
-        if spec.is_routed() { Some(Self::Experts(spec.block())) } else { spec.input().map(Self::Readers) }
+        match spec.role {
+            Role::Experts { .. } => Some(Self::Experts(spec.block())),
+            Role::Grouped { .. } => Some(Self::Heads(spec.block())),
+            _ => spec.input().map(Self::Readers),
+        }
     }
 }
 
@@ -47,8 +53,8 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
         "{path}: an export needs the config and names of a checkpoint; give its folder or id"
     );
     ensure!(
-        model.specs.iter().all(|spec| !matches!(spec.role, Role::Grouped { .. })),
-        "{path}: vLLM runs DeepSeek V4 from its release, whose experts have four bits already; write a GGUF or a .den"
+        model.specs.iter().all(|spec| spec.is_stack() || !matches!(spec.role, Role::Grouped { .. })),
+        "{path}: vLLM runs DeepSeek V4 and V4.1 from their releases, whose experts have four bits already; write a GGUF or a .den"
     );
     ensure!(
         rules.default == Some(Encoding::NVFP4),

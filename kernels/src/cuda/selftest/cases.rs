@@ -144,7 +144,9 @@ pub fn ragged() -> Vec<Case> {
     let kv = |kind, tail, sink| KvFormat { kind, tail, sink };
     let shared =
         |heads, head_dim, ratio, top_k, steps| Shared { heads, head_dim, window: 20, ratio, top_k, steps };
-    let route = |gating, biased, fixed| Route { size: [9, 45], gating, biased, fixed };
+    let route = |gating, biased, fixed| Route { size: [9, 45], gating, biased, fixed, groups: None };
+    let groups = Some(crate::ExpertGroups { count: 5, used: 2 });
+    let latent = |top_k, steps| Shared { heads: 18, head_dim: 576, window: 0, ratio: 1, top_k, steps };
     let others = [
         ("hessian", Hessian { size: [37, 131], upper_only: true }),
         ("sum of products", Hessian { size: [37, 132], upper_only: false }),
@@ -157,6 +159,9 @@ pub fn ragged() -> Vec<Case> {
         ("swiglu", Swiglu([3, 1031])),
         ("sigmoid gate", Gate([3, 1031], crate::Gate::Sigmoid)),
         ("gelu gate", Gate([3, 1031], crate::Gate::Gelu)),
+        ("relu gate", Gate([3, 1031], crate::Gate::Relu)),
+        ("linear gate", Gate([3, 1031], crate::Gate::Linear)),
+        ("root gate", Gate([3, 1031], crate::Gate::RootSigmoid)),
         ("soft cap", SoftCap([3, 1031])),
         ("columns", Columns([3, 1031])),
         ("rope", Rope { size: [5, 30 * 22], head_dim: 22, pairs: 9, pairing: Pairing::Adjacent }),
@@ -164,6 +169,10 @@ pub fn ragged() -> Vec<Case> {
         ("route by softmax", route(Gating::Softmax, false, false)),
         ("route by sigmoid", route(Gating::Sigmoid, false, false)),
         ("route with a bias", route(Gating::SqrtSoftplus, true, false)),
+        (
+            "route in groups",
+            Route { size: [9, 45], gating: Gating::Sigmoid, biased: true, fixed: false, groups },
+        ),
         ("route by table", route(Gating::SqrtSoftplus, false, true)),
         ("join slots", JoinSlots([3, 1031])),
         ("sinkhorn", Sinkhorn([5, STREAM_WEIGHTS])),
@@ -185,6 +194,9 @@ pub fn ragged() -> Vec<Case> {
         ("shared attention, entries", shared(5, 140, 4, None, LATE)),
         ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
         ("shared attention, many heads", shared(35, 512, 4, Some(60), LATE)),
+        ("latent attention", latent(None, (70, &[&[3], &[1]]))),
+        ("latent attention, selected", latent(Some(7), (5, &[&[3, 1], &[1, 2]]))),
+        ("stored entries", Store { width: 70, ratio: 2, steps: MIXED }),
         ("convolution", Convolve { channels: 45, steps: MIXED }),
         ("scan", Scan { heads: 4, head_dim: 35, groups: 2, state_size: 19, steps: MIXED }),
         ("scan, large state", Scan { heads: 1, head_dim: 5, groups: 1, state_size: 131, steps: MANY }),
@@ -192,10 +204,11 @@ pub fn ragged() -> Vec<Case> {
         ("delta rule, large state", delta_rule(1, 1, 128, 83, MANY)),
         ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, steps: MIXED }),
         ("compressor, overlapping", Compress { head_dim: 300, ratio: 4, overlaps: true, steps: MIXED }),
-        ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, steps: MIXED }),
+        ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, run: None, steps: MIXED }),
+        ("indexer, candidates", Index { heads: 3, head_dim: 10, top_k: 5, run: Some(3), steps: LATE }),
         (
             "indexer, many entries",
-            Index { heads: 67, head_dim: 70, top_k: 270, steps: (2801, &[&[2], &[1]]) },
+            Index { heads: 67, head_dim: 70, top_k: 270, run: None, steps: (2801, &[&[2], &[1]]) },
         ),
     ];
     let others = others.map(|(name, operation)| Case { name: name.to_owned(), operation, work: None });
@@ -245,7 +258,7 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let in_half =
         Attention { shape, window: None, kv: KvFormat::default(), activations: Half, steps: PROMPT };
     let scan = |steps| Scan { heads: 80, head_dim: 64, groups: 1, state_size: 128, steps };
-    let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, steps };
+    let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, run: None, steps };
     let others = [
         ("embed", Embed { encoding: Encoding::Bf16, tokens: rows, size: [1024, width] }, passes(2)),
         ("hessian", Hessian { size: [1024, width], upper_only: false }, Flops(2 * 1024 * width * width)),
@@ -259,7 +272,13 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("rope", Rope { size, head_dim: 128, pairs: 64, pairing: Pairing::Adjacent }, passes(2)),
         (
             "route",
-            Route { size: [rows, 256], gating: Gating::SqrtSoftplus, biased: true, fixed: false },
+            Route {
+                size: [rows, 256],
+                gating: Gating::SqrtSoftplus,
+                biased: true,
+                fixed: false,
+                groups: None,
+            },
             Bytes(4 * rows * 256),
         ),
         ("join slots", JoinSlots([rows / 4, width]), Bytes((TOP_K + 1) * rows * width)),

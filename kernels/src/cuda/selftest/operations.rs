@@ -5,8 +5,8 @@ use denforge_formats::{Encoding, InputMark, Result};
 use super::inputs::{Inputs, batches, rope};
 use super::{with_memory, with_weights};
 use crate::{
-    Activations, Backend, Batch, DeltaShape, Gate, Gating, HeadShape, HyperConnection, KvFormat, Norm,
-    Pairing, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
+    Activations, Backend, Batch, DeltaShape, ExpertGroups, Gate, Gating, HeadShape, HyperConnection,
+    KvFormat, Norm, Pairing, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
 };
 
 /// Sequences that start at a position, and their lengths in each batch.
@@ -65,6 +65,7 @@ pub enum Operation {
         gating: Gating,
         biased: bool,
         fixed: bool,
+        groups: Option<ExpertGroups>,
     },
     JoinSlots(Size),
     Sinkhorn(Size),
@@ -110,6 +111,14 @@ pub enum Operation {
         heads: usize,
         head_dim: usize,
         top_k: usize,
+        /// If so, it first keeps as many runs of this length, and chooses among those.
+        run: Option<usize>,
+        steps: Steps,
+    },
+    /// Stores each position's predecessor as an entry.
+    Store {
+        width: usize,
+        ratio: usize,
         steps: Steps,
     },
 }
@@ -151,6 +160,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
         | Operation::Scan { steps, .. }
         | Operation::DeltaRule { steps, .. }
         | Operation::Compress { steps, .. }
+        | Operation::Store { steps, .. }
         | Operation::Index { steps, .. } => {
             with_memory::prepare(operation, inputs, batches(steps.0, steps.1))
         }
@@ -226,13 +236,19 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             batch.push(&vec![0; rows], 200_000);
             Ok(Box::new(move |results| backend.rope(&mut x, &rope, &batch).and_then(|()| results.keep(&x))))
         }
-        Operation::Route { size: [tokens, experts], gating, biased, fixed } => {
+        Operation::Route { size: [tokens, experts], gating, biased, fixed, groups } => {
             // Few distinct logits make ties.
             let logits = inputs.shaped(tokens, experts, |value| (8.0 * value).round() / 4.0)?;
             let bias = biased.then(|| inputs.integers(1, experts)).transpose()?;
             let table = inputs.shaped(tokens, TOP_K, |value| (value.abs() * (experts - 1) as f32).round())?;
-            let router =
-                Router { gating, top_k: TOP_K, normalised: gating != Gating::Softmax, scale: 1.5, bias };
+            let router = Router {
+                gating,
+                top_k: TOP_K,
+                normalised: gating != Gating::Softmax,
+                scale: 1.5,
+                bias,
+                groups,
+            };
             Ok(Box::new(move |results| {
                 let routes =
                     backend.route(&logits, &router, fixed.then(|| backend.copy(&table)).transpose()?)?;

@@ -5,8 +5,8 @@ use denforge_formats::Result;
 use super::inputs::{Inputs, rope};
 use super::operations::{Job, Operation};
 use crate::{
-    Backend, Batch, Compressor, Convolution, DeltaRule, Indexer, Placement, Scan, SharedAttention,
-    SharedCache, padded,
+    Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Indexer, Placement, Scan,
+    SharedAttention, SharedCache, padded,
 };
 
 const TAPS: usize = 4;
@@ -80,8 +80,8 @@ pub fn prepare<'a, B: Backend>(
             let steps = rows(&mut inputs, &[heads * head_dim, head_dim])?;
             Box::new(move |results| {
                 let entries = entries.iter().map(|entries| (ratio > 0).then_some(entries));
-                let caches =
-                    rings.iter_mut().zip(entries).map(|(recent, entries)| SharedCache { recent, entries });
+                let rings = rings.iter_mut().map(|ring| (window > 0).then_some(ring));
+                let caches = rings.zip(entries).map(|(recent, entries)| SharedCache { recent, entries });
                 let caches = &mut Vec::from_iter(caches);
                 steps.iter().zip(&selections).try_for_each(|((batch, x), selected)| {
                     let out = backend.shared_attention(
@@ -155,15 +155,36 @@ pub fn prepare<'a, B: Backend>(
                 entries.iter().try_for_each(|entries| results.keep(entries))
             })
         }
-        Operation::Index { heads, head_dim, top_k, .. } => {
+        Operation::Index { heads, head_dim, top_k, run, .. } => {
             let entries = each(&mut inputs, &|inputs| inputs.entries(length / INDEXER_RATIO, head_dim))?;
             let steps = rows(&mut inputs, &[heads * head_dim, heads])?;
-            let indexer = Indexer { ratio: INDEXER_RATIO, top_k };
+            let indexer = Indexer { ratio: INDEXER_RATIO, top_k, run: None };
             Box::new(move |results| {
                 let entries = &Vec::from_iter(&entries);
                 steps.iter().try_for_each(|(batch, x)| {
-                    results.keep(&backend.select_entries([&x[0], &x[1]], indexer, batch, entries)?)
+                    let select = |indexer, among| {
+                        backend.select_entries([&x[0], &x[1]], indexer, among, batch, entries)
+                    };
+                    let Some(length) = run else { return results.keep(&select(indexer, None)?) };
+                    let runs = &select(Indexer { run, ..indexer }, None)?;
+                    results.keep(runs)?;
+                    let among = Some(Candidates { runs, length });
+                    let wider = Indexer { top_k: 2 * top_k, ..indexer };
+                    results.keep(&backend.select_entries([&x[0], &x[1]], wider, among, batch, entries)?)
                 })
+            })
+        }
+        Operation::Store { width, ratio, .. } => {
+            let mut rings = each(&mut inputs, &|inputs| inputs.values(1, width))?;
+            let mut entries = each(&mut inputs, &|_| backend.zeros(length / ratio, padded(width)))?;
+            let steps = rows(&mut inputs, &[width])?;
+            Box::new(move |results| {
+                for (batch, x) in &steps {
+                    let before = backend.previous_rows(&x[0], batch, &mut Vec::from_iter(&mut rings))?;
+                    results.keep(&before)?;
+                    backend.store_entries(&before, ratio, batch, &mut Vec::from_iter(&mut entries))?;
+                }
+                entries.iter().try_for_each(|entries| results.keep(entries))
             })
         }
         _ => unreachable!("{operation:?} has no memory"),

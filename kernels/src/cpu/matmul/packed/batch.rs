@@ -1,7 +1,5 @@
 //! Prefill: thirty-two columns of a panel sit in registers while a tile of tokens streams past.
 
-#![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use denforge_formats::Q8_BLOCK;
 

@@ -1,0 +1,122 @@
+//! The lightning indexer, which picks the entries that each token attends to.
+
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Indexer, Norm, Pairing, Rope};
+
+use super::Builder;
+use super::latent_attention::join_heads;
+use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
+use crate::tensors::{Origin, Role};
+
+#[derive(Clone, Copy)]
+pub struct IndexerConfig {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub top_k: usize,
+    /// Of the values that start each head.
+    pub pairing: Pairing,
+}
+
+/// A query and a weight for each head. The papers scale the scores by a constant, which cannot change their order.
+pub struct IndexQueries<B: Backend> {
+    queries: Linear<B>,
+    head_weights: Linear<B>,
+}
+
+impl<B: Backend> IndexQueries<B> {
+    /// The queries come from attention's latent query, which has this rank and this role.
+    pub fn new(
+        build: &mut Builder<B>,
+        [heads, head_dim]: [usize; 2],
+        rank: usize,
+        role: Role,
+    ) -> Result<Self> {
+        let width = build.outline.width;
+        Ok(Self {
+            queries: build.unscaled("indexer.attn_q_b", "wq_b", [heads * head_dim, rank], role)?,
+            head_weights: build.linear("indexer.proj", "weights_proj", [heads, width], Role::Precise)?,
+        })
+    }
+
+    /// The queries, not yet rotated, and the weights.
+    pub fn project(&self, pass: &mut Pass<B>, x: &B::Buf, latent: &B::Buf) -> Flow<[B::Buf; 2]> {
+        let [queries] = pass.project(latent, [&self.queries])?;
+        let [weights] = pass.project(x, [&self.head_weights])?;
+        Ok([queries, weights])
+    }
+}
+
+/// DeepSeek V3.2's, which has a key for every token.
+pub(super) struct TokenIndexer<B: Backend> {
+    queries: IndexQueries<B>,
+    key: Linear<B>,
+    norm_weight: B::Buf,
+    norm_bias: B::Buf,
+    rope: Rope,
+    indexer: Indexer,
+    /// Of its keys, among a state's entries.
+    place: usize,
+}
+
+impl<B: Backend> TokenIndexer<B> {
+    pub fn new(
+        mut build: Builder<B>,
+        config: IndexerConfig,
+        rope: &Rope,
+        rank: usize,
+        role: Role,
+    ) -> Result<Self> {
+        let IndexerConfig { heads, head_dim, top_k, pairing } = config;
+        let width = build.outline.width;
+        let place = build.table.memories.len();
+        build.table.memories.push(Memory::Entries { ratio: 1, width: head_dim });
+        Ok(Self {
+            queries: IndexQueries::new(&mut build, [heads, head_dim], rank, role)?,
+            key: build.linear("indexer.attn_k", "wk", [head_dim, width], Role::Precise)?,
+            norm_weight: build.vector(
+                "indexer.k_norm.weight",
+                "k_norm.weight",
+                &[head_dim],
+                Origin::Copied,
+            )?,
+            norm_bias: build.vector("indexer.k_norm.bias", "k_norm.bias", &[head_dim], Origin::Copied)?,
+            rope: Rope { head_dim, pairing, ..rope.clone() },
+            indexer: Indexer { ratio: 1, top_k, run: None },
+            place,
+        })
+    }
+
+    fn rotated(&self, pass: &Pass<B>, mut x: B::Buf) -> Result<B::Buf> {
+        let Rope { head_dim, pairing, ref frequencies, .. } = self.rope;
+        let backend = pass.backend;
+        let rotated = 2 * frequencies.len();
+        // Adjacent pairs turn at a head's end. Moving them there in queries and keys alike changes no score.
+        if pairing == Pairing::Adjacent && rotated < head_dim {
+            let front = backend.select_columns(&x, 0..rotated, head_dim)?;
+            let back = backend.select_columns(&x, rotated..head_dim, head_dim)?;
+            x = join_heads(backend, back, front, backend.shape(&x).1 / head_dim)?;
+        }
+        backend.rope(&mut x, &self.rope, pass.batch).map(|()| x)
+    }
+
+    pub fn select(
+        &self,
+        pass: &mut Pass<B>,
+        x: &B::Buf,
+        latent: &B::Buf,
+        states: &mut [&mut State<B>],
+    ) -> Flow<B::Buf> {
+        let Pass { backend, batch, .. } = *pass;
+        let [key] = pass.project(x, [&self.key])?;
+        let norm = Norm { width: self.rope.head_dim, epsilon: 1e-6, centred: true };
+        let mut key = backend.norm(&key, Some(&self.norm_weight), norm)?;
+        backend.add(&mut key, &self.norm_bias, 1.0)?;
+        let key = self.rotated(pass, key)?;
+        backend.store_entries(&key, 1, batch, &mut State::entries_of(states, self.place, 1, pass)?)?;
+
+        let [queries, weights] = self.queries.project(pass, x, latent)?;
+        let queries = self.rotated(pass, queries)?;
+        let keys: Few<_> = states.iter().map(|state| &state.entries[self.place]).collect();
+        Ok(backend.select_entries([&queries, &weights], self.indexer, None, batch, &keys)?)
+    }
+}

@@ -1,0 +1,149 @@
+//! Multi-head latent attention. The cache holds one latent row for each token, which serves every head as
+//! both key and value: a head's key matrix is applied to its query, and its value matrix to its output.
+
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Rope, SharedAttention, SharedCache};
+
+use super::indexer::{IndexerConfig, TokenIndexer};
+use super::{Builder, LoadedLayer, Normalization, Update};
+use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
+use crate::tensors::HeadRows;
+
+#[derive(Clone)]
+pub struct LatentConfig {
+    pub heads: usize,
+    /// Without one, the queries come straight from the input.
+    pub query_rank: Option<usize>,
+    pub latent_rank: usize,
+    /// The values of a head's query and key that are not rotated.
+    pub plain_dim: usize,
+    pub value_dim: usize,
+    /// Its head is a whole row of the cache: the latent, and then the rotated values.
+    pub rope: Rope,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Only with a query rank.
+    pub indexer: Option<IndexerConfig>,
+}
+
+pub struct LatentAttention<B: Backend> {
+    config: LatentConfig,
+    query_down: Option<(Linear<B>, Normalization<B>)>,
+    query: Linear<B>,
+    latent: Linear<B>,
+    latent_norm: Normalization<B>,
+    indexer: Option<TokenIndexer<B>>,
+    keys: Stack<B>,
+    values: Stack<B>,
+    output: Linear<B>,
+    attention: SharedAttention<B::Buf>,
+}
+
+impl<B: Backend> LatentAttention<B> {
+    pub fn new(mut build: Builder<B>, config: &LatentConfig) -> Result<Self> {
+        let LatentConfig { heads, latent_rank, plain_dim, value_dim, ref rope, scale, .. } = *config;
+        let width = build.outline.width;
+        let query_rows = heads * (plain_dim + rope.head_dim - latent_rank);
+        let reads = build.table.stage_input();
+        build.table.memories.push(Memory::Entries { ratio: 1, width: rope.head_dim });
+
+        let mut query_down = None;
+        let mut indexer = None;
+        let query = match config.query_rank {
+            None => build.unscaled("attn_q", "q_proj", [query_rows, width], reads)?,
+            Some(rank) => {
+                let down = build.unscaled("attn_q_a", "q_a_proj", [rank, width], reads)?;
+                query_down = Some((down, build.norm_of_runs("attn_q_a_norm", "q_a_layernorm", 1, rank)?));
+                let role = build.table.new_input();
+                let query = build.unscaled("attn_q_b", "q_b_proj", [query_rows, rank], role)?;
+                let new = |config| TokenIndexer::new(build.within("indexer"), config, rope, rank, role);
+                indexer = config.indexer.map(new).transpose()?;
+                query
+            }
+        };
+        let latent = build.unscaled("attn_kv_a_mqa", "kv_a_proj_with_mqa", [rope.head_dim, width], reads)?;
+        let latent_norm = build.norm_of_runs("attn_kv_a_norm", "kv_a_layernorm", 1, latent_rank)?;
+        let per_head = plain_dim + value_dim;
+        let key_rows = HeadRows { per_head, own: 0..plain_dim, is_transposed: true };
+        let value_rows = HeadRows { per_head, own: plain_dim..per_head, is_transposed: false };
+        let keys = build.head_stack("attn_k_b", "kv_b_proj", [heads, latent_rank, plain_dim], key_rows)?;
+        let values =
+            build.head_stack("attn_v_b", "kv_b_proj", [heads, value_dim, latent_rank], value_rows)?;
+        let writes = build.table.new_input();
+        let output = build.linear("attn_output", "o_proj", [width, heads * value_dim], writes)?;
+        // So low a sink takes no weight.
+        let sinks = build.upload(&vec![-1e30; heads], heads)?;
+        let attention = SharedAttention { window: 0, ratio: 1, scale, sinks };
+        let config = config.clone();
+        Ok(Self { config, query_down, query, latent, latent_norm, indexer, keys, values, output, attention })
+    }
+
+    /// Takes the output of the latent projection.
+    fn cache_row(&self, pass: &Pass<B>, projected: &B::Buf) -> Result<B::Buf> {
+        let LatentConfig { latent_rank, ref rope, .. } = self.config;
+        let backend = pass.backend;
+        let latent = backend.select_columns(projected, 0..latent_rank, rope.head_dim)?;
+        let rotated = backend.select_columns(projected, latent_rank..rope.head_dim, rope.head_dim)?;
+        let mut row = backend.join_columns(&[&self.latent_norm.apply(backend, &latent)?, &rotated])?;
+        backend.rope(&mut row, rope, pass.batch).map(|()| row)
+    }
+
+    /// Turns each head's query into one for the cache's rows.
+    fn absorbed(&self, pass: &mut Pass<B>, queries: &B::Buf) -> Flow<B::Buf> {
+        let LatentConfig { heads, plain_dim, ref rope, .. } = self.config;
+        let backend = pass.backend;
+        let head_dim = backend.shape(queries).1 / heads;
+        let plain = backend.select_columns(queries, 0..plain_dim, head_dim)?;
+        let rotated = backend.select_columns(queries, plain_dim..head_dim, head_dim)?;
+        let mut absorbed = join_heads(backend, pass.project_grouped(&plain, &self.keys)?, rotated, heads)?;
+        backend.rope(&mut absorbed, rope, pass.batch)?;
+        Ok(absorbed)
+    }
+}
+
+impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
+    fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
+        let Pass { backend, batch, .. } = *pass;
+        let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);
+        let [mut queries, projected] = pass.project(x, [first, &self.latent])?;
+        let mut selected = None;
+        if let Some((_, norm)) = &self.query_down {
+            let latent = norm.apply(backend, &queries)?;
+            [queries] = pass.project(&latent, [&self.query])?;
+            selected =
+                self.indexer.as_ref().map(|indexer| indexer.select(pass, x, &latent, states)).transpose()?;
+        }
+        let queries = self.absorbed(pass, &queries)?;
+        let row = self.cache_row(pass, &projected)?;
+        backend.store_entries(&row, 1, batch, &mut State::entries_of(states, 0, 1, pass)?)?;
+
+        let mut caches: Few<_> =
+            states.iter().map(|state| SharedCache { recent: None, entries: state.entries.first() }).collect();
+        let mixed = backend.shared_attention(
+            [&queries, &row],
+            &self.attention,
+            selected.as_ref(),
+            batch,
+            &mut caches,
+        )?;
+        let latents =
+            backend.select_columns(&mixed, 0..self.config.latent_rank, self.config.rope.head_dim)?;
+        Ok(Update::Projection { input: pass.project_grouped(&latents, &self.values)?, output: &self.output })
+    }
+}
+
+/// Each head's values from `front`, followed by its values from `back`.
+pub(super) fn join_heads<B: Backend>(
+    backend: &B,
+    front: B::Buf,
+    back: B::Buf,
+    heads: usize,
+) -> Result<B::Buf> {
+    let [front, back] = [front, back].map(|part| {
+        let head_dim = backend.shape(&part).1 / heads;
+        backend.reshape(part, head_dim)
+    });
+    let joined = backend.join_columns(&[&front, &back])?;
+    let head_dim = backend.shape(&joined).1;
+    Ok(backend.reshape(joined, heads * head_dim))
+}

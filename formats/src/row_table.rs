@@ -1,0 +1,46 @@
+//! A matrix that is too large to load, whose rows are read one at a time from where they lie.
+
+use crate::scaled::MX_BLOCK;
+use crate::split::decode_narrow;
+use crate::{Encoding, Result, Tensor, ensure};
+
+/// Matrices of one width, one below the other.
+#[derive(Clone, Default)]
+pub struct RowTable {
+    pieces: Vec<Piece>,
+}
+
+#[derive(Clone)]
+struct Piece {
+    values: Tensor,
+    scales: Option<Tensor>,
+}
+
+impl RowTable {
+    /// `scales` has one for each 32 values of a matrix in FP8.
+    pub fn push(&mut self, values: Tensor, scales: Option<Tensor>) -> Result<()> {
+        let expected = [values.rows(), values.columns().div_ceil(MX_BLOCK)];
+        ensure!(
+            scales
+                .as_ref()
+                .is_none_or(|scales| values.encoding() == Encoding::E4M3 && scales.shape() == expected),
+            "it is neither floating point nor FP8 with a scale for each 32 values; use the released checkpoint"
+        );
+        self.pieces.push(Piece { values, scales });
+        Ok(())
+    }
+
+    /// The row must exist, and `out` be as long.
+    pub fn decode_row(&self, mut row: usize, out: &mut [f32]) {
+        for Piece { values, scales } in &self.pieces {
+            if row < values.rows() {
+                return match scales {
+                    Some(scales) => decode_narrow(values, scales, [row, row], out),
+                    None => values.decode_rows(row, out),
+                };
+            }
+            row -= values.rows();
+        }
+        unreachable!("the table's shape has been checked");
+    }
+}
