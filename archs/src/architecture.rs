@@ -7,7 +7,7 @@ use denforge_formats::{Container, Metadata, Result, Source, bail};
 use denforge_kernels::{Activations, Backend, Cpu, Isa};
 
 use crate::config::Config;
-use crate::family::{Family, Part};
+use crate::family::{Family, Part, VllmNeeds};
 use crate::layers::{Builder, Channels, DraftHead, Scope, Table, Weights};
 use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params};
 use crate::pass::{Memory, Stage};
@@ -234,6 +234,10 @@ impl Architecture {
     /// For releases that come with none.
     pub fn chat_template(&self) -> Option<&'static str> {
         self.family.chat_template
+    }
+
+    pub fn vllm_needs(&self) -> VllmNeeds {
+        self.family.vllm
     }
 
     /// Why a checkpoint's tensor that no layer declares may be left out.

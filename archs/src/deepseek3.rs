@@ -5,7 +5,7 @@ use denforge_kernels::{ExpertGroups, Gating, Pairing, Rope};
 use serde_json::json;
 
 use crate::config::{Config, SILU};
-use crate::family::Family;
+use crate::family::{Family, VllmNeeds};
 use crate::layers::{
     Block, DraftNames, ExpertsConfig, IndexerConfig, LatentConfig, Layer, Residual, RouterDefaults,
 };
@@ -13,12 +13,28 @@ use crate::params::*;
 
 pub const V3: Family = Family {
     draft_names: Some(DraftNames::TRAILING),
+    vllm: VllmNeeds { settings: router_settings, ..VllmNeeds::NONE },
     ..Family::new("deepseek2", &["DeepseekV3ForCausalLM", "deepseek_v3"])
 };
 pub const V32: Family =
     Family { gguf_name: "deepseek32", config_names: &["DeepseekV32ForCausalLM", "deepseek_v32"], ..V3 };
-pub const GLM: Family =
-    Family { gguf_name: "glm-dsa", config_names: &["GlmMoeDsaForCausalLM", "glm_moe_dsa"], ..V3 };
+pub const GLM: Family = Family {
+    gguf_name: "glm-dsa",
+    config_names: &["GlmMoeDsaForCausalLM", "glm_moe_dsa"],
+    vllm: VllmNeeds {
+        settings: || {
+            let mut settings = router_settings();
+            settings["indexer_rope_interleave"] = json!(true);
+            settings
+        },
+        ..VllmNeeds::NONE
+    },
+    ..V3
+};
+
+fn router_settings() -> serde_json::Value {
+    json!({ "scoring_func": "sigmoid", "topk_method": "noaux_tc" })
+}
 
 const LATENT_RANK: Param<usize> = size("attention.kv_lora_rank").config(&["kv_lora_rank"]).default(512);
 const KEY_DIM: Param<usize> = size("attention.key_length_mla");

@@ -1,5 +1,7 @@
 //! What is known of an architecture before any of its hyperparameters.
 
+use serde_json::Value;
+
 use crate::config::Config;
 use crate::layers::DraftNames;
 use crate::tensors::SourceNames;
@@ -22,6 +24,22 @@ pub struct Family {
     pub parts: &'static [Part],
     /// For releases that come with none.
     pub chat_template: Option<&'static str>,
+    pub vllm: VllmNeeds,
+}
+
+/// What vLLM needs of an export, beyond what transformers does.
+#[derive(Clone, Copy)]
+pub struct VllmNeeds {
+    /// What transformers implies, and vLLM takes to be otherwise unless the config says it.
+    pub settings: fn() -> Value,
+    /// A part of a module's name, and what vLLM has in its place when it looks for the module's scheme.
+    pub alias: Option<[&'static str; 2]>,
+    /// Whether it can load the scales of FP4 activations for experts.
+    pub loads_expert_input_scales: bool,
+}
+
+impl VllmNeeds {
+    pub const NONE: Self = Self { settings: || Value::Null, alias: None, loads_expert_input_scales: true };
 }
 
 impl Family {
@@ -37,6 +55,7 @@ impl Family {
             draft_names: None,
             parts: &[Part::Mixer, Part::FeedForward],
             chat_template: None,
+            vllm: VllmNeeds::NONE,
         }
     }
 }

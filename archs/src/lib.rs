@@ -26,6 +26,7 @@ mod tensors;
 pub use adapter::{ADAPTER_CONFIG_FILE, Adapter, AdapterConfig};
 pub use architecture::{Architecture, Dimensions};
 pub use denforge_kernels::Batch;
+pub use family::VllmNeeds;
 pub use layers::{Channels, DraftHead, Seeds};
 pub use multimodal::TOWER_RULES;
 pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, GemmaTokenizer
 
-from judges import ROOT, denforge, download, llama
+from judges import ROOT, denforge, download, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_tiny import LLAMA, make_tiny
 
@@ -85,6 +85,19 @@ def smol():
 def small_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     train_byte_level(folder, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def glm_tokenizer(tmp_path_factory):
+    """With the tokens that llama.cpp's converter looks for."""
+    folder = tmp_path_factory.mktemp("glm_tokenizer")
+    tokenizer = train_byte_level(folder, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    tokenizer.add_special_tokens(["<|endoftext|>", "[gMASK]", "<|user|>", "<|observation|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
+    ends = [tokenizer.token_to_id(end) for end in ("<|endoftext|>", "<|user|>", "<|observation|>")]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     return folder
 
 
@@ -180,6 +193,30 @@ def check_refused_for_gguf_only(checkpoint, logits, folder, reason, expected=Non
     assert_close(expected, {"den": logits.denforge(folder / "ours.den")})
     with pytest.raises(RuntimeError, match=f"(?s)exited with 2.*{reason}"):
         denforge("convert", folder / "ours.den", "-o", folder / "ours.gguf")
+
+
+def converted_by_llama_cpp(checkpoint, folder):
+    """Its converter gets a copy, with what it needs of the releases and our tiny models lack."""
+    copy = shutil.copytree(checkpoint, folder / "for_llama_cpp")
+    config = json.loads((copy / "config.json").read_text())
+    if "-" in config.get("hybrid_override_pattern", ""):
+        # From Nemotron's class it would take the defaults for experts, and write a file that does not load.
+        edit_config(copy, model_type="llama", rms_norm_eps=config["layer_norm_epsilon"])
+    llama_convert(copy, folder / "theirs.gguf", "f32", splitter="gpt-2")
+    return folder / "theirs.gguf"
+
+
+def on_any_tokens(folder, check):
+    """For models with an indexer. Where two scores differ by a rounding error, implementations choose different
+    entries. That is chance, and is gone with other tokens, while a fault stays."""
+    for seed in range(3):
+        attempt = folder / f"attempt_{seed}"
+        attempt.mkdir()
+        try:
+            return check(Logits(attempt, np.random.default_rng(seed).integers(0, VOCABULARY, 400), 300), attempt)
+        except AssertionError:
+            if seed == 2:
+                raise
 
 
 def check_their_file(theirs, checkpoint, logits, expected):

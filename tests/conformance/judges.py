@@ -70,6 +70,8 @@ def llama_convert(checkpoint: Path, out: Path, kind: str, *flags: str, splitter:
     named = (
         f"import runpy, sys; sys.path[:0] = {[str(LLAMA_SOURCE), str(LLAMA_SOURCE / 'gguf-py')]!r}\n"
         f"from conversion.base import TextModel; TextModel.get_vocab_base_pre = lambda *_: {splitter!r}\n"
+        # For DeepSeek V3.2 it insists on the release's add_bos_token.
+        "from conversion.deepseek import DeepseekV32Model as V32; V32.set_vocab = V32._set_vocab_gpt2\n"
         f"runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     program = ["-c", named] if splitter else [str(script)]

@@ -3,12 +3,12 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file
-from judges import denforge, llama_convert
+from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file, converted_by_llama_cpp, on_any_tokens
+from judges import denforge
 from make_tiny import DEEPSEEK3, DEEPSEEK32, GLM_DSA
 from test_interchange import quantized_copy
 
-# The windows of these tests are more than ten times what an indexer keeps.
+# The windows of these tests are six times what an indexer keeps.
 SHAPES = {
     "v3": DEEPSEEK3,
     "v3_no_query_rank": DEEPSEEK3
@@ -23,28 +23,34 @@ SHAPES = {
 
 
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
-def test_logits(tiny, logits, tmp_path, seed, shape):
-    check_everywhere(tiny(base=SHAPES[shape], seed=seed), logits, tmp_path)
+def test_logits(tiny, tmp_path, seed, shape):
+    checkpoint = tiny(base=SHAPES[shape], seed=seed)
+    on_any_tokens(tmp_path, lambda logits, folder: check_everywhere(checkpoint, logits, folder))
 
 
 @pytest.mark.parametrize("shape", ["v3", "v32", "glm"])
-def test_llama_cpps_own_file_and_what_transformers_saves(tiny, logits, tmp_path, shape):
-    checkpoint = tiny(base=SHAPES[shape])
-    expected = logits.transformers(checkpoint)
-    llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32", splitter="gpt-2")
-    check_their_file(tmp_path / "theirs.gguf", checkpoint, logits, expected)
+def test_llama_cpps_own_file_and_what_transformers_saves(tiny, glm_tokenizer, tmp_path, shape):
+    checkpoint = tiny(glm_tokenizer, base=SHAPES[shape])
+    theirs = converted_by_llama_cpp(checkpoint, tmp_path)
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    for is_original in (True, False):
-        model.save_pretrained(tmp_path / str(is_original), save_original_format=is_original)
-        assert_close(expected, {"saved": logits.denforge(tmp_path / str(is_original))})
+    model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "in_memory", save_original_format=False)
+
+    def check(logits, _):
+        expected = logits.transformers(checkpoint)
+        assert_close(expected, {name: logits.denforge(tmp_path / name) for name in ("saved", "in_memory")})
+        check_their_file(theirs, checkpoint, logits, expected)
+
+    on_any_tokens(tmp_path, check)
 
 
-def test_fp8_blocks_as_released(tiny, logits, tmp_path):
+def test_fp8_blocks_as_released(tiny, tmp_path):
     twin = tiny(base=DEEPSEEK32, dtype="float32")
     source = quantized_copy(twin, tmp_path / "source", "fp8_block", "fp8_block", r"(proj|mqa|wq_b|wk)\.weight")
-    check_everywhere(source, logits, tmp_path, logits.transformers(twin))
+    on_any_tokens(tmp_path, lambda logits, folder: check_everywhere(source, logits, folder, logits.transformers(twin)))
     denforge("quantize", source, "-o", tmp_path / "small.gguf", "--calib-tokens", 512, "--no-verify")
 
 
-def test_an_indexer_that_llama_cpp_cannot_rotate(tiny, logits, tmp_path):
-    check_refused_for_gguf_only(tiny(base=DEEPSEEK32, index_head_dim=48), logits, tmp_path, "index_head_dim")
+def test_an_indexer_that_llama_cpp_cannot_rotate(tiny, tmp_path):
+    checkpoint = tiny(base=DEEPSEEK32, index_head_dim=48)
+    on_any_tokens(tmp_path, lambda *both: check_refused_for_gguf_only(checkpoint, *both, "index_head_dim"))

@@ -108,6 +108,8 @@ def test_vllm_accepts_it(folder, short, by_vllm, name):
         assert {"fp8", "fp4", "wide"} < schemes
     elif name == "packed_draft":
         assert schemes == set(found["draft"]) == {"wide", "wide experts"}
+    elif name == "granite_hybrid_moe":
+        assert schemes == {"fp4", "wide experts"}
     elif name == "fused_experts_kept":
         assert schemes == {"wide"}
     else:

@@ -45,8 +45,11 @@ def test_a_dry_run_accounts_for_every_tensor(tmp_path, small_tokenizer, release)
         print(command, {key: plan[key] for key in ("bytes", "peak_memory_bytes", "seconds")})
         assert {dropped["name"] for dropped in plan["dropped"]} == mixer
         assert sum(math.prod(tensor["shape"]) for tensor in plan["tensors"]) == weights
-        assert weights * 4.25 / 8 < plan["bytes"] < weights * 2.01
-        assert 0 < plan["peak_memory_bytes"] < plan["bytes"]
+        # Only F32 holds FP8 exactly where its scales are F32.
+        widest = 4.01 if command == "convert" and "kv_lora_rank" in config else 2.01
+        assert weights * 4.25 / 8 < plan["bytes"] < weights * widest
+        # Calibration needs the square of this model's wide networks.
+        assert 0 < plan["peak_memory_bytes"] < (8 * GIGABYTE if release == "Nemotron-Nano-9B" else plan["bytes"])
     assert os.listdir(tmp_path) == ["release"]
 
 

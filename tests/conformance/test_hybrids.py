@@ -4,8 +4,8 @@ import gguf
 import pytest
 from transformers import AutoModelForCausalLM
 
-from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file
-from judges import denforge, llama_convert
+from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file, converted_by_llama_cpp
+from judges import denforge
 from make_tiny import GRANITE_HYBRID, GRANITE_HYBRID_DENSE, NEMOTRON, NEMOTRON_MOE
 from test_interchange import quantized_copy
 
@@ -18,9 +18,8 @@ SHAPES = {
     | {"mamba_n_groups": 2, "mamba_d_head": "auto", "mamba_d_conv": 3},
     "granite_only_attention": GRANITE_HYBRID_DENSE | ONLY_ATTENTION,
     "granite_only_attention_experts": GRANITE_HYBRID | ONLY_ATTENTION,
-    "granite_only_attention_no_rope": GRANITE_HYBRID_DENSE | {"layer_types": ["attention"] * 3},
     "nemotron": NEMOTRON,
-    "nemotron_biases": NEMOTRON | {"mlp_bias": True, "mamba_num_heads": 4, "hybrid_override_pattern": "-*M-"},
+    "nemotron_biases": NEMOTRON | {"mlp_bias": True, "mamba_num_heads": 4, "hybrid_override_pattern": "*-M-"},
     "nemotron_experts": NEMOTRON_MOE,
     "nemotron_latent": NEMOTRON_MOE | {"moe_latent_size": 64, "n_group": 4, "topk_group": 2},
 }
@@ -37,8 +36,7 @@ def test_logits(tiny, logits, tmp_path, seed, shape):
 def test_llama_cpps_own_file_and_what_transformers_saves(tiny, logits, tmp_path, shape):
     checkpoint = tiny(base=SHAPES[shape])
     expected = logits.transformers(checkpoint)
-    llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32", splitter="gpt-2")
-    check_their_file(tmp_path / "theirs.gguf", checkpoint, logits, expected)
+    check_their_file(converted_by_llama_cpp(checkpoint, tmp_path), checkpoint, logits, expected)
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     for is_original in (True, False):
         model.save_pretrained(tmp_path / str(is_original), save_original_format=is_original)
@@ -50,6 +48,7 @@ def test_llama_cpps_own_file_and_what_transformers_saves(tiny, logits, tmp_path,
     [
         (GRANITE_HYBRID | {"mamba_expand": 3, "mamba_d_head": 48}, "mamba_expand"),
         (GRANITE_HYBRID_DENSE | {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        (GRANITE_HYBRID_DENSE | {"layer_types": ["attention"] * 3}, "lacks either"),
         (NEMOTRON_MOE | {"hybrid_override_pattern": "ME*-"}, "only one kind"),
         (NEMOTRON | {"time_step_limit": [0.05, 0.2]}, "time_step_limit"),
     ],

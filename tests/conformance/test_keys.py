@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
-from conftest import VOCABULARY
-from judges import denforge, llama_convert
+from conftest import VOCABULARY, converted_by_llama_cpp
+from judges import denforge
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_dsv41 import DEEPSEEK41, make_dsv41
 from make_tiny import (
@@ -83,7 +83,7 @@ REASONS = [
     (".*", "general.size_label", "theirs", "it is guessed from the folder's name or the weights, as a label"),
     (".*", r"tokenizer.ggml.(add_.os_token|clean_spaces)", "ours", "llama.cpp would guess by pre-tokenizer"),
     (".*", "tokenizer.ggml.suppress_tokens", "ours", "the converter writes it for few models"),
-    (".*", r"\w+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
+    (".*", r"[\w-]+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
     ("qwen[23](moe)?", r"\w+.rope.dimension_count", "ours", "it is llama.cpp's default, the head size"),
     ("qwen2|granite.*", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
     ("qwen3moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
@@ -106,7 +106,10 @@ REASONS = [
         "the draft block is in our file, and not theirs",
     ),
     ("deepseek4", r"\w+.(nextn_predict_layers|denforge.draft_\w+)", "ours", "they describe the draft block"),
-    ("deepseek4", "general.file_type", "both", "--type f32 widens our experts, and not the converter's"),
+    ("glm|deepseek32", r"[\w-]+.nextn_predict_layers", "theirs", "it is zero"),
+    ("glm", "tokenizer.ggml.(bos|unknown)_token_id", "theirs", "the tokenizer has neither, and its template writes [gMASK]"),
+    ("granite_hybrid|nemotron.*", r"\w+.rope.(dimension_count|freq_base|scaling.finetuned)", "theirs", "nothing is rotated"),
+    ("deepseek41?", "general.file_type", "both", "--type f32 widens our experts, and not the converter's"),
 ]
 
 
@@ -124,10 +127,12 @@ def differences(ours, theirs):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_key_is_the_converters_or_has_a_reason(small_tokenizer, gemma4_tokenizer, tmp_path, name):
-    tokenizer = shutil.copytree(gemma4_tokenizer if "gemma" in name else small_tokenizer, tmp_path / "words")
+def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
+    kind = "gemma4" if "gemma" in name else "glm" if name == "glm" else "small"
+    tokenizer = shutil.copytree(request.getfixturevalue(f"{kind}_tokenizer"), tmp_path / "words")
     (tokenizer / "README.md").write_text(CARD)
-    (tokenizer / "generation_config.json").write_text(json.dumps(GENERATION))
+    generation = tokenizer / "generation_config.json"
+    generation.write_text(json.dumps(GENERATION | (json.loads(generation.read_text()) if generation.exists() else {})))
     (tokenizer / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (tokenizer / "additional_chat_templates").mkdir()
     (tokenizer / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
@@ -144,7 +149,7 @@ def test_every_key_is_the_converters_or_has_a_reason(small_tokenizer, gemma4_tok
         checkpoint = make_dsv41(tmp_path / "tiny", config, tokenizer)
     else:
         checkpoint = make_tiny(tmp_path / "tiny", config, tokenizer)
-    llama_convert(checkpoint, tmp_path / "theirs.gguf", "f32", splitter="gpt-2")
+    converted_by_llama_cpp(checkpoint, tmp_path)
     denforge("convert", checkpoint, "-o", tmp_path / "ours.gguf", "--type", "f32")
     ours, theirs = keys_of(tmp_path / "ours.gguf"), keys_of(tmp_path / "theirs.gguf")
 

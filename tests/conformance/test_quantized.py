@@ -45,7 +45,7 @@ BASES = {
     "gemma4": GEMMA4_SMALL,
     "gemma4moe": GEMMA4MOE | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]},
     "deepseek3": DEEPSEEK3 | {"num_hidden_layers": 2},
-    "deepseek32": DEEPSEEK32 | {"num_hidden_layers": 2},
+    "deepseek32": DEEPSEEK32 | {"num_hidden_layers": 2, "index_topk": 192},
     "granite_hybrid": GRANITE_HYBRID,
     "nemotron": NEMOTRON_MOE | {"moe_latent_size": 64},
 }
@@ -55,7 +55,7 @@ UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe"}
 @pytest.fixture
 def checkpoint(request, tiny, tiny_dsv4, small_tokenizer, tmp_path):
     if request.param == "deepseek41":
-        fewer = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "engram_layer_ids": [1]}
+        fewer = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "engram_layer_ids": [1], "index_topk": 100, "candidate_topk_blocks": 24}
         sources = {"kv_source_layer_ids": [0, 1], "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
         return make_dsv41(tmp_path / "tiny", DEEPSEEK41 | {"vocab_size": VOCABULARY} | fewer | sources, small_tokenizer)
     if request.param.startswith("deepseek4"):

@@ -44,7 +44,14 @@ def stand_ins() -> list[Any]:
     """For the choices of kernels, all of which need a GPU."""
     dense = f"{SCHEMES}.schemes.compressed_tensors_"
     experts = f"{SCHEMES}.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4"
+    backend = current_platform.get_attn_backend_cls
     return [
+        # On a CPU it has no backend for sparse attention. Loading takes any.
+        patch.object(
+            type(current_platform),
+            "get_attn_backend_cls",
+            lambda _, chosen, attn_selector_config, **rest: backend(chosen, attn_selector_config._replace(use_sparse=False), **rest),
+        ),
         patch.object(type(current_platform), "check_and_update_config"),
         # It would import itself again for each architecture.
         patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),

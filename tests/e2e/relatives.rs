@@ -95,7 +95,7 @@ impl Builder {
             "kv_source_layer_ids": [0, 1], "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1,
             "candidate_topk_blocks": 5, "candidate_block_size": 4, "engram_layer_ids": [1],
             "engram_max_ngram_size": 3, "engram_n_heads": 2, "engram_head_dim": 32, "engram_vocab_size": 100,
-            "engram_pad_token_id": 0, "engram_compressed_vocab_size": 287,
+            "engram_pad_token_id": 0, "engram_compressed_vocab_size": 289,
         });
         text.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
         json!({ "model_type": "deepseek_v41", "text_config": text })

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::hashing::{Hasher, Hashing};
 use crate::layers::{Builder, Scope, Weights};
-use crate::pass::{Flow, Linear, Pass, State};
+use crate::pass::{Flow, Linear, Memory, Pass, State};
 use crate::tensors::{Origin, Role};
 
 /// All layers' tables, one below the other.
@@ -32,6 +32,7 @@ impl<B: Backend> Engram<B> {
             declare_table(build.with_scope(Scope::default()), hashing);
         }
         let hasher = hashing.of_layer(layer);
+        build.table.memories.push(Memory::Tokens);
         let reads = build.table.new_input();
         let shape = [(STREAMS + 1) * width, hasher.heads() * hashing.row_width];
         let keys_and_value = build.unscaled("engram_kv", "engram.wkv", shape, reads)?;
@@ -54,17 +55,27 @@ impl<B: Backend> Engram<B> {
 
     /// Each token's rows, side by side.
     fn look_up(&self, pass: &Pass<B>, states: &mut [&mut State<B>]) -> Result<B::Buf> {
-        let mut rows = Vec::new();
-        for (run, state) in pass.batch.runs().zip(states) {
+        let columns = self.hasher.heads() * self.row_width;
+        let mut values = std::mem::take(&mut states[0].spare_values);
+        values.resize(pass.batch.tokens.len() * columns, 0.0);
+        for (run, state) in pass.batch.runs().zip(&mut *states) {
             state.tokens.resize(run.positions.start, 0);
-            state.tokens.extend(&pass.batch.tokens[run.rows]);
-            run.positions.for_each(|position| self.hasher.push_rows(&state.tokens[..=position], &mut rows));
+            state.tokens.extend(&pass.batch.tokens[run.rows.clone()]);
+            let tokens = &state.tokens;
+            // Each row may have to come from the disk, and threads wait side by side.
+            let outputs = values[run.rows.start * columns..run.rows.end * columns].par_chunks_mut(columns);
+            outputs.zip(run.positions).for_each(|(out, position)| {
+                let rows = self.hasher.rows_for(&tokens[..=position]);
+                rows.zip(out.chunks_mut(self.row_width))
+                    .for_each(|(row, out)| self.table.decode_row(row, out));
+            });
         }
-        let mut values = vec![0.0; rows.len() * self.row_width];
-        // Each row may have to come from the disk, and threads wait side by side.
-        let outputs = values.par_chunks_mut(self.row_width).zip(&rows).with_min_len(self.hasher.heads());
-        outputs.for_each(|(out, &row)| self.table.decode_row(row, out));
-        pass.backend.upload(&values, self.hasher.heads() * self.row_width)
+        let rows = pass.backend.upload(&values, columns);
+        // A prompt's are too many to keep.
+        if pass.batch.tokens.len() == 1 {
+            states[0].spare_values = values;
+        }
+        rows
     }
 
     pub fn add_to(&self, pass: &mut Pass<B>, streams: &mut B::Buf, states: &mut [&mut State<B>]) -> Flow<()> {

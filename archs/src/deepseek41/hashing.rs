@@ -1,6 +1,7 @@
 //! Which rows of Engram's table the last few tokens name. Each head of each length of n-gram has a run of
 //! rows of its own, whose number is a prime.
 
+use std::iter::{repeat, repeat_n};
 use std::sync::Arc;
 
 use denforge_formats::{Result, ValueType, ensure, invalid};
@@ -167,18 +168,15 @@ impl Hasher {
     }
 
     /// A row for each head, for the n-grams that end with the last of these tokens.
-    pub fn push_rows(&self, tokens: &[u32], rows: &mut Vec<usize>) {
+    pub fn rows_for(&self, tokens: &[u32]) -> impl Iterator<Item = usize> {
         let Constants { multipliers, offsets, sizes, classes } = &self.constants;
-        let backwards =
-            tokens.iter().rev().map(|&token| token as usize).chain(std::iter::repeat(self.pad_token));
-        let mut heads = offsets.iter().zip(sizes);
-        let mut hash = 0;
-        for (back, (&multiplier, token)) in multipliers.iter().zip(backwards).enumerate() {
-            hash ^= multiplier.wrapping_mul(classes[token].into());
-            if back > 0 {
-                let own = heads.by_ref().take(self.heads_per_length);
-                rows.extend(own.map(|(offset, size)| (offset + hash % size) as usize));
-            }
-        }
+        let backwards = tokens.iter().rev().map(|&token| token as usize).chain(repeat(self.pad_token));
+        let hashes = multipliers.iter().zip(backwards).scan(0, |hash, (multiplier, token)| {
+            *hash ^= multiplier.wrapping_mul(classes[token].into());
+            Some(*hash)
+        });
+        // One token is no n-gram.
+        let by_head = hashes.skip(1).flat_map(|hash| repeat_n(hash, self.heads_per_length));
+        by_head.zip(offsets).zip(sizes).map(|((hash, offset), size)| (offset + hash % size) as usize)
     }
 }

@@ -1,7 +1,7 @@
 //! What lies before a layer's window: entries that an earlier layer may have made, and chosen among.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Batch, Candidates, Gate, Indexer, Rope};
+use denforge_kernels::{Backend, Candidates, Gate, Indexer, Rope};
 
 use super::sharing::{Sharing, Shortlist};
 use super::stream::{Field, Stream};
@@ -127,10 +127,12 @@ impl<B: Backend> Maker<B> {
         let mut key = self.key_norm.apply(backend, &key)?;
         // An entry is rotated as its first token.
         let lag = u32::from(self.gates.is_some());
-        let positions = batch.positions.iter().map(|position| position.saturating_sub(lag)).collect();
-        let firsts = Batch { positions, ..batch.clone() };
-        backend.rope(&mut entry, &self.rope, &firsts)?;
-        backend.rope(&mut key, &self.index_rope, &firsts)?;
+        let firsts = &mut states[0].spare_batch;
+        firsts.tokens.clone_from(&batch.tokens);
+        firsts.positions.clear();
+        firsts.positions.extend(batch.positions.iter().map(|position| position.saturating_sub(lag)));
+        backend.rope(&mut entry, &self.rope, firsts)?;
+        backend.rope(&mut key, &self.index_rope, firsts)?;
         stream.set(Field::Entry, entry)?;
         Ok(stream.set(Field::IndexKey, key)?)
     }

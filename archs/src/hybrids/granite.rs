@@ -2,9 +2,9 @@
 
 use denforge_formats::{Result, ensure};
 
-use super::{head_shape, marked_layers};
+use super::{check_both_kinds, head_shape, marked_layers};
 use crate::config::{Config, SILU};
-use crate::family::Family;
+use crate::family::{Family, VllmNeeds};
 use crate::layers::{AttentionConfig, Block, ExpertsConfig, Layer, MambaConfig, Residual};
 use crate::llama::granite::{self, HAS_ROPE_KEY, Multipliers, SPARSE};
 use crate::llama::{ATTENTION_STEMS, attention_biases};
@@ -12,7 +12,16 @@ use crate::mamba2::{projection_biases, step_limits};
 use crate::params::*;
 
 const NAMES: &[&str] = &["GraniteMoeHybridForCausalLM", "granitemoehybrid"];
-pub const FAMILY: Family = Family { gguf_name: "granitehybrid", config_names: NAMES, ..SPARSE };
+pub const FAMILY: Family = Family {
+    gguf_name: "granitehybrid",
+    config_names: NAMES,
+    vllm: VllmNeeds {
+        alias: Some([".mamba.", ".mixer."]),
+        loads_expert_input_scales: false,
+        ..VllmNeeds::NONE
+    },
+    ..SPARSE
+};
 
 // Releases with attention in every layer have the same class, but llama.cpp runs them as the older Granites.
 pub const PLAIN_DENSE: Family = Family {
@@ -20,10 +29,14 @@ pub const PLAIN_DENSE: Family = Family {
     config_names: &[],
     claims_unnamed: |config| is_plain(config).unwrap_or(false) && has_no_experts(config),
     respell: |name| name.replace(".shared_mlp.", ".mlp.").replace(".output_linear.", ".down_proj."),
-    ..SPARSE
+    ..FAMILY
 };
-pub const PLAIN_SPARSE: Family =
-    Family { config_names: &[], claims_unnamed: |config| is_plain(config).unwrap_or(false), ..SPARSE };
+pub const PLAIN_SPARSE: Family = Family {
+    gguf_name: SPARSE.gguf_name,
+    config_names: &[],
+    claims_unnamed: |config| is_plain(config).unwrap_or(false),
+    ..FAMILY
+};
 
 /// Whether each attends.
 const KINDS: [(&str, bool); 4] =
@@ -70,6 +83,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     let mut attention = attention(params, &attends)?;
     attention.scale = scores.unwrap_or(attention.scale);
     let mamba = mamba(params)?;
+    check_both_kinds(params, attends.contains(&false), attends.contains(&true));
 
     let is_dense = has_no_experts(config) || (params.is_file() && params.keys.size(EXPERTS.key)?.is_none());
     let mut experts = None;

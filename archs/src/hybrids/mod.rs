@@ -50,3 +50,8 @@ fn head_shape(
     params.fixed(VALUE_DIM, head_dim)?;
     check_heads(HeadShape { heads, kv_heads, head_dim })
 }
+
+fn check_both_kinds(params: &mut Params, has_mamba: bool, has_attention: bool) {
+    let reason = "it lacks either Mamba-2 or attention layers, and llama.cpp would crash on such a hybrid";
+    params.not_for_gguf(!has_mamba || !has_attention, reason);
+}

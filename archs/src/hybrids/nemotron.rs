@@ -3,7 +3,7 @@
 use denforge_formats::{Result, bail, ensure, invalid};
 use denforge_kernels::ExpertGroups;
 
-use super::{head_shape, marked_layers, size_where};
+use super::{check_both_kinds, head_shape, marked_layers, size_where};
 use crate::config::{Config, SILU};
 use crate::family::Family;
 use crate::layers::{
@@ -120,6 +120,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     // llama.cpp's converter reorders the rows although nothing is rotated.
     let attention = AttentionConfig { interleaved: true, ..AttentionConfig::new(heads) };
     let mamba = mamba(params)?;
+    check_both_kinds(params, kinds.contains(&Kind::Mamba), kinds.contains(&Kind::Attention));
     let sparse = kinds.contains(&Kind::Experts).then(|| experts(params)).transpose()?;
     params.not_for_gguf(
         sparse.is_some() && kinds.contains(&Kind::Network),

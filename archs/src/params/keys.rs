@@ -25,7 +25,21 @@ impl<'a> Keys<'a> {
 
     /// Zero means absent, here and in [`Self::positive`], as in llama.cpp.
     pub fn size(self, key: &str) -> Result<Option<usize>> {
-        let size = self.get::<u32>(key)?.unwrap_or(0) as usize;
+        self.checked_size(key, self.get(key)?)
+    }
+
+    /// As [`Self::size`], where a list may repeat it for each layer.
+    pub fn common_size(self, key: &str) -> Result<Option<usize>> {
+        match self.get::<Vec<u32>>(key) {
+            Ok(Some(sizes)) if sizes.iter().all(|&size| size == sizes[0]) => {
+                self.checked_size(key, sizes.first().copied())
+            }
+            _ => self.size(key),
+        }
+    }
+
+    fn checked_size(self, key: &str, size: Option<u32>) -> Result<Option<usize>> {
+        let size = size.unwrap_or(0) as usize;
         ensure!(size <= MAX_SIZE, "{} is {size}, which is impossibly large", self.full(key));
         Ok((size > 0).then_some(size))
     }

@@ -16,7 +16,9 @@ pub const VOCABULARY: Param<usize> = size("vocab_size").config(&["vocab_size"]);
 pub const EPSILON: Param<f32> = positive("attention.layer_norm_rms_epsilon").config(&["rms_norm_eps"]);
 
 pub const HEADS: Param<usize> = size("attention.head_count").config(&["num_attention_heads"]);
-pub const KV_HEADS: Param<usize> = size("attention.head_count_kv").config(&["num_key_value_heads"]);
+pub const KV_HEADS: Param<usize> = size("attention.head_count_kv")
+    .config(&["num_key_value_heads"])
+    .read_from_file_by(|keys, key| keys.common_size(key));
 pub const HEAD_DIM: Param<usize> = size("attention.key_length").config(&["head_dim"]);
 pub const VALUE_DIM: Param<usize> = size("attention.value_length");
 pub const WINDOW: Param<usize> = size("attention.sliding_window").config(&["sliding_window"]);

@@ -1,9 +1,10 @@
 //! What one stage remembers of one sequence.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, HeadShape, MAX_GUESSES, padded};
+use denforge_kernels::{Backend, Batch, HeadShape, MAX_GUESSES, padded};
 
 use super::Pass;
+use crate::config::MAX_SIZE;
 
 /// One item for each sequence of a batch, with no allocation for the few of generation.
 pub type Few<T> = smallvec::SmallVec<[T; 8]>;
@@ -18,11 +19,22 @@ pub struct State<B: Backend> {
     pub(crate) entries: Vec<B::Buf>,
     /// By position, for a layer that looks back at the tokens themselves.
     pub(crate) tokens: Vec<u32>,
+    /// Room on the host that a layer uses within one pass, kept so that decoding allocates nothing.
+    pub(crate) spare_values: Vec<f32>,
+    pub(crate) spare_batch: Batch,
 }
 
 impl<B: Backend> Default for State<B> {
     fn default() -> Self {
-        Self { kv: None, windowed: false, recent: Vec::new(), entries: Vec::new(), tokens: Vec::new() }
+        Self {
+            kv: None,
+            windowed: false,
+            recent: Vec::new(),
+            entries: Vec::new(),
+            tokens: Vec::new(),
+            spare_values: Vec::new(),
+            spare_batch: Batch::default(),
+        }
     }
 }
 
@@ -35,6 +47,8 @@ pub enum Memory {
     Recent { rows: usize, columns: usize },
     /// An entry for every `ratio` tokens.
     Entries { ratio: usize, width: usize },
+    /// The tokens themselves.
+    Tokens,
 }
 
 impl Memory {
@@ -45,6 +59,7 @@ impl Memory {
             }
             Self::Recent { rows, columns } => rows * columns,
             Self::Entries { ratio, width } => tokens / ratio * padded(width),
+            Self::Tokens => tokens,
         }
     }
 }
@@ -82,6 +97,7 @@ impl<B: Backend> State<B> {
                     state.kv = Some(backend.kv_cache(heads, window, planned)?);
                     state.windowed = window.is_some() || backend.placement().kv.packs(None);
                 }
+                Memory::Tokens => state.tokens.reserve(planned.min(MAX_SIZE)),
                 Memory::Recent { rows, columns } => state.recent.push(backend.zeros(rows, columns)?),
                 Memory::Entries { ratio, width } => {
                     state.entries.push(backend.reserved((planned / ratio).max(1), padded(width))?);

@@ -87,6 +87,8 @@ fn solver_bytes((spec, Choice { target, .. }): (&TensorSpec, &Choice)) -> usize 
 fn stages(model: &Model, work: &Work) -> Vec<Stage> {
     // Only a few rows of a table are ever read at once.
     let specs: Vec<_> = model.specs.iter().enumerate().filter(|(_, spec)| spec.role != Role::Table).collect();
+    // With FP4 activations anywhere, each rounded stage has scales folded into copies of its matrices.
+    let folds = work.calibration_tokens > 0 && work.choices.iter().any(|choice| choice.fp4_inputs);
     let stage = |specs: &[(usize, &TensorSpec)]| {
         let is_head = specs.iter().any(|(_, spec)| matches!(spec.role, Role::Head | Role::Embedding));
         let sum =
@@ -107,8 +109,7 @@ fn stages(model: &Model, work: &Work) -> Vec<Stage> {
         let experts = solved().filter(|(spec, _)| spec.matrices() > 1);
         let rows = FLOAT * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width;
         let widest = specs.iter().map(|(_, spec)| spec.widest_row()).max().unwrap_or(0);
-        // A stage with FP4 activations has scales folded into copies of its matrices.
-        let is_folded = work.calibration_tokens > 0 && chosen().any(|(_, choice)| choice.fp4_inputs);
+        let is_folded = folds && chosen().any(|(_, choice)| choice.is_searched());
         Stage {
             source: sum(&|spec| bytes(model, spec)),
             copied: sum(&|spec| if is_folded || model.is_copied(spec) { bytes(model, spec) } else { 0 }),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use denforge_archs::TensorSpec;
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, Error, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::sweep::{self, Head};
@@ -53,7 +53,9 @@ impl SamplingNeeds {
     pub fn of(model: &Model, tokens: usize) -> Self {
         let mut stages = vec![0; 1 + sweep::steps_per_token(model) as usize];
         let mut least_share = 1.0_f64;
-        for spec in model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT) {
+        for spec in
+            model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT && spec.role != Role::Table)
+        {
             let held = stand_in(model, spec).map(|choice| choice.target).or(model.info(spec).ok());
             stages[spec.stage] += held.and_then(|info| info.byte_len().ok()).unwrap_or(0);
             least_share = least_share.min(model.arch.share_of_tokens(spec));
@@ -103,7 +105,8 @@ impl SamplingNeeds {
 
 /// What the writer keeps on disk in place of a tensor: a smaller one, or one that is slow to load.
 fn stand_in(model: &Model, spec: &TensorSpec) -> Option<Choice> {
-    let stored = model.info(spec).ok().filter(|_| spec.stage < sweep::steps_per_token(model) as usize)?;
+    let is_loaded = spec.stage < sweep::steps_per_token(model) as usize && spec.role != Role::Table;
+    let stored = model.info(spec).ok().filter(|_| is_loaded)?;
     let source = stored.encoding;
     let shrinks =
         spec.takes_scale && source.bits() >= 8.0 && Encoding::NVFP4.row_bytes(stored.columns()).is_some();

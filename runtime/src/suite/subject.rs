@@ -1,7 +1,7 @@
 //! A model on a device, as a gate runs it.
 
 use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{Result, Source, Tensor};
+use denforge_formats::{Result, RowTable, Source, Tensor};
 use denforge_kernels::{Backend, KvFormat, Placement};
 use serde::Serialize;
 
@@ -85,5 +85,9 @@ impl<B: Backend> Source for Subject<'_, B> {
 
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
         self.model.matrices(name)
+    }
+
+    fn table(&self, name: &str) -> Result<RowTable> {
+        self.model.table(name)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use denforge_archs::{Role, TensorSpec};
+use denforge_archs::{Role, TensorSpec, VllmNeeds};
 use denforge_formats::{Encoding, fp4, json};
 use denforge_quantize::{Choice, FP8};
 use serde_json::{Value, json};
@@ -47,8 +47,8 @@ impl Scheme {
 }
 
 /// Names every module, since the runtimes differ in which of them they count as `Linear`.
-#[derive(Default)]
 pub struct Modules {
+    needs: VllmNeeds,
     /// transformers looks for the experts' scheme in a group of their own.
     targets: BTreeMap<(Scheme, bool), BTreeSet<String>>,
     ignored: BTreeSet<String>,
@@ -56,6 +56,10 @@ pub struct Modules {
 }
 
 impl Modules {
+    pub fn new(needs: VllmNeeds) -> Self {
+        Self { needs, targets: BTreeMap::new(), ignored: BTreeSet::new(), has_head: false }
+    }
+
     /// `name` is the weight's in the export, or its first expert's.
     pub fn add(&mut self, spec: &TensorSpec, choice: &Choice, name: &str) {
         self.has_head |= spec.role == Role::Head;
@@ -73,6 +77,7 @@ impl Modules {
         };
         // Where Gemma 4's keys are its values too, vLLM still looks for a scheme for those.
         list.extend(module.strip_suffix(".k_proj").map(|attention| format!("{attention}.v_proj")));
+        list.extend(self.needs.alias.map(|[own, alias]| target.replace(own, alias)));
         list.insert(target);
     }
 
@@ -86,6 +91,9 @@ impl Modules {
             .map(|(index, ((scheme, _), targets))| (format!("group_{index}"), scheme.group(targets)))
             .collect();
         let mut config = source.clone();
+        for (key, value) in (self.needs.settings)().as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
         config["tie_word_embeddings"] = json!(!self.has_head);
         if let Some(text) = config.get_mut("text_config").and_then(Value::as_object_mut) {
             text.insert("tie_word_embeddings".into(), json!(!self.has_head));

@@ -94,7 +94,7 @@ impl Export {
         let path = model.path.display();
         let (checkpoint, source_config) =
             model.checkpoint().ok_or_else(|| invalid!("{path}: is no checkpoint"))?;
-        let mut modules = Modules::default();
+        let mut modules = Modules::new(model.arch.vllm_needs());
         let mut entries = Vec::new();
         let mut matrices = HashMap::new();
         for (spec, choice) in model.specs.iter().zip(choices) {

@@ -54,7 +54,8 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
     );
     ensure!(
         model.specs.iter().all(|spec| spec.is_stack() || !matches!(spec.role, Role::Grouped { .. })),
-        "{path}: vLLM runs DeepSeek V4 and V4.1 from their releases, whose experts have four bits already; write a GGUF or a .den"
+        "{path}: vLLM runs DeepSeek V4 or V4.1 from its release, whose experts have four bits already; \
+         write a GGUF or a .den"
     );
     ensure!(
         rules.default == Some(Encoding::NVFP4),
@@ -85,11 +86,12 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
     Ok(())
 }
 
-/// Fused layers get FP4 activations only if all of them are to.
+/// Fused layers get FP4 activations only if all of them are to, and vLLM can load that.
 pub fn align_fp4_inputs(model: &Model, choices: &mut [Choice]) {
     let mut all_have = HashMap::new();
     for (spec, choice) in model.specs.iter().zip(&*choices) {
-        *all_have.entry(Fused::of(spec)).or_insert(true) &= choice.fp4_inputs;
+        let is_loaded = !spec.is_routed() || model.arch.vllm_needs().loads_expert_input_scales;
+        *all_have.entry(Fused::of(spec)).or_insert(true) &= choice.fp4_inputs && is_loaded;
     }
     for (spec, choice) in model.specs.iter().zip(choices) {
         choice.fp4_inputs = all_have[&Fused::of(spec)];
