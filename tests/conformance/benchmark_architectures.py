@@ -9,7 +9,17 @@ from pathlib import Path
 from benchmark import header, row
 from judges import ROOT, denforge, download, llama, run
 from make_tiny import Config
-from releases import CODESTRAL_MAMBA, GRANITE_H_SMALL, NEMOTRON_NANO_30B, NORTH_MINI_CODE, V3, V4_FLASH, V32, V41_FLASH, write_release
+from releases import (
+    CODESTRAL_MAMBA,
+    GRANITE_H_SMALL,
+    NEMOTRON_NANO_30B,
+    NORTH_MINI_CODE,
+    V3,
+    V4_FLASH,
+    V32,
+    V41_FLASH,
+    write_release,
+)
 
 VOCABULARY: Config = {"vocab_size": 49152}
 SMALLER_V3: Config = VOCABULARY | {

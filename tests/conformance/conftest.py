@@ -207,13 +207,15 @@ def converted_by_llama_cpp(checkpoint, folder):
 
 
 def on_any_tokens(folder, check):
-    """For models with an indexer. Where two scores differ by a rounding error, implementations choose different
-    entries. That is chance, and is gone with other tokens, while a fault stays."""
+    """For models with an indexer. Where two scores differ by a rounding error, implementations choose
+    different entries. That is chance, and is gone with other tokens, while a fault stays."""
     for seed in range(3):
         attempt = folder / f"attempt_{seed}"
         attempt.mkdir()
         try:
-            return check(Logits(attempt, np.random.default_rng(seed).integers(0, VOCABULARY, 400), 300), attempt)
+            return check(
+                Logits(attempt, np.random.default_rng(seed).integers(0, VOCABULARY, 400), 300), attempt
+            )
         except AssertionError:
             if seed == 2:
                 raise

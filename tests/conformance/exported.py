@@ -45,7 +45,9 @@ def one_by_one(fused: Any) -> Any:
             tokens, slots = torch.where(chosen == index)
             expert = experts[index]
             up = expert.up_proj(x[tokens])
-            inner = fused.act_fn(expert.gate_proj(x[tokens])) * up if "gate_proj" in expert else fused.act_fn(up)
+            inner = (
+                fused.act_fn(expert.gate_proj(x[tokens])) * up if "gate_proj" in expert else fused.act_fn(up)
+            )
             out.index_add_(0, tokens, expert.down_proj(inner) * weights[tokens, slots, None])
         return out
 
@@ -86,6 +88,9 @@ def load(folder: Path) -> Any:
         name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()
     }
     # `from_pretrained` also looks for a plain weight in Mamba-2's last layer.
-    if any(name.endswith("_packed") and any(part in name for part in (".experts.", ".mixer.", ".mamba.")) for name in tensors):
+    if any(
+        name.endswith("_packed") and any(part in name for part in (".experts.", ".mixer.", ".mamba."))
+        for name in tensors
+    ):
         return load_by_hand(folder, tensors)
     return model_class(folder).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -45,12 +45,19 @@ NARROW_FP8_NAMES = re.compile(FP8_NAMES.pattern + r"|engram\.wkv\.weight")
 
 def filled_tokenizer(source: Path, out: Path, size: int) -> Path:
     """With a token for every row, as Engram needs, some of which differ only in what it ignores."""
-    out.mkdir()
-    for file in source.glob("tokenizer*.json"):
-        shutil.copyfile(file, out / file.name)
+    others = shutil.ignore_patterns("*.safetensors", "config.json")
+    shutil.copytree(source, out, ignore=others, copy_function=shutil.copyfile)
     tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
     tokenizer.decoder = decoders.ByteLevel()
-    alike = ["\uff34\uff28\uff25", "t\u0301he\t\n", "\u3000", "\u0301", "\u0130", "\ufb01\r\n \ufb01", "FI  fi"]
+    alike = [
+        "\uff34\uff28\uff25",
+        "t\u0301he\t\n",
+        "\u3000",
+        "\u0301",
+        "\u0130",
+        "\ufb01\r\n \ufb01",
+        "FI  fi",
+    ]
     tokenizer.add_tokens(alike[: size - tokenizer.get_vocab_size()])
     tokenizer.add_tokens([f"<filler {number}>" for number in range(size - tokenizer.get_vocab_size())])
     tokenizer.save(str(out / "tokenizer.json"))
@@ -90,9 +97,14 @@ def shapes_of(text: Config) -> dict[str, Shape]:
         heads = text["index_n_heads"]
         queries = (heads * key, text["q_lora_rank"])
         add(f"{layer}.attn.indexer", {"wq_b.weight": queries, "weights_proj.weight": (heads, width)})
-    for layer, rows in zip(text.get("engram_layer_ids", []), text.get("engram_num_embeddings", []), strict=True):
+    for layer, rows in zip(
+        text.get("engram_layer_ids", []), text.get("engram_num_embeddings", []), strict=True
+    ):
         inputs = (text["engram_max_ngram_size"] - 1) * text["engram_n_heads"] * text["engram_head_dim"]
-        add(f"{layer}.engram", {"embed.weight": (rows, text["engram_head_dim"]), "wkv.weight": (5 * width, inputs)})
+        add(
+            f"{layer}.engram",
+            {"embed.weight": (rows, text["engram_head_dim"]), "wkv.weight": (5 * width, inputs)},
+        )
         add(f"{layer}.engram", {"q_weight": (4, width), "k_weight": (4, width)})
     return shapes
 

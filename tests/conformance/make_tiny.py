@@ -215,7 +215,7 @@ DEEPSEEK3: Config = (
         },
     }
 )
-# The indexer keeps far fewer tokens than the tests' windows have. With many heads, its scores do not tie at zero.
+# The indexer keeps far fewer tokens than the tests have. With many heads, its scores do not tie at zero.
 DEEPSEEK32: Config = DEEPSEEK3 | {
     "architectures": ["DeepseekV32ForCausalLM"],
     "model_type": "deepseek_v32",

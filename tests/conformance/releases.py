@@ -329,7 +329,7 @@ def noise(name: str, dtype: str, shape: Shape, random: np.random.Generator) -> b
 
 
 def write_release(out: Path, config: Config, filled: bool = False, tokenizer: Path | None = None) -> Headers:
-    """Shards with no data on the disk, or else `filled` with noise. Only V4.1 gets the tokenizer, which it needs."""
+    """Shards with no data on the disk, or else `filled` with noise. Only V4.1 takes the tokenizer."""
     if tokenizer and "engram_layer_ids" in config:
         config = completed(config, filled_tokenizer(tokenizer, out, config["vocab_size"]))
     out.mkdir(exist_ok=True)

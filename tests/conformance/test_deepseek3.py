@@ -3,7 +3,14 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file, converted_by_llama_cpp, on_any_tokens
+from conftest import (
+    assert_close,
+    check_everywhere,
+    check_refused_for_gguf_only,
+    check_their_file,
+    converted_by_llama_cpp,
+    on_any_tokens,
+)
 from judges import denforge
 from make_tiny import DEEPSEEK3, DEEPSEEK32, GLM_DSA
 from test_interchange import quantized_copy
@@ -46,8 +53,12 @@ def test_llama_cpps_own_file_and_what_transformers_saves(tiny, glm_tokenizer, tm
 
 def test_fp8_blocks_as_released(tiny, tmp_path):
     twin = tiny(base=DEEPSEEK32, dtype="float32")
-    source = quantized_copy(twin, tmp_path / "source", "fp8_block", "fp8_block", r"(proj|mqa|wq_b|wk)\.weight")
-    on_any_tokens(tmp_path, lambda logits, folder: check_everywhere(source, logits, folder, logits.transformers(twin)))
+    source = quantized_copy(
+        twin, tmp_path / "source", "fp8_block", "fp8_block", r"(proj|mqa|wq_b|wk)\.weight"
+    )
+    on_any_tokens(
+        tmp_path, lambda logits, folder: check_everywhere(source, logits, folder, logits.transformers(twin))
+    )
     denforge("quantize", source, "-o", tmp_path / "small.gguf", "--calib-tokens", 512, "--no-verify")
 
 

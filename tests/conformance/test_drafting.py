@@ -12,7 +12,18 @@ from safetensors.torch import load_file, save_file
 from conftest import VOCABULARY, Logits, assert_close, edit_config
 from judges import denforge, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
-from make_tiny import COHERE2MOE, DEEPSEEK3, DEEPSEEK32, FULL, LINEAR, QWEN35, QWEN35MOE, Config, draw, make_tiny
+from make_tiny import (
+    COHERE2MOE,
+    DEEPSEEK3,
+    DEEPSEEK32,
+    FULL,
+    LINEAR,
+    QWEN35,
+    QWEN35MOE,
+    Config,
+    draw,
+    make_tiny,
+)
 
 Floats = npt.NDArray[np.float32]
 DEPTH = 3

@@ -7,7 +7,19 @@ import shutil
 import pytest
 
 from judges import denforge, measured
-from releases import CODESTRAL_MAMBA, GRANITE_H_SMALL, NEMOTRON_NANO_9B, NEMOTRON_NANO_30B, NORTH_MINI_CODE, V3, V4_FLASH, V4_PRO, V32, V41_FLASH, write_release
+from releases import (
+    CODESTRAL_MAMBA,
+    GRANITE_H_SMALL,
+    NEMOTRON_NANO_9B,
+    NEMOTRON_NANO_30B,
+    NORTH_MINI_CODE,
+    V3,
+    V4_FLASH,
+    V4_PRO,
+    V32,
+    V41_FLASH,
+    write_release,
+)
 
 GIGABYTE = 10**9
 
@@ -49,7 +61,9 @@ def test_a_dry_run_accounts_for_every_tensor(tmp_path, small_tokenizer, release)
         widest = 4.01 if command == "convert" and "kv_lora_rank" in config else 2.01
         assert weights * 4.25 / 8 < plan["bytes"] < weights * widest
         # Calibration needs the square of this model's wide networks.
-        assert 0 < plan["peak_memory_bytes"] < (8 * GIGABYTE if release == "Nemotron-Nano-9B" else plan["bytes"])
+        assert (
+            0 < plan["peak_memory_bytes"] < (8 * GIGABYTE if release == "Nemotron-Nano-9B" else plan["bytes"])
+        )
     assert os.listdir(tmp_path) == ["release"]
 
 

@@ -4,7 +4,13 @@ import gguf
 import pytest
 from transformers import AutoModelForCausalLM
 
-from conftest import assert_close, check_everywhere, check_refused_for_gguf_only, check_their_file, converted_by_llama_cpp
+from conftest import (
+    assert_close,
+    check_everywhere,
+    check_refused_for_gguf_only,
+    check_their_file,
+    converted_by_llama_cpp,
+)
 from judges import denforge
 from make_tiny import GRANITE_HYBRID, GRANITE_HYBRID_DENSE, NEMOTRON, NEMOTRON_MOE
 from test_interchange import quantized_copy

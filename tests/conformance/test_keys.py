@@ -106,9 +106,20 @@ REASONS = [
         "the draft block is in our file, and not theirs",
     ),
     ("deepseek4", r"\w+.(nextn_predict_layers|denforge.draft_\w+)", "ours", "they describe the draft block"),
+    ("nemotron_moe", r"\w+.attention.layer_norm_rms_epsilon", "ours", "it repeats layer_norm_epsilon"),
     ("glm|deepseek32", r"[\w-]+.nextn_predict_layers", "theirs", "it is zero"),
-    ("glm", "tokenizer.ggml.(bos|unknown)_token_id", "theirs", "the tokenizer has neither, and its template writes [gMASK]"),
-    ("granite_hybrid|nemotron.*", r"\w+.rope.(dimension_count|freq_base|scaling.finetuned)", "theirs", "nothing is rotated"),
+    (
+        "glm",
+        "tokenizer.ggml.(bos|unknown)_token_id",
+        "theirs",
+        "the tokenizer has neither, and its template writes [gMASK]",
+    ),
+    (
+        "granite_hybrid|nemotron.*",
+        r"\w+.rope.(dimension_count|freq_base|scaling.finetuned)",
+        "theirs",
+        "nothing is rotated",
+    ),
     ("deepseek41?", "general.file_type", "both", "--type f32 widens our experts, and not the converter's"),
 ]
 
@@ -132,7 +143,9 @@ def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
     tokenizer = shutil.copytree(request.getfixturevalue(f"{kind}_tokenizer"), tmp_path / "words")
     (tokenizer / "README.md").write_text(CARD)
     generation = tokenizer / "generation_config.json"
-    generation.write_text(json.dumps(GENERATION | (json.loads(generation.read_text()) if generation.exists() else {})))
+    generation.write_text(
+        json.dumps(GENERATION | (json.loads(generation.read_text()) if generation.exists() else {}))
+    )
     (tokenizer / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (tokenizer / "additional_chat_templates").mkdir()
     (tokenizer / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")

@@ -55,15 +55,29 @@ UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe"}
 @pytest.fixture
 def checkpoint(request, tiny, tiny_dsv4, small_tokenizer, tmp_path):
     if request.param == "deepseek41":
-        fewer = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "engram_layer_ids": [1], "index_topk": 100, "candidate_topk_blocks": 24}
-        sources = {"kv_source_layer_ids": [0, 1], "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
-        return make_dsv41(tmp_path / "tiny", DEEPSEEK41 | {"vocab_size": VOCABULARY} | fewer | sources, small_tokenizer)
+        fewer = {
+            "num_hidden_layers": 3,
+            "compress_ratios": [2, 1, 1],
+            "engram_layer_ids": [1],
+            "index_topk": 100,
+            "candidate_topk_blocks": 24,
+        }
+        sources = {
+            "kv_source_layer_ids": [0, 1],
+            "index_source_layer_ids": [0, 1, 2],
+            "candidate_source_layer_id": 1,
+        }
+        return make_dsv41(
+            tmp_path / "tiny", DEEPSEEK41 | {"vocab_size": VOCABULARY} | fewer | sources, small_tokenizer
+        )
     if request.param.startswith("deepseek4"):
         return tiny_dsv4(request.param.partition("_")[2])[0]
     return tiny(base=BASES[request.param])
 
 
-@pytest.mark.parametrize("checkpoint", ["deepseek4_native", "deepseek4_base", "deepseek41", *BASES], indirect=True)
+@pytest.mark.parametrize(
+    "checkpoint", ["deepseek4_native", "deepseek4_base", "deepseek41", *BASES], indirect=True
+)
 def test_llama_perplexity_agrees_and_calibration_helps(checkpoint, tmp_path, request):
     # Under these routers, random weights pass an error on so strongly that they exceed the default limit.
     gate = GATE + ["--max-kld", 2] * (request.node.callspec.params["checkpoint"] in UNSTEADY)

@@ -50,8 +50,11 @@ def stand_ins() -> list[Any]:
         patch.object(
             type(current_platform),
             "get_attn_backend_cls",
-            lambda _, chosen, attn_selector_config, **rest: backend(chosen, attn_selector_config._replace(use_sparse=False), **rest),
+            lambda _, chosen, attn_selector_config, **rest: backend(
+                chosen, attn_selector_config._replace(use_sparse=False), **rest
+            ),
         ),
+        patch("vllm.v1.attention.backends.mla.cpu_mla.CPUMLAImpl.is_sparse", True),
         patch.object(type(current_platform), "check_and_update_config"),
         # It would import itself again for each architecture.
         patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
@@ -100,7 +103,21 @@ def load(config: Any, model: Any) -> Any:
     for module in network.modules():
         if getattr(getattr(module, "quant_method", None), "use_a16", False):
             del module.w13_input_global_scale, module.w2_input_global_scale
-    get_model_loader(config.load_config).load_weights(network, model)
+    loader = get_model_loader(config.load_config)
+    # This model's loader does not report the experts that it has loaded, so their values must show it.
+    if model.hf_config.model_type == "granitemoehybrid":
+        experts = {name: weight for name, weight in network.named_parameters() if ".experts." in name}
+        for weight in experts.values():
+            weight.data.zero_()
+        report = network.load_weights
+
+        def is_filled(weight: Any) -> bool:
+            return all(expert.float().any() for expert in weight.data)
+
+        network.load_weights = lambda weights: (
+            report(weights) | {name for name, weight in experts.items() if is_filled(weight)}
+        )
+    loader.load_weights(network, model)
     return network
 
 

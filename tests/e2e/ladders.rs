@@ -36,7 +36,7 @@ fn names_in_any_case_give_labelled_files_in_a_folder() {
     scratch.run(line, 0);
     assert_eq!(each(&plans, "plans").count(), 3);
     for (plan, (label, number)) in each(&plans, "plans").zip([("Q2_K", 10), ("Q4_K_M", 15), ("NVFP4", 39)]) {
-        let name = format!("out/tiny-{label}.gguf");
+        let name = format!("out{}tiny-{label}.gguf", std::path::MAIN_SEPARATOR);
         assert_eq!(plan["file"], name);
         assert_eq!(plan["bytes"], scratch.read(&name).len());
         assert_eq!(each(plan, "tensors").any(|tensor| tensor["type"] == "NVFP4"), label == "NVFP4");

@@ -72,17 +72,15 @@ fn a_card_is_short_and_lists_the_files_by_size_beside_their_plot() {
 fn text_from_a_model_or_a_text_stays_text() {
     let scratch = Scratch::new();
     scratch.write("text", "<b>[x](y)|\u{1b}`".repeat(100));
+    // Windows allows no angle brackets in a name.
+    let (name, escaped) = if cfg!(windows) { ("[b]", r"\[b\].gguf") } else { ("<b>", "&#60;b&#62;.gguf") };
     for report in ["a.html", "a.md"] {
-        scratch.run(&format!("quantize tiny -o <b>.gguf --force --method fast --text text --max-kld 9 --report {report} {QUICK}"), 0);
+        scratch.run(&format!("quantize tiny -o {name}.gguf --force --method fast --text text --max-kld 9 --report {report} {QUICK}"), 0);
         let page = String::from_utf8(scratch.read(report)).unwrap();
         // Markdown's indented code is literal already.
         let prose: String = page.lines().filter(|line| !line.starts_with("    ")).collect();
         assert!(!prose.contains("<b>") && !page.contains('\u{1b}'), "{page}");
-        assert!(if report == "a.html" {
-            prose.contains("\\u001b")
-        } else {
-            prose.contains("&#60;b&#62;.gguf")
-        });
+        assert!(if report == "a.html" { prose.contains("\\u001b") } else { prose.contains(escaped) });
     }
 }
 

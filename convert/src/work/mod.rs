@@ -127,14 +127,18 @@ impl<'a> WorkFolder<'a> {
         let keeps = outcome.as_ref().is_err_and(|error| is_worth_keeping || error.kind != ErrorKind::Input);
         let mut started = started();
         let mut kept = Vec::new();
-        for folder in &folders {
-            if started.remove(&folder.folder) == Some(true) && keeps {
-                kept.push(&folder.folder);
-            } else {
-                folder.clean();
+        for folder in folders {
+            let path = folder.folder.clone();
+            if started.remove(&path) == Some(true) && keeps {
+                kept.push(path);
+                continue;
             }
+            folder.clean();
+            // On Windows a deleted file may stay in its folder until it is closed, as the lock now is.
+            drop(folder);
+            let _ = fs::remove_dir(path);
         }
-        kept.into_iter().fold(outcome, |outcome, folder| outcome.remedy(&kept_note(folder)))
+        kept.iter().fold(outcome, |outcome, folder| outcome.remedy(&kept_note(folder)))
     }
 
     fn open(output: &Path, progress: &'a dyn Progress) -> Result<Self> {

@@ -46,6 +46,22 @@ fn damage_in_the_cache_is_found_and_mended() {
 }
 
 #[test]
+fn a_hard_link_is_checked_like_a_symbolic_one() {
+    let scratch = Scratch::new();
+    let hub = Hub::serve(&scratch, Quirk::None);
+    hub.run(&scratch, CONVERT, 0);
+    let cached = format!("{REPOSITORY}/snapshots/{COMMIT}/model.safetensors");
+    fs::hard_link(scratch.path(&cached).canonicalize().unwrap(), scratch.path("link")).unwrap();
+    fs::remove_file(scratch.path(&cached)).unwrap();
+    fs::rename(scratch.path("link"), scratch.path(&cached)).unwrap();
+    scratch.run(CONVERT, 0);
+    scratch.flip(&cached, 1000);
+    scratch.run(CONVERT, 3).says(&["model.safetensors does not match its hash"]);
+    hub.run(&scratch, CONVERT, 0).says(&["fetched again"]);
+    scratch.assert_same(&cached, "tiny/model.safetensors");
+}
+
+#[test]
 fn a_new_commit_reuses_the_blobs_of_any_client() {
     let scratch = Scratch::new();
     Hub::serve(&scratch, Quirk::None).run(&scratch, CONVERT, 0);
@@ -73,7 +89,7 @@ fn the_home_and_the_token_are_found_as_huggingface_hub_finds_them() {
     scratch.write("my-token", "secret\n");
     let mut command = Hub::serve(&scratch, Quirk::None).command(&scratch, CONVERT);
     command
-        .env("HOME", scratch.path(""))
+        .env(if cfg!(windows) { "USERPROFILE" } else { "HOME" }, scratch.path(""))
         .env("HF_HOME", "~/$PLACE")
         .env("PLACE", "x")
         .env("HF_TOKEN_PATH", "~/my-token");

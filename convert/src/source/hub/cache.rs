@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use denforge_formats::{Digest, Error, Result, file};
 use denforge_platform::files::link;
 use denforge_runtime::{Progress, Silent};
+use same_file::Handle;
 
 use super::client::{Client, Description, Failure, retrying};
 use super::hash::Hash;
@@ -84,9 +85,16 @@ impl Cache<'_> {
     /// Whether a snapshot's file matches the name of its blob. `None` if it is absent, or no link to one.
     pub fn is_intact(&self, name: &str) -> Result<Option<bool>> {
         let path = self.snapshot().join(name);
-        let blob = path.read_link().ok().filter(|_| path.exists());
+        let blob = path.read_link().ok().filter(|_| path.exists()).or_else(|| self.blob_shared_with(&path));
         let hash = blob.and_then(|blob| Hash::parse(blob.file_name()?.to_str()?));
         hash.map(|hash| self.matches(&path, name, &hash)).transpose()
+    }
+
+    /// The blob to which this is a hard link.
+    fn blob_shared_with(&self, path: &Path) -> Option<PathBuf> {
+        let file = Handle::from_path(path).ok()?;
+        let mut blobs = self.folder.join("blobs").read_dir().ok()?.flatten().map(|entry| entry.path());
+        blobs.find(|blob| Handle::from_path(blob).is_ok_and(|blob| blob == file))
     }
 
     /// Makes `name` in the snapshot whole and right, from the cache if it can be and else from `address`.
@@ -125,7 +133,9 @@ impl Cache<'_> {
         let _ = fs::remove_file(&target);
         let up = "../".repeat(1 + Path::new(name).components().count());
         let linked = link(&Path::new(&up).join("blobs").join(hash.hex()), &target);
-        linked.or_else(|_| rename(&self.blob(hash.hex()), &target))
+        // Windows allows anyone a hard link, which keeps the blob for other commits. FAT has no links at all.
+        let blob = self.blob(hash.hex());
+        linked.or_else(|_| fs::hard_link(&blob, &target)).or_else(|_| rename(&blob, &target))
     }
 
     /// The lock that Python's client takes too. The parts of one job may share a cache.
