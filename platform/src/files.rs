@@ -3,18 +3,20 @@
 use std::fmt::Debug;
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
 pub use system::{change_time, disk_of, make_sparse, write_at};
 
-/// Fails where the file system has no symbolic links, or the user no right to make them.
+/// A symbolic link, or else a hard one, which Windows allows anyone to make. A relative `original` starts
+/// from the link's folder.
 pub fn link(original: &Path, link: &Path) -> io::Result<()> {
     // Windows follows a link only if its separators are backslashes.
-    system::symlink(original.components().collect::<std::path::PathBuf>(), link)?;
+    let original: PathBuf = original.components().collect();
     // Wine reports success and makes none.
-    link.symlink_metadata().map(drop)
+    let symbolic = system::symlink(&original, link).and_then(|()| link.symlink_metadata().map(drop));
+    symbolic.or_else(|_| fs::hard_link(link.with_file_name("").join(&original), link))
 }
 
 /// Renames, in place of any file at `to`, even one that is mapped. The older file may be left beside `from`.

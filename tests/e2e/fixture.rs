@@ -179,6 +179,7 @@ impl Scratch {
     }
 
     /// As [`Self::command`], under the shell's `ulimit` with these arguments.
+    #[cfg(unix)]
     pub fn limited(&self, limit: &str, line: &str) -> Command {
         let inner = self.command(line);
         let mut shell = Command::new("bash");

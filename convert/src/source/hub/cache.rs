@@ -133,9 +133,7 @@ impl Cache<'_> {
         let _ = fs::remove_file(&target);
         let up = "../".repeat(1 + Path::new(name).components().count());
         let linked = link(&Path::new(&up).join("blobs").join(hash.hex()), &target);
-        // Windows allows anyone a hard link, which keeps the blob for other commits. FAT has no links at all.
-        let blob = self.blob(hash.hex());
-        linked.or_else(|_| fs::hard_link(&blob, &target)).or_else(|_| rename(&blob, &target))
+        linked.or_else(|_| rename(&self.blob(hash.hex()), &target))
     }
 
     /// The lock that Python's client takes too. The parts of one job may share a cache.

@@ -2,8 +2,6 @@
 //!
 //! A register of sums is four rows of one token under `sdot`, and two rows of two tokens under `smmla`.
 
-#![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-
 use std::arch::aarch64::*;
 
 use bytemuck::{Pod, Zeroable, must_cast};
