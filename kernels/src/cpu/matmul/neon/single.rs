@@ -172,7 +172,6 @@ struct Q4K(Dotprod);
 /// The eight steps' multiples of a block's unit, and then the eight offsets', from its first sixteen bytes.
 #[inline(always)]
 fn multiples(head: uint8x16_t) -> [float32x4_t; 4] {
-    const NONE: u8 = 0xFF;
     let lows: [u8; 16] = [4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15];
     let highs: [u8; 16] = [4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11];
     // SAFETY: every processor has NEON.
@@ -181,10 +180,13 @@ fn multiples(head: uint8x16_t) -> [float32x4_t; 4] {
         let highs = vshlq_u32(must_cast(vqtbl1q_u8(head, must_cast(highs))), must_cast([0, -2, 0, -2]));
         let joined = vbslq_u8(vdupq_n_u8(0x0F), must_cast(lows), must_cast(highs));
         let bytes = vandq_u8(joined, vdupq_n_u8(0x3F));
-        [0, 4, 8, 12].map(|first: u8| {
-            let picks = [0, 1, 2, 3].map(|lane| [first + lane, NONE, NONE, NONE]);
+        // An index past the table gives zero, so each byte becomes a lane. `map` would not be inlined here.
+        let widened = |first: u32| {
+            let picks = [first, first + 1, first + 2, first + 3];
+            let picks = vorrq_u32(must_cast(picks), vdupq_n_u32(0xFFFF_FF00));
             vcvtq_f32_u32(must_cast(vqtbl1q_u8(bytes, must_cast(picks))))
-        })
+        };
+        [widened(0), widened(4), widened(8), widened(12)]
     }
 }
 
