@@ -18,6 +18,11 @@ pub fn is_in_tower(name: &str) -> bool {
         .is_some_and(|module| VISION_TOWERS.contains(&module) || AUDIO_TOWERS.contains(&module))
 }
 
+/// The text model's part of a config, which may be all of it.
+pub fn text_config(config: Config) -> Result<Config> {
+    Ok(config.section("text_config")?.unwrap_or(config))
+}
+
 /// Leaves the towers out, and narrows the config to the text model's unless that is all there is.
 /// Gives the whole config.
 pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> Result<Config<'a>> {
@@ -28,7 +33,7 @@ pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> R
         params.extras.leave_out(&format!("model.{tower}.*"), AUDIO_RULE);
     }
     let outer = params.config;
-    params.config = outer.section("text_config")?.unwrap_or(outer);
+    params.config = text_config(outer)?;
     // Releases set the flag on either level of the config, or on both.
     let flags = [outer.flag("tie_word_embeddings")?, params.config.flag("tie_word_embeddings")?];
     params.tie_head(flags.contains(&Some(true)) || (tied_by_default && flags == [None; 2]));

@@ -17,6 +17,11 @@ struct Piece {
 }
 
 impl RowTable {
+    /// A table of one piece, without scales beside it.
+    pub fn of(values: Tensor) -> Self {
+        Self { pieces: vec![Piece { values, scales: None }] }
+    }
+
     /// `scales` has one for each 32 values of a matrix in FP8.
     pub fn push(&mut self, values: Tensor, scales: Option<Tensor>) -> Result<()> {
         let expected = [values.rows(), values.columns().div_ceil(MX_BLOCK)];

@@ -31,8 +31,7 @@ pub trait Source: Sync {
 
     /// A matrix of which nothing is copied.
     fn table(&self, name: &str) -> Result<RowTable> {
-        let mut table = RowTable::default();
-        table.push(self.tensor(name)?, None).map(|()| table)
+        Ok(RowTable::of(self.tensor(name)?))
     }
 }
 

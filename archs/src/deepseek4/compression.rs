@@ -44,7 +44,7 @@ impl<B: Backend> Compression<B> {
 
     fn absorb(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>], place: usize) -> Flow<()> {
         let Pass { backend, batch, .. } = *pass;
-        State::entries_of(states, place, self.compressor.ratio, pass)?;
+        State::grow_entries(states, place, self.compressor.ratio, pass)?;
         let [values, gates] = pass.project(x, [&self.values, &self.gates])?;
         let mut memories: Few<_> = states
             .iter_mut()

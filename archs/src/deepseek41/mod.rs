@@ -12,9 +12,9 @@ mod stream;
 use denforge_formats::{Result, ensure};
 use denforge_kernels::STREAMS;
 
-use crate::config::Config;
 use crate::deepseek4::{self, DeepSeek4, Version};
 use crate::family::Family;
+use crate::multimodal::text_config;
 use crate::params::Params;
 use hashing::Hashing;
 use sharing::Sharing;
@@ -41,10 +41,6 @@ pub struct DeepSeek41 {
     sharing: Sharing,
     hashing: Option<Hashing>,
     layout: Layout,
-}
-
-fn text_config(config: Config) -> Result<Config> {
-    Ok(config.section("text_config")?.unwrap_or(config))
 }
 
 impl DeepSeek41 {

@@ -49,17 +49,12 @@ impl<B: Backend> Shared<B> {
         if let Some(maker) = &self.maker {
             maker.make(pass, x, stream, states)?;
         }
-        self.store(pass, &stream.get(Field::Entry)?, MAIN, states)?;
+        State::store_entries(states, MAIN, self.ratio, pass, &stream.get(Field::Entry)?)?;
         if let Some(chooser) = &self.chooser {
-            self.store(pass, &stream.get(Field::IndexKey)?, INDEX, states)?;
+            State::store_entries(states, INDEX, self.ratio, pass, &stream.get(Field::IndexKey)?)?;
             chooser.choose(pass, [x, latent], stream, states)?;
         }
         Ok(Some(stream.get(Field::Selected)?))
-    }
-
-    fn store(&self, pass: &Pass<B>, rows: &B::Buf, place: usize, states: &mut [&mut State<B>]) -> Result<()> {
-        let mut entries = State::entries_of(states, place, self.ratio, pass)?;
-        pass.backend.store_entries(rows, self.ratio, pass.batch, &mut entries)
     }
 }
 

@@ -41,7 +41,11 @@ pub const PLAIN_SPARSE: Family = Family {
 /// Whether each attends.
 const KINDS: [(&str, bool); 4] =
     [("mamba", false), ("attention", true), ("linear_attention", false), ("full_attention", true)];
-const NETWORK_WIDTH: Param<usize> = SHARED_WIDTH.config(&["shared_intermediate_size"]).default(1024);
+
+/// The config has one key for the network, which a file names by whether experts run beside it.
+const fn network_width(in_file: Param<usize>) -> Param<usize> {
+    in_file.config(&["shared_intermediate_size"]).default(1024)
+}
 
 fn attending_layers(config: Config, layers: usize) -> Result<Vec<bool>> {
     let listed = config
@@ -58,13 +62,15 @@ fn has_no_experts(config: Config) -> bool {
 }
 
 fn is_plain(config: Config) -> Result<bool> {
-    let is_granite = config.architecture_name()?.is_some_and(|name| NAMES.contains(&name));
+    if !config.architecture_name()?.is_some_and(|name| NAMES.contains(&name)) {
+        return Ok(false);
+    }
     let layers = check_layers(config.size("num_hidden_layers")?.unwrap_or(1))?;
-    Ok(is_granite && has_rope(config)? && !attending_layers(config, layers)?.contains(&false))
+    Ok(has_rope(config)? && !attending_layers(config, layers)?.contains(&false))
 }
 
 pub fn plain_dense(params: &mut Params) -> Result<Vec<Block>> {
-    granite::dense_of_width(params, FEED_FORWARD.config(&["shared_intermediate_size"]).default(1024))
+    granite::dense_of_width(params, network_width(FEED_FORWARD))
 }
 
 pub fn read(params: &mut Params) -> Result<Vec<Block>> {
@@ -88,11 +94,11 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     let is_dense = has_no_experts(config) || (params.is_file() && params.keys.size(EXPERTS.key)?.is_none());
     let mut experts = None;
     let width = if is_dense {
-        params.get(FEED_FORWARD.config(&["shared_intermediate_size"]).default(1024))?
+        params.get(network_width(FEED_FORWARD))?
     } else {
         experts =
             Some(ExpertsConfig::read_as(params, EXPERTS.default(8), EXPERTS_USED.default(2), FEED_FORWARD)?);
-        params.get(NETWORK_WIDTH)?
+        params.get(network_width(SHARED_WIDTH))?
     };
 
     let block = |attends| {

@@ -46,9 +46,7 @@ fn head_shape(
     // A `null` means as many as there are heads.
     let absent = kv_heads.filter(|_| !params.config.mentions("num_key_value_heads")).unwrap_or(heads);
     let kv_heads = size_where(params, KV_HEADS.default(absent), attends)?;
-    let head_dim = params.get(head_dim.or(params.outline.width / heads))?;
-    params.fixed(VALUE_DIM, head_dim)?;
-    check_heads(HeadShape { heads, kv_heads, head_dim })
+    params.head_shape_of(heads, kv_heads, head_dim)
 }
 
 fn check_both_kinds(params: &mut Params, has_mamba: bool, has_attention: bool) {

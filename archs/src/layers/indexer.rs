@@ -112,7 +112,7 @@ impl<B: Backend> TokenIndexer<B> {
         let mut key = backend.norm(&key, Some(&self.norm_weight), norm)?;
         backend.add(&mut key, &self.norm_bias, 1.0)?;
         let key = self.rotated(pass, key)?;
-        backend.store_entries(&key, 1, batch, &mut State::entries_of(states, self.place, 1, pass)?)?;
+        State::store_entries(states, self.place, 1, pass, &key)?;
 
         let [queries, weights] = self.queries.project(pass, x, latent)?;
         let queries = self.rotated(pass, queries)?;

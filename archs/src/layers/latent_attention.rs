@@ -115,7 +115,7 @@ impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
         }
         let queries = self.absorbed(pass, &queries)?;
         let row = self.cache_row(pass, &projected)?;
-        backend.store_entries(&row, 1, batch, &mut State::entries_of(states, 0, 1, pass)?)?;
+        State::store_entries(states, 0, 1, pass, &row)?;
 
         let mut caches: Few<_> =
             states.iter().map(|state| SharedCache { recent: None, entries: state.entries.first() }).collect();

@@ -130,6 +130,16 @@ impl Params<'_> {
     pub fn head_shape(&mut self, head_dim: Param<usize>) -> Result<HeadShape> {
         let heads = self.get(HEADS)?;
         let kv_heads = self.get(KV_HEADS.or(heads))?;
+        self.head_shape_of(heads, kv_heads, head_dim)
+    }
+
+    /// The same, where the numbers of heads have been read in another way.
+    pub fn head_shape_of(
+        &mut self,
+        heads: usize,
+        kv_heads: usize,
+        head_dim: Param<usize>,
+    ) -> Result<HeadShape> {
         let head_dim = self.get(head_dim.or(self.outline.width / heads))?;
         self.fixed(VALUE_DIM, head_dim)?;
         check_heads(HeadShape { heads, kv_heads, head_dim })

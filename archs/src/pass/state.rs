@@ -112,18 +112,30 @@ impl<B: Backend> State<B> {
         states.iter_mut().map(|state| &mut state.recent[index]).collect()
     }
 
-    /// Each sequence's entries of this number, with room for those that the batch finishes.
-    pub(crate) fn entries_of<'a>(
-        states: &'a mut [&mut Self],
+    /// Makes room in each sequence's entries of this number for those that the batch finishes.
+    pub(crate) fn grow_entries(
+        states: &mut [&mut Self],
         index: usize,
         ratio: usize,
         pass: &Pass<B>,
-    ) -> Result<Few<&'a mut B::Buf>> {
-        let mut all: Few<_> = states.iter_mut().map(|state| &mut state.entries[index]).collect();
-        for (run, entries) in pass.batch.runs().zip(&mut all) {
-            pass.backend.grow(entries, (run.positions.end / ratio).max(1))?;
+    ) -> Result<()> {
+        for (run, state) in pass.batch.runs().zip(states) {
+            pass.backend.grow(&mut state.entries[index], (run.positions.end / ratio).max(1))?;
         }
-        Ok(all)
+        Ok(())
+    }
+
+    /// Appends the rows that end a group of `ratio` tokens to each sequence's entries of this number.
+    pub(crate) fn store_entries(
+        states: &mut [&mut Self],
+        index: usize,
+        ratio: usize,
+        pass: &Pass<B>,
+        rows: &B::Buf,
+    ) -> Result<()> {
+        Self::grow_entries(states, index, ratio, pass)?;
+        let mut entries: Few<_> = states.iter_mut().map(|state| &mut state.entries[index]).collect();
+        pass.backend.store_entries(rows, ratio, pass.batch, &mut entries)
     }
 
     /// Good until `reach` more tokens have been fed.

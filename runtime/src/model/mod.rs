@@ -416,7 +416,6 @@ impl Source for Model {
         if let (Some((checkpoint, _)), Some(spec)) = (self.checkpoint(), self.spec(name)) {
             return spec.table_in(checkpoint);
         }
-        let mut table = RowTable::default();
-        table.push(self.tensor(name)?, None).map(|()| table)
+        Ok(RowTable::of(self.tensor(name)?))
     }
 }
