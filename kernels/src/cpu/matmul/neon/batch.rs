@@ -29,7 +29,14 @@ impl BatchInput {
     }
 
     pub fn new(isa: Isa, x: &Buffer) -> Self {
-        let shared = if isa.byte_products().1.is_some() { I8mm::SHARED } else { Dotprod::SHARED };
+        if isa.byte_products().1.is_some() {
+            Self::arranged::<I8mm>(isa, x)
+        } else {
+            Self::arranged::<Dotprod>(isa, x)
+        }
+    }
+
+    fn arranged<M: Multiplier>(isa: Isa, x: &Buffer) -> Self {
         let floats = x.columns() / Q8_BLOCK * size_of::<Block>() / size_of::<f32>();
         let mut fours = Buffer::new(x.rows().div_ceil(TOKENS), floats);
         fours.for_each_row(isa, |four, row| {
@@ -37,7 +44,7 @@ impl BatchInput {
             for token in four * TOKENS..x.rows().min((four + 1) * TOKENS) {
                 for (block, values) in blocks.iter_mut().zip(x.row(token).as_chunks().0) {
                     let (codes, scale) = round_block(values);
-                    block.set(shared, token % TOKENS, codes, scale);
+                    block.set::<M>(token % TOKENS, must_cast(codes), scale);
                 }
             }
         });

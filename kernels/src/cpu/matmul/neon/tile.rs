@@ -6,6 +6,7 @@ use std::arch::aarch64::*;
 
 use bytemuck::{Pod, Zeroable, must_cast};
 
+use super::{total, unrolled};
 use crate::cpu::simd::neon::{Dotprod, I8mm};
 
 pub const ROWS: usize = 8;
@@ -30,7 +31,7 @@ pub struct Slab {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Block {
-    codes: [[i8; 8]; 16],
+    codes: [int8x8_t; 16],
     scales: [f32; TOKENS],
     /// Of the values that all the codes stand for, and that each sixteen do.
     sums: [[f32; TOKENS]; 3],
@@ -38,13 +39,12 @@ pub struct Block {
 
 impl Block {
     #[inline(always)]
-    pub fn set(&mut self, tokens_per_register: usize, token: usize, codes: [i8; 32], scale: f32) {
-        let first = token / tokens_per_register * 4 * tokens_per_register + token % tokens_per_register;
-        for (index, eight) in codes.as_chunks().0.iter().enumerate() {
-            self.codes[first + index * tokens_per_register] = *eight;
+    pub fn set<M: Multiplier>(&mut self, token: usize, codes: [int8x16_t; 2], scale: f32) {
+        let first = token / M::SHARED * 4 * M::SHARED + token % M::SHARED;
+        for (index, eight) in must_cast::<_, [int8x8_t; 4]>(codes).into_iter().enumerate() {
+            self.codes[first + index * M::SHARED] = eight;
         }
-        let total = |codes: &[i8]| codes.iter().map(|&code| i32::from(code)).sum::<i32>();
-        let halves = [total(&codes[..16]), total(&codes[16..])];
+        let halves = codes.map(total);
         self.scales[token] = scale;
         for (sums, total) in self.sums.iter_mut().zip([halves[0] + halves[1], halves[0], halves[1]]) {
             sums[token] = scale * total as f32;
@@ -168,33 +168,37 @@ pub fn accumulate<M: Multiplier, const GROUP: usize, const OFFSETS: bool>(
     let mut sums = *out;
     for (slab, block) in slabs.iter().zip(blocks) {
         let codes: [int8x16_t; 8] = must_cast(block.codes);
-        for row_group in 0..M::ROW_GROUPS {
-            let rows = &slab.codes[row_group * 16 / M::ROW_GROUPS..];
-            let steps = [slab.steps[0][row_group], slab.steps[1][row_group]];
-            for token_group in 0..M::TOKEN_GROUPS {
-                let tokens = &codes[token_group * 8 / M::TOKEN_GROUPS..];
-                let sum = &mut sums[row_group * M::TOKEN_GROUPS + token_group];
-                // SAFETY: every processor has NEON.
-                unsafe {
-                    let first = multiplier.add(vdupq_n_s32(0), rows, tokens, 0);
-                    let products = if GROUP == 32 {
-                        vmulq_f32(vcvtq_f32_s32(multiplier.add(first, rows, tokens, 1)), steps[0])
-                    } else {
-                        let second = vcvtq_f32_s32(multiplier.add(vdupq_n_s32(0), rows, tokens, 1));
-                        vfmaq_f32(vmulq_f32(vcvtq_f32_s32(first), steps[0]), second, steps[1])
-                    };
-                    *sum = vfmaq_f32(*sum, products, M::of_tokens(&block.scales, token_group));
-                    for group in 0..if OFFSETS { 32 / GROUP } else { 0 } {
-                        let totals = &block.sums[if GROUP == 32 { 0 } else { 1 + group }];
-                        *sum = vfmaq_f32(
-                            *sum,
-                            slab.offsets[group][row_group],
-                            M::of_tokens(totals, token_group),
-                        );
+        unrolled(
+            M::ROW_GROUPS,
+            #[inline(always)]
+            |row_group| {
+                let rows = &slab.codes[row_group * 16 / M::ROW_GROUPS..];
+                let steps = [slab.steps[0][row_group], slab.steps[1][row_group]];
+                for token_group in 0..M::TOKEN_GROUPS {
+                    let tokens = &codes[token_group * 8 / M::TOKEN_GROUPS..];
+                    let sum = &mut sums[row_group * M::TOKEN_GROUPS + token_group];
+                    // SAFETY: every processor has NEON.
+                    unsafe {
+                        let first = multiplier.add(vdupq_n_s32(0), rows, tokens, 0);
+                        let products = if GROUP == 32 {
+                            vmulq_f32(vcvtq_f32_s32(multiplier.add(first, rows, tokens, 1)), steps[0])
+                        } else {
+                            let second = vcvtq_f32_s32(multiplier.add(vdupq_n_s32(0), rows, tokens, 1));
+                            vfmaq_f32(vmulq_f32(vcvtq_f32_s32(first), steps[0]), second, steps[1])
+                        };
+                        *sum = vfmaq_f32(*sum, products, M::of_tokens(&block.scales, token_group));
+                        for group in 0..if OFFSETS { 32 / GROUP } else { 0 } {
+                            let totals = &block.sums[if GROUP == 32 { 0 } else { 1 + group }];
+                            *sum = vfmaq_f32(
+                                *sum,
+                                slab.offsets[group][row_group],
+                                M::of_tokens(totals, token_group),
+                            );
+                        }
                     }
                 }
-            }
-        }
+            },
+        );
     }
     *out = sums;
 }
