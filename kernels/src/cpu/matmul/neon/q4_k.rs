@@ -1,7 +1,5 @@
 //! Decoding Q4_K, a row at a time.
 
-#![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-
 use std::arch::aarch64::*;
 
 use bytemuck::{Zeroable, must_cast};

@@ -29,7 +29,6 @@ pub struct Running {
 impl Running {
     /// The products of four blocks of weights with four of activations, a lane for each pair.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
     pub fn products(
         &mut self,
         simd: Dotprod,
