@@ -14,6 +14,7 @@ mod precision;
 pub mod projector;
 mod records;
 mod rows;
+mod summary;
 mod tensors;
 mod text;
 mod tokens;

@@ -1,0 +1,1 @@
+//! Checkpoints as transformers loads them, and those that are refused.

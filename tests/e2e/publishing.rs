@@ -1,0 +1,1 @@
+//! What is written for upload: nothing private, and nothing wrong.
