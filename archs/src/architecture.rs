@@ -1,5 +1,6 @@
 //! Any supported architecture, as the other crates see it.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use denforge_formats::safetensors::Shards;
@@ -8,8 +9,8 @@ use denforge_kernels::{Activations, Backend, Cpu, Isa};
 
 use crate::config::Config;
 use crate::family::{Family, Part, VllmNeeds};
-use crate::layers::{Builder, Channels, DraftHead, Scope, Table, Weights};
-use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params};
+use crate::layers::{Builder, DraftHead, Scope, Stream, Symmetries, Table, Weights};
+use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params, unread};
 use crate::pass::{Memory, Stage};
 use crate::registry::{ENTRIES, Entry, Model};
 use crate::stages::{build_draft, build_stage};
@@ -33,7 +34,8 @@ pub struct Architecture {
     specs: Vec<TensorSpec>,
     /// Of all stages, without the draft blocks.
     memories: Vec<Memory>,
-    channels: Vec<Channels>,
+    symmetries: Symmetries,
+    unread_keys: Metadata,
 }
 
 fn entry_for(config: Config) -> Result<&'static Entry> {
@@ -92,10 +94,12 @@ impl Architecture {
 
     fn read(entry: &Entry, config: Config, metadata: &Metadata, stored: Stored) -> Result<Self> {
         let family = entry.family;
-        let keys = Keys { metadata, architecture: family.gguf_name };
+        let asked = RefCell::default();
+        let keys = Keys { metadata, architecture: family.gguf_name, asked: &asked };
         let mut params = Params::new(config, keys, stored, &family.names);
         let model = (entry.read)(&mut params)?;
         let Params { outline, extras, export, .. } = params;
+        let unread_keys = unread::changing_llama_cpp(keys, &export.keys_with_drafts);
         let unlisted = Self {
             family,
             model,
@@ -104,7 +108,8 @@ impl Architecture {
             export,
             specs: Vec::new(),
             memories: Vec::new(),
-            channels: Vec::new(),
+            symmetries: Symmetries::default(),
+            unread_keys,
         };
         unlisted.listed(Weights::Listed(stored))
     }
@@ -112,7 +117,10 @@ impl Architecture {
     /// Builds every stage with placeholders, and keeps what its layers declare.
     fn listed(mut self, weights: Weights) -> Result<Self> {
         let cpu = Cpu::new(Isa::best(), Activations::F32);
-        let Outline { layers, drafts, .. } = self.outline;
+        let Outline { layers, drafts, centred_norms, .. } = self.outline;
+        // A layer of an architecture's own may treat the stream's channels in any way.
+        let can_rotate = matches!(self.model, Model::List(_)) && !centred_norms;
+        self.symmetries.stream = can_rotate.then(Stream::default);
         for index in 0..layers * self.family.parts.len() + 2 {
             let mut table = Table::new(index);
             if let Some(rope) = self.outline.stored_rope.as_ref().filter(|_| index == 1) {
@@ -120,14 +128,15 @@ impl Architecture {
             }
             let build = self.builder(&cpu, weights, &mut table);
             build_stage(self.model.stages(), self.family, build, index)?;
+            self.symmetries.extend(&mut table);
             self.specs.extend(table.specs);
             self.memories.extend(table.memories);
-            self.channels.extend(table.channels);
         }
         for block in layers..layers + drafts {
             let mut table = Table::new(TensorSpec::DRAFT);
             let build = self.builder(&cpu, weights, &mut table);
             build_draft(self.model.stages(), self.family, build, block)?;
+            self.symmetries.extend(&mut table);
             self.specs.extend(table.specs);
         }
         Ok(self)
@@ -182,9 +191,14 @@ impl Architecture {
         self.specs.clone()
     }
 
-    /// In the order of the stages.
-    pub fn channels(&self) -> &[Channels] {
-        &self.channels
+    /// Each kind is in the order of the stages.
+    pub fn symmetries(&self) -> &Symmetries {
+        &self.symmetries
+    }
+
+    /// The keys of its file that change what llama.cpp computes, and that denforge does not implement.
+    pub fn unread_keys(&self) -> &Metadata {
+        &self.unread_keys
     }
 
     pub fn dimensions(&self) -> Dimensions {
@@ -194,9 +208,9 @@ impl Architecture {
 
     /// The share of the tokens that go through each matrix of this tensor.
     pub fn share_of_tokens(&self, spec: &TensorSpec) -> f64 {
-        let keys = Keys { metadata: &self.export.keys, architecture: self.family.gguf_name };
-        match (spec.role, keys.size(EXPERTS_USED.key)) {
-            (Role::Experts { .. }, Ok(Some(used))) => used as f64 / spec.parts() as f64,
+        let key = format!("{}.{}", self.family.gguf_name, EXPERTS_USED.key);
+        match (spec.role, self.export.keys.get::<u32>(&key)) {
+            (Role::Experts { .. }, Ok(Some(used))) => f64::from(used) / spec.parts() as f64,
             _ => 1.0,
         }
     }

@@ -1,5 +1,7 @@
 //! A matrix that is too large to load, whose rows are read one at a time from where they lie.
 
+use std::sync::Arc;
+
 use crate::scaled::MX_BLOCK;
 use crate::split::decode_narrow;
 use crate::{Encoding, Result, Tensor, ensure};
@@ -8,7 +10,10 @@ use crate::{Encoding, Result, Tensor, ensure};
 #[derive(Clone, Default)]
 pub struct RowTable {
     pieces: Vec<Piece>,
+    change: Option<RowChange>,
 }
+
+type RowChange = Arc<dyn Fn(&mut [f32]) + Send + Sync>;
 
 #[derive(Clone)]
 struct Piece {
@@ -19,7 +24,12 @@ struct Piece {
 impl RowTable {
     /// A table of one piece, without scales beside it.
     pub fn of(values: Tensor) -> Self {
-        Self { pieces: vec![Piece { values, scales: None }] }
+        Self { pieces: vec![Piece { values, scales: None }], change: None }
+    }
+
+    /// The same table, whose rows go through `change` as they are read.
+    pub fn changed(self, change: impl Fn(&mut [f32]) + Send + Sync + 'static) -> Self {
+        Self { change: Some(Arc::new(change)), ..self }
     }
 
     /// `scales` has one for each 32 values of a matrix in FP8.
@@ -39,10 +49,11 @@ impl RowTable {
     pub fn decode_row(&self, mut row: usize, out: &mut [f32]) {
         for Piece { values, scales } in &self.pieces {
             if row < values.rows() {
-                return match scales {
+                match scales {
                     Some(scales) => decode_narrow(values, scales, [row, row], out),
                     None => values.decode_rows(row, out),
-                };
+                }
+                return self.change.iter().for_each(|change| change(out));
             }
             row -= values.rows();
         }

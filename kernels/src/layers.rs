@@ -36,6 +36,17 @@ pub struct Rope {
 }
 
 impl Rope {
+    /// The places in a head that turn together.
+    pub fn pairs(&self) -> Vec<[usize; 2]> {
+        let count = self.frequencies.len();
+        let first = self.head_dim - 2 * count;
+        let pair = |index: usize| match self.pairing {
+            Pairing::Adjacent => [first + 2 * index, first + 2 * index + 1],
+            Pairing::Halves => [index, index + count],
+        };
+        (0..count).map(pair).collect()
+    }
+
     /// The rotation by the opposite angles.
     pub fn reversed(&self) -> Self {
         Self { frequencies: self.frequencies.iter().map(|frequency| -frequency).collect(), ..self.clone() }

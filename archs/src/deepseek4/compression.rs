@@ -111,6 +111,18 @@ impl<B: Backend> Compressed<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Attention<B, Compressed<B>> {
+    fn readers(&self) -> Vec<&str> {
+        self.readers.iter().map(String::as_str).collect()
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![self.writer()]
+    }
+
+    fn is_smoothed(&self) -> bool {
+        false
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Compressed { compression, selector } = &self.past;
         let asked = self.ask(pass, x)?;

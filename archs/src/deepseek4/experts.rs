@@ -39,6 +39,18 @@ impl<B: Backend> AllExperts<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for AllExperts<B> {
+    fn readers(&self) -> Vec<&str> {
+        [self.shared.readers(), self.routed.readers()].concat()
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        [self.shared.writers(), self.routed.writers()].concat()
+    }
+
+    fn is_smoothed(&self) -> bool {
+        false
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let shared = self.shared.forward(pass, x, states)?.values(pass)?;
         let routed = self.routed.apply(pass, x, x)?;

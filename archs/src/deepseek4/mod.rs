@@ -199,18 +199,20 @@ fn allow_extras(params: &mut Params, hash_layers: usize) {
 
 impl<B: Backend> Stages<B> for DeepSeek4 {
     fn block(&self, build: &mut Builder<B>, layer: usize, part: Part) -> Result<BoxedStage<B>> {
-        if part == Part::FeedForward {
-            return Ok(Box::new(Connected {
+        let connected = match part {
+            Part::FeedForward => Connected {
                 reader: Reader::of_layer(build, self, "hc_ffn")?,
                 norm: build.norm("ffn_norm", "ffn_norm")?,
                 layer: Box::new(AllExperts::new(build.within("ffn"), self, layer)?),
-            }));
-        }
-        Ok(Box::new(Connected {
-            reader: Reader::of_layer(build, self, "hc_attn")?,
-            norm: build.norm("attn_norm", "attn_norm")?,
-            layer: Box::new(Attention::new(build.within("attn"), self, layer, Compressed::new)?),
-        }))
+            },
+            _ => Connected {
+                reader: Reader::of_layer(build, self, "hc_attn")?,
+                norm: build.norm("attn_norm", "attn_norm")?,
+                layer: Box::new(Attention::new(build.within("attn"), self, layer, Compressed::new)?),
+            },
+        };
+        build.table.declare_channels(&connected.norm.name, &[&*connected.layer]);
+        Ok(Box::new(connected))
     }
 
     fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {

@@ -11,7 +11,7 @@ use crate::deepseek4::attention::Attention;
 use crate::deepseek4::experts::AllExperts;
 use crate::deepseek4::streams::Reader;
 use crate::family::Part;
-use crate::layers::{Builder, Embedding, Head, LoadedLayer, Normalization};
+use crate::layers::{Builder, Channels, Embedding, Head, LoadedLayer, Normalization};
 use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
 use crate::stages::Stages;
 
@@ -24,11 +24,15 @@ impl<B: Backend> Stages<B> for DeepSeek41 {
     fn block(&self, build: &mut Builder<B>, layer: usize, part: Part) -> Result<BoxedStage<B>> {
         let layout = self.layout;
         if part == Part::FeedForward {
+            let reader = Reader::of_layer(build, &self.base, "hc_ffn")?;
+            let norm = build.norm("ffn_norm", "ffn_norm")?;
+            let experts = Box::new(AllExperts::new(build.within("ffn"), &self.base, layer)?);
+            build.table.declare_channels(&norm.name, &[&*experts]);
             return Ok(Box::new(Lagged {
                 engram: None,
-                reader: Reader::of_layer(build, &self.base, "hc_ffn")?,
-                norm: build.norm("ffn_norm", "ffn_norm")?,
-                layer: Layer::Experts(Box::new(AllExperts::new(build.within("ffn"), &self.base, layer)?)),
+                reader,
+                norm,
+                layer: Layer::Experts(experts),
                 layout,
             }));
         }
@@ -39,6 +43,8 @@ impl<B: Backend> Stages<B> for DeepSeek41 {
         let attention = Attention::new(build.within("attn"), &self.base, layer, |build, inputs| {
             Shared::new(build, inputs, &self.sharing, layer)
         })?;
+        let readers: Vec<&str> = attention.readers.iter().map(String::as_str).collect();
+        build.table.channels.push(Channels::new(&norm.name, &readers).unsmoothed());
         Ok(Box::new(Lagged { engram, reader, norm, layer: Layer::Attention(Box::new(attention)), layout }))
     }
 

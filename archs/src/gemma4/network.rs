@@ -88,7 +88,7 @@ impl<B: Backend> Sparse<B> {
         let routing = Routing::new(build, ExpertsConfig { router: "router.proj", ..experts })?;
         let routed = Experts::routed_by(build, routing)?.with_activation(Activation::Geglu);
         build.table.last().factors = Some(build.scope.source("router.per_expert_scale"));
-        build.table.channels.extend(routed.channels_after(&input_norm.name));
+        build.table.channels.extend(routed.channels_after(&input_norm.name, &router_norm.name));
         let output_norm = build.norm("post_ffw_norm_2", "post_feedforward_layernorm_2")?;
         Ok(Self { dense_norm, input_norm, router_norm, routed, output_norm })
     }

@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gate, HeadShape, Rope};
 
-use super::{Builder, Channels, LoadedLayer, Normalization, Update};
+use super::{Builder, Channels, LoadedLayer, Normalization, Order, Side, Update};
 use crate::params::RopeConfig;
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
 use crate::tensors::Origin;
@@ -56,12 +56,16 @@ impl<B: Backend> Attention<B> {
         let first = build.table.specs.len();
         let q = build.linear("attn_q", "q_proj", [query_rows, width], reads)?;
         let k = build.linear("attn_k", "k_proj", [kv_heads * head_dim, width], reads)?;
-        if config.interleaved {
-            for spec in &mut build.table.specs[first..] {
+        for spec in &mut build.table.specs[first..] {
+            if config.interleaved {
                 spec.origin = Origin::InterleavedHeads { head_dim };
+            }
+            if spec.role == reads {
+                spec.rows_per_head = if spec.name == q.name { query_rows / heads } else { head_dim };
             }
         }
         let v = build.linear("attn_v", "v_proj", [kv_heads * head_dim, width], reads)?;
+        build.may_fuse("attn_qkv", &[&q, &k, &v]);
         let mut norms = None;
         if config.head_norms {
             debug_assert!(!config.interleaved, "the norms' weights would have to be reordered too");
@@ -72,7 +76,7 @@ impl<B: Backend> Attention<B> {
         }
         let output = build.linear("attn_output", "o_proj", [width, heads * head_dim], writes)?;
         let rope = config.rope.as_ref().map(|rope| build.rope(rope)).transpose()?;
-        Ok(Self {
+        let attention = Self {
             q,
             k,
             v,
@@ -82,7 +86,36 @@ impl<B: Backend> Attention<B> {
             rope,
             scale: config.scale,
             gated: config.gated,
-        })
+        };
+        build.table.orders.push(attention.order_of_heads());
+        build.table.channels.extend(attention.key_channels());
+        // A gate for each value would not turn with them.
+        build.table.value_heads.extend(attention.inner_channels().filter(|_| !config.gated));
+        Ok(attention)
+    }
+
+    fn order_of_heads(&self) -> Order {
+        let HeadShape { heads, kv_heads, .. } = self.heads;
+        Order::new(heads, heads / kv_heads)
+            .of_units(Side::Rows, &[&self.q.name])
+            .of_units(Side::Columns, &[&self.output.name])
+            .of_groups(Side::Rows, &[&self.k.name, &self.v.name])
+    }
+
+    /// Scores stay the same if a channel grows in the queries as it shrinks in the keys.
+    fn key_channels(&self) -> Option<Channels> {
+        let HeadShape { heads, kv_heads, head_dim } = self.heads;
+        let channels = match &self.norms {
+            Some([q_norm, k_norm]) => Channels::new(&k_norm.name, &[&q_norm.name]),
+            None if self.gated => return None,
+            None => Channels {
+                row_readers: vec![self.q.name.clone()],
+                repeats: heads / kv_heads,
+                ..Channels::new(&self.k.name, &[])
+            },
+        };
+        let pairs = self.rope.as_ref().map(Rope::pairs).unwrap_or_default();
+        Some(Channels { run: head_dim, pairs, ..channels.unsmoothed() })
     }
 
     /// Queries and keys as they are before they are rotated, from their layers' outputs.
@@ -100,6 +133,10 @@ impl<B: Backend> Attention<B> {
 impl<B: Backend> LoadedLayer<B> for Attention<B> {
     fn readers(&self) -> Vec<&str> {
         vec![&self.q.name, &self.k.name, &self.v.name]
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![&self.output.name]
     }
 
     fn inner_channels(&self) -> Option<Channels> {

@@ -8,7 +8,7 @@ use denforge_kernels::{Backend, Rope};
 use super::Table;
 use crate::params::{DIVISORS_TENSOR, Outline, RopeConfig};
 use crate::pass::{Linear, Stack};
-use crate::tensors::{HeadRows, Origin, Role, SourceNames, Stored, weight_of};
+use crate::tensors::{HeadRows, Origin, Role, SourceNames, Stored, bias_of, weight_of};
 
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
@@ -97,11 +97,13 @@ impl<B: Backend> Builder<'_, B> {
         }
     }
 
-    /// Lets a file hold the last two matrices or stacks as one, under this stem.
-    pub fn may_fuse(&mut self, stem: &str) {
-        if let Some([first, second]) = self.table.specs.last_chunk_mut() {
-            first.may_fuse(second, self.scope.name(&weight_of(stem)));
-        }
+    /// Lets a file hold these layers' weights as one under this stem, and likewise their biases.
+    pub fn may_fuse(&mut self, stem: &str, layers: &[&Linear<B>]) {
+        let fused = self.scope.name(&weight_of(stem));
+        let weights: Vec<&str> = layers.iter().map(|layer| layer.name.as_str()).collect();
+        let biases: Vec<String> = weights.iter().map(|weight| bias_of(weight)).collect();
+        self.table.may_fuse(bias_of(&fused), &Vec::from_iter(biases.iter().map(String::as_str)));
+        self.table.may_fuse(fused, &weights);
     }
 
     /// Takes a whole GGUF name.

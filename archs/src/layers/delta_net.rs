@@ -77,7 +77,7 @@ impl<B: Backend> DeltaNet<B> {
         build.table.last().transposition = after_keys;
         let gate = build.linear("attn_gate", "in_proj_z", [shape.values(), width], reads)?;
         build.table.last().transposition = config.dealt(Axis::Rows { first: 0 }, value_dim);
-        build.may_fuse("attn_qkv_gate");
+        build.may_fuse("attn_qkv_gate", &[&qkv, &gate]);
 
         // These have a row for each head, and their errors stay in its state.
         let mut precise = |stem, source| -> Result<_> {
@@ -88,7 +88,7 @@ impl<B: Backend> DeltaNet<B> {
         };
         let beta = precise("ssm_beta", "in_proj_b")?;
         let alpha = precise("ssm_alpha", "in_proj_a")?;
-        build.may_fuse("ssm_beta_alpha");
+        build.may_fuse("ssm_beta_alpha", &[&beta, &alpha]);
 
         let taps = build.taps(shape.channels(), taps)?;
         build.table.last().transposition = after_keys;
@@ -111,6 +111,10 @@ impl<B: Backend> DeltaNet<B> {
 impl<B: Backend> LoadedLayer<B> for DeltaNet<B> {
     fn readers(&self) -> Vec<&str> {
         vec![&self.qkv.name, &self.gate.name, &self.alpha.name, &self.beta.name]
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![&self.output.name]
     }
 
     fn inner_channels(&self) -> Option<Channels> {

@@ -112,6 +112,10 @@ pub fn draft_head<B: Backend>(build: &mut Builder<B>, ends: &DraftEnds) -> Resul
             build.declare_if_stored(OWN_NORM, norm, &shape[1..], Role::Float);
         }
     }
+    let [embedding, head, norm] =
+        [OWN_EMBEDDING, OWN_HEAD, OWN_NORM].map(|own| build.scope.name(&weight_of(own)));
+    build.table.stream.readers.extend([embedding, head]);
+    build.table.stream.norms.insert(norm);
     let norm = final_norm(build)?;
     let stem = own_or(build, OWN_HEAD, if build.outline.tied { "token_embd" } else { "output" }, &shape)?;
     Head::named(&mut build.borrowing(), norm, &stem)
@@ -138,13 +142,21 @@ impl<B: Backend> Join<B> {
         let name = build.declare("nextn.eh_proj.weight", &source, &[width, 2 * width], role, origin);
         let [left, right] = halves(&build.tensor(&name)?).within(&name)?;
         let embedding = own_or(build, OWN_EMBEDDING, "token_embd", &[vocabulary, width])?;
-        Ok(Self {
+        let join = Self {
             embedding: Embedding::named(&mut build.borrowing(), &embedding)?,
             embedding_norm: build.norm_of_runs("nextn.enorm", names.embedding_norm, streams, width)?,
             seed_norm: build.norm_of_runs("nextn.hnorm", names.seed_norm, streams, width)?,
             left: build.backend.stack(vec![left; streams]).within(&name)?,
             right: build.backend.stack(vec![right; streams]).within(&name)?,
-        })
+        };
+        build
+            .table
+            .stream
+            .norms
+            .extend([&join.embedding_norm, &join.seed_norm].map(|norm| norm.name.clone()));
+        build.table.stream.readers.insert(name.clone());
+        build.table.stream.writers.insert(name);
+        Ok(join)
     }
 }
 

@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::Backend;
 
-use super::{Builder, Normalization};
+use super::{Builder, Channels, Normalization};
 use crate::pass::{Flow, Linear, Pass, Stage, State};
 use crate::tensors::Role;
 
@@ -26,6 +26,7 @@ impl<B: Backend> Embedding<B> {
             [outline.vocabulary, outline.width],
             Role::Embedding,
         )?;
+        build.table.stream.readers.insert(table.name.clone());
         Ok(Self { table, streams: outline.streams, scale: outline.embedding_scale })
     }
 
@@ -55,6 +56,10 @@ impl<B: Backend> Head<B> {
         } else {
             let head = Self::named(build, norm, "output")?;
             build.table.last().takes_scale = build.outline.head_takes_scale;
+            // A draft head reads the norm's output too, through a norm of its own.
+            if build.outline.drafts == 0 {
+                build.table.channels.push(Channels::new(&head.norm.name, &[&head.output.name]).unsmoothed());
+            }
             Ok(head)
         }
     }
@@ -62,6 +67,8 @@ impl<B: Backend> Head<B> {
     pub(super) fn named(build: &mut Builder<B>, norm: Normalization<B>, stem: &str) -> Result<Self> {
         let outline = build.outline;
         let output = build.linear(stem, build.names.head, [outline.vocabulary, outline.width], Role::Head)?;
+        build.table.stream.norms.insert(norm.name.clone());
+        build.table.stream.readers.insert(output.name.clone());
         Ok(Self { norm, output, scale: outline.logit_scale })
     }
 }

@@ -4,7 +4,7 @@ use denforge_formats::{Result, ensure};
 use denforge_kernels::{Backend, ExpertGroups, Gating, Router};
 use serde_json::json;
 
-use super::{Activation, Builder, Channels, LoadedLayer, Update};
+use super::{Activation, Builder, Channels, LoadedLayer, Order, Side, Update};
 use crate::config::MAX_EXPERTS;
 use crate::params::*;
 use crate::pass::{Flow, Linear, Pass, Stack, State};
@@ -29,6 +29,7 @@ pub struct ExpertsConfig {
     pub latent: Option<usize>,
 }
 
+const CHOICE_BIAS: &str = "exp_probs_b.bias";
 const GROUPS: Param<usize> = size("expert_group_count").config(&["n_group"]).file_default(1);
 const GROUPS_USED: Param<usize> = size("expert_group_used_count").config(&["topk_group"]).file_default(1);
 
@@ -122,9 +123,8 @@ impl<B: Backend> Routing<B> {
         let ExpertsConfig { count, used, gating, normalised, scale, groups, .. } = config;
         let scorer =
             build.linear("ffn_gate_inp", config.router, [count, build.outline.width], Role::Float)?;
-        let bias = config
-            .choice_bias
-            .map(|source| build.vector("exp_probs_b.bias", source, &[count], Origin::Copied));
+        let bias =
+            config.choice_bias.map(|source| build.vector(CHOICE_BIAS, source, &[count], Origin::Copied));
         let router = Router { gating, top_k: used, normalised, scale, bias: bias.transpose()?, groups };
         Ok(Self { config, scorer, router, lookup: None })
     }
@@ -161,8 +161,8 @@ impl<B: Backend> Experts<B> {
         let mut first = |stem, source| each.experts(stem, source, [count, hidden, width], reads);
         let gate = activation.has_gate().then(|| first("ffn_gate_exps", sources[0])).transpose()?;
         let up = first("ffn_up_exps", sources[1])?;
-        if gate.is_some() {
-            each.may_fuse("ffn_gate_up_exps");
+        if let Some(gate) = &gate {
+            each.table.may_fuse(each.scope.name("ffn_gate_up_exps.weight"), &[&gate.name, &up.name]);
         }
         let down = each.experts("ffn_down_exps", sources[2], [count, width, hidden], writes)?;
         let mut latent = None;
@@ -171,7 +171,21 @@ impl<B: Backend> Experts<B> {
             latent =
                 Some([enter?, build.unscaled("ffn_latent_up", "fc2_latent_proj", [outer, width], leaves)?]);
         }
-        Ok(Self { routing, latent, gate, up, down, activation })
+        let experts = Self { routing, latent, gate, up, down, activation };
+        build.table.orders.extend(experts.order(&build.scope.name(CHOICE_BIAS)));
+        build.table.orders.push(Order::of_neurons(hidden, &experts.firsts(), &experts.down.name));
+        Ok(experts)
+    }
+
+    /// `None` where a table names each token's experts.
+    fn order(&self, choice_bias: &str) -> Option<Order> {
+        let ExpertsConfig { count, groups, .. } = self.routing.config;
+        let order = Order::new(count, groups.map_or(count, |groups| count / groups.count))
+            .of_units(Side::Rows, &[&self.routing.scorer.name])
+            .of_units(Side::Columns, &[choice_bias])
+            .of_units(Side::Parts, &self.firsts())
+            .of_units(Side::Parts, &[&self.down.name]);
+        self.routing.lookup.is_none().then_some(order)
     }
 
     /// The stacks that read the experts' input.
@@ -183,9 +197,10 @@ impl<B: Backend> Experts<B> {
         Self { activation, ..self }
     }
 
-    /// Those around the experts of [`Self::apply`], whose input this norm gives.
-    pub fn channels_after(&self, norm: &str) -> impl Iterator<Item = Channels> {
-        [Channels::new(norm, &self.firsts())].into_iter().chain(self.inner_channels())
+    /// Those around the experts of [`Self::apply`], whose input `norm` gives, and the router's.
+    pub fn channels_after(&self, norm: &str, router_norm: &str) -> impl Iterator<Item = Channels> {
+        let router = Channels::new(router_norm, &[&self.routing.scorer.name]).unsmoothed();
+        [router, Channels::new(norm, &self.firsts())].into_iter().chain(self.inner_channels())
     }
 
     /// The router reads `scored`, and the experts `x`.
@@ -218,6 +233,10 @@ impl<B: Backend> LoadedLayer<B> for Experts<B> {
         let mut readers = self.latent.as_ref().map_or_else(|| self.firsts(), |[enter, _]| vec![&enter.name]);
         readers.push(&self.routing.scorer.name);
         readers
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![self.latent.as_ref().map_or(&self.down.name, |[_, leave]| &leave.name)]
     }
 
     fn inner_channels(&self) -> Option<Channels> {

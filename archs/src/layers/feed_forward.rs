@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gate};
 
-use super::{Builder, Channels, LoadedLayer, Update};
+use super::{Builder, Channels, LoadedLayer, Order, Update};
 use crate::pass::{Flow, Linear, Pass, State};
 use crate::tensors::Role;
 
@@ -78,13 +78,15 @@ impl<B: Backend> FeedForward<B> {
         let writes = build.table.new_input();
         let activation = build.outline.activation;
         let gate = activation.has_gate().then(|| build.linear(stems[0], sources[0], [hidden, width], reads));
-        Ok(Self {
+        let network = Self {
             gate: gate.transpose()?,
             up: build.linear(stems[1], sources[1], [hidden, width], reads)?,
             down: build.linear(stems[2], sources[2], [width, hidden], writes)?,
             activation,
             output_gate: None,
-        })
+        };
+        build.table.orders.push(Order::of_neurons(hidden, &network.readers(), &network.down.name));
+        Ok(network)
     }
 
     pub fn with_activation(self, activation: Activation) -> Self {
@@ -95,6 +97,10 @@ impl<B: Backend> FeedForward<B> {
 impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
     fn readers(&self) -> Vec<&str> {
         self.gate.iter().chain([&self.up]).chain(&self.output_gate).map(|layer| &*layer.name).collect()
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![&self.down.name]
     }
 
     fn inner_channels(&self) -> Option<Channels> {

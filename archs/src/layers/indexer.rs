@@ -86,6 +86,16 @@ impl<B: Backend> TokenIndexer<B> {
         })
     }
 
+    /// The weights that read attention's input.
+    pub fn readers(&self) -> [&str; 2] {
+        [&self.key.name, &self.queries.head_weights.name]
+    }
+
+    /// The weight that reads its latent query.
+    pub fn latent_reader(&self) -> &str {
+        &self.queries.queries.name
+    }
+
     fn rotated(&self, pass: &Pass<B>, mut x: B::Buf) -> Result<B::Buf> {
         let Rope { head_dim, pairing, ref frequencies, .. } = self.rope;
         let backend = pass.backend;

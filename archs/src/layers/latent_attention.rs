@@ -5,7 +5,7 @@ use denforge_formats::Result;
 use denforge_kernels::{Backend, Rope, SharedAttention, SharedCache};
 
 use super::indexer::{IndexerConfig, TokenIndexer};
-use super::{Builder, LoadedLayer, Normalization, Update};
+use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
 use crate::tensors::HeadRows;
 
@@ -75,7 +75,20 @@ impl<B: Backend> LatentAttention<B> {
         let sinks = build.upload(&vec![-1e30; heads], heads)?;
         let attention = SharedAttention { window: 0, ratio: 1, scale, sinks };
         let config = config.clone();
-        Ok(Self { config, query_down, query, latent, latent_norm, indexer, keys, values, output, attention })
+        let layer =
+            Self { config, query_down, query, latent, latent_norm, indexer, keys, values, output, attention };
+        build.table.channels.extend(layer.latent_channels());
+        Ok(layer)
+    }
+
+    /// Those of the latent keys and values, and of the latent queries.
+    fn latent_channels(&self) -> impl Iterator<Item = Channels> {
+        let row_readers = vec![self.keys.name.clone()];
+        let cached = Channels { row_readers, ..Channels::new(&self.latent_norm.name, &[&self.values.name]) };
+        let mut readers = vec![&*self.query.name];
+        readers.extend(self.indexer.as_ref().map(TokenIndexer::latent_reader));
+        let queries = self.query_down.as_ref().map(|(_, norm)| Channels::new(&norm.name, &readers));
+        [cached].into_iter().chain(queries).map(Channels::unsmoothed)
     }
 
     /// Takes the output of the latent projection.
@@ -102,6 +115,21 @@ impl<B: Backend> LatentAttention<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
+    fn readers(&self) -> Vec<&str> {
+        let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);
+        let mut readers = vec![&*first.name, &*self.latent.name];
+        readers.extend(self.indexer.iter().flat_map(TokenIndexer::readers));
+        readers
+    }
+
+    fn writers(&self) -> Vec<&str> {
+        vec![&self.output.name]
+    }
+
+    fn is_smoothed(&self) -> bool {
+        false
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
         let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);

@@ -96,6 +96,10 @@ impl<B: Backend> LoadedLayer<B> for MambaMixer<B> {
         vec![&self.input.name]
     }
 
+    fn writers(&self) -> Vec<&str> {
+        vec![&self.output.name]
+    }
+
     fn inner_channels(&self) -> Option<Channels> {
         Some(Channels::new(&self.gated_norm.name, &[&self.output.name]))
     }

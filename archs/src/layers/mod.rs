@@ -3,7 +3,6 @@
 
 mod attention;
 mod builder;
-mod channels;
 mod delta_net;
 mod draft;
 mod ends;
@@ -15,12 +14,12 @@ mod list;
 mod mamba2;
 mod norm;
 mod probes;
+mod symmetries;
 mod table;
 mod update;
 
 pub use attention::{AttentionConfig, caches_of};
 pub use builder::{Builder, Scope, Weights};
-pub use channels::Channels;
 pub use delta_net::DeltaNetConfig;
 pub use draft::{DraftEnds, DraftHead, DraftNames, Join, Seeds, draft_head};
 pub use ends::{Embedding, Head};
@@ -31,5 +30,6 @@ pub use latent_attention::LatentConfig;
 pub use list::{Block, Layer, Residual};
 pub use mamba2::MambaConfig;
 pub use norm::Normalization;
+pub use symmetries::{Channels, Member, Order, Side, Stream, Symmetries};
 pub use table::Table;
 pub use update::{LoadedLayer, Update};

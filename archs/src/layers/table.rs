@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 use denforge_kernels::Backend;
 
-use super::Channels;
+use super::{Channels, Order, Stream};
 use crate::params::{DIVISORS_TENSOR, RopeConfig};
 use crate::pass::{BoxedStage, Flow, Memory, Pass, Stage, State};
 use crate::tensors::{Origin, Role, TensorSpec};
@@ -13,6 +13,9 @@ pub struct Table {
     pub specs: Vec<TensorSpec>,
     pub memories: Vec<Memory>,
     pub channels: Vec<Channels>,
+    pub orders: Vec<Order>,
+    pub value_heads: Vec<Channels>,
+    pub stream: Stream,
     stage: usize,
     groups: usize,
     input_group: Option<usize>,
@@ -41,6 +44,7 @@ impl Table {
             transposition: None,
             fused: None,
             factors: None,
+            rows_per_head: 1,
             stage: self.stage,
             // llama.cpp skips draft blocks unless asked for them, and then fails on their scales.
             takes_scale: is_quantized && self.stage != TensorSpec::DRAFT,
@@ -58,6 +62,15 @@ impl Table {
     /// The tensor that was just declared, to say what is unusual about it.
     pub fn last(&mut self) -> &mut TensorSpec {
         self.specs.last_mut().expect("a tensor was just declared")
+    }
+
+    /// Lets a file hold these tensors as one, in the order in which they were declared, if all of them were.
+    pub fn may_fuse(&mut self, fused: String, names: &[&str]) {
+        let pieces = self.specs.iter_mut().filter(|spec| names.contains(&spec.name.as_str()));
+        let pieces: Vec<&mut TensorSpec> = pieces.collect();
+        if pieces.len() == names.len() {
+            TensorSpec::may_fuse(pieces, &fused);
+        }
     }
 
     /// A calibration group, which is quantized after those that were made before it.

@@ -9,10 +9,15 @@ pub trait LoadedLayer<B: Backend>: Sync {
     /// `states` has one entry for each sequence of the batch, with the memories that the layer declared.
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>>;
 
-    /// Every weight that `forward` multiplies with `x`, of which it makes no other use. A layer that names
-    /// none is never rescaled.
-    fn readers(&self) -> Vec<&str> {
-        Vec::new()
+    /// Every weight that `forward` multiplies with `x`, of which it makes no other use.
+    fn readers(&self) -> Vec<&str>;
+
+    /// The weights whose outputs it adds to the stream, with nothing between but a factor for each token.
+    fn writers(&self) -> Vec<&str>;
+
+    /// As in [`Channels`], for those of `x`.
+    fn is_smoothed(&self) -> bool {
+        true
     }
 
     /// Those of its last weight's input.

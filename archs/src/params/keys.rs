@@ -1,5 +1,8 @@
 //! Typed access to the keys under a file's architecture name, with errors that name the key.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use denforge_formats::{Error, FromValue, Metadata, Result, Value, ensure, invalid};
 
 use crate::config::{MAX_SIZE, is_positive};
@@ -8,6 +11,8 @@ use crate::config::{MAX_SIZE, is_positive};
 pub struct Keys<'a> {
     pub metadata: &'a Metadata,
     pub architecture: &'a str,
+    /// The keys whose values have been looked at, without the architecture's name.
+    pub asked: &'a RefCell<HashSet<String>>,
 }
 
 impl<'a> Keys<'a> {
@@ -16,10 +21,12 @@ impl<'a> Keys<'a> {
     }
 
     pub fn value(self, key: &str) -> Option<&'a Value> {
+        self.asked.borrow_mut().insert(key.to_owned());
         self.metadata.value(&self.full(key))
     }
 
     pub fn get<T: FromValue<'a>>(self, key: &str) -> Result<Option<T>> {
+        self.asked.borrow_mut().insert(key.to_owned());
         self.metadata.get(&self.full(key))
     }
 

@@ -6,6 +6,7 @@ mod outline;
 mod param;
 mod rope;
 mod table;
+pub mod unread;
 mod yarn;
 
 use denforge_formats::{Metadata, Result, Value, ValueType, bail};

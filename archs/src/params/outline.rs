@@ -84,8 +84,10 @@ impl Params<'_> {
     /// Those of these GGUF stems for which a file has a bias in any block.
     pub fn stored_biases(&self, stems: &[&'static str]) -> Vec<&'static str> {
         let has_bias = |stem: &&str| {
-            (0..self.outline.layers)
-                .any(|layer| self.file_tensor(&format!("blk.{layer}.{stem}.bias")).is_some())
+            let is_fused = ["attn_q", "attn_k", "attn_v"].contains(stem);
+            let holders = [*stem, if is_fused { "attn_qkv" } else { stem }];
+            let has = |layer, holder| self.file_tensor(&format!("blk.{layer}.{holder}.bias")).is_some();
+            (0..self.outline.layers).any(|layer| holders.iter().any(|holder| has(layer, holder)))
         };
         stems.iter().copied().filter(has_bias).collect()
     }

@@ -115,7 +115,7 @@ impl Checkpoint {
     }
 
     /// Where a tensor of codes has its scales, and then its tensor scale if it has one.
-    pub(crate) fn scale_names(&self, name: &str) -> Vec<String> {
+    pub fn scale_names(&self, name: &str) -> Vec<String> {
         let Some(Ok(codes)) = self.has(name).then(|| self.raw(name)) else { return Vec::new() };
         let stem = name.strip_suffix(".weight").unwrap_or(name);
         let tensor_scale = || {
@@ -178,7 +178,7 @@ impl Checkpoint {
     }
 
     /// A view of a plain tensor, or a copy of one that is merged or whose scales lie apart.
-    pub(crate) fn load(&self, name: &str) -> Result<Tensor> {
+    pub fn load(&self, name: &str) -> Result<Tensor> {
         self.load_rows(name, None)
     }
 

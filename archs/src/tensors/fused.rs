@@ -8,7 +8,7 @@ use denforge_formats::{Container, Result, Source, Tensor, TensorInfo};
 
 use super::spec::{TensorSpec, check_shape};
 
-/// A tensor in which each matrix has the rows of two of the model's.
+/// A tensor in which each matrix has the rows of several of the model's. A vector has their entries.
 #[derive(Clone, Debug)]
 pub(crate) struct Fused {
     name: String,
@@ -17,15 +17,17 @@ pub(crate) struct Fused {
 }
 
 impl TensorSpec {
-    /// Lets a file hold this matrix or stack and the next as one tensor of this name.
-    pub(crate) fn may_fuse(&mut self, next: &mut Self, name: String) {
-        let mut shape = self.shape.clone();
-        let axis = shape.len() - 2;
-        let cut = shape[axis];
-        let end = cut + next.shape[axis];
-        shape[axis] = end;
-        self.fused = Some(Fused { name: name.clone(), shape: shape.clone(), own_rows: 0..cut });
-        next.fused = Some(Fused { name, shape, own_rows: cut..end });
+    /// Lets a file hold these vectors, matrices or stacks as one tensor of this name.
+    pub(crate) fn may_fuse(pieces: Vec<&mut Self>, name: &str) {
+        let mut shape = pieces[0].shape.clone();
+        let axis = shape.len().saturating_sub(2);
+        shape[axis] = pieces.iter().map(|piece| piece.shape[axis]).sum();
+        let mut first = 0;
+        for piece in pieces {
+            let own_rows = first..first + piece.shape[axis];
+            first = own_rows.end;
+            piece.fused = Some(Fused { name: name.to_owned(), shape: shape.clone(), own_rows });
+        }
     }
 
     fn fused_in(&self, file: &Container) -> Option<&Fused> {
@@ -48,9 +50,13 @@ impl TensorSpec {
     /// A view of one part. The shape must have been checked.
     pub fn part_in_file(&self, file: &Container, part: usize) -> Result<Tensor> {
         let matrix = file.tensor(self.name_in_file(file))?.matrix(part);
-        Ok(match self.fused_in(file) {
-            Some(fused) => matrix.slice(fused.own_rows.clone()),
-            None => matrix,
-        })
+        match self.fused_in(file) {
+            Some(fused) if self.shape.len() == 1 => {
+                let column = matrix.reshaped(vec![matrix.columns(), 1])?;
+                column.slice(fused.own_rows.clone()).reshaped(self.shape.clone())
+            }
+            Some(fused) => Ok(matrix.slice(fused.own_rows.clone())),
+            None => Ok(matrix),
+        }
     }
 }

@@ -64,6 +64,11 @@ pub fn weight_of(stem: &str) -> String {
     format!("{stem}.weight")
 }
 
+/// The name of the bias that goes with a weight.
+pub fn bias_of(weight: &str) -> String {
+    format!("{}.bias", weight.strip_suffix(".weight").unwrap_or(weight))
+}
+
 fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
 }

@@ -58,6 +58,8 @@ pub struct TensorSpec {
     pub(crate) fused: Option<Fused>,
     /// A checkpoint's vector with a factor for each expert, which joins that expert's tensor scale.
     pub(crate) factors: Option<String>,
+    /// Runs of so many rows act through one sum, as in attention's scores, so one may make up for another's error.
+    pub rows_per_head: usize,
     /// The first stage that uses it, or [`Self::DRAFT`].
     pub stage: usize,
     /// Whether llama.cpp applies a tensor scale to it.

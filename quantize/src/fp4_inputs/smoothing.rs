@@ -1,13 +1,12 @@
 //! Channel scales that even out the activations of each group of 16, at the expense of the weights.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use denforge_archs::{Channels, TensorSpec};
 use denforge_formats::{Encoding, Result};
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Progress, Rescaling};
-use half::bf16;
+use denforge_runtime::transform::ChannelSteps;
+use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -24,12 +23,9 @@ const FLOOR: f32 = 1e-3;
 const EXPERT_FLOOR: f32 = 0.25;
 /// So many tokens count as much as the guess that all channels are alike.
 const PRIOR_TOKENS: f32 = 32.0;
-const STEPS_PER_OCTAVE: f32 = 8.0;
-const MOST_STEPS: f32 = 5.0 * STEPS_PER_OCTAVE;
 
-/// By the name of the producer: for each of its parts, the logarithms of its channels' scales, in steps.
 #[derive(Serialize, Deserialize)]
-pub struct Smoothing(HashMap<String, Vec<Vec<i8>>>);
+pub struct Smoothing(pub ChannelSteps);
 
 /// Some channels, with their tensors.
 struct Fold<'a> {
@@ -41,10 +37,12 @@ struct Fold<'a> {
 
 impl<'a> Fold<'a> {
     fn all(model: &'a Model) -> impl Iterator<Item = Self> {
-        model.arch.channels().iter().filter_map(|channels| {
+        let smoothed = model.arch.symmetries().channels.iter().filter(|channels| channels.is_smoothed);
+        smoothed.filter_map(|channels| {
             let readers = channels.readers.iter().filter_map(|name| model.spec(name));
             let matrices = readers.filter(|spec| spec.input().is_some()).collect();
-            Some(Self { channels, producer: model.spec(&channels.producer)?, matrices })
+            let producer = model.spec(&channels.producer).filter(|spec| spec.stage != TensorSpec::DRAFT)?;
+            Some(Self { channels, producer, matrices })
         })
     }
 
@@ -85,7 +83,7 @@ impl<'a> Fold<'a> {
         Ok(sums)
     }
 
-    fn steps(&self, model: &Model, part: usize, inputs: &Energies) -> Result<Vec<i8>> {
+    fn steps(&self, model: &Model, part: usize, inputs: &Energies) -> Result<Vec<f32>> {
         let floor = if self.producer.is_routed() {
             EXPERT_FLOOR + PRIOR_TOKENS / (1 + inputs.tokens) as f32
         } else {
@@ -93,11 +91,9 @@ impl<'a> Fold<'a> {
         };
         let inputs = octaves(&self.by_channel(&inputs.sums), floor);
         let weights = octaves(&self.by_channel(&self.weight_energies(model, part)?), FLOOR);
-        let steps = inputs.iter().zip(weights).map(|(input, weight)| {
-            let steps = STEPS_PER_OCTAVE * (INPUT_POWER * input - WEIGHT_POWER * weight);
-            steps.round().clamp(-MOST_STEPS, MOST_STEPS) as i8
-        });
-        Ok(steps.collect())
+        let octaves =
+            inputs.iter().zip(weights).map(|(input, weight)| INPUT_POWER * input - WEIGHT_POWER * weight);
+        Ok(octaves.map(|octaves| ChannelSteps::PER_OCTAVE * octaves).collect())
     }
 }
 
@@ -111,16 +107,6 @@ fn octaves(energies: &[f32], floor: f32) -> Vec<f32> {
     let logs: Vec<f32> = energies.iter().map(|energy| (energy / mean + floor).log2()).collect();
     let centre = logs.iter().sum::<f32>() / count;
     logs.iter().map(|log| log - centre).collect()
-}
-
-/// Moves each scale so that the norm's weight is exact in BF16, in which vLLM holds it.
-fn fit_to_norm(model: &Model, norm: &TensorSpec, scales: &mut [f32]) -> Result<()> {
-    let offset = norm.saved_offset();
-    for (scale, weight) in scales.iter_mut().zip(model.part(norm, 0)?.to_f32()) {
-        let fitted = weight / (bf16::from_f32(weight / *scale - offset).to_f32() + offset);
-        *scale = if fitted.is_normal() { fitted } else { 1.0 };
-    }
-    Ok(())
 }
 
 fn by_name(choices: &[Choice]) -> HashMap<&str, &Choice> {
@@ -143,39 +129,20 @@ impl Smoothing {
         let steps = folds.par_iter().zip(&listeners).map(|(fold, listener)| {
             let parts =
                 listener.energies.iter().enumerate().map(|(part, inputs)| fold.steps(model, part, inputs));
-            Ok((fold.producer.name.clone(), parts.collect::<Result<_>>()?))
+            parts.collect::<Result<Vec<_>>>()
         });
-        steps.collect::<Result<_>>().map(Self)
+        let mut all = ChannelSteps::default();
+        for (fold, parts) in folds.iter().zip(steps.collect::<Result<Vec<_>>>()?) {
+            all.insert(&fold.producer.name, parts.concat());
+        }
+        Ok(Self(all))
     }
 
     /// The same model, with the scales folded into its tensors.
     pub fn apply(&self, model: Model, choices: &[Choice]) -> Result<Model> {
-        let mut all: HashMap<String, Rescaling> = HashMap::new();
-        for Fold { channels, producer, .. } in Fold::all(&model) {
-            let is_norm = producer.input().is_none();
-            let bias = model.spec(&producer.name.replace(".weight", ".bias"));
-            for steps in self.0.get(&producer.name).into_iter().flatten() {
-                let mut scales: Vec<f32> =
-                    steps.iter().map(|&steps| (f32::from(steps) / STEPS_PER_OCTAVE).exp2()).collect();
-                if is_norm {
-                    fit_to_norm(&model, producer, &mut scales)?;
-                }
-                let inverses: Arc<[f32]> = scales.iter().map(|scale| scale.recip()).collect();
-                let own = all.entry(producer.name.clone()).or_default();
-                if is_norm { &mut own.columns } else { &mut own.rows }.push(inverses.clone());
-                if let Some(bias) = bias {
-                    all.entry(bias.name.clone()).or_default().columns.push(inverses);
-                }
-                let columns = 0..scales.len() * channels.repeats;
-                let columns: Arc<[f32]> = columns.map(|column| scales[channels.of_column(column)]).collect();
-                for reader in &channels.readers {
-                    all.entry(reader.clone()).or_default().columns.push(columns.clone());
-                }
-            }
-        }
-        for (name, choice) in by_name(choices) {
-            all.entry(name.to_owned()).and_modify(|rescaling| rescaling.is_coarse = choice.is_searched());
-        }
-        Ok(model.rescaled(all))
+        let mut transform = self.0.transform(&model, &model)?;
+        let searched = choices.iter().filter(|choice| choice.is_searched());
+        searched.for_each(|choice| transform.hold_coarsely(&choice.target.name));
+        Ok(model.transformed(transform))
     }
 }

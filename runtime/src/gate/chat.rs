@@ -20,6 +20,42 @@ pub fn compare(source: &Vocabulary, file: &Vocabulary, verdict: &mut Verdict) ->
     compare_templates(source.keys, file.keys, verdict)
 }
 
+/// What shows without a source.
+pub fn check_alone(file: &Vocabulary, verdict: &mut Verdict) -> Result<()> {
+    let problems = [appended_eos(file)?, word_as_stop(file, None), runs_on(file, file, verdict)];
+    verdict.faults.extend(problems.into_iter().flatten().map(|problem| Fault::new(SUBJECT, problem)));
+    let template =
+        file.keys.get::<&str>(keys::CHAT_TEMPLATE).ok().flatten().filter(|text| !text.trim().is_empty());
+    match template.map(|template| render_sample(template, file.keys)) {
+        None => {
+            verdict.warnings.push("it has no chat template, which is right only for a base model".to_owned())
+        }
+        Some(Err(error)) => {
+            verdict.warnings.push(format!("its chat template fails on a short chat: {error}"))
+        }
+        Some(Ok(_)) => {}
+    }
+    Ok(())
+}
+
+/// A piece of ordinary text at which llama.cpp would end an answer, unless the source does too.
+fn word_as_stop(file: &Vocabulary, source: Option<&Vocabulary>) -> Option<String> {
+    let stops = |model: &Vocabulary| {
+        let of_infill = keys::INFILL_STOPS.into_iter().filter_map(|key| keys::token_id(model.keys, key));
+        Vec::from_iter(model.tokenizer.stop_ids().iter().copied().chain(of_infill))
+    };
+    let expected = source.map(stops).unwrap_or_default();
+    stops(file).into_iter().filter(|id| !expected.contains(id)).find_map(|id| {
+        let (text, kind) = file.tokenizer.entry(id)?;
+        // Old converters gave added tokens the type of text.
+        let is_marker = text.len() > 2 && text.starts_with(['<', '[']) && text.ends_with(['>', ']']);
+        let is_word = kind == kind::BYTE || (kind == kind::NORMAL && !is_marker);
+        is_word.then(|| {
+            format!("{text:?} (id {id}) is ordinary text and a stop token, so answers break off; `denforge edit` can set another")
+        })
+    })
+}
+
 /// What is put before and after a text.
 fn wrong_ends(source: &Vocabulary, file: &Vocabulary) -> Result<Option<String>> {
     let expected = source.tokenizer;
@@ -28,6 +64,10 @@ fn wrong_ends(source: &Vocabulary, file: &Vocabulary) -> Result<Option<String>> 
     if has_other_bos || expected.leading_token() != found.leading_token() {
         return Ok(Some(format!("{} or {} differs from the source's", keys::BOS, keys::ADD_BOS)));
     }
+    appended_eos(file)
+}
+
+fn appended_eos(file: &Vocabulary) -> Result<Option<String>> {
     Ok((file.keys.get(keys::ADD_EOS)? == Some(true)).then(|| {
         let key = keys::ADD_EOS;
         format!("{key} ends every prompt with EOS, so llama.cpp cannot generate; `denforge edit --set {key}=false` mends it")
@@ -50,7 +90,7 @@ fn wrong_stop(source: &Vocabulary, file: &Vocabulary, verdict: &mut Verdict) -> 
         }
         verdict.warnings.push(problem);
     }
-    None
+    word_as_stop(file, Some(source))
 }
 
 /// A token at which the source stops and the file does not.

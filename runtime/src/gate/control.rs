@@ -1,77 +1,53 @@
 //! The control: the source, plainly rounded to a file's types. It shows what those types cost on this model.
+//!
+//! It takes nothing from the file but those types and its transform, so damage cannot raise its own limit.
 
-use std::collections::HashMap;
+use denforge_archs::Architecture;
+use denforge_formats::{Fp4Scale, InputMark, Result, RowTable, Source, Tensor};
 
-use denforge_archs::{Architecture, Role};
-use denforge_formats::{Result, RowTable, Source, Tensor};
-
-use super::precision::unrounded;
-use super::rows::{ChannelScales, Original};
-use super::tensors::{Compared, Comparison};
+use super::tensors::{Compared, Sides};
 use crate::Model;
 use crate::sweep::{self, Network};
-
-/// What a file's maker did to a tensor before rounding it.
-pub enum Fold {
-    /// One for each part.
-    Rescaled(Vec<ChannelScales>),
-    /// A vector, which the file holds unrounded.
-    Replaced,
-}
-
-/// By the tensor's name.
-pub type Folds = HashMap<String, Fold>;
 
 /// Makes each stage's weights when the stage is loaded.
 #[derive(Clone, Copy)]
 pub struct Control<'a> {
-    pub reference: &'a Model,
-    pub candidate: &'a Model,
-    pub comparison: &'a Comparison,
-    pub folds: &'a Folds,
-    /// If not, it shows what the folds alone do.
+    pub sides: Sides<'a>,
+    pub tensors: &'a [Compared],
+    /// If not, it is the transformed source, whose inner values can be compared with the file's.
     pub rounds: bool,
 }
 
-impl Control<'_> {
+impl<'a> Control<'a> {
+    pub fn candidate(&self) -> &'a Model {
+        self.sides.candidate
+    }
+
     /// Whether it would be the source itself.
     pub fn is_exact(&self) -> bool {
-        self.comparison.tensors.iter().all(Compared::is_exact)
+        self.tensors.iter().all(Compared::is_exact)
     }
 
-    /// It gets the activations that the file's does.
+    fn is_rounded(&self, compared: &Compared) -> bool {
+        self.rounds && !compared.is_exact() && !compared.precision.encoding.is_integer()
+    }
+
     fn part(&self, compared: &Compared, index: usize) -> Result<Tensor> {
-        Ok(self.weights(compared, index)?.with_mark(self.candidate.mark(&compared.spec.name)?))
-    }
-
-    fn weights(&self, compared: &Compared, index: usize) -> Result<Tensor> {
-        let spec = &compared.spec;
-        let scales = match self.folds.get(&spec.name) {
-            Some(Fold::Replaced) => return self.candidate.part(spec, index),
-            Some(Fold::Rescaled(scales)) => Some(&scales[index]),
-            None => None,
-        };
-        // At 8 bits the file's own is plain rounding, as its check has shown, and it takes no memory.
-        let is_plain_table = matches!(spec.role, Role::Embedding | Role::Head)
-            && compared.precision.encoding.bits() >= 8.0
-            && compared.fault(self.comparison.rounding).is_none();
-        if self.rounds && is_plain_table && scales.is_none() {
-            return self.candidate.part(spec, index);
+        let mut tensor = self.sides.expected(&compared.spec, index, None)?;
+        if self.is_rounded(compared) {
+            let rounded = compared.precision.round(&tensor)?;
+            tensor.release();
+            tensor = rounded;
         }
-        let tensor = compared.source_part(self.reference, index)?;
-        let is_rounded = self.rounds && !compared.is_exact() && !compared.precision.encoding.is_integer();
-        let original = Original { tensor: &tensor, scales };
-        let made = match scales {
-            _ if is_rounded => compared.precision.round(&original)?,
-            Some(_) => unrounded(&original)?,
-            None => return Ok(tensor),
-        };
-        tensor.release();
-        Ok(made)
+        // It gets the type of activations that the file's does, but not their scale.
+        Ok(tensor.with_mark(match self.candidate().mark(&compared.spec.name)? {
+            InputMark::Fp4(_) => InputMark::Fp4(Fp4Scale::PerToken),
+            other => other,
+        }))
     }
 
     fn compared(&self, name: &str) -> Option<&Compared> {
-        self.comparison.tensors.iter().find(|tensor| tensor.spec.name == name)
+        self.tensors.iter().find(|tensor| tensor.spec.name == name)
     }
 }
 
@@ -79,34 +55,47 @@ impl Source for Control<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         match self.compared(name) {
             Some(compared) if compared.parts.len() == 1 => self.part(compared, 0),
-            _ => self.reference.tensor(name),
+            _ => self.model().tensor(name),
         }
     }
 
     fn matrices(&self, name: &str) -> Result<Vec<Tensor>> {
-        let Some(compared) = self.compared(name) else { return self.reference.matrices(name) };
+        let Some(compared) = self.compared(name) else { return self.model().matrices(name) };
         (0..compared.parts.len()).map(|index| self.part(compared, index)).collect()
     }
 
-    /// It is too large to round again. The check of the tensors shows whether the file's is plain rounding.
+    /// It is too large to round whole, so each row is rounded when it is read.
     fn table(&self, name: &str) -> Result<RowTable> {
-        if self.rounds { self.candidate.table(name) } else { self.reference.table(name) }
+        let table = self.model().table(name)?;
+        let Some(compared) = self.compared(name).filter(|compared| self.is_rounded(compared)) else {
+            return Ok(table);
+        };
+        let precision = compared.precision;
+        Ok(table.changed(move |row| {
+            if let Ok(rounded) =
+                Tensor::from_f32(vec![1, row.len()], row).and_then(|row| precision.round(&row))
+            {
+                rounded.decode_rows(0, row);
+            }
+        }))
     }
 }
 
 impl Network for Control<'_> {
     fn model(&self) -> &Model {
-        self.reference
+        self.sides.reference
     }
 
     fn architecture(&self, stage: usize) -> &Architecture {
+        let reference = self.model();
         // The file may store a head that the source ties.
-        let is_head = stage as u64 == sweep::steps_per_token(self.reference);
-        if is_head { &self.candidate.arch } else { &self.reference.arch }
+        let is_head = stage as u64 == sweep::steps_per_token(reference);
+        let unties = || self.tensors.iter().any(|tensor| reference.spec(&tensor.spec.name).is_none());
+        if is_head && unties() { &self.candidate().arch } else { &reference.arch }
     }
 
     fn release(&self, stage: usize) {
-        self.reference.release_stage(stage);
-        self.candidate.release_stage(stage);
+        self.model().release_stage(stage);
+        self.candidate().release_stage(stage);
     }
 }

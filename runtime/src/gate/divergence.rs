@@ -82,7 +82,7 @@ pub struct Measurement<'a, B> {
 
 impl<B: Backend> Measurement<'_, B> {
     pub fn run(&self, windows: &[Vec<u32>]) -> Result<Vec<Scored>> {
-        let files: Vec<&dyn Network> = self.controls.iter().map(|control| control.candidate as _).collect();
+        let files: Vec<&dyn Network> = self.controls.iter().map(|control| control.candidate() as _).collect();
         let controls = self.controls.iter().filter(|control| !control.is_exact());
         let all: Vec<&dyn Network> =
             files.iter().copied().chain(controls.map(|control| control as _)).collect();
@@ -173,8 +173,8 @@ impl<B: Backend> Measurement<'_, B> {
             let mut endings = Vec::new();
             for ((control, hidden), tokens) in self.controls.iter().zip(&mut found).zip(&mut pass.draft_heads)
             {
-                if reference.has_draft_head() && control.candidate.has_draft_head() {
-                    let head = sweep::through_draft_head(backend, control.candidate, &batches, hidden)?;
+                if reference.has_draft_head() && control.candidate().has_draft_head() {
+                    let head = sweep::through_draft_head(backend, control.candidate(), &batches, hidden)?;
                     endings.push((Ending { head, hidden }, tokens));
                 }
             }

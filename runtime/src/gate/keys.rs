@@ -35,7 +35,18 @@ pub fn compare(reference: &Model, candidate: &Model, verdict: &mut Verdict) -> R
             _ => verdict.faults.push(difference(key, &source, &file)),
         }
     }
+    let [source, file] = [reference, candidate].map(|model| model.arch.unread_keys());
+    verdict.faults.extend(differing(source, file).map(|key| difference(key, source, file)));
     compare_generation(&reference.generation_keys()?, &candidate.generation_keys()?, verdict)
+}
+
+/// With no source, nothing says whether such a key is meant.
+pub fn check_alone(candidate: &Model, verdict: &mut Verdict) {
+    for (key, value) in candidate.arch.unread_keys().iter() {
+        verdict
+            .warnings
+            .push(format!("{key} is {value}, so llama.cpp runs this file otherwise than denforge does"));
+    }
 }
 
 /// Publishers tune sampling on purpose, and older converters left it out, so only a muted token is a fault.

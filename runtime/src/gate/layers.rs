@@ -10,9 +10,9 @@ use crate::sweep::{self, Network};
 const MAX_TOKENS: usize = 128;
 
 /// Takes the source through its stages, so that others can be tried on each stage's input.
-pub struct Walk<'a, B: Backend> {
+struct Walk<'a, B: Backend> {
     backend: &'a B,
-    reference: &'a Model,
+    reference: &'a dyn Network,
     batch: Batch,
     /// The stage that `input` and `output` belong to, once one has run.
     stage: Option<usize>,
@@ -20,23 +20,8 @@ pub struct Walk<'a, B: Backend> {
     output: B::Buf,
 }
 
-/// For each token, a stage's error relative to what the stage adds.
-pub struct TokenErrors(Vec<f64>);
-
-impl TokenErrors {
-    pub fn median(mut self) -> f64 {
-        self.0.sort_by(|a, b| a.abs().total_cmp(&b.abs()));
-        self.0[self.0.len() / 2]
-    }
-
-    /// The root mean square, in which one ruined token shows.
-    pub fn overall(self) -> f64 {
-        (self.0.iter().map(|error| error * error).sum::<f64>() / self.0.len() as f64).sqrt()
-    }
-}
-
 impl<'a, B: Backend> Walk<'a, B> {
-    pub fn new(backend: &'a B, reference: &'a Model, window: &[u32]) -> Result<Self> {
+    fn new(backend: &'a B, reference: &'a dyn Network, window: &[u32]) -> Result<Self> {
         let mut batch = Batch::default();
         batch.push(&window[..window.len().min(MAX_TOKENS)], 0);
         let input = sweep::no_input(backend)?;
@@ -45,7 +30,7 @@ impl<'a, B: Backend> Walk<'a, B> {
     }
 
     /// It only goes forward.
-    pub fn go_to(&mut self, stage: usize) -> Result<()> {
+    fn go_to(&mut self, stage: usize) -> Result<()> {
         for index in self.stage.map_or(0, |current| current + 1)..=stage {
             std::mem::swap(&mut self.input, &mut self.output);
             self.stage = Some(index);
@@ -62,8 +47,8 @@ impl<'a, B: Backend> Walk<'a, B> {
         output
     }
 
-    /// Of this network's current stage.
-    pub fn errors(&self, network: &dyn Network) -> Result<TokenErrors> {
+    /// The median over tokens of this network's error in the current stage, relative to what the stage adds.
+    fn error(&self, network: &dyn Network) -> Result<f64> {
         let found = self.run(network)?;
         let found = self.backend.download(&found)?;
         let expected = self.backend.download(&self.output)?;
@@ -76,7 +61,10 @@ impl<'a, B: Backend> Walk<'a, B> {
             let before = if adds { &input[token * width..][..width] } else { &zeros };
             distance(found, expected) / distance(expected, before).max(1e-30)
         };
-        Ok(TokenErrors(found.chunks(width).zip(expected.chunks(width)).enumerate().map(error).collect()))
+        let mut errors: Vec<f64> =
+            found.chunks(width).zip(expected.chunks(width)).enumerate().map(error).collect();
+        errors.sort_by(|a, b| a.abs().total_cmp(&b.abs()));
+        Ok(errors[errors.len() / 2])
     }
 }
 
@@ -95,16 +83,16 @@ pub struct StageError {
 /// For reports, and to show where a failed file goes wrong.
 pub fn stage_errors<B: Backend>(
     backend: &B,
-    reference: &Model,
+    reference: &dyn Network,
     candidate: &Model,
     window: &[u32],
 ) -> Result<Vec<StageError>> {
     let mut walk = Walk::new(backend, reference, window)?;
     let mut coarsest = Encoding::F32.bits();
     let mut stages = Vec::new();
-    for (index, name) in reference.arch.stage_names().into_iter().enumerate() {
+    for (index, name) in candidate.arch.stage_names().into_iter().enumerate() {
         walk.go_to(index)?;
-        let error = walk.errors(candidate)?.median();
+        let error = walk.error(candidate)?;
         for spec in candidate.specs.iter().filter(|spec| spec.stage == index) {
             coarsest = coarsest.min(candidate.info(spec)?.encoding.bits());
         }

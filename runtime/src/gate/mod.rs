@@ -1,23 +1,27 @@
 //! The gate: does a file, reopened from disk, still compute what its source does?
 
+mod adapter;
 mod chat;
+mod columns;
+mod compensation;
 mod control;
 mod details;
 mod divergence;
-mod fit;
-mod folds;
+mod explanation;
+mod hearing;
+mod inputs;
 mod keys;
 mod layers;
 mod opening;
-mod own_folds;
-mod precision;
 pub mod projector;
 mod records;
 mod rows;
+mod scheme;
 mod summary;
 mod tensors;
 mod text;
 mod tokens;
+mod towers;
 mod verdict;
 
 use std::path::Path;
@@ -31,9 +35,9 @@ pub use details::{Details, WorstToken};
 pub(crate) use divergence::summarise;
 pub use divergence::{Distribution, Perplexity, Scores};
 use divergence::{Measurement, Scored};
-use folds::{Examination, Findings};
+use explanation::{Explained, Explainer};
 pub use opening::check_structure;
-use tensors::{Compared, Comparison};
+use tensors::Compared;
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};
 pub use tokens::check_import;
@@ -59,8 +63,7 @@ pub struct Trial<'a> {
 struct Candidate<'a> {
     verdict: &'a mut Verdict,
     model: Model,
-    comparison: Comparison,
-    findings: Findings,
+    explained: Explained,
 }
 
 /// Checks each file's structure and values and, given a trial, its agreement with the source.
@@ -106,37 +109,33 @@ impl<B: Backend> Gate<'_, B> {
         let reference = self.trial.reference;
         keys::compare(reference, &model, verdict)?;
         tokens::compare(reference, &model, self.trial.text, verdict)?;
-        let comparison = tensors::compare(reference, &model, self.progress)?;
-        verdict.details.tensors = comparison.tensors.iter().map(Compared::error).collect();
-        verdict.note_worst_tensor();
+        towers::compare(reference, &model, verdict)?;
+        tensors::compare_extras(reference, &model, verdict);
         verdict.max_kld = self.trial.max_kld;
 
-        if !comparison.mismatches.is_empty() || reference.arch.stage_names() != model.arch.stage_names() {
-            verdict.faults.extend(comparison.mismatches.iter().cloned());
-            verdict
-                .faults
-                .extend(comparison.tensors.iter().filter_map(|tensor| tensor.fault(comparison.rounding)));
-            if verdict.passed() {
-                verdict.faults.push(Fault::new("structure", "its layers are not the source's"));
-            }
+        let mut mismatches = tensors::mismatches(reference, &model)?;
+        if mismatches.is_empty() && reference.arch.stage_names() != model.arch.stage_names() {
+            mismatches.push(Fault::new("structure", "its layers are not the source's"));
+        }
+        let explainer = Explainer {
+            backend: self.exact,
+            reference,
+            candidate: &model,
+            windows: self.trial.windows,
+            progress: self.progress,
+        };
+        let can_run = mismatches.is_empty();
+        let mut explained = if can_run { explainer.explain()? } else { explainer.compare_only()? };
+        verdict.details.tensors.extend(explained.tensors.iter().map(Compared::error));
+        verdict.note_worst_tensor();
+        verdict.faults.append(&mut mismatches);
+        verdict.faults.append(&mut explained.faults);
+        verdict.warnings.extend(explained.warning.take());
+        if !can_run {
             return Ok(None);
         }
-        let examination = Examination { reference, candidate: &model, comparison: &comparison };
-        let mut findings = examination.run(self.exact, &self.trial.windows[0])?;
-        verdict.faults.append(&mut findings.faults);
-        if findings.folded_stages > 0 {
-            verdict.warnings.push(format!(
-                "in {} layer(s), scales or an order of channels are folded into neighbouring tensors; each was \
-                 run, and computes what the source's does",
-                findings.folded_stages
-            ));
-        }
-        if findings.is_rotated {
-            let warning = "the embedding and every layer differ from the source's, as they would if a rotation \
-                           were folded into them, so the KLD alone judges the weights";
-            verdict.warnings.push(warning.to_owned());
-        }
-        Ok(Some(Candidate { verdict, model, comparison, findings }))
+        verdict.faults.extend(adapter::check(&explainer.sides(&explained.transform))?);
+        Ok(Some(Candidate { verdict, model, explained }))
     }
 
     fn score(&self, mut candidates: Vec<Candidate>, windows: &[Vec<u32>]) -> Result<()> {
@@ -144,13 +143,8 @@ impl<B: Backend> Gate<'_, B> {
             return Ok(());
         }
         let reference = self.trial.reference;
-        let controls = candidates.iter().map(|Candidate { model, comparison, findings, .. }| Control {
-            reference,
-            candidate: model,
-            comparison,
-            folds: &findings.folds,
-            rounds: true,
-        });
+        let controls =
+            candidates.iter().map(|Candidate { model, explained, .. }| explained.control(reference, model));
         let measurement = Measurement {
             exact: self.exact,
             backend: self.backend,
@@ -167,25 +161,17 @@ impl<B: Backend> Gate<'_, B> {
     }
 
     fn conclude(&self, candidate: &mut Candidate, scored: &Scored, windows: &[Vec<u32>]) -> Result<()> {
-        let Candidate { verdict, model, comparison, findings } = candidate;
+        let Candidate { verdict, model, explained } = candidate;
         let trial = self.trial;
         verdict.draft_scores = (!scored.draft_head.is_empty()).then(|| summarise(&scored.draft_head));
         verdict.control = scored.control;
         verdict.fp4_share = model.fp4_share(self.backend.input_rules())?;
-        let standard = Standard {
-            max_kld: trial.max_kld,
-            coarsest: comparison.coarsest(),
-            is_rotated: findings.is_rotated,
-        };
+        let standard = Standard { max_kld: trial.max_kld, coarsest: explained.coarsest() };
         verdict.judge(summarise(&scored.model), &standard);
-        if findings.is_rotated && !verdict.passed() {
-            verdict
-                .faults
-                .extend(comparison.tensors.iter().filter_map(|tensor| tensor.fault(comparison.rounding)));
-        }
         let is_damaged = verdict.faults.iter().any(|fault| fault.subject != verdict::TYPES);
         if trial.detailed || is_damaged {
-            let stages = layers::stage_errors(self.exact, trial.reference, model, &windows[0])?;
+            let expected = Control { rounds: false, ..explained.control(trial.reference, model) };
+            let stages = layers::stage_errors(self.exact, &expected, model, &windows[0])?;
             let first = stages.iter().find(|stage| stage.diverges && is_damaged);
             verdict.first_divergent_layer = first.map(|stage| stage.name.clone());
             verdict.details.stages = stages;

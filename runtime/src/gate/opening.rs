@@ -5,7 +5,7 @@ use std::path::Path;
 use denforge_archs::{AdapterConfig, Architecture};
 use denforge_formats::{Container, Fault, Result, ensure};
 
-use super::{Verdict, projector, tokens};
+use super::{Verdict, keys, projector, scheme, tokens};
 use crate::{Model, part_of};
 
 /// The verdict so far, and the model if it can be run.
@@ -33,7 +33,7 @@ fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
     let bytes =
         model.weight_files().iter().filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum();
     let changed = model.shards().map(|shards| shards.check()).unwrap_or_default();
-    let verdict = Verdict {
+    let mut verdict = Verdict {
         faults: model.first_fault().into_iter().chain(changed).collect(),
         bytes,
         bits_per_weight: 8.0 * bytes as f64 / model.parameters() as f64,
@@ -41,6 +41,7 @@ fn open_folder(path: &Path) -> Result<(Verdict, Option<Model>)> {
         ..Verdict::default()
     };
     let readable = verdict.passed();
+    scheme::check(&model, &mut verdict);
     Ok((verdict, Some(model).filter(|_| readable)))
 }
 
@@ -54,10 +55,19 @@ fn open_file(path: &Path, container: Container, must_run: bool) -> Result<(Verdi
     let model = Model::from_container(path, container);
     match &model {
         Err(error) => verdict.faults.push(Fault::new("structure", error.to_string())),
-        Ok(model) if !must_run => verdict.faults.extend(tokens::check_alone(model)),
+        Ok(model) if !must_run => check_alone(model, &mut verdict),
         Ok(_) => {}
     }
     Ok((verdict, model.ok()))
+}
+
+fn check_alone(model: &Model, verdict: &mut Verdict) {
+    keys::check_alone(model, verdict);
+    let fault = tokens::check_alone(model).or_else(|| {
+        let error = tokens::check_chat_alone(model, verdict).err()?;
+        Some(Fault::new(tokens::SUBJECT, error.to_string()))
+    });
+    verdict.faults.extend(fault);
 }
 
 /// What is wrong with a file's keys, shapes and tokenizer. No weight is read.

@@ -2,9 +2,8 @@
 
 use denforge_formats::{Container, Fault, Result, Value, invalid};
 
-use super::precision::Precision;
-use super::rows::{Difference, Original, Rounding};
-use super::{TensorError, Verdict};
+use super::Verdict;
+use super::tensors::judge_plainly;
 use crate::Model;
 
 pub const ARCHITECTURE: &str = "clip";
@@ -28,29 +27,12 @@ pub fn compare(file: &Container, reference: &Model) -> Result<Verdict> {
         }
     }
     for tensor in &projector.tensors {
-        let name = &tensor.name;
-        let found = file.tensors.get(name);
-        let Some(found) =
-            found.filter(|found| found.shape() == tensor.shape && found.encoding().is_decodable())
-        else {
-            let state = found
-                .map_or("missing".to_owned(), |found| format!("{} {:?}", found.encoding(), found.shape()));
-            verdict
-                .faults
-                .push(Fault::new(name, format!("is {state} here and {:?} in the source", tensor.shape)));
-            continue;
-        };
-        let mut difference = Difference::new(Precision::of(found.encoding(), false));
-        let matrix = vec![found.rows(), found.columns()];
-        let source = projector.load(tensor)?.reshaped(matrix.clone())?;
-        difference.add(&Original::plain(&source), &found.reshaped(matrix)?);
-        found.release();
-        verdict.faults.extend(difference.problem(Rounding::Nearest).map(|problem| Fault::new(name, problem)));
-        verdict.details.tensors.push(TensorError {
-            name: name.clone(),
-            relative_error: difference.sums.relative_error(),
-            encoding: found.encoding().name(),
-        });
+        judge_plainly(
+            &tensor.name,
+            &projector.load(tensor)?.reshaped(tensor.shape.clone())?,
+            file.tensors.get(&tensor.name),
+            &mut verdict,
+        );
     }
     let strays =
         file.tensors.keys().filter(|name| projector.tensors.iter().all(|tensor| tensor.name != **name));

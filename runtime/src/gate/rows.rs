@@ -1,67 +1,32 @@
 //! How far a file's matrix lies from the source's, row by row, and whether its type explains that.
 
+use std::ops::RangeInclusive;
+
 use denforge_formats::{Encoding, Tensor};
 use denforge_kernels::Isa;
 use denforge_kernels::cpu::lanes;
 use rayon::prelude::*;
 
-use super::precision::Precision;
+use super::columns::Columns;
+use crate::precision::{Precision, largest_magnitude};
 
 /// Without error compensation, a matrix and a row may have this many times plain rounding's error.
-const MATRIX_MARGIN: f64 = 2.0;
-const ROW_MARGIN: f64 = 3.0;
+pub const MATRIX_MARGIN: f64 = 2.0;
+pub const ROW_MARGIN: f64 = 3.0;
 /// A row that keeps less of the source's row than this is another row.
 const MIN_ROW_GAIN: f64 = 0.25;
 /// Ternary types round all but a block's largest weights to zero.
 const MIN_TERNARY_ROW_GAIN: f64 = 0.01;
 /// How many standard deviations a gain must be off to be more than chance.
-const SIGNIFICANCE: f64 = 6.0;
+pub const SIGNIFICANCE: f64 = 6.0;
+/// Error compensation may move a matrix's gain so much further, if the outputs show that it should.
+const COMPENSATED_GAIN: f64 = 0.05;
+/// Rows are summed in chunks of a fixed size, so that the result does not depend on the threads.
+const CHUNK_ROWS: usize = 32;
 
-/// A factor for each row and each column of a matrix.
-#[derive(Clone)]
-pub struct ChannelScales {
-    pub rows: Vec<f32>,
-    pub columns: Vec<f32>,
-}
-
-/// The source's matrix, as it was before the file's maker rounded it.
-pub struct Original<'a> {
-    pub tensor: &'a Tensor,
-    pub scales: Option<&'a ChannelScales>,
-}
-
-impl<'a> Original<'a> {
-    pub fn plain(tensor: &'a Tensor) -> Self {
-        Self { tensor, scales: None }
-    }
-
-    pub fn rows(&self) -> usize {
-        self.tensor.rows()
-    }
-
-    pub fn columns(&self) -> usize {
-        self.tensor.columns()
-    }
-
-    pub fn row(&self, index: usize, out: &mut [f32]) {
-        self.tensor.decode_rows(index, out);
-        if let Some(scales) = self.scales {
-            for (weight, column_scale) in out.iter_mut().zip(&scales.columns) {
-                *weight *= scales.rows[index] * column_scale;
-            }
-        }
-    }
-}
-
-/// How a file's values were chosen, which bounds how far they may have moved.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rounding {
-    /// By `--method fast`, whose search is known.
-    Fast,
-    /// Each near its own weight, perhaps guided by an importance matrix.
-    Nearest,
-    /// With error compensation, which moves weights further on purpose.
-    Compensated,
+/// How far the gain of one row or column may lie from one, chance apart.
+pub fn gain_tolerance(precision: Precision, noise_share: f32) -> f32 {
+    if precision.encoding.bits() < 8.0 { 0.3 + noise_share } else { ROW_MARGIN as f32 * noise_share.sqrt() }
 }
 
 /// Sums over one row or over many. An energy is a sum of squares.
@@ -95,12 +60,12 @@ impl Sums {
     }
 
     /// The factor by which the source best matches the file.
-    fn gain(&self) -> f64 {
+    pub fn gain(&self) -> f64 {
         (self.source_energy + self.file_energy - self.error_energy) / (2.0 * self.source_energy)
     }
 
     /// The energy of the error that the gain leaves.
-    pub fn noise_energy(&self) -> f64 {
+    fn noise_energy(&self) -> f64 {
         (self.error_energy - (self.gain() - 1.0).powi(2) * self.source_energy).max(0.0)
     }
 
@@ -108,28 +73,38 @@ impl Sums {
     fn gain_margin(&self) -> f64 {
         SIGNIFICANCE * (self.noise_energy() / self.source_energy / self.weights as f64).sqrt()
     }
+
+    /// The gains that rounding a whole matrix explains.
+    pub fn allowed_gains(&self) -> RangeInclusive<f64> {
+        let expected = (self.expected_energy / self.source_energy).sqrt();
+        // A least-squares encoder shrinks weights by its noise's share of their energy.
+        let shrinkage = self.noise_energy() / self.source_energy;
+        // Weights that were quantized before take few values, whose rounding errors do not average out.
+        let slack = 0.4 * expected + self.gain_margin();
+        1.0 - 1.5 * shrinkage - slack..=1.0 + 0.5 * shrinkage + slack
+    }
 }
 
-/// Rows of one kind: how many, and the first.
+/// Rows or columns of one kind: how many, and the first.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+pub struct Tally {
     count: usize,
     first: usize,
 }
 
 impl Tally {
-    fn note(&mut self, applies: bool, row: usize) {
+    pub fn note(&mut self, applies: bool, index: usize) {
         if applies && self.count == 0 {
-            self.first = row;
+            self.first = index;
         }
         self.count += usize::from(applies);
     }
 
-    fn describe(self, state: &str) -> Option<String> {
+    pub fn describe(self, noun: &str, state: &str) -> Option<String> {
         match self.count {
             0 => None,
-            1 => Some(format!("row {} is {state}", self.first)),
-            count => Some(format!("{count} rows are {state}, from row {} on", self.first)),
+            1 => Some(format!("{noun} {} is {state}", self.first)),
+            count => Some(format!("{count} {noun}s are {state}, from {noun} {} on", self.first)),
         }
     }
 }
@@ -140,149 +115,206 @@ struct Row {
     error_peak: f32,
 }
 
-/// One matrix against the source's.
-pub struct Difference {
+/// What a matrix is held to.
+#[derive(Clone, Copy)]
+pub struct Rules {
     pub precision: Precision,
-    pub sums: Sums,
-    rows: usize,
-    empty: Tally,
-    unrelated: Tally,
-    distant: Tally,
-    peak: f32,
-    error_peak: f32,
-    worst_row: usize,
+    /// Set if the file says that it was rounded by `--method fast`, which only makes the rules stricter.
+    pub is_fast: bool,
+    pub rows_per_head: usize,
 }
 
-impl Difference {
-    pub fn new(precision: Precision) -> Self {
-        Self {
-            precision,
-            sums: Sums::default(),
-            rows: 0,
-            empty: Tally::default(),
-            unrelated: Tally::default(),
-            distant: Tally::default(),
-            peak: 0.0,
-            error_peak: 0.0,
-            worst_row: 0,
-        }
+impl Rules {
+    fn may_compensate(self) -> bool {
+        self.precision.encoding.bits() < 8.0 && !self.is_fast
     }
 
-    /// Takes the matrix's next rows.
-    pub fn add(&mut self, original: &Original, found: &Tensor) {
-        let isa = Isa::best();
-        let precision = self.precision;
-        let compare = |[source, file]: &mut [Vec<f32>; 2], index| {
-            original.row(index, source);
-            found.decode_rows(index, file);
-            isa.vectorize(
-                #[inline(always)]
-                || compare_row(source, file, precision),
-            )
-        };
-        let buffers = || [0; 2].map(|_| vec![0.0; original.columns()]);
-        let rows: Vec<Row> = (0..original.rows()).into_par_iter().map_init(buffers, compare).collect();
-        let least_gain = if precision.is_ternary() { MIN_TERNARY_ROW_GAIN } else { MIN_ROW_GAIN };
-        for Row { sums, peak, error_peak } in rows {
-            // Every type flushes weights that are small enough to zero.
-            let matters = sums.source_energy > 9.0 * f64::from(precision.floor_energy(sums.weights));
-            let is_unrelated = sums.gain() < least_gain && sums.gain() + sums.gain_margin() < 1.0;
-            self.empty.note(matters && sums.file_energy == 0.0, self.rows);
-            self.unrelated.note(matters && is_unrelated, self.rows);
-            self.distant.note(sums.excess() > ROW_MARGIN, self.rows);
-            if error_peak > self.error_peak {
-                self.error_peak = error_peak;
-                self.worst_row = self.rows;
-            }
-            self.peak = self.peak.max(peak);
-            self.sums.add(&sums);
-            self.rows += 1;
-        }
-    }
-
-    /// Whether something is gone, which no change to other tensors can make up for.
-    pub fn has_lost_values(&self) -> bool {
-        self.empty.count > 0 || !self.sums.error_energy.is_finite()
-    }
-
-    /// Whether most rows are not the source's, as after a reordering.
-    pub fn is_rearranged(&self) -> bool {
-        2 * self.unrelated.count.max(self.distant.count) > self.rows
-    }
-
-    /// What its type does not explain.
-    pub fn problem(&self, rounding: Rounding) -> Option<String> {
+    /// The most error of a matrix relative to its weights, and of one weight relative to the largest.
+    fn outer_bounds(self) -> [f64; 2] {
         let encoding = self.precision.encoding;
-        if !self.sums.error_energy.is_finite() {
-            return Some("its weights are not numbers, or far too large".to_owned());
-        }
-        let is_compensated = rounding == Rounding::Compensated && encoding.bits() < 8.0;
-        let too_far = format!("further from the source than {encoding} explains");
-        self.empty
-            .describe("all zeros")
-            .or_else(|| self.wrong_gain(is_compensated))
-            .or_else(|| self.unrelated.describe("unlike the source's"))
-            .or_else(|| self.too_large(rounding, is_compensated))
-            .or_else(|| self.distant.describe(&too_far).filter(|_| !is_compensated))
+        let bounds = match encoding.canonical() {
+            Encoding::F16 => [1e-3, 1e-3],
+            Encoding::Bf16 => [4e-3, 4e-3],
+            Encoding::Q8_0 => [0.03, 0.01],
+            Encoding::NVFP4 if self.is_fast => [0.15, 0.35],
+            _ if encoding.is_integer() || encoding.bits() >= 32.0 => [1e-6, 1e-6],
+            _ if encoding.bits() >= 5.0 => [0.2, 0.5],
+            _ if encoding.bits() >= 3.0 => [0.7, 2.0],
+            _ => [0.95, 2.0],
+        };
+        bounds.map(|bound| bound + ROW_MARGIN * f64::from(self.precision.uncertainty))
+    }
+}
+
+/// A row that lies further from the source than plain rounding explains.
+#[derive(Clone, Copy)]
+pub struct DistantRow {
+    pub index: usize,
+    pub excess: f64,
+}
+
+/// One matrix against the source's.
+#[derive(Clone)]
+pub struct Difference {
+    pub sums: Sums,
+    /// What is wrong, however the file was rounded.
+    pub damage: Option<String>,
+    /// What is wrong, unless the matrix's outputs show that it is error compensation.
+    pub doubt: Option<String>,
+    pub distant_rows: Vec<DistantRow>,
+    pub has_odd_gain: bool,
+}
+
+/// Takes a matrix run by run.
+pub struct Comparer {
+    rules: Rules,
+    rows: Vec<Row>,
+    columns: Columns,
+}
+
+impl Comparer {
+    pub fn new(rules: Rules, columns: usize) -> Self {
+        Self { rules, rows: Vec::new(), columns: Columns::new(columns) }
     }
 
-    fn wrong_gain(&self, is_compensated: bool) -> Option<String> {
-        let sums = &self.sums;
-        let expected = (sums.expected_energy / sums.source_energy).sqrt();
-        // A least-squares encoder shrinks weights by its noise's share of their energy.
-        let shrinkage = sums.noise_energy() / sums.source_energy;
-        // Weights that were quantized before take few values, whose rounding errors do not average out.
-        let slack = 0.4 * expected + sums.gain_margin() + if is_compensated { 0.05 } else { 0.0 };
-        let allowed = 1.0 - 1.5 * shrinkage - slack..=1.0 + 0.5 * shrinkage + slack;
-        let is_scaled = expected < 0.5 && !allowed.contains(&sums.gain()) && sums.excess() > 0.5;
-        let is_coarse = self.precision.encoding.bits() < 16.0;
+    pub fn add(&mut self, source: &Tensor, found: &Tensor) {
+        let isa = Isa::best();
+        let precision = self.rules.precision;
+        let compare_chunk = |chunk: usize| {
+            let [mut source_row, mut file_row] = [0; 2].map(|_| vec![0.0; source.columns()]);
+            let mut columns = Columns::new(source.columns());
+            let mut rows = Vec::with_capacity(CHUNK_ROWS);
+            for index in chunk * CHUNK_ROWS..source.rows().min((chunk + 1) * CHUNK_ROWS) {
+                source.decode_rows(index, &mut source_row);
+                found.decode_rows(index, &mut file_row);
+                rows.push(isa.vectorize(
+                    #[inline(always)]
+                    || compare_row(&source_row, &mut file_row, precision, &mut columns),
+                ));
+            }
+            (rows, columns)
+        };
+        let chunks: Vec<_> =
+            (0..source.rows().div_ceil(CHUNK_ROWS)).into_par_iter().map(compare_chunk).collect();
+        for (rows, columns) in chunks {
+            self.rows.extend(rows);
+            self.columns.add(&columns);
+        }
+    }
+
+    /// The energy of the error that each row is measured by. A small row may take on its head's error.
+    fn yardsticks(&self) -> Vec<f64> {
+        let together = if self.rules.may_compensate() { self.rules.rows_per_head } else { 1 };
+        let of_head = |head: &[Row]| {
+            let mean = head.iter().map(|row| row.sums.expected_energy).sum::<f64>() / head.len() as f64;
+            Vec::from_iter(head.iter().map(|row| row.sums.expected_energy.max(mean)))
+        };
+        if together == 1 {
+            return self.rows.iter().map(|row| row.sums.expected_energy).collect();
+        }
+        self.rows.chunks(together).flat_map(of_head).collect()
+    }
+
+    /// Rows that no way of rounding explains.
+    fn wrong_rows(&self, yardsticks: &[f64]) -> [Option<String>; 3] {
+        let precision = self.rules.precision;
+        let least_gain = if precision.is_ternary() { MIN_TERNARY_ROW_GAIN } else { MIN_ROW_GAIN };
+        let [mut empty, mut unrelated, mut scaled] = [Tally::default(); 3];
+        for (index, (Row { sums, .. }, &yardstick)) in self.rows.iter().zip(yardsticks).enumerate() {
+            // Every type flushes weights that are small enough to zero.
+            if sums.source_energy <= 9.0 * f64::from(precision.floor_energy(sums.weights)) {
+                continue;
+            }
+            empty.note(sums.file_energy == 0.0, index);
+            if yardstick > sums.expected_energy.max(sums.source_energy) {
+                continue;
+            }
+            let gain = sums.gain();
+            unrelated.note(gain < least_gain && gain + sums.gain_margin() < 1.0, index);
+            let noise_share = yardstick / sums.source_energy;
+            let slack = f64::from(gain_tolerance(precision, noise_share as f32)) + sums.gain_margin();
+            let is_off = !(1.0 - slack - noise_share..=1.0 + slack).contains(&gain);
+            scaled.note(is_off && sums.error_energy > yardstick, index);
+        }
+        [
+            empty.describe("row", "all zeros"),
+            unrelated.describe("row", "unlike the source's"),
+            scaled.describe("row", "larger or smaller than the source's"),
+        ]
+    }
+
+    fn wrong_gain(&self, sums: &Sums, extra: f64) -> Option<String> {
+        let allowed = sums.allowed_gains();
+        let is_off = !(allowed.start() - extra..=allowed.end() + extra).contains(&sums.gain());
+        let is_scaled = is_off && sums.expected_energy < 0.25 * sums.source_energy && sums.excess() > 0.5;
+        let is_coarse = self.rules.precision.encoding.bits() < 16.0;
         (is_scaled && (is_coarse || sums.excess() > MATRIX_MARGIN))
             .then(|| format!("its weights are {:.3} times the source's", sums.gain()))
     }
 
-    fn too_large(&self, rounding: Rounding, is_compensated: bool) -> Option<String> {
-        let encoding = self.precision.encoding;
-        let (most, most_for_one) = outer_bounds(encoding, rounding);
-        let error = self.sums.relative_error();
-        let excess = self.sums.excess();
-        if excess > MATRIX_MARGIN && !is_compensated || error > most && excess > 1.0 {
-            let expected = error / excess;
-            return Some(format!(
-                "its relative error is {error:.2e}, where {encoding} explains {expected:.2e}"
-            ));
-        }
-        let floor = self.precision.floor_energy(25).sqrt();
-        (f64::from(self.error_peak - floor) > most_for_one * f64::from(self.peak)).then(|| {
-            let Self { worst_row, error_peak, .. } = self;
-            format!("a weight in row {worst_row} is off by {error_peak:.3e}, more than {encoding} explains")
+    fn wrong_weight(&self) -> Option<String> {
+        let precision = self.rules.precision;
+        let peak = self.rows.iter().fold(0.0, |peak: f32, row| peak.max(row.peak));
+        let (index, worst) =
+            self.rows.iter().enumerate().rev().max_by(|a, b| a.1.error_peak.total_cmp(&b.1.error_peak))?;
+        let over_floor = worst.error_peak - precision.floor_energy(25).sqrt();
+        (f64::from(over_floor) > self.rules.outer_bounds()[1] * f64::from(peak)).then(|| {
+            format!(
+                "a weight in row {index} is off by {:.3e}, more than {} explains",
+                worst.error_peak, precision.encoding
+            )
         })
     }
-}
 
-/// The most error of a matrix relative to its weights, and of one weight relative to the largest.
-fn outer_bounds(encoding: Encoding, rounding: Rounding) -> (f64, f64) {
-    match encoding.canonical() {
-        Encoding::F16 => (1e-3, 1e-3),
-        Encoding::Bf16 => (4e-3, 4e-3),
-        Encoding::Q8_0 => (0.03, 0.01),
-        Encoding::NVFP4 if rounding == Rounding::Fast => (0.15, 0.35),
-        _ if encoding.is_integer() || encoding.bits() >= 32.0 => (1e-6, 1e-6),
-        _ if encoding.bits() >= 5.0 => (0.2, 0.5),
-        _ if encoding.bits() >= 3.0 => (0.7, 2.0),
-        _ => (0.95, 2.0),
+    pub fn finish(self) -> Difference {
+        let Rules { precision, .. } = self.rules;
+        let encoding = precision.encoding;
+        let mut sums = Sums::default();
+        self.rows.iter().for_each(|row| sums.add(&row.sums));
+        let yardsticks = self.yardsticks();
+        let rows = self.rows.iter().zip(&yardsticks).enumerate().map(|(index, (row, &yardstick))| {
+            DistantRow { index, excess: (row.sums.error_energy / yardstick).sqrt() }
+        });
+        let distant_rows: Vec<DistantRow> = rows.filter(|row| row.excess > ROW_MARGIN).collect();
+        let mut distant = Tally::default();
+        distant_rows.iter().for_each(|row| distant.note(true, row.index));
+
+        let error = sums.relative_error();
+        let too_large = || {
+            format!(
+                "its relative error is {error:.2e}, where {encoding} explains {:.2e}",
+                error / sums.excess()
+            )
+        };
+        let odd_gain = self.wrong_gain(&sums, 0.0);
+        let has_odd_gain = odd_gain.is_some();
+        let mut doubt = odd_gain.or_else(|| (sums.excess() > MATRIX_MARGIN).then(too_large)).or_else(|| {
+            distant.describe("row", &format!("further from the source than {encoding} explains"))
+        });
+        let [empty, unrelated, scaled] = self.wrong_rows(&yardsticks);
+        let may_compensate = self.rules.may_compensate();
+        let damage = (!sums.error_energy.is_finite())
+            .then(|| "its weights are not numbers, or far too large".to_owned())
+            .or(empty)
+            .or_else(|| self.wrong_gain(&sums, if may_compensate { COMPENSATED_GAIN } else { 0.0 }))
+            .or(unrelated)
+            .or_else(|| (error > self.rules.outer_bounds()[0] && sums.excess() > 1.0).then(too_large))
+            .or(scaled)
+            .or_else(|| self.columns.problem(precision))
+            .or_else(|| self.wrong_weight())
+            .or_else(|| doubt.take_if(|_| !may_compensate));
+        Difference { sums, doubt: doubt.filter(|_| damage.is_none()), damage, distant_rows, has_odd_gain }
     }
 }
 
-/// Uses both rows as scratch.
+/// Leaves the errors in `file`.
 #[inline(always)]
-fn compare_row(source: &mut [f32], file: &mut [f32], precision: Precision) -> Row {
+fn compare_row(source: &[f32], file: &mut [f32], precision: Precision, columns: &mut Columns) -> Row {
     let source_energy = lanes::sum_of(source, |weight| weight * weight);
     let file_energy = lanes::sum_of(file, |weight| weight * weight);
     let expected_energy = precision.expected_error(source, source_energy);
-    for (weight, error) in source.iter_mut().zip(file.iter_mut()) {
-        *error = (*error - *weight).abs();
-        *weight = weight.abs();
-    }
+    file.iter_mut().zip(source).for_each(|(value, weight)| *value -= weight);
+    columns.add_row(source, file, expected_energy, precision);
     let sums = Sums {
         source_energy: source_energy.into(),
         file_energy: file_energy.into(),
@@ -290,5 +322,5 @@ fn compare_row(source: &mut [f32], file: &mut [f32], precision: Precision) -> Ro
         expected_energy: expected_energy.into(),
         weights: source.len(),
     };
-    Row { sums, peak: lanes::max(source), error_peak: lanes::max(file) }
+    Row { sums, peak: largest_magnitude(source), error_peak: largest_magnitude(file) }
 }

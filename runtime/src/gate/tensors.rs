@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{Encoding, Fault, Result, Tensor};
+use denforge_archs::TensorSpec;
+use denforge_formats::{Fault, Result, Tensor};
 use serde::Serialize;
 
-use super::precision::Precision;
-use super::rows::{Difference, Original, Rounding, Sums};
-use crate::{Model, Progress};
+use super::Verdict;
+use super::rows::{Comparer, Difference, Rules, Sums};
+use crate::Model;
+use crate::precision::Precision;
+use crate::transform::Transform;
 
 /// How denforge chose a file's rounded values: `fast` or `best`.
 pub const METHOD_KEY: &str = "denforge.method";
-/// A file whose median matrix has this many times plain rounding's error was made with error compensation.
-const COMPENSATED_EXCESS: f64 = 1.25;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct TensorError {
@@ -24,12 +24,19 @@ pub struct TensorError {
     pub encoding: &'static str,
 }
 
+/// A file, and what its tensors should be before they are rounded.
+#[derive(Clone, Copy)]
+pub struct Sides<'a> {
+    pub reference: &'a Model,
+    pub transform: &'a Transform,
+    pub candidate: &'a Model,
+}
+
 /// One of the file's tensors, against the source's.
+#[derive(Clone)]
 pub struct Compared {
     /// As the file has it.
     pub spec: TensorSpec,
-    /// The embedding's, for a head that the file stores and the source ties.
-    source_spec: TensorSpec,
     pub precision: Precision,
     /// One for each expert, or one in all.
     pub parts: Vec<Difference>,
@@ -46,10 +53,6 @@ impl Compared {
         self.sums().error_energy == 0.0
     }
 
-    pub fn source_part(&self, reference: &Model, part: usize) -> Result<Tensor> {
-        reference.part(&self.source_spec, part)
-    }
-
     pub fn error(&self) -> TensorError {
         TensorError {
             name: self.spec.name.clone(),
@@ -58,115 +61,126 @@ impl Compared {
         }
     }
 
-    /// What its type does not explain.
-    pub fn fault(&self, rounding: Rounding) -> Option<Fault> {
-        let mut parts = self.parts.iter().enumerate();
-        let (part, problem) = parts.find_map(|(part, found)| Some((part, found.problem(rounding)?)))?;
+    pub fn fault_in(&self, part: usize, problem: &str) -> Fault {
         let place = if self.parts.len() > 1 { format!("in expert {part}, ") } else { String::new() };
-        Some(Fault::new(&self.spec.name, place + &problem))
+        Fault::new(&self.spec.name, place + problem)
     }
 
-    fn add(&mut self, models: [&Model; 2], part: usize, run: Option<Range<usize>>) -> Result<()> {
-        let [reference, candidate] = models;
-        let source = reference.run(&self.source_spec, part, run.clone())?;
-        let found = candidate.run(&self.spec, part, run)?;
-        self.parts[part].add(&Original::plain(&source), &found);
-        source.release();
-        found.release();
-        Ok(())
+    fn first_fault(&self, problem: impl Fn(&Difference) -> Option<&str>) -> Option<Fault> {
+        self.parts.iter().enumerate().find_map(|(part, found)| Some(self.fault_in(part, problem(found)?)))
     }
-}
 
-pub struct Comparison {
-    /// In the order of the stages.
-    pub tensors: Vec<Compared>,
-    pub rounding: Rounding,
-    /// Whether denforge has sealed the file, and may have calibrated it.
-    pub is_own_calibration: bool,
-    /// Tensors that one side lacks, or that have another shape.
-    pub mismatches: Vec<Fault>,
-}
+    pub fn damage(&self) -> Option<Fault> {
+        self.first_fault(|part| part.damage.as_deref())
+    }
 
-impl Comparison {
-    pub fn coarsest(&self) -> Encoding {
-        let encodings = self.tensors.iter().map(|tensor| tensor.precision.encoding);
-        encodings.min_by(|a, b| a.bits().total_cmp(&b.bits())).unwrap_or(Encoding::F32)
+    pub fn doubt(&self) -> Option<Fault> {
+        self.first_fault(|part| part.doubt.as_deref())
     }
 }
 
-fn own_method(candidate: &Model) -> Option<&str> {
-    candidate.container().filter(|file| file.is_sealed())?.metadata.get(METHOD_KEY).ok()?
-}
+impl Sides<'_> {
+    /// Takes one of the file's specs, which the source must have too.
+    pub fn expected(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
+        let source_spec = self.reference.counterpart(spec).unwrap_or(spec);
+        self.transform.apply(&spec.name, part, run, |part, run| self.reference.run(source_spec, part, run))
+    }
 
-fn is_own_calibration(candidate: &Model) -> bool {
-    let is_export = candidate.shards().is_some_and(|shards| shards.is_sealed());
-    is_export || own_method(candidate).is_some_and(|method| method.starts_with("best"))
-}
+    /// `None` unless the source has such a tensor.
+    pub fn runs(&self, spec: &TensorSpec) -> Option<Vec<Option<Range<usize>>>> {
+        let source_spec = self.reference.counterpart(spec).filter(|other| other.has_shape(&spec.shape))?;
+        if self.transform.mixes_rows(&spec.name) {
+            return Some(vec![None]);
+        }
+        Some(self.reference.runs_beside(source_spec, self.candidate, spec))
+    }
 
-fn rounding_of(candidate: &Model, tensors: &[Compared]) -> Rounding {
-    let coarse = tensors.iter().filter(|tensor| tensor.precision.encoding.bits() < 8.0);
-    let mut excesses: Vec<f64> = coarse.map(|tensor| tensor.sums().excess()).collect();
-    excesses.sort_by(f64::total_cmp);
-    let has_moved = excesses.get(excesses.len() / 2).is_some_and(|&median| median > COMPENSATED_EXCESS);
-    match own_method(candidate) {
-        Some("fast") => Rounding::Fast,
-        _ if has_moved || is_own_calibration(candidate) => Rounding::Compensated,
-        _ => Rounding::Nearest,
+    /// `None` unless the source has such a tensor.
+    pub fn compare(&self, spec: &TensorSpec) -> Result<Option<Compared>> {
+        let Some(runs) = self.runs(spec) else { return Ok(None) };
+        let info = self.candidate.info(spec)?;
+        let mut precision = Precision::of(info.encoding, info.scaled);
+        precision.uncertainty = self.transform.uncertainty(&spec.name);
+        let sealed = self.candidate.container().filter(|file| file.is_sealed());
+        let is_fast = sealed.is_some_and(|file| file.metadata.get(METHOD_KEY).ok().flatten() == Some("fast"));
+        let rules = Rules { precision, is_fast, rows_per_head: spec.rows_per_head };
+        let compare_part = |part| {
+            let mut comparer = Comparer::new(rules, info.columns());
+            for run in &runs {
+                let expected = self.expected(spec, part, run.clone())?;
+                let found = self.candidate.run(spec, part, run.clone())?;
+                comparer.add(&expected, &found);
+                expected.release();
+                found.release();
+            }
+            Ok(comparer.finish())
+        };
+        let parts = (0..spec.parts()).map(compare_part).collect::<Result<_>>()?;
+        Ok(Some(Compared { spec: spec.clone(), precision, parts }))
     }
 }
 
-fn mismatches(reference: &Model, candidate: &Model) -> Vec<Fault> {
+/// Tensors that one side lacks, or that have another shape. A file runs without its draft blocks.
+pub fn mismatches(reference: &Model, candidate: &Model) -> Result<Vec<Fault>> {
     let mut faults = Vec::new();
     for spec in &reference.specs {
         let state = match candidate.spec(&spec.name) {
             Some(found) if spec.has_shape(&found.shape) => continue,
             Some(found) => format!("{:?}", found.shape),
-            // A file runs without its draft blocks.
-            None if spec.stage == TensorSpec::DRAFT => continue,
+            None if spec.stage == TensorSpec::DRAFT && !candidate.has_draft_head() => continue,
             None => "missing".to_owned(),
         };
         faults.push(Fault::new(&spec.name, format!("is {state} here and {:?} in the source", spec.shape)));
     }
-    faults
-}
-
-fn source_spec<'a>(reference: &'a Model, spec: &TensorSpec) -> Option<&'a TensorSpec> {
-    let embedding = || reference.specs.iter().find(|other| other.role == Role::Embedding);
-    reference.spec(&spec.name).or_else(|| embedding().filter(|_| spec.role == Role::Head))
-}
-
-pub fn compare(reference: &Model, candidate: &Model, progress: &dyn Progress) -> Result<Comparison> {
-    progress.begin("comparing tensors", candidate.parameters() as u64);
-    let mut mismatches = mismatches(reference, candidate);
-    let mut tensors = Vec::new();
-    for spec in &candidate.specs {
-        let Some(source_spec) = source_spec(reference, spec) else {
-            let is_harmless = spec.stage == TensorSpec::DRAFT
-                || candidate.part(spec, 0)?.to_f32().iter().all(|&value| value == 0.0);
-            mismatches.extend((!is_harmless).then(|| Fault::new(&spec.name, "is not in the source")));
-            continue;
-        };
-        if !source_spec.has_shape(&spec.shape) {
-            continue;
-        }
-        let info = candidate.info(spec)?;
-        let precision = Precision::of(info.encoding, info.scaled);
-        let mut compared = Compared {
-            spec: spec.clone(),
-            source_spec: source_spec.clone(),
-            precision,
-            parts: (0..spec.parts()).map(|_| Difference::new(precision)).collect(),
-        };
-        // A run must suit both sides, and a checkpoint's are the stricter.
-        let runs = if candidate.container().is_some() { source_spec.runs() } else { spec.runs() };
-        for part in 0..spec.parts() {
-            for run in &runs {
-                compared.add([reference, candidate], part, run.clone())?;
-            }
-        }
-        tensors.push(compared);
-        progress.step(info.elements() as u64)?;
+    for spec in candidate.specs.iter().filter(|spec| reference.counterpart(spec).is_none()) {
+        let is_harmless = (spec.stage == TensorSpec::DRAFT && !reference.has_draft_head())
+            || candidate.part(spec, 0)?.to_f32().iter().all(|&value| value == 0.0);
+        faults.extend((!is_harmless).then(|| Fault::new(&spec.name, "is not in the source")));
     }
-    let rounding = rounding_of(candidate, &tensors);
-    Ok(Comparison { tensors, rounding, is_own_calibration: is_own_calibration(candidate), mismatches })
+    Ok(faults)
+}
+
+/// For a tensor that denforge does not run, so that no transform and no error compensation can be shown.
+pub fn judge_plainly(name: &str, source: &Tensor, found: Option<&Tensor>, verdict: &mut Verdict) {
+    let is_alike = |found: &&Tensor| found.shape() == source.shape() && found.encoding().is_decodable();
+    let Some(found) = found.filter(is_alike) else {
+        let state =
+            found.map_or("missing".to_owned(), |found| format!("{} {:?}", found.encoding(), found.shape()));
+        verdict
+            .faults
+            .push(Fault::new(name, format!("is {state} here and {:?} in the source", source.shape())));
+        return;
+    };
+    let precision = Precision::of(found.encoding(), !found.scales().is_empty());
+    let mut comparer = Comparer::new(Rules { precision, is_fast: false, rows_per_head: 1 }, found.columns());
+    comparer.add(source, found);
+    source.release();
+    found.release();
+    let Difference { sums, damage, doubt, .. } = comparer.finish();
+    verdict.faults.extend(damage.or(doubt).map(|problem| Fault::new(name, problem)));
+    let encoding = found.encoding().name();
+    verdict.details.tensors.push(TensorError {
+        name: name.to_owned(),
+        relative_error: sums.relative_error(),
+        encoding,
+    });
+}
+
+/// What the KLD does not depend on, but a runtime may read: draft heads, and further draft blocks.
+pub fn compare_extras(reference: &Model, candidate: &Model, verdict: &mut Verdict) {
+    match [reference, candidate].map(Model::has_draft_head) {
+        [true, false] => verdict
+            .warnings
+            .push("it lacks the source's draft head, so it cannot draft for itself".to_owned()),
+        [false, true] => {
+            verdict.warnings.push("the source has no draft head to compare this file's with".to_owned())
+        }
+        _ => {}
+    }
+    let Some((source, file)) = reference.container().zip(candidate.container()) else { return };
+    for name in candidate.extra_tensors() {
+        if let Some(expected) = source.tensors.get(name).filter(|tensor| tensor.encoding().is_decodable()) {
+            judge_plainly(name, expected, file.tensors.get(name), verdict);
+        }
+    }
 }

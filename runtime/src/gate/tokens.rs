@@ -36,6 +36,18 @@ pub fn check_alone(candidate: &Model) -> Option<Fault> {
     check().err().map(|error| Fault::new(SUBJECT, error.to_string()))
 }
 
+/// How a file with sound lists starts, formats and ends a conversation.
+pub fn check_chat_alone(candidate: &Model, verdict: &mut Verdict) -> Result<()> {
+    let keys = candidate.vocabulary()?;
+    match Tokenizer::new(keys, candidate.arch.dimensions().vocabulary) {
+        Ok(tokenizer) => chat::check_alone(&Vocabulary { tokenizer: &tokenizer, keys }, verdict)?,
+        Err(error) => {
+            verdict.warnings.push(format!("its stop tokens and its chat template were not checked: {error}"))
+        }
+    }
+    Ok(())
+}
+
 /// Refuses, before any long work, a checkpoint whose tokenizer would not survive conversion.
 pub fn check_import(model: &Model, tokenizer: &Tokenizer, text: &str) -> Result<()> {
     if let Some(problem) = differing_ids(model, tokenizer, tokenizer, text)? {

@@ -9,8 +9,6 @@ use super::{Details, Scores, TensorError};
 pub(super) const TYPES: &str = "types";
 /// Sound files of llama.cpp's types mostly have less KLD than their control, and at most about twice.
 const CONTROL_MARGIN: f64 = 3.0;
-/// For a file that nothing but its KLD vouches for.
-const ROTATED_MARGIN: f64 = 1.5;
 /// What summing in another order and 16-bit weights may cost.
 const LEAST_LIMIT: f64 = 1e-4;
 /// A model is ruined if it keeps under half of the top tokens and its KLD is over this. Where many tokens
@@ -54,7 +52,6 @@ pub(super) struct Standard {
     /// The publisher's own, which takes the place of the default.
     pub max_kld: Option<f64>,
     pub coarsest: Encoding,
-    pub is_rotated: bool,
 }
 
 impl Verdict {
@@ -80,7 +77,7 @@ impl Verdict {
     }
 
     pub(super) fn judge(&mut self, scores: Scores, standard: &Standard) {
-        let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores, standard));
+        let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores));
         self.scores = Some(scores);
         self.max_kld = Some(limit);
         let mean = scores.kld.mean;
@@ -89,7 +86,7 @@ impl Verdict {
         let types_explain_it = mean <= limit || standard.coarsest.bits() < 2.5;
         if mean.is_nan() {
             self.faults.push(Fault::new("mean KLD", "is not a number"));
-        } else if is_ruined && types_explain_it && self.passed() && !standard.is_rotated {
+        } else if is_ruined && types_explain_it && self.passed() {
             let problem = format!(
                 "{} is too coarse for this model, which then keeps only {:.0}% of its top tokens; every tensor is \
                  as near to the source as its type allows, so choose finer types",
@@ -104,11 +101,10 @@ impl Verdict {
         }
     }
 
-    fn default_limit(&self, scores: &Scores, standard: &Standard) -> f64 {
+    fn default_limit(&self, scores: &Scores) -> f64 {
         let Some(control) = self.control else { return LEAST_LIMIT };
-        let margin = if standard.is_rotated { ROTATED_MARGIN } else { CONTROL_MARGIN };
-        let chance = 2.0 * (margin * control.stderr).hypot(scores.kld.stderr);
-        let limit = LEAST_LIMIT.max(margin * control.kld + chance);
+        let chance = 2.0 * (CONTROL_MARGIN * control.stderr).hypot(scores.kld.stderr);
+        let limit = LEAST_LIMIT.max(CONTROL_MARGIN * control.kld + chance);
         // Three digits, so that the limit that is shown is the one that is applied.
         format!("{limit:.2e}").parse().unwrap_or(limit)
     }

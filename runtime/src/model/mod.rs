@@ -2,7 +2,6 @@
 
 mod checkpoint;
 mod inputs;
-mod rescaling;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -19,8 +18,8 @@ use denforge_kernels::Backend;
 
 use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Folders, Tokenizer};
+use crate::transform::Transform;
 use crate::{generation, vocabulary};
-pub use rescaling::Rescaling;
 
 pub const PART_INDEX_KEY: &str = "denforge.part.index";
 pub const PART_COUNT_KEY: &str = "denforge.part.count";
@@ -55,8 +54,7 @@ pub struct Model {
     imported: OnceLock<Result<tokenizer::Imported>>,
     /// One for each spec. Read on demand, as a dry run may have only the headers.
     marks: OnceLock<Result<Vec<InputMark>>>,
-    /// By the tensor's name.
-    rescalings: HashMap<String, Rescaling>,
+    transform: Transform,
 }
 
 impl Model {
@@ -87,7 +85,7 @@ impl Model {
             storage,
             imported: OnceLock::new(),
             marks: OnceLock::new(),
-            rescalings: HashMap::new(),
+            transform: Transform::default(),
         }
     }
 
@@ -138,9 +136,9 @@ impl Model {
         self
     }
 
-    /// Those tensors then come as BF16 or F32, whatever [`Self::info`] says of the stored ones.
-    pub fn rescaled(self, rescalings: HashMap<String, Rescaling>) -> Self {
-        Self { rescalings, ..self }
+    /// The tensors that it changes then come as BF16 or F32, whatever [`Self::info`] says of the stored ones.
+    pub fn transformed(self, transform: Transform) -> Self {
+        Self { transform, ..self }
     }
 
     /// Takes a checkpoint's tokenizer from a folder, a GGUF or a `.den`.
@@ -196,6 +194,22 @@ impl Model {
         self.by_name.get(name).map(|&index| &self.specs[index])
     }
 
+    /// Its tensor for this one of another model: the embedding, for a head that only the other stores.
+    pub(crate) fn counterpart(&self, other: &TensorSpec) -> Option<&TensorSpec> {
+        let embedding = || self.specs.iter().find(|spec| spec.role == Role::Embedding);
+        self.spec(&other.name).or_else(|| embedding().filter(|_| other.role == Role::Head))
+    }
+
+    /// The runs of `spec` in which `other` can give `other_spec` too. A checkpoint's are the stricter.
+    pub(crate) fn runs_beside(
+        &self,
+        spec: &TensorSpec,
+        other: &Self,
+        other_spec: &TensorSpec,
+    ) -> Vec<Option<Range<usize>>> {
+        if other.container().is_some() { spec.runs() } else { other_spec.runs() }
+    }
+
     /// The files that the weights' values depend on.
     pub fn weight_files(&self) -> &[PathBuf] {
         match &self.storage {
@@ -223,13 +237,9 @@ impl Model {
         if self.container().is_some() { rows } else { rows.within(self.path.display()) }
     }
 
-    /// With its rescaling and its mark.
+    /// With its transform and its mark.
     fn prepared(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
-        let first = run.as_ref().map_or(0, |run| run.start);
-        let mut rows = self.load(spec, part, run)?;
-        if let Some(rescaling) = self.rescalings.get(&spec.name) {
-            rows = rescaling.apply(&rows, part, first)?;
-        }
+        let rows = self.transform.apply(&spec.name, part, run, |part, run| self.load(spec, part, run))?;
         Ok(rows.with_mark(self.mark(&spec.name)?))
     }
 
@@ -261,7 +271,7 @@ impl Model {
     /// Whether running it needs a copy of this tensor, and not merely the mapped file.
     pub fn is_copied(&self, spec: &TensorSpec) -> bool {
         match &self.storage {
-            _ if self.rescalings.contains_key(&spec.name) => true,
+            _ if self.transform.changes(&spec.name) => true,
             Storage::Checkpoint { checkpoint, .. } => !spec.is_view_of(checkpoint),
             Storage::File(_) => false,
         }

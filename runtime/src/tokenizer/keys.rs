@@ -23,6 +23,9 @@ pub const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
 pub const CHAT_TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
 /// The keys that llama.cpp has for stop tokens.
 pub const STOPS: [&str; 3] = [EOS, END_OF_TURN, END_OF_MESSAGE];
+/// llama.cpp stops at these too.
+pub const INFILL_STOPS: [&str; 3] =
+    ["tokenizer.ggml.fim_pad_token_id", "tokenizer.ggml.fim_rep_token_id", "tokenizer.ggml.fim_sep_token_id"];
 /// Every id that ends generation; llama.cpp has keys for three.
 pub const STOP_IDS: &str = "tokenizer.denforge.stop_token_ids";
 /// `first` or `always`, for a Metaspace tokenizer; llama.cpp has no key for it.

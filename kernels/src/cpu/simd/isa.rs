@@ -1,6 +1,7 @@
 //! The choice of an instruction set at run time, and the way into code that is compiled for it.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 #[cfg(target_arch = "aarch64")]
 use super::neon::{Dotprod, I8mm, Neon};
@@ -8,6 +9,8 @@ use super::portable::Portable;
 use super::{ByteKernel, IntKernel, Kernel};
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
+
+const LIMIT_VARIABLE: &str = "DENFORGE_ISA";
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +57,18 @@ macro_rules! with_simd {
 }
 
 impl Isa {
-    /// Every instruction set that can run here, slowest first.
+    /// Every instruction set that can run here, slowest first. If `DENFORGE_ISA` names one of them, the list
+    /// ends there, as it would on an older processor.
     pub fn available() -> Vec<Self> {
+        let mut all = Self::detected();
+        let last = std::env::var(LIMIT_VARIABLE).unwrap_or_default();
+        if let Some(index) = all.iter().position(|isa| isa.to_string() == last) {
+            all.truncate(index + 1);
+        }
+        all
+    }
+
+    fn detected() -> Vec<Self> {
         let levels = [
             Some(Level::Portable),
             #[cfg(target_arch = "x86_64")]
@@ -75,7 +88,8 @@ impl Isa {
     }
 
     pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self(Level::Portable))
+        static BEST: OnceLock<Isa> = OnceLock::new();
+        *BEST.get_or_init(|| Self::available().pop().unwrap_or(Self(Level::Portable)))
     }
 
     /// Runs an `#[inline(always)]` closure compiled for this instruction set, so that plain loops use it.

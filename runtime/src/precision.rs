@@ -7,7 +7,8 @@ use denforge_kernels::cpu::nearest_scale_code;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::rows::Original;
+/// How much larger than its root mean square the largest of 32 normal weights usually is.
+const USUAL_PEAK: f32 = 2.4;
 
 #[derive(Clone, Copy)]
 enum Grid {
@@ -24,6 +25,8 @@ pub struct Precision {
     grid: Grid,
     /// The error that any weight may have, because the type's scales cannot be smaller.
     floor: f32,
+    /// The relative error that the source itself has, where its transform is not known exactly.
+    pub uncertainty: f32,
 }
 
 /// The number of steps that has the error of llama.cpp's encoder on normally distributed weights.
@@ -45,7 +48,7 @@ fn steps(encoding: Encoding) -> f32 {
 
 /// Magnitudes keep their order as integers, which the compiler compares several at a time.
 #[inline(always)]
-fn largest_magnitude(values: &[f32]) -> f32 {
+pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |bits, value| value.abs().to_bits().max(bits)))
 }
 
@@ -60,7 +63,28 @@ impl Precision {
             other if other.is_integer() || other.bits() >= 32.0 => (Grid::Relative(5e-7), 1e-10),
             other => (Grid::Steps(steps(other)), 1e-4),
         };
-        Self { encoding, has_tensor_scale, grid, floor }
+        Self { encoding, has_tensor_scale, grid, floor, uncertainty: 0.0 }
+    }
+
+    /// The share of the energy that plain rounding adds to normally distributed weights.
+    pub fn usual_noise(self) -> f32 {
+        match self.grid {
+            Grid::Relative(share) => share * share,
+            Grid::Steps(_) => self.step_noise(USUAL_PEAK),
+        }
+    }
+
+    /// The squared error of a small weight beside this one, the largest of its block.
+    #[inline(always)]
+    pub fn step_noise(self, peak: f32) -> f32 {
+        let steps = match self.grid {
+            Grid::Steps(steps) => steps,
+            // Its values lie closest around zero.
+            Grid::Relative(_) if matches!(self.encoding, Encoding::Nvfp4(_)) => 12.0,
+            Grid::Relative(_) => return 0.0,
+        };
+        // An error that is spread evenly over one step has a twelfth of its square.
+        peak * peak / (12.0 * steps * steps)
     }
 
     /// Whether it has at most one step on each side of zero.
@@ -78,20 +102,34 @@ impl Precision {
     pub fn expected_error(self, row: &[f32], energy: f32) -> f32 {
         let rounding = match self.grid {
             Grid::Relative(share) => share * share * energy,
-            Grid::Steps(steps) => {
+            Grid::Steps(_) => {
                 let (blocks, rest) = row.as_chunks::<Q8_BLOCK>();
                 let peaks: f32 = blocks.iter().map(|block| largest_magnitude(block).powi(2)).sum();
-                let peaks = peaks + largest_magnitude(rest).powi(2);
-                // An error that is spread evenly over one step has a twelfth of its square.
-                Q8_BLOCK as f32 * peaks / (12.0 * steps * steps)
+                Q8_BLOCK as f32 * self.step_noise((peaks + largest_magnitude(rest).powi(2)).sqrt())
             }
         };
-        rounding + self.floor_energy(row.len())
+        rounding + self.uncertainty.powi(2) * energy + self.floor_energy(row.len())
+    }
+
+    /// The same for the row's outputs, on inputs with these sums of squares.
+    pub fn expected_output_error(self, row: &[f32], input_energies: &[f32]) -> f32 {
+        let of_block = |(weights, energies): (&[f32], &[f32])| {
+            let weighted: f32 =
+                weights.iter().zip(energies).map(|(weight, energy)| weight * weight * energy).sum();
+            let energy: f32 = energies.iter().sum();
+            let rounding = match self.grid {
+                Grid::Relative(share) => share * share * weighted,
+                Grid::Steps(_) => 0.0,
+            };
+            let least = (self.step_noise(largest_magnitude(weights)) + self.floor_energy(1)) * energy;
+            rounding.max(least) + self.uncertainty.powi(2) * weighted
+        };
+        row.chunks(Q8_BLOCK).zip(input_energies.chunks(Q8_BLOCK)).map(of_block).sum()
     }
 
     /// Takes each weight to its nearest value, with no search and no data. Types with even steps are held as
     /// Q8_0 that leaves codes unused, so this needs no encoder for each of them.
-    pub fn round(self, original: &Original) -> Result<Tensor> {
+    pub fn round(self, original: &Tensor) -> Result<Tensor> {
         let columns = original.columns();
         match (self.encoding.canonical(), self.grid) {
             (Encoding::NVFP4, _) if columns.is_multiple_of(fp4::BLOCK) => self.round_to_nvfp4(original),
@@ -101,15 +139,19 @@ impl Precision {
                 #[inline(always)]
                 |row, out| round_to_steps(row, steps, out),
             ),
+            // What passed through an unknown transform may also have passed through BF16.
+            (Encoding::F16 | Encoding::F32, _) if self.uncertainty > 0.0 => {
+                Self::of(Encoding::Bf16, false).round(original)
+            }
             (Encoding::F16, _) => encode_each(original, Encoding::F16, |x| f16::from_f32(x).to_le_bytes()),
             (Encoding::Bf16, _) => encode_each(original, Encoding::Bf16, |x| bf16::from_f32(x).to_le_bytes()),
-            _ => unrounded(original),
+            _ => Ok(original.clone()),
         }
     }
 
-    fn round_to_nvfp4(self, original: &Original) -> Result<Tensor> {
+    fn round_to_nvfp4(self, original: &Tensor) -> Result<Tensor> {
         let row_peak = |row: &mut Vec<f32>, index| {
-            original.row(index, row);
+            original.decode_rows(index, row);
             largest_magnitude(row)
         };
         let rows = (0..original.rows()).into_par_iter();
@@ -124,10 +166,6 @@ impl Precision {
         )?;
         rounded.with_scales(Vec::from_iter(tensor_scale))
     }
-}
-
-pub fn unrounded(original: &Original) -> Result<Tensor> {
-    encode_each(original, Encoding::F32, f32::to_le_bytes)
 }
 
 #[inline(always)]
@@ -160,7 +198,7 @@ fn round_to_fp4_groups(row: &[f32], gain: f32, out: &mut [u8]) {
 }
 
 fn encode_each<const N: usize>(
-    original: &Original,
+    original: &Tensor,
     encoding: Encoding,
     encode: impl Fn(f32) -> [u8; N] + Sync,
 ) -> Result<Tensor> {
@@ -172,7 +210,7 @@ fn encode_each<const N: usize>(
 }
 
 fn encode_rows(
-    original: &Original,
+    original: &Tensor,
     encoding: Encoding,
     encode: impl Fn(&[f32], &mut [u8]) + Sync,
 ) -> Result<Tensor> {
@@ -182,21 +220,21 @@ fn encode_rows(
     data.par_chunks_mut(row_bytes).enumerate().for_each_init(
         || vec![0.0; original.columns()],
         |row, (index, out)| {
-            original.row(index, row);
+            original.decode_rows(index, row);
             isa.vectorize(
                 #[inline(always)]
                 || encode(row, out),
             );
         },
     );
-    Tensor::new(encoding, original.tensor.shape().to_vec(), data)
+    Tensor::new(encoding, original.shape().to_vec(), data)
 }
 
 #[cfg(test)]
 mod tests {
     use denforge_formats::{Encoding, Tensor};
 
-    use super::{Original, Precision};
+    use super::Precision;
 
     #[test]
     fn plain_rounding_has_the_error_that_is_expected_of_it() {
@@ -208,7 +246,7 @@ mod tests {
         let ggml_types = (1..43).filter_map(Encoding::from_ggml_id);
         for encoding in ggml_types.filter(|encoding| !encoding.is_integer() && encoding.bits() < 32.0) {
             let precision = Precision::of(encoding, encoding == Encoding::NVFP4);
-            let rounded = precision.round(&Original::plain(&tensor)).unwrap().to_f32();
+            let rounded = precision.round(&tensor).unwrap().to_f32();
             let error: f32 = rounded.iter().zip(&weights).map(|(a, b)| (a - b).powi(2)).sum();
             let ratio = (error / precision.expected_error(&weights, energy)).sqrt();
             assert!((0.4..1.1).contains(&ratio), "{encoding}: {ratio}");

@@ -1,0 +1,97 @@
+//! Whether a file has each column of a matrix at its strength. A few lost columns hardly show in any row.
+//!
+//! Error compensation adds noise to a column from the others, which leaves its own gain near one.
+
+use denforge_formats::Q8_BLOCK;
+
+use super::rows::{SIGNIFICANCE, Tally, gain_tolerance};
+use crate::precision::{Precision, largest_magnitude};
+
+/// Fewer rows say too little of a column.
+const LEAST_ROWS: usize = 16;
+/// A column with more noise than this share of its energy may round to nothing.
+const MOST_NOISE: f32 = 0.25;
+/// An importance matrix lets an encoder clip a column with so many times the usual energy.
+const OUTLIER: f32 = 2.0;
+
+/// Sums down each column. A row's noise grows with the row, so each is first scaled to the same noise.
+#[derive(Clone)]
+pub struct Columns {
+    source_energies: Vec<f32>,
+    /// Of the source with the error.
+    products: Vec<f32>,
+    error_energies: Vec<f32>,
+    /// For each block of columns, the energy of plain rounding's error in one of them.
+    noises: Vec<f32>,
+    rows: usize,
+}
+
+fn add(sums: &mut [f32], more: &[f32]) {
+    sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
+}
+
+impl Columns {
+    pub fn new(columns: usize) -> Self {
+        let zeros = vec![0.0; columns];
+        let noises = vec![0.0; columns.div_ceil(Q8_BLOCK)];
+        Self {
+            source_energies: zeros.clone(),
+            products: zeros.clone(),
+            error_energies: zeros,
+            noises,
+            rows: 0,
+        }
+    }
+
+    /// `expected_energy` is that of plain rounding's error in this row.
+    #[inline(always)]
+    pub fn add_row(&mut self, source: &[f32], errors: &[f32], expected_energy: f32, precision: Precision) {
+        let weight = source.len() as f32 / expected_energy;
+        let sums = self.source_energies.iter_mut().zip(&mut self.products).zip(&mut self.error_energies);
+        for (((source_energy, product), error_energy), (source, error)) in sums.zip(source.iter().zip(errors))
+        {
+            *source_energy += weight * source * source;
+            *product += weight * source * error;
+            *error_energy += weight * error * error;
+        }
+        if !precision.encoding.is_float() {
+            for (noise, block) in self.noises.iter_mut().zip(source.as_chunks::<Q8_BLOCK>().0) {
+                *noise += weight * precision.step_noise(largest_magnitude(block));
+            }
+        }
+        self.rows += 1;
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        add(&mut self.source_energies, &other.source_energies);
+        add(&mut self.products, &other.products);
+        add(&mut self.error_energies, &other.error_energies);
+        add(&mut self.noises, &other.noises);
+        self.rows += other.rows;
+    }
+
+    pub fn problem(&self, precision: Precision) -> Option<String> {
+        if self.rows < LEAST_ROWS {
+            return None;
+        }
+        let rows = self.rows as f32;
+        let usual_energy = self.source_energies.iter().sum::<f32>() / self.source_energies.len() as f32;
+        let mut lost = Tally::default();
+        let mut scaled = Tally::default();
+        for (column, &energy) in self.source_energies.iter().enumerate() {
+            let noise_share = self.noises[column / Q8_BLOCK].max(rows) / energy;
+            if noise_share > MOST_NOISE {
+                continue;
+            }
+            let change = self.products[column] / energy;
+            let left = (self.error_energies[column] / energy - change * change).max(0.0);
+            let slack = gain_tolerance(precision, noise_share) + SIGNIFICANCE as f32 * (left / rows).sqrt();
+            let may_be_clipped = energy > OUTLIER * usual_energy && precision.encoding.bits() < 8.0;
+            let most_loss = if may_be_clipped { slack.max(0.9) } else { slack + noise_share };
+            lost.note(change == -1.0 && left == 0.0, column);
+            scaled.note(change > slack || -change > most_loss, column);
+        }
+        lost.describe("column", "all zeros")
+            .or_else(|| scaled.describe("column", "larger or smaller than the source's"))
+    }
+}

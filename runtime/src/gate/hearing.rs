@@ -1,0 +1,165 @@
+//! What the outputs of one matrix say of the rows that are in doubt.
+//!
+//! A row may move to make up for the error that earlier layers hand it. So what counts is how much error the
+//! file's row adds to that, on the file's own inputs.
+
+use denforge_formats::Tensor;
+
+use super::inputs::{Inputs, Tapped};
+use super::rows::{Difference, DistantRow, MATRIX_MARGIN, ROW_MARGIN};
+use crate::precision::Precision;
+use crate::transform::{matrix, product};
+
+/// So many rows, evenly spaced, stand for a whole matrix.
+const SAMPLE_ROWS: usize = 256;
+/// A matrix, and a head as attention feels it, may add this many times plain rounding's error to its outputs.
+const HEARD_MATRIX_MARGIN: f64 = 1.5;
+const HEAD_MARGIN: f64 = 1.0;
+/// The same for a row whose error is hardly felt: in such a head, or in one of the stream's huge channels.
+const UNFELT_ROW_MARGIN: f64 = 8.0;
+/// A huge channel has this many times the energy of the median one.
+const HUGE: f32 = 25.0;
+/// A correction that was fitted on another text may add this share to the error that it is meant to lower.
+const MISFIT: f64 = 0.1;
+
+/// Of some rows, each with a value for each token.
+#[derive(Default)]
+struct Outputs {
+    /// What the source's weights give for the file's inputs.
+    signals: Vec<f32>,
+    /// The error that the source's weights would have on them, and the error that the file's have.
+    inherited: Vec<f32>,
+    errors: Vec<f32>,
+    /// For each row, the energy that plain rounding would add.
+    plain: Vec<f32>,
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// The error that was added to what was inherited, over plain rounding's. It is no number if they are none.
+fn excess(inherited: &[f32], errors: &[f32], plain: f64) -> f64 {
+    let added = dot(errors, errors) - (1.0 + MISFIT) * dot(inherited, inherited);
+    if added <= 0.0 { 0.0 } else { (added / plain).sqrt() }
+}
+
+impl Outputs {
+    fn excess(&self) -> f64 {
+        excess(&self.inherited, &self.errors, self.plain.iter().copied().map(f64::from).sum())
+    }
+
+    /// As [`Self::excess`], for the rows of one head, along these directions.
+    fn felt_excess(&self, directions: &[f32]) -> f64 {
+        let directions = matrix(directions, self.plain.len());
+        let felt = |errors: &[f32]| product(directions, matrix(errors, errors.len() / self.plain.len()));
+        let plain = self
+            .plain
+            .iter()
+            .enumerate()
+            .map(|(row, plain)| f64::from(plain * directions.col(row).squared_norm_l2()));
+        excess(&felt(&self.inherited), &felt(&self.errors), plain.sum())
+    }
+
+    /// Whether weights that are `gain` times the source's bring the outputs nearer to their true size.
+    fn calls_for(&self, gain: f64) -> bool {
+        let with = dot(&self.signals, &self.errors);
+        let without = with - (gain - 1.0) * dot(&self.signals, &self.signals);
+        with.abs() <= without.abs()
+    }
+}
+
+/// One part of a tensor on both sides.
+pub struct Hearing<'a> {
+    pub expected: Tensor,
+    pub found: Tensor,
+    pub precision: Precision,
+    /// For each of the equal runs of rows that have inputs of their own.
+    pub inputs: &'a [Inputs],
+    pub tapped: &'a Tapped,
+}
+
+impl Hearing<'_> {
+    fn outputs(&self, rows: &[usize]) -> Outputs {
+        let rows_per_input = self.found.rows() / self.inputs.len();
+        let mut outputs = Outputs::default();
+        for rows in rows.chunk_by(|a, b| a / rows_per_input == b / rows_per_input) {
+            self.add_outputs(rows, &self.inputs[rows[0] / rows_per_input], &mut outputs);
+        }
+        outputs
+    }
+
+    fn add_outputs(&self, rows: &[usize], inputs: &Inputs, outputs: &mut Outputs) {
+        let width = self.found.columns();
+        let decode =
+            |side: &Tensor| Vec::from_iter(rows.iter().flat_map(|&row| side.slice(row..row + 1).to_f32()));
+        let [expected, found] = [&self.expected, &self.found].map(decode);
+        let moves: Vec<f32> = found.iter().zip(&expected).map(|(found, expected)| found - expected).collect();
+        let times = |weights: &[f32], inputs: &[f32]| {
+            product(matrix(weights, width), matrix(inputs, width).transpose())
+        };
+
+        let mut inherited = times(&expected, &inputs.errors);
+        for (&row, errors) in rows.iter().zip(inherited.chunks_mut(inputs.tokens)) {
+            let of_stream = inputs.stream_errors.iter().skip(row).step_by(self.found.rows());
+            errors.iter_mut().zip(of_stream).for_each(|(error, more)| *error += more);
+        }
+        outputs.errors.extend(
+            times(&moves, &inputs.found).iter().zip(&inherited).map(|(added, inherited)| added + inherited),
+        );
+        outputs.inherited.extend(inherited);
+        outputs.signals.extend(times(&expected, &inputs.found));
+        outputs.plain.extend(
+            expected.chunks(width).map(|row| self.precision.expected_output_error(row, &inputs.energies)),
+        );
+    }
+
+    /// Whether attention feels little of this head's error, and none of these rows of it strays without bound.
+    fn upholds_in_head(&self, head: usize, rows: &[usize]) -> bool {
+        let directions = &self.tapped.directions[head];
+        let size = self.found.rows() / self.tapped.directions.len();
+        let all = self.outputs(&Vec::from_iter(head * size..(head + 1) * size));
+        let usual = all.plain.iter().sum::<f32>() / size as f32;
+        let is_bounded = |&row: &usize| {
+            // A query's gates do not reach the scores, so these directions say nothing of them.
+            let is_felt = directions.iter().skip(row % size).step_by(size).any(|&value| value != 0.0);
+            let mut own = self.outputs(&[row]);
+            own.plain[0] = own.plain[0].max(usual);
+            is_felt && own.excess() <= UNFELT_ROW_MARGIN
+        };
+        all.felt_excess(directions) <= HEAD_MARGIN && rows.iter().all(is_bounded)
+    }
+
+    fn is_huge_channel(&self, row: usize) -> bool {
+        let energies = &self.tapped.channel_energies;
+        let Some(&own) = energies.get(row) else { return false };
+        2 * energies.iter().filter(|&&energy| HUGE * energy < own).count() > energies.len()
+    }
+
+    fn upholds_rows(&self, rows: &[DistantRow]) -> bool {
+        let is_upheld = |row: usize| {
+            let excess = self.outputs(&[row]).excess();
+            excess <= ROW_MARGIN || (excess <= UNFELT_ROW_MARGIN && self.is_huge_channel(row))
+        };
+        let left: Vec<usize> = rows.iter().map(|row| row.index).filter(|&row| !is_upheld(row)).collect();
+        let Some(size) = self.found.rows().checked_div(self.tapped.directions.len()) else {
+            return left.is_empty();
+        };
+        left.chunk_by(|a, b| a / size == b / size).all(|rows| self.upholds_in_head(rows[0] / size, rows))
+    }
+
+    fn upholds_matrix(&self, difference: &Difference) -> bool {
+        let is_distant = difference.sums.excess() > MATRIX_MARGIN;
+        if !is_distant && !difference.has_odd_gain {
+            return true;
+        }
+        let rows = self.found.rows();
+        let sample = self.outputs(&Vec::from_iter((0..rows).step_by(rows.div_ceil(SAMPLE_ROWS) | 1)));
+        (!is_distant || sample.excess() <= HEARD_MATRIX_MARGIN)
+            && (!difference.has_odd_gain || sample.calls_for(difference.sums.gain()))
+    }
+
+    pub fn upholds(&self, difference: &Difference) -> bool {
+        self.upholds_matrix(difference) && self.upholds_rows(&difference.distant_rows)
+    }
+}
