@@ -118,3 +118,37 @@ fn infinity_in_a_tokenizer_is_refused() {
     );
     scratch.run(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 2).says(&["tokenizer.json"]);
 }
+
+/// An importance matrix in llama.cpp's older form, with these entries and their numbers of values.
+fn importance(entries: &[(&str, usize)]) -> Vec<u8> {
+    let number = |number: usize| (number as u32).to_le_bytes();
+    let mut bytes = number(entries.len()).to_vec();
+    for (kind, values) in entries {
+        let name = format!("blk.0.{kind}.weight");
+        bytes.extend([&number(name.len()), name.as_bytes(), &number(1), &number(*values)].concat());
+        bytes.extend((0..*values).flat_map(|index| (1.0 + (index % 7).pow(4) as f32).to_le_bytes()));
+    }
+    bytes
+}
+
+#[test]
+fn each_part_of_a_fused_tensor_takes_its_importance() {
+    for (architecture, fused, parts, values) in [
+        ("qwen35", "attn_qkv_gate", &["attn_qkv", "attn_gate"][..], 128),
+        ("qwen35", "ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], 128),
+        ("qwen35moe", "ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"], 6 * 128),
+        ("qwen2", "attn_qkv", &["attn_q", "attn_k", "attn_v"], 128),
+    ] {
+        let scratch = Scratch::of(architecture);
+        let apart: Vec<_> = parts.iter().map(|&part| (part, values)).collect();
+        scratch.write("apart.dat", importance(&apart));
+        scratch.write("fused.dat", importance(&[(fused, values)]));
+        let flags = format!("--type q4_0 --tensor-type {}=q4_0 --no-verify --mmproj none", parts.join("|"));
+        scratch.run(&format!("quantize tiny -o apart.gguf --calib apart.dat {flags}"), 0);
+        scratch.run(&format!("quantize tiny -o fused.gguf --calib fused.dat {flags}"), 0);
+        scratch.run(&format!("quantize tiny -o none.gguf --method fast {flags}"), 0);
+        let changed = |other: &str| scratch.json(&format!("diff fused.gguf {other}"), 0)["tensors"].take();
+        assert_eq!(changed("apart.gguf"), json!([]));
+        assert_eq!(changed("none.gguf").as_array().unwrap().len(), parts.len());
+    }
+}
