@@ -1,6 +1,7 @@
 //! Any supported architecture, as the other crates see it.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{Container, Metadata, Result, Source, bail};
@@ -232,8 +233,8 @@ impl Architecture {
     }
 
     /// For releases that come with none.
-    pub fn chat_template(&self) -> Option<&'static str> {
-        self.family.chat_template
+    pub fn chat_template(&self, folder: &Path) -> Option<&'static str> {
+        self.family.chat_template.map(|for_release| for_release(folder))
     }
 
     pub fn vllm_needs(&self) -> VllmNeeds {

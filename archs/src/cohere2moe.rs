@@ -11,6 +11,7 @@ use crate::params::*;
 pub const FAMILY: Family = Family {
     parts: &[Part::Whole],
     respell: |name| name.replace(".nextn.", ".").replace(".shared_head_", ".shared_head."),
+    ties_head: |config| Ok(config.flag("tie_word_embeddings")?.unwrap_or(true)),
     draft_names: Some(DraftNames::TRAILING),
     ..Family::new("cohere2moe", &["Cohere2MoeForCausalLM", "cohere2_moe"])
 };
@@ -78,7 +79,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     params.set(SHARED_WIDTH.usually(0), shared_width);
     experts.scale = params.get(ROUTED_SCALE.usually(1.0))?;
     params.write_drafts();
-    params.tie_head(!params.has_head() || params.config.flag("tie_word_embeddings")? != Some(false));
+    params.tie_head(!params.has_head() || (FAMILY.ties_head)(params.config)?);
 
     // Settings that change nothing take one value, so that equal models have equal keys.
     params.set(DENSE_WIDTH, if dense_layers == 0 { experts.width } else { dense_width });

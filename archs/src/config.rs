@@ -119,10 +119,17 @@ impl<'a> Config<'a> {
         layers: usize,
         options: &[(&str, T)],
     ) -> Result<Option<Vec<T>>> {
+        self.check_length(key, layers)?;
         let expected = format!("a list of {} for each of the {layers} layers", one_of(options));
-        self.read(key, &expected, |value| {
-            value.as_array()?.get(..layers)?.iter().map(|item| pick(item, options)).collect()
-        })
+        self.read(key, &expected, |value| value.as_array()?.iter().map(|item| pick(item, options)).collect())
+    }
+
+    /// Refuses a list of another length. If layers were removed, nothing says whose entries are to go.
+    pub fn check_length(self, key: &str, layers: usize) -> Result<()> {
+        match self.0[key].as_array() {
+            Some(list) if list.len() != layers => Err(wrong_length(key, list.len(), layers)),
+            _ => Ok(()),
+        }
     }
 
     /// How many layers are of the kind `early`. GGUF has only such a count, so `late` ones must follow them.
@@ -167,15 +174,16 @@ impl<'a> Config<'a> {
     }
 
     pub fn architecture_name(self) -> Result<Option<&'a str>> {
+        // Training with FSDP renames the class, and transformers goes by `model_type` all the same.
+        let class = self.0["architectures"][0].as_str().map(|class| class.trim_start_matches("FSDP"));
         // A model that was saved without its head has a class such as `LlamaModel`.
-        let class = self.0["architectures"][0].as_str();
         let with_head = class.filter(|class| !class.ends_with("Model"));
         Ok(with_head.or(self.text("model_type")?).or(class))
     }
 }
 
 /// As JSON's equality, but `4.0` is `4`.
-fn same(a: &Value, b: &Value) -> bool {
+pub fn same(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
@@ -193,6 +201,12 @@ fn pick<T: Copy>(value: &Value, options: &[(&str, T)]) -> Option<T> {
 
 pub fn whole_number(value: &Value) -> Option<usize> {
     value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as usize)
+}
+
+pub fn wrong_length(key: &str, entries: usize, layers: usize) -> Error {
+    invalid!(
+        "{key} has {entries} entries for {layers} layers; give it one for each layer that the weights have"
+    )
 }
 
 pub fn missing(key: &str) -> Error {

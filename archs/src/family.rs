@@ -1,5 +1,8 @@
 //! What is known of an architecture before any of its hyperparameters.
 
+use std::path::Path;
+
+use denforge_formats::Result;
 use serde_json::Value;
 
 use crate::config::Config;
@@ -18,12 +21,14 @@ pub struct Family {
     pub base_prefix: &'static str,
     /// Gives a checkpoint's tensor the name that the layers use.
     pub respell: fn(&str) -> String,
+    /// Whether a config makes the embedding and the head one tensor.
+    pub ties_head: fn(Config) -> Result<bool>,
     pub names: SourceNames,
     pub draft_names: Option<DraftNames>,
     /// The stages of each block.
     pub parts: &'static [Part],
-    /// For releases that come with none.
-    pub chat_template: Option<&'static str>,
+    /// For releases that come with none. It takes the checkpoint's folder.
+    pub chat_template: Option<fn(&Path) -> &'static str>,
     pub vllm: VllmNeeds,
 }
 
@@ -51,6 +56,7 @@ impl Family {
             needs_token_map: |_| false,
             base_prefix: "model.",
             respell: str::to_owned,
+            ties_head: |config| config.is_set("tie_word_embeddings"),
             names: SourceNames::USUAL,
             draft_names: None,
             parts: &[Part::Mixer, Part::FeedForward],

@@ -25,10 +25,12 @@ mod tensors;
 
 pub use adapter::{ADAPTER_CONFIG_FILE, Adapter, AdapterConfig};
 pub use architecture::{Architecture, Dimensions};
+pub use deepseek4::template::ENCODER_FILE;
 pub use denforge_kernels::Batch;
 pub use family::VllmNeeds;
 pub use layers::{Channels, DraftHead, Seeds};
 pub use multimodal::TOWER_RULES;
+pub use params::overridden_settings;
 pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
 pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
 pub use tensors::{Checkpoint, InputId, Role, SavedPlace, SavedTensor, TensorSpec};

@@ -14,6 +14,7 @@ pub const FAMILY: Family = Family {
     claims_unnamed: |config| matches!(config.first(&["ssm_cfg.layer"], Config::text), Ok(Some("Mamba2"))),
     base_prefix: "backbone.",
     respell: |name| name.strip_prefix("model.").unwrap_or(name).replace(".embedding.", ".embeddings."),
+    ties_head: |config| Ok(tie_flag(config)?.unwrap_or(config.section("ssm_cfg")?.is_some())),
     names: SourceNames {
         embedding: "backbone.embeddings",
         block: "backbone.layers.*.",
@@ -30,6 +31,10 @@ const STATE: Param<usize> = SSM_STATE.config(&["state_size", "d_state", "mamba_d
 const GROUPS: Param<usize> = SSM_GROUPS.config(&["n_groups", "mamba_n_groups", "ssm_cfg.ngroups"]);
 const STEP_LIMITS_KEY: &str = "denforge.time_step_limit";
 const NO_STEP_LIMITS: [f32; 2] = [0.0, f32::INFINITY];
+
+fn tie_flag(config: Config) -> Result<Option<bool>> {
+    config.first(&["tie_word_embeddings", "tie_embeddings"], Config::flag)
+}
 
 pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     let config = params.config;
@@ -55,8 +60,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     projection_biases(params, use_bias, "use_bias");
     let convolution_bias =
         config.first(&["use_conv_bias", "ssm_cfg.conv_bias"], Config::flag)? != Some(false);
-    let tie = config.first(&["tie_word_embeddings", "tie_embeddings"], Config::flag)?;
-    params.tie_head(tie.unwrap_or(config.section("ssm_cfg")?.is_some() || !params.has_head()));
+    params.tie_head((FAMILY.ties_head)(config)? || (tie_flag(config)?.is_none() && !params.has_head()));
 
     let mixer =
         MambaConfig { taps, inner, state_size, heads, groups, step_limits, convolution_bias }.checked()?;

@@ -3,6 +3,7 @@
 use denforge_formats::Result;
 
 use crate::config::Config;
+use crate::family::Family;
 use crate::params::Params;
 
 pub const VISION_RULE: &str = "the vision tower is not part of the text model";
@@ -25,7 +26,7 @@ pub fn text_config(config: Config) -> Result<Config> {
 
 /// Leaves the towers out, and narrows the config to the text model's unless that is all there is.
 /// Gives the whole config.
-pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> Result<Config<'a>> {
+pub fn enter_text_model<'a>(params: &mut Params<'a>, family: &Family) -> Result<Config<'a>> {
     for tower in VISION_TOWERS {
         params.extras.leave_out(&format!("model.{tower}.*"), VISION_RULE);
     }
@@ -34,10 +35,15 @@ pub fn enter_text_model<'a>(params: &mut Params<'a>, tied_by_default: bool) -> R
     }
     let outer = params.config;
     params.config = text_config(outer)?;
-    // Releases set the flag on either level of the config, or on both.
-    let flags = [outer.flag("tie_word_embeddings")?, params.config.flag("tie_word_embeddings")?];
-    params.tie_head(flags.contains(&Some(true)) || (tied_by_default && flags == [None; 2]));
+    params.tie_head((family.ties_head)(outer)?);
     Ok(outer)
+}
+
+/// Whether the head is tied, if the config says. Releases set the flag on either level, or on both.
+pub fn tie_flag(config: Config) -> Result<Option<bool>> {
+    let outer = config.flag("tie_word_embeddings")?;
+    let inner = text_config(config)?.flag("tie_word_embeddings")?;
+    Ok(outer.max(inner))
 }
 
 /// The name that a tensor has in a release of the text model alone.

@@ -22,6 +22,19 @@ pub fn parse_type(name: &str) -> Result<Encoding> {
     found.ok_or_else(|| invalid!("{name:?} is not a type; use one of {names}"))
 }
 
+/// The smallest type of a container that holds the source's numbers exactly.
+pub fn kept_type(model: &Model, spec: &TensorSpec) -> Result<Encoding> {
+    let has_one_scale =
+        || model.checkpoint().is_some_and(|(checkpoint, _)| spec.has_one_fp8_scale_in(checkpoint));
+    Ok(match model.info(spec)?.encoding {
+        Encoding::Fp8 { .. } if spec.takes_scale && has_one_scale() => Encoding::E4M3,
+        // No container has FP8 with more scales.
+        Encoding::Fp8 { fits_bf16: true } => Encoding::Bf16,
+        Encoding::Fp8 { fits_bf16: false } => Encoding::F32,
+        other => other.canonical(),
+    })
+}
+
 #[derive(Clone)]
 pub struct TypeRules {
     /// `None` keeps the source's types.
@@ -61,6 +74,7 @@ impl Choice {
     pub fn rounds(&self) -> bool {
         let fits_bf16 = matches!(self.source, Encoding::Mxfp4 | Encoding::Fp8 { fits_bf16: true });
         !(self.is_copy()
+            || self.target.encoding == Encoding::E4M3
             || self.target.encoding == Encoding::F32
             || (fits_bf16 && self.target.encoding == Encoding::Bf16))
     }
@@ -102,25 +116,22 @@ impl TypeRules {
                 "--tensor-type {pattern} matches no matrix; use names such as blk.0.ffn_down.weight (norms, biases and routers stay F32)"
             );
         }
-        let keeps_all = model.container().is_some() && self.default.is_none();
-        let choose = |spec| Ok(self.choose_one(spec, model.info(spec)?, container, keeps_all));
-        model.specs.iter().map(choose).collect()
+        let is_nvfp4 = |spec| model.info(spec).is_ok_and(|info| info.encoding.canonical() == Encoding::NVFP4);
+        let has_nvfp4 = model.specs.iter().any(is_nvfp4);
+        model.specs.iter().map(|spec| self.choose_one(model, spec, container, has_nvfp4)).collect()
     }
 
     fn choose_one(
         &self,
+        model: &Model,
         spec: &TensorSpec,
-        stored: TensorInfo,
         container: ContainerKind,
-        keeps_all: bool,
-    ) -> Choice {
+        has_nvfp4: bool,
+    ) -> Result<Choice> {
+        let stored = model.info(spec)?;
         let source = stored.encoding;
-        // No container has FP8 with block scales, so it widens to the smallest type that holds it exactly.
-        let kept = match source {
-            Encoding::Fp8 { fits_bf16: true } => Encoding::Bf16,
-            Encoding::Fp8 { fits_bf16: false } => Encoding::F32,
-            _ => source.canonical(),
-        };
+        let kept = kept_type(model, spec)?;
+        let keeps_all = model.container().is_some() && self.default.is_none();
 
         let wanted = match (spec.role, self.named(&spec.name), self.default) {
             (Role::Lookup { .. }, ..) => kept,
@@ -128,6 +139,8 @@ impl TypeRules {
             (Role::Float, ..) => Encoding::F32,
             (_, Some(named), _) => named,
             (Role::Precise, _, default) => default.filter(|default| default.is_float()).unwrap_or(kept),
+            // Its makers chose FP8 for the tensors that NVFP4 would harm.
+            (.., Some(Encoding::NVFP4)) if has_nvfp4 && kept == Encoding::E4M3 => kept,
             (Role::Embedding | Role::Head | Role::Table, _, Some(default)) if default.bits() < 8.0 => {
                 Encoding::Q8_0
             }
@@ -160,10 +173,10 @@ impl TypeRules {
         let scaled = if encoding == source.canonical() {
             stored.scaled
         } else {
-            encoding == Encoding::NVFP4 && spec.takes_scale
+            [Encoding::NVFP4, Encoding::E4M3].contains(&encoding) && spec.takes_scale
         };
         let target = TensorInfo { encoding, scaled, ..stored };
         let instead_of = (encoding != wanted).then_some(wanted);
-        Choice { instead_of, ..Choice::new(target, source) }
+        Ok(Choice { instead_of, ..Choice::new(target, source) })
     }
 }

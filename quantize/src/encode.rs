@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use denforge_archs::TensorSpec;
 use denforge_formats::scaled::{FP8_BLOCK, FP8_BLOCK_BYTES};
+use denforge_formats::split::take_apart;
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor, TensorInfo, bail};
 use denforge_kernels::cpu::nearest_scale_code;
 use denforge_runtime::{Model, Progress};
@@ -103,6 +104,7 @@ pub(crate) fn encode_part(
     }
     match choice.target.encoding {
         Encoding::Fp8 { .. } => encode_rows(&tensor, choice.target.encoding, encode_fp8),
+        Encoding::E4M3 => with_one_scale(&tensor),
         Encoding::F32 => {
             encode_rows(&tensor, Encoding::F32, |values, out| encode_each(values, out, f32::to_le_bytes))
         }
@@ -115,6 +117,15 @@ pub(crate) fn encode_part(
         Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
         encoding => rounding::round(&tensor, encoding, choice.scaled_peak(&tensor, part), importance),
     }
+}
+
+/// FP8 whose blocks all have the same scale keeps its codes, and that scale becomes its tensor scale.
+fn with_one_scale(fp8: &Tensor) -> Result<Tensor> {
+    let [codes, scales] = take_apart(fp8)?;
+    let scale = f32::from_le_bytes(scales.as_chunks().0[0]) * fp8.scale_of_row(0);
+    // A matrix of zeros may have the scale zero, which no file may.
+    let (codes, scale) = if scale == 0.0 { (vec![0; codes.len()], 1.0) } else { (codes, scale) };
+    Tensor::new(Encoding::E4M3, fp8.shape().to_vec(), codes)?.with_scales(vec![scale])
 }
 
 fn encode_each<const N: usize>(values: &[f32], out: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {

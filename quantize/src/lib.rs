@@ -19,7 +19,7 @@ pub use calibration::{
     CalibratedFile, CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling,
     SamplingNeeds, encode_calibrated, estimate_seconds,
 };
-pub use choice::{Choice, FP8, TypeRules, parse_type};
+pub use choice::{Choice, FP8, TypeRules, kept_type, parse_type};
 pub use encode::{encode, encode_runs};
 pub use fp4_inputs::{Fp4Costs, Fp4Inputs, ShareCost, Smoothing, Units};
 pub use imatrix::Imatrix;

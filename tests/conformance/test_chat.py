@@ -48,16 +48,19 @@ CHATS = {
 }
 
 
-@pytest.mark.parametrize("thinks", [False, True])
-def test_deepseek4_gets_a_template_that_renders_what_llama_cpps_copy_of_its_encoder_does(tiny_dsv4, thinks):
+@pytest.mark.parametrize(("thinks", "release"), [(False, "V4"), (True, "V4"), (True, "V4-Flash-0731")])
+def test_deepseek4_gets_a_template_that_renders_what_llama_cpps_copy_of_its_encoder_does(
+    tiny_dsv4, thinks, release
+):
     checkpoint, _ = tiny_dsv4()
+    checkpoint = checkpoint.rename(checkpoint.with_name(release))
     file = checkpoint.parent / "ours.gguf"
     assert denforge("convert", checkpoint, "-o", file)["warnings"] == []
     ours = denforge("inspect", file)["metadata"]["tokenizer.chat_template"]
-    theirs = (LLAMA_SOURCE / "models/templates/deepseek-ai-DeepSeek-V4.jinja").read_text()
+    theirs = (LLAMA_SOURCE / f"models/templates/deepseek-ai-DeepSeek-{release}.jinja").read_text()
 
-    def render(template, messages, tools):
-        options = {"add_generation_prompt": True, "enable_thinking": thinks}
+    def render(template, messages, tools, **effort):
+        options = {"add_generation_prompt": True, "enable_thinking": thinks} | effort
         bos = "<｜begin▁of▁sentence｜>"
         return render_jinja_template([messages], tools, chat_template=template, bos_token=bos, **options)[0][
             0
@@ -65,6 +68,9 @@ def test_deepseek4_gets_a_template_that_renders_what_llama_cpps_copy_of_its_enco
 
     for messages, tools in CHATS.values():
         assert render(ours, messages, tools) == render(theirs, messages, tools)
+    for effort in ("low", "high", "max"):
+        found, expected = (render(each, *CHATS["tools"], reasoning_effort=effort) for each in (ours, theirs))
+        assert found == expected
 
     expected = render(theirs, *CHATS["one_turn"])
     # llama.cpp turns thinking on by default, and denforge does not.

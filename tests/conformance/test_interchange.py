@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conftest import assert_close, edit_config
-from judges import denforge
+from judges import denforge, llama_convert
 from make_dsv4 import E2M1, spread
+from make_tiny import QWEN35
 
 
 def to_nvfp4(values):
@@ -121,9 +122,33 @@ def test_what_cannot_be_carried_over_is_refused(tiny, tmp_path, suffix, value, m
 
 
 def test_the_hint_for_fp8_beside_nvfp4_gives_the_size_that_it_names(tiny, tmp_path):
-    source = quantized_copy(tiny(dtype="float32"), tmp_path / "source", "fp8_tensor", "modelopt")
+    source = quantized_copy(tiny(dtype="float32"), tmp_path / "source", "fp8_channel", "modelopt")
     command = ["convert", source, "-o", tmp_path / "ours.gguf", "--dry-run"]
     plan = denforge(*command)
     rule, megabytes = re.search(r"--tensor-type '(.*)'.* gives (\S+) MB", plan["notes"][0]).groups()
     smaller = denforge(*command, "--tensor-type", rule)["bytes"]
     assert smaller < plan["bytes"] and smaller / 1e6 == pytest.approx(float(megabytes), abs=0.06)
+
+
+def test_fp8_with_one_scale_has_the_bytes_of_llama_cpps_converter(tiny, logits, tmp_path):
+    twin = tiny(base=QWEN35, dtype="float32", linear_key_head_dim=128, linear_value_head_dim=128)
+    names = r"language_model.*(proj|proj_qkv|proj_z)\.weight"
+    source = quantized_copy(twin, tmp_path / "source", "fp8_tensor", "modelopt", names)
+    scaled = [name for name in load_file(source / "model.safetensors") if name.endswith(".weight_scale")]
+    layers = {name.rsplit(".", 1)[0]: {"quant_algo": "FP8" if "attn" in name else "NVFP4"} for name in scaled}
+    storage = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_config(source, quantization_config=storage)
+    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    denforge("convert", source, "-o", ours, "--mmproj", "none")
+    llama_convert(source, theirs, "auto", splitter="gpt-2")
+
+    def fp8_of(file):
+        tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+        kept = [name for name in tensors if tensors[name].tensor_type.name == "F8_E4M3"]
+        scales = [name.replace(".weight", ".scale") for name in kept]
+        return {name: tensors[name].data.tobytes() for name in kept + scales}
+
+    assert fp8_of(ours) == fp8_of(theirs) and len(fp8_of(ours)) == 2 * (3 * 3 + 4)
+    expected = logits.transformers(twin)
+    assert_close(expected, {"ours": logits.denforge(ours)})
+    assert (logits.llama(ours) - expected).std() < 0.1 * expected.std()

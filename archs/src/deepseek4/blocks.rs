@@ -1,9 +1,9 @@
 //! What differs from one DeepSeek V4 block to the next.
 
-use denforge_formats::{Context, Result, ValueType, bail, invalid};
+use denforge_formats::{Context, Result, ValueType, bail};
 
 use super::Version;
-use crate::config::{Config, whole_number};
+use crate::config::{Config, wrong_length};
 use crate::params::{DRAFT_LAYERS, LAYERS, Params};
 use crate::tensors::Checkpoint;
 
@@ -75,11 +75,14 @@ fn ratios(config: Config, layers: usize) -> Result<Vec<usize>> {
     if let Some(ratios) = config.per_layer("layer_types", layers, &LAYER_KINDS)? {
         return Ok(ratios);
     }
-    // Entries past the layers belong to the draft blocks.
-    let listed = config.list("compress_ratios")?.and_then(|list| list.get(..layers));
-    listed.and_then(|list| list.iter().map(whole_number).collect()).ok_or_else(|| {
-        invalid!("compress_ratios must have a whole number for each of the {layers} layers; correct it")
-    })
+    const KEY: &str = "compress_ratios";
+    let mut ratios = config.numbers(KEY)?;
+    // Entries past the layers belong to the draft blocks, which never compress.
+    match ratios.get(layers..) {
+        Some(drafts) if drafts.iter().all(|&ratio| ratio == 0) => ratios.truncate(layers),
+        _ => return Err(wrong_length(KEY, ratios.len(), layers)),
+    }
+    Ok(ratios)
 }
 
 fn from_keys(params: &Params, count: usize) -> Result<Vec<Block>> {

@@ -9,6 +9,7 @@ mod names;
 mod rope;
 pub mod sizes;
 pub mod streams;
+pub mod template;
 
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Gating, STREAMS};
@@ -47,7 +48,7 @@ pub const FAMILY: Family = Family {
         seed_norm: "hnorm",
         ends: DraftEnds::Norm("norm"),
     }),
-    chat_template: Some(include_str!("chat_template.jinja")),
+    chat_template: Some(template::for_release),
     ..Family::new("deepseek4", &["DeepseekV4ForCausalLM", "deepseek_v4"])
 };
 

@@ -37,6 +37,7 @@ pub const FAMILY: Family = Family {
         let name = multimodal::text_name(name).replace(".vision_embedder.", ".embed_vision.");
         name.replace(".multimodal_embedder.", ".")
     },
+    ties_head: |config| Ok(multimodal::tie_flag(config)?.unwrap_or(true)),
     ..Family::new("gemma4", CONFIG_NAMES)
 };
 
@@ -68,7 +69,7 @@ pub struct Gemma4 {
 
 impl Gemma4 {
     pub fn read(params: &mut Params) -> Result<Self> {
-        let outer = multimodal::enter_text_model(params, true)?;
+        let outer = multimodal::enter_text_model(params, &FAMILY)?;
         refuse_other_models(params)?;
         let is_unified =
             outer.architecture_name()?.is_some_and(|name| name.to_lowercase().contains("unified"));

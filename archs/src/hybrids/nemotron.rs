@@ -4,7 +4,7 @@ use denforge_formats::{Result, bail, ensure, invalid};
 use denforge_kernels::ExpertGroups;
 
 use super::{check_both_kinds, head_shape, marked_layers, size_where};
-use crate::config::{Config, SILU};
+use crate::config::{Config, SILU, wrong_length};
 use crate::family::Family;
 use crate::layers::{
     Activation, AttentionConfig, Block, ExpertsConfig, Layer, MambaConfig, Residual, RouterDefaults,
@@ -41,6 +41,7 @@ enum Kind {
     Experts,
 }
 
+const LISTS: [&str; 2] = ["layers_block_type", "layer_types"];
 const LISTED_KINDS: [(&str, Kind); 6] = [
     ("linear_attention", Kind::Mamba),
     ("full_attention", Kind::Attention),
@@ -57,7 +58,7 @@ fn kinds_in_config(config: Config) -> Result<Vec<Kind>> {
         Some(list) => config.per_layer(key, list.len(), &LISTED_KINDS),
         None => Ok(None),
     };
-    if let Some(kinds) = config.first(&["layers_block_type", "layer_types"], listed)? {
+    if let Some(kinds) = config.first(&LISTS, listed)? {
         return Ok(kinds);
     }
     let pattern = config.text("hybrid_override_pattern")?;
@@ -75,6 +76,17 @@ fn kinds(params: &mut Params) -> Result<Vec<Kind>> {
     if !params.is_file() {
         let kinds = kinds_in_config(params.config)?;
         ensure!(!kinds.is_empty(), "hybrid_override_pattern has no layers; correct it");
+        // As in transformers, the list outranks the number, but not where the weights side with the number.
+        let last_norm = format!("backbone.layers.{}.norm.weight", kinds.len() - 1);
+        let next_norm = format!("backbone.layers.{}.norm.weight", kinds.len());
+        let has = |name: &str| params.checkpoint().is_some_and(|checkpoint| checkpoint.has(name));
+        if let Some(layers) = params.find(LAYERS)?
+            && layers != kinds.len()
+            && (!has(&last_norm) || has(&next_norm))
+        {
+            let listed = LISTS.into_iter().find(|key| params.config.mentions(key));
+            return Err(wrong_length(listed.unwrap_or("hybrid_override_pattern"), kinds.len(), layers));
+        }
         params.outline.layers = params.set(LAYERS, check_layers(kinds.len())?);
         return Ok(kinds);
     }

@@ -3,6 +3,7 @@
 
 mod keys;
 mod outline;
+mod overridden;
 mod param;
 mod rope;
 mod table;
@@ -14,6 +15,7 @@ use crate::config::{self, Config};
 use crate::tensors::{Checkpoint, Extras, SourceNames, Stored};
 pub use keys::Keys;
 pub use outline::*;
+pub use overridden::overridden_settings;
 pub use param::*;
 pub use rope::*;
 pub use table::*;

@@ -9,6 +9,8 @@ use crate::tensors::{Stored, weight_of};
 
 pub const MAX_HEAD_DIM: usize = 4096;
 const MAX_LAYERS: usize = 4096;
+/// Checked even where no layer reads them, since a wrong length shows that the config was left behind.
+const PER_LAYER_LISTS: [&str; 4] = ["layer_types", "layers_block_type", "mlp_layer_types", "indexer_types"];
 
 #[derive(Default)]
 pub struct Outline {
@@ -51,6 +53,7 @@ impl Outline {
 impl Params<'_> {
     pub fn read_layers(&mut self, param: Param<usize>) -> Result<usize> {
         self.outline.layers = check_layers(self.get(param)?)?;
+        PER_LAYER_LISTS.iter().try_for_each(|key| self.config.check_length(key, self.outline.layers))?;
         Ok(self.outline.layers)
     }
 

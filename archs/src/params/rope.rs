@@ -43,12 +43,18 @@ pub struct RopeConfig {
 
 /// Where the config keeps the scaling, and under which key. It may be empty.
 pub fn scaling_section(config: Config<'_>) -> Result<(&'static str, Config<'_>)> {
-    let key = if config.section("rope_scaling")?.is_some() { "rope_scaling" } else { "rope_parameters" };
+    let has_scaling = config.section_or_empty("rope_scaling")?.keys().next().is_some();
+    let key = if has_scaling { "rope_scaling" } else { "rope_parameters" };
     Ok((key, config.section_or_empty(key)?))
 }
 
 pub fn scaling_type(section: Config<'_>) -> Result<&str> {
     Ok(section.first(&["rope_type", "type"], Config::text)?.unwrap_or("default"))
+}
+
+/// The context before it was stretched. As in transformers, this key outranks the section's when it is beside it.
+pub fn original_context(params: &Params, section: Config) -> Result<usize> {
+    Ok(params.config.size(ORIGINAL)?.or(section.size(ORIGINAL)?).unwrap_or(params.outline.context))
 }
 
 fn yarn_magnitude(factor: f32, weight: f32) -> f32 {
@@ -90,7 +96,6 @@ impl RopeConfig {
         params.config.only(SHARE, [1])?;
         section.only(SHARE, [1]).within(key)?;
         params.fixed(ROPE_DIM, head_dim)?;
-        params.extras.leave_out("*.rotary_emb.inv_freq", "rope frequencies follow from the config");
         Self::plain(head_dim, params.require(base)?).scaled(params, &[])
     }
 
@@ -100,13 +105,12 @@ impl RopeConfig {
     }
 
     fn scaled(self, params: &mut Params, own_keys: &[&str]) -> Result<Self> {
-        let context = params.outline.context;
         let mut rope = self;
         if params.is_file() {
-            rope.read_keys(params, context)?;
+            rope.read_keys(params, params.outline.context)?;
         } else {
             let (key, section) = scaling_section(params.config)?;
-            rope.read_section(section, context, own_keys).within(key)?;
+            rope.read_section(params, section, own_keys).within(key)?;
         }
         params.set(ROPE_BASE, rope.base);
         match rope.scaling {
@@ -136,9 +140,9 @@ impl RopeConfig {
         Ok(())
     }
 
-    fn read_section(&mut self, section: Config, context: usize, own_keys: &[&str]) -> Result<()> {
+    fn read_section(&mut self, params: &Params, section: Config, own_keys: &[&str]) -> Result<()> {
         self.base = section.positive("rope_theta")?.unwrap_or(self.base);
-        let original_context = section.size(ORIGINAL)?.unwrap_or(context);
+        let original_context = original_context(params, section)?;
         let keys_of_type: &[&str] = match scaling_type(section)? {
             "default" => {
                 section.only("factor", [1])?;
@@ -153,7 +157,7 @@ impl RopeConfig {
                 &["low_freq_factor", "high_freq_factor"]
             }
             "yarn" => {
-                self.read_yarn(section, original_context, context)?;
+                self.read_yarn(section, original_context, params.outline.context)?;
                 &[
                     "attention_factor",
                     "mscale",

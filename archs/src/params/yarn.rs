@@ -27,7 +27,7 @@ impl Yarn {
             "default" => section.only("factor", [1]).map(|()| None),
             "yarn" => Ok(Some(Self {
                 factor: section.required_positive("factor")?,
-                original_context: section.size(ORIGINAL)?.unwrap_or(params.outline.context),
+                original_context: original_context(params, section)?,
                 ramp: Ramp::from_config(section)?,
             })),
             other => bail!("the type {other} is not implemented; use a model with yarn or no scaling"),

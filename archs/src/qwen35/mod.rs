@@ -14,6 +14,7 @@ use crate::params::*;
 
 pub const DENSE: Family = Family {
     respell: |name| multimodal::text_name(name).replace("model.mtp.", "mtp."),
+    ties_head: |config| Ok(multimodal::tie_flag(config)?.unwrap_or(false)),
     draft_names: Some(DraftNames {
         block: "mtp.layers.0.",
         around: "mtp.",
@@ -43,7 +44,7 @@ const RECURRENT_KEY: &str = "attention.recurrent_layers";
 const LAYER_KINDS: [(&str, bool); 2] = [("linear_attention", true), ("full_attention", false)];
 
 pub fn read(params: &mut Params) -> Result<Vec<Block>> {
-    multimodal::enter_text_model(params, false)?;
+    multimodal::enter_text_model(params, &DENSE)?;
     refuse_other_models(params.config)?;
     let is_sparse = params.keys.architecture == SPARSE.gguf_name;
     let layers = params.read_layers_before_drafts()?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use denforge_formats::safetensors::Shards;
+use denforge_formats::scaled::FP8_BLOCK;
 use denforge_formats::split::{Split, TensorScale};
 use denforge_formats::{Context, Encoding, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
 use serde_json::json;
@@ -17,7 +18,16 @@ const FACTOR: &str = ".weight_scale_2";
 const DIVISOR: &str = ".weight_global_scale";
 const INPUT_FACTOR: &str = ".input_scale";
 const INPUT_DIVISOR: &str = ".input_global_scale";
-const ACTIVATION_SCALES: [&str; 5] = [INPUT_FACTOR, INPUT_DIVISOR, ".k_scale", ".v_scale", ".q_scale"];
+const ACTIVATION_SCALES: [&str; 6] =
+    [INPUT_FACTOR, INPUT_DIVISOR, ".activation_scale", ".k_scale", ".v_scale", ".q_scale"];
+/// Some versions of transformers saved these, and none loads them.
+const BUFFERS: [&str; 5] = [
+    ".rotary_emb.inv_freq",
+    ".rotary_emb.original_inv_freq",
+    ".rotary_emb.cos_cached",
+    ".rotary_emb.sin_cached",
+    ".position_ids",
+];
 
 #[derive(Clone)]
 pub(super) struct Entry {
@@ -76,12 +86,18 @@ impl Checkpoint {
         self.entries.get(name).map_or(name, |entry| &entry.stored)
     }
 
-    /// Why a tensor that any quantized checkpoint may have is left out.
+    /// Why a tensor that any checkpoint may have is left out.
     pub fn drop_rule(name: &str) -> Option<&'static str> {
-        ACTIVATION_SCALES
-            .iter()
-            .any(|suffix| name.ends_with(suffix))
-            .then_some("runtimes find the scales of activations themselves")
+        let ends_with_any = |ends: &[&str]| ends.iter().any(|end| name.ends_with(end));
+        if ends_with_any(&ACTIVATION_SCALES) {
+            Some("runtimes find the scales of activations themselves")
+        } else if ends_with_any(&BUFFERS) {
+            Some("it follows from the config")
+        } else if name.ends_with("._extra_state") || name.split('.').any(|module| module == "v_head") {
+            Some("only training uses it")
+        } else {
+            None
+        }
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -126,6 +142,14 @@ impl Checkpoint {
         } else {
             Vec::new()
         }
+    }
+
+    /// Whether it is FP8 with one scale in floating point, as opposed to a matrix of one block.
+    pub(super) fn has_one_fp8_scale(&self, name: &str) -> bool {
+        let [scale] = &self.scale_names(name)[..] else { return false };
+        let (Ok(codes), Ok(scale)) = (self.raw(name), self.raw(scale)) else { return false };
+        let is_block = scale.shape().len() == 2 && codes.rows().max(codes.columns()) <= FP8_BLOCK;
+        scale.encoding().is_float() && scale.rows() * scale.columns() == 1 && !is_block
     }
 
     pub(super) fn input_scale(&self, weight: &str) -> Result<Option<f32>> {
@@ -191,28 +215,6 @@ impl Checkpoint {
         let view = |tensor: Tensor| rows.clone().map(|rows| tensor.slice(rows)).unwrap_or(tensor);
         self.read(name, view, |split| split.join(rows.clone()))
     }
-
-    /// Whether a head that the config ties is really the embedding. As in transformers, a stored head
-    /// that differs outranks the config.
-    pub(crate) fn repeats(&self, head: &str, embedding: &str) -> bool {
-        match (self.raw(head), self.raw(embedding)) {
-            (Ok(_), Ok(_)) if self.is_merged(head) || self.is_merged(embedding) => false,
-            (Ok(head), Ok(embedding)) => are_equal(&head, &embedding),
-            _ => !self.has(head),
-        }
-    }
-}
-
-/// Compares a run of rows at a time, so that neither tensor stays in memory.
-fn are_equal(left: &Tensor, right: &Tensor) -> bool {
-    let mut runs = left.runs().zip(right.runs()).map(|((_, left), (_, right))| {
-        let is_equal = left.data() == right.data();
-        left.release();
-        right.release();
-        is_equal
-    });
-    std::ptr::eq(left.data(), right.data())
-        || (left.shape() == right.shape() && runs.all(|is_equal| is_equal))
 }
 
 /// As transformers does when it loads, adds the prefix where it lacks and drops it where it is doubled.

@@ -9,6 +9,7 @@ mod saving;
 mod spec;
 mod stacks;
 mod transposition;
+mod tying;
 
 use denforge_formats::Container;
 

@@ -148,6 +148,12 @@ impl TensorSpec {
         Ok(scales.collect::<Result<Vec<_>>>()?.into_iter().flatten().reduce(f32::max))
     }
 
+    /// Whether each of its matrices is FP8 with a single scale.
+    pub fn has_one_fp8_scale_in(&self, checkpoint: &Checkpoint) -> bool {
+        let sources = self.sources();
+        sources.len() == self.parts() && sources.iter().all(|name| checkpoint.has_one_fp8_scale(name))
+    }
+
     pub fn table_in(&self, checkpoint: &Checkpoint) -> Result<RowTable> {
         let mut table = RowTable::default();
         for source in self.sources() {

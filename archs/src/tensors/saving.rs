@@ -7,6 +7,7 @@ use super::origin::{HeadRows, Origin};
 use super::spec::TensorSpec;
 use super::stacks::matrix_names;
 use super::transposition::transposed;
+use super::weight_of;
 use crate::multimodal::is_in_tower;
 
 /// Where one part's rows go.
@@ -29,9 +30,24 @@ impl Checkpoint {
     /// The source's own spelling, with the prefix that transformers would save it under.
     fn saved_name(&self, name: &str) -> String {
         let stored = self.stored_name(name);
-        match self.shards.get(stored) {
-            Ok(Some(_)) => with_prefix(stored.to_owned(), self.family.base_prefix),
-            // It came with an adapter.
+        let is_in_base = matches!(self.shards.get(stored), Ok(Some(_)));
+        // A tied table may be stored under the other's name.
+        let is_borrowed = self.tables().iter().any(|table| table == name) && self.usual_name(stored) != name;
+        if is_in_base && !is_borrowed {
+            with_prefix(stored.to_owned(), self.family.base_prefix)
+        } else {
+            self.with_saved_prefix(name)
+        }
+    }
+
+    /// Moves a usual name to where the source has its text model, which it shows by its final norm.
+    fn with_saved_prefix(&self, name: &str) -> String {
+        const NESTED: &str = "model.language_model.";
+        let norm = weight_of(self.family.names.final_norm);
+        match name.strip_prefix("model.") {
+            Some(rest) if self.stored_name(&norm).contains(NESTED) && !is_in_tower(name) => {
+                format!("{NESTED}{rest}")
+            }
             _ => name.to_owned(),
         }
     }

@@ -72,6 +72,7 @@ fn file_type(choices: &[Choice]) -> u32 {
         (Encoding::IQ2_S, 29),
         (Encoding::IQ4_XS, 30),
         (Encoding::Bf16, 32),
+        (Encoding::E4M3, 42),
         (Encoding::Mxfp4, 38),
         (Encoding::NVFP4, 39),
     ];

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use denforge_archs::Role;
-use denforge_formats::{Context, Encoding, Result, bail, ensure, file, invalid};
-use denforge_quantize::{Fp4Inputs, Recipe, TypeRules, parse_type};
+use denforge_formats::{Context, Result, bail, ensure, file, invalid};
+use denforge_quantize::{Fp4Inputs, Recipe, TypeRules, kept_type, parse_type};
 use denforge_runtime::Model;
 use serde_json::json;
 
@@ -56,9 +56,9 @@ pub fn load(path: &Path, model: &Model, rules: &mut TypeRules) -> Result<()> {
         let spec =
             spec.ok_or_else(|| invalid!("{name} is no matrix of this model; use a plan made for it"))?;
         let kind = kind.as_str().map_or_else(|| kind.to_string(), str::to_owned);
-        let stored = model.info(spec)?.encoding.canonical();
+        let stored = kept_type(model, spec)?;
         // A type that denforge cannot round to can still be kept.
-        let is_kept = stored.name().eq_ignore_ascii_case(&kind) && !matches!(stored, Encoding::Fp8 { .. });
+        let is_kept = stored.name().eq_ignore_ascii_case(&kind);
         Ok((name.clone(), if is_kept { stored } else { parse_type(&kind).within(name)? }))
     };
     let mut read = || {

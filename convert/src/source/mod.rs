@@ -3,11 +3,12 @@
 mod adapter;
 pub mod card;
 mod hub;
+mod purpose;
 
 use std::path::{Path, PathBuf};
 
-use denforge_archs::PROCESSOR_FILES;
-use denforge_formats::{Error, Result, companion_path, file};
+use denforge_archs::{PROCESSOR_FILES, overridden_settings};
+use denforge_formats::{Context, Error, Result, companion_path, file};
 use denforge_platform::files::disk_of;
 use denforge_runtime::{Model, Progress, tokenizer};
 use tempfile::TempDir;
@@ -61,12 +62,20 @@ impl Located {
 
     fn with(source: &Path, need: Need, prefers_adapter: bool, progress: &dyn Progress) -> Result<Self> {
         let id = source.to_str().filter(|_| !looks_local(source));
-        if let Some(repository) = id.and_then(|id| Repository::parse(id, prefers_adapter)) {
-            let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
-            let name = repository.id;
-            let revision = Some(commit);
-            return Ok(Self { path: folder, name, revision, temporary, download, is_id: true, base: None });
+        match id.and_then(|id| Repository::parse(id, prefers_adapter)) {
+            Some(repository) => Self::from_hub(repository, need, progress),
+            None => Self::on_disk(source),
         }
+    }
+
+    fn from_hub(repository: Repository, need: Need, progress: &dyn Progress) -> Result<Self> {
+        let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
+        let name = repository.id;
+        let revision = Some(commit);
+        Ok(Self { path: folder, name, revision, temporary, download, is_id: true, base: None })
+    }
+
+    fn on_disk(source: &Path) -> Result<Self> {
         let path = hub::snapshot_in(source)?.unwrap_or_else(|| source.to_owned());
         // The name of `..` is that of the folder it leads to.
         let absolute = std::path::absolute(&path).ok().filter(|path| path.file_name().is_some());
@@ -107,6 +116,9 @@ impl Located {
     }
 
     pub fn open(&self) -> Result<Model> {
+        for source in [self].into_iter().chain(self.base.as_deref()) {
+            purpose::check(&source.path, &source.name).within(&source.name)?;
+        }
         match &self.base {
             Some(base) => Model::open_adapted(&base.path, &self.path),
             None => Model::open(&self.path),
@@ -118,6 +130,9 @@ impl Located {
         let model = self.open()?;
         if let Some(warning) = model.shards().and_then(|shards| shards.passed_over(&self.whole().path)) {
             progress.warn(&warning);
+        }
+        for warning in model.config().map(overridden_settings).unwrap_or_default() {
+            progress.warn(&format!("{}: config.json: {warning}", self.whole().name));
         }
         match tokenizer {
             Some(source) => model.with_tokenizer(&Self::find_tokenizer(source, progress)?.path),

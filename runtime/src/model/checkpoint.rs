@@ -42,6 +42,7 @@ impl Model {
         files.extend(adapter_folder.map(|folder| folder.join(ADAPTER_CONFIG_FILE)));
 
         let mut checkpoint = Architecture::checkpoint(&config, shards).within(config_path.display())?;
+        checkpoint.complete_tie(&config).within(config_path.display())?;
         adapter.map(|adapter| adapter.apply(&mut checkpoint, &mut config)).transpose()?;
         if Architecture::needs_token_map(&config) {
             checkpoint.token_map = Some(LibraryTokenizer::from_checkpoint(&Folders::one(folder))?.classes()?);

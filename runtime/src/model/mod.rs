@@ -276,7 +276,7 @@ impl Model {
             config,
             rows: self.arch.dimensions().vocabulary,
             splitter: self.splitter.as_deref(),
-            chat_template: self.arch.chat_template(),
+            chat_template: self.arch.chat_template(self.base.as_ref().unwrap_or(&self.path)),
         };
         let import = || vocabulary::read(&self.tokenizer_folders, &needs);
         self.imported.get_or_init(import).as_ref().map_err(Clone::clone)

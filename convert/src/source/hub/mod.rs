@@ -10,7 +10,7 @@ mod settings;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, PROCESSOR_FILES};
+use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, ENCODER_FILE, PROCESSOR_FILES};
 use denforge_formats::safetensors::{ADAPTER_FILES, WeightFiles};
 use denforge_formats::{Context, Error, Result};
 use denforge_runtime::Progress;
@@ -119,7 +119,7 @@ impl Repository {
         let folder = self.folder();
         let cache = Cache { folder: &folder, commit: &snapshot.commit, progress };
         let mut names = tokenizer::file_names(&snapshot.folder);
-        names.push(CONFIG_FILE.to_owned());
+        names.extend([CONFIG_FILE, ENCODER_FILE].map(str::to_owned));
         names.extend(PROCESSOR_FILES.map(str::to_owned));
         if let Some(files) = adapter_files(&snapshot.folder).filter(|_| self.prefers_adapter) {
             names.extend(files.map(str::to_owned));
@@ -193,13 +193,14 @@ impl Repository {
 /// A temporary folder with the small files, and with headers in place of the weights.
 fn outline(remote: &Remote, cache: Cache, weights_follow: bool) -> Result<Snapshot> {
     let temporary = scratch_folder(&settings::cache())?;
-    let repository = temporary.path().join("repository");
+    // A release may be known by its name.
+    let repository = temporary.path().join(cache.folder.file_name().unwrap_or_default());
     let scratch = Cache { folder: &repository, ..cache };
     let folder = scratch.snapshot();
     let shards = remote.download_small_files(if weights_follow { cache } else { scratch })?;
     if weights_follow {
         let index = remote.weights()?.index();
-        let others = [CONFIG_FILE, super::card::CARD_FILE]
+        let others = [CONFIG_FILE, ENCODER_FILE, super::card::CARD_FILE]
             .into_iter()
             .chain(PROCESSOR_FILES)
             .chain(index)

@@ -7,7 +7,7 @@ use std::panic::resume_unwind;
 use std::path::Path;
 use std::thread;
 
-use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, Architecture, PROCESSOR_FILES};
+use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, Architecture, ENCODER_FILE, PROCESSOR_FILES};
 use denforge_formats::safetensors::{ADAPTER_FILES, MAX_HEADER_BYTES, WeightFiles};
 use denforge_formats::{Context, Error, Result, ensure, file, invalid};
 use denforge_platform::files::{link, make_sparse};
@@ -18,6 +18,7 @@ use super::cache::{Cache, length_of, make_folder_for};
 use super::client::{Client, retrying};
 use super::{Repository, is_plain_name};
 use crate::source::card::CARD_FILE;
+use crate::source::purpose;
 
 pub const CONFIG_FILE: &str = "config.json";
 /// Most headers fit in this, and so take one request.
@@ -83,17 +84,19 @@ impl<'a> Remote<'a> {
         self.download_tokenizer_files(cache)
     }
 
-    /// The tokenizer, the settings for images, and the model card.
+    /// The tokenizer, the settings for images and chats, and the model card. They show what the model is for.
     fn download_descriptions(&self, cache: Cache) -> Result<()> {
+        purpose::check_files(|name| self.has(name))?;
         self.download_tokenizer_files(cache)?;
         PROCESSOR_FILES
             .iter()
+            .chain([&ENCODER_FILE])
             .filter(|name| self.has(name))
             .try_for_each(|name| self.download(name, cache))?;
         if let Some(Err(error)) = self.has(CARD_FILE).then(|| self.download(CARD_FILE, cache)) {
             self.progress.warn(&format!("{error}. The model card is left out"));
         }
-        Ok(())
+        purpose::check(&cache.snapshot(), self.id)
     }
 
     /// The weights come last, since they mark it as whole.
