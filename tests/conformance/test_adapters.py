@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftest import EVALUATION_TEXT, VOCABULARY, Logits, assert_close
 from judges import denforge, measured
-from make_tiny import GEMMA4MOE, GRANITEMOE, MAMBA2, MIXTRAL, QWEN2, QWEN3MOE, QWEN35
+from make_tiny import GEMMA4MOE, GRANITEMOE, MAMBA2, MIXTRAL, NEMOTRON_MOE, QWEN2, QWEN3MOE, QWEN35
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TIED = {"tie_word_embeddings": True}
@@ -49,6 +49,18 @@ KINDS = {
     "experts_by_module": ({"base": MIXTRAL}, {"target_modules": ["w1", "w2", "w3", "gate"]}, 0),
     "experts_of_granite": ({"base": GRANITEMOE}, EXPERTS, 0),
     "experts_of_gemma4": ({"base": GEMMA4MOE}, EXPERTS | {"target_modules": r".*language_model.*q_proj"}, 0),
+    "experts_of_nemotron": (
+        {"base": NEMOTRON_MOE},
+        {"target_parameters": ["experts.down_proj", "experts.up_proj"], "target_modules": []},
+        0,
+    ),
+    "one_stack_of_nemotron": (
+        {"base": NEMOTRON_MOE},
+        {"target_parameters": ["experts.up_proj"], "target_modules": ["q_proj"]},
+        0,
+    ),
+    "nemotron_by_module": ({"base": NEMOTRON_MOE}, {"target_modules": ["up_proj"]}, 0),
+    "nora": ({}, {"init_lora_weights": "nora"}, 0),
     "qwen35": ({"base": QWEN35}, {}, 0),
     "mamba2": ({"base": MAMBA2}, {"target_modules": ["in_proj", "embeddings"]}, 0),
 }
@@ -84,7 +96,9 @@ def test_the_file_has_the_logits_of_merge_and_unload(tiny, tmp_path, kind):
     checkpoint, adapter, ours = tiny(**changes), tmp_path / "adapter", tmp_path / "ours.gguf"
     logits = Logits(tmp_path, [*range(12), *range(VOCABULARY - 60, VOCABULARY + added)], 96)
     expected = logits.of_model(train(checkpoint, adapter, options, added, safe_serialization=kind != "dora"))
-    denforge("convert", adapter, "-o", ours, "--type", "f32")
+    report = denforge("convert", adapter, "-o", ours, "--type", "f32")
+    # PEFT writes every key that it has, and each must be known.
+    assert "adapter_config.json" not in str(report["warnings"])
     assert_close(expected, {"file": logits.denforge(ours), "adapter": logits.denforge(adapter)})
     assert abs(logits.of_model(load(checkpoint, added)) - expected).max() > 0.1
 

@@ -1,7 +1,9 @@
 //! LoRA adapters, as PEFT saves them. A checkpoint that has one reads as the merged model.
 
 mod config;
+mod experts;
 mod low_rank;
+mod options;
 mod update;
 
 use std::collections::BTreeMap;
@@ -58,13 +60,8 @@ impl Adapter {
     /// Changes the base, and the size of the vocabulary in its config. No weight is merged yet.
     pub fn apply(self, base: &mut Checkpoint, config: &mut Value) -> Result<()> {
         let path = self.shards.files[0].clone();
-        let tables = [base.family.names.embedding, base.family.names.head].map(weight_of);
-        let flags = [
-            &config["tie_word_embeddings"],
-            &config["text_config"]["tie_word_embeddings"],
-            &config["tie_embeddings"],
-        ];
-        let is_tied = flags.iter().any(|flag| **flag == true);
+        let tables = base.tables();
+        let is_tied = base.is_tied_by(config)?;
         let was_tied = !base.has(&tables[1]) || (is_tied && base.repeats(&tables[1], &tables[0]));
         self.change(base, &tables, was_tied).within(path.display())?;
         let is_nested = config["text_config"].is_object();
@@ -106,7 +103,7 @@ impl Adapter {
         let has_lora = modules.iter().any(|(name, module)| module.a.is_some() && is_table(name));
         let stays_tied = is_tied && (!has_lora || (self.config.keeps_ties && !self.config.is_dora));
         for (wrapped, module) in modules {
-            let updates = self.updates(base, &unwrapped(wrapped), &module, embedding).within(wrapped)?;
+            let updates = self.updates(base, wrapped, &module, embedding).within(wrapped)?;
             for (name, update) in updates {
                 if is_tied && name == *embedding && matches!(update, Update::Rows(..)) {
                     base.update(head.clone(), update.clone());
@@ -164,10 +161,11 @@ impl Adapter {
     fn updates(
         &self,
         base: &Checkpoint,
-        name: &str,
+        wrapped: &str,
         module: &Module,
         embedding: &str,
     ) -> Result<Vec<(String, Update)>> {
+        let name = &unwrapped(wrapped);
         let weight = base.usual_name(&weight_of(name));
         let mut updates = Vec::new();
         if let Some(rows) = module.tokens {
@@ -192,7 +190,7 @@ impl Adapter {
             .a
             .zip(module.b)
             .ok_or_else(|| invalid!("it lacks lora_A or lora_B; save the adapter again"))?;
-        updates = low_rank::find(&self.config, base, name, halves.into(), module.is_embedding)?;
+        updates = low_rank::find(&self.config, base, wrapped, halves.into(), module.is_embedding)?;
         ensure!(
             module.lengths.is_some() == self.config.is_dora,
             "its tensors and use_dora disagree; correct the config"

@@ -4,11 +4,19 @@ use std::path::{Path, PathBuf};
 
 use denforge_archs::{ADAPTER_CONFIG_FILE, AdapterConfig, Architecture};
 use denforge_formats::safetensors::WeightFiles;
-use denforge_formats::{Context, Result, ensure, file, invalid};
+use denforge_formats::{Context, Result, bail, ensure, file, invalid};
 use denforge_runtime::Progress;
 
 use super::Located;
-use super::hub::Need;
+use super::hub::{Need, Repository, snapshot_in};
+
+/// Where a base is.
+enum Base {
+    /// As the user typed it.
+    Argument(PathBuf),
+    Folder(PathBuf),
+    Hub(Repository),
+}
 
 impl Located {
     /// `named` is the user's choice.
@@ -27,9 +35,23 @@ impl Located {
             return Ok(self);
         }
         let config = AdapterConfig::read(&self.path)?;
-        let source = named.map_or_else(|| self.recorded_base(&config), |named| Ok(named.to_owned()))?;
+        if !config.unknown_keys.is_empty() {
+            progress.warn(&format!(
+                "{}: denforge does not know {} in its {ADAPTER_CONFIG_FILE}, and takes that as switched off",
+                self.name,
+                config.unknown_keys.join(" and ")
+            ));
+        }
+        let source = match named {
+            Some(named) => Base::Argument(named.to_owned()),
+            None => self.recorded_base(&config)?,
+        };
         let find = || {
-            let base = Self::with(&source, need, false, progress)?;
+            let base = match source {
+                Base::Argument(source) => Self::with(&source, need, false, progress)?,
+                Base::Folder(folder) => Self::on_disk(&folder)?,
+                Base::Hub(repository) => Self::from_hub(repository, need, progress)?,
+            };
             ensure!(base.path.is_dir(), "{}: is not a checkpoint's folder", base.path.display());
             WeightFiles::in_folder(&base.path)?;
             let config = base.path.join("config.json");
@@ -48,27 +70,55 @@ impl Located {
         same_file::is_same_file(&self.path, path).unwrap_or(false)
     }
 
-    fn recorded_base(&self, config: &AdapterConfig) -> Result<PathBuf> {
+    /// Never depends on the current folder, which need not be the one where the adapter was trained.
+    fn recorded_base(&self, config: &AdapterConfig) -> Result<Base> {
         let folder = self.path.display();
-        let name = config.base.as_deref();
-        let base = name.map(|name| {
-            // PEFT records a path as it was typed, which may have been in another folder.
-            let beside = [self.path.join(name), self.path.join("..").join(name)];
-            let local = [PathBuf::from(name)].into_iter().chain(beside).find(|path| path.is_dir());
-            let revision = config.revision.as_ref().map_or(String::new(), |revision| format!("@{revision}"));
-            local.unwrap_or_else(|| format!("{name}{revision}").into())
-        });
+        let local = config.base.as_deref().map_or_else(Vec::new, |name| self.models_named(name));
         // Trainers leave an adapter beside the weights that it is for, and also beside those it was merged into.
         let is_ambiguous = !self.is_id
             && WeightFiles::in_folder(&self.path).is_ok()
-            && !base.as_ref().is_some_and(|base| self.is_at(base));
+            && !local.iter().any(|base| self.is_at(base));
         ensure!(
             !is_ambiguous,
             "{folder}: has both an adapter and a whole model; to merge the two, add --base {folder}, and if they \
              are merged already, move {ADAPTER_CONFIG_FILE} away"
         );
-        base.ok_or_else(|| {
-            invalid!("{folder}: its {ADAPTER_CONFIG_FILE} names no base; name one with --base SRC")
-        })
+        let Some(name) = &config.base else {
+            bail!("{folder}: its {ADAPTER_CONFIG_FILE} names no base; name one with --base SRC");
+        };
+        let revision = config.revision.as_ref().map_or(String::new(), |revision| format!("@{revision}"));
+        match &local[..] {
+            [] => Repository::parse(&format!("{name}{revision}"), false).map(Base::Hub).ok_or_else(|| {
+                invalid!(
+                    "the base of {}: {name} is no Hugging Face id, and no model has that path from the adapter's \
+                     folder or one above it; name the base with --base SRC",
+                    self.name
+                )
+            }),
+            [base] => Ok(Base::Folder(base.clone())),
+            [first, second, ..] => bail!(
+                "the base of {}: {name} may mean {} or {}; name one with --base SRC",
+                self.name,
+                first.display(),
+                second.display()
+            ),
+        }
+    }
+
+    /// PEFT records a path as it was typed, which was most likely in a folder that has the adapter below it.
+    fn models_named(&self, name: &str) -> Vec<PathBuf> {
+        let own = self.path.canonicalize().unwrap_or_default();
+        // What lies around the hub's cache has nothing to do with the training.
+        let starts = own.ancestors().take(if self.revision.is_some() { 1 } else { usize::MAX });
+        let mut found: Vec<PathBuf> = Vec::new();
+        for path in starts.map(|start| start.join(name)) {
+            let is_model =
+                file::is_present(&path.join("config.json")) || matches!(snapshot_in(&path), Ok(Some(_)));
+            let is_same = |other: &PathBuf| same_file::is_same_file(other, &path).unwrap_or(false);
+            if is_model && !found.iter().any(is_same) {
+                found.push(path);
+            }
+        }
+        found
     }
 }
