@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use denforge_formats::safetensors::Shards;
 use denforge_formats::{Container, Metadata, Result, Source, bail};
@@ -246,8 +247,8 @@ impl Architecture {
     }
 
     /// For releases that come with none.
-    pub fn chat_template(&self) -> Option<&'static str> {
-        self.family.chat_template
+    pub fn chat_template(&self, folder: &Path) -> Option<&'static str> {
+        self.family.chat_template.map(|for_release| for_release(folder))
     }
 
     pub fn vllm_needs(&self) -> VllmNeeds {
