@@ -69,7 +69,12 @@ pub fn read(file: &Bytes) -> Result<Container> {
 
 pub fn complete(container: &mut Container) -> Result<()> {
     attach_scales(container)?;
-    take_checksums(container)
+    take_checksums(container)?;
+    // Other tools copy the key when they rewrite a file, and may have changed a tensor that kept its type.
+    if !container.is_sealed() {
+        container.checksums.clear();
+    }
+    Ok(())
 }
 
 fn read_tensor_info(reader: &mut Reader) -> Result<(Vec<usize>, Encoding, u64)> {
