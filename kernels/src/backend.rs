@@ -101,6 +101,8 @@ pub trait Backend: Sync + Sized + 'static {
     /// many, its own included, and older ones are forgotten. It keeps the format of this placement.
     fn kv_cache(&self, shape: HeadShape, window: Option<usize>, planned: usize) -> Result<Self::KvCache>;
     fn copy_kv_cache(&self, cache: &Self::KvCache) -> Result<Self::KvCache>;
+    /// Has the cache take the memory that its next positions would. What they hold is unspecified.
+    fn fill_kv_cache(&self, cache: &mut Self::KvCache, positions: Range<usize>) -> Result<()>;
     /// The memory that these take now, as opposed to the addresses that they have reserved.
     fn resident_bytes(&self, x: &Self::Buf) -> usize;
     fn resident_cache_bytes(&self, cache: &Self::KvCache) -> usize;

@@ -62,6 +62,13 @@ impl<B: Backend> Sequence<B> {
         self.length
     }
 
+    /// Takes the memory of so many more tokens, and can no longer be fed.
+    pub(crate) fn fill(&mut self, backend: &B, tokens: usize) -> Result<()> {
+        let positions = self.length..self.length + tokens;
+        self.length = positions.end;
+        self.states.iter_mut().try_for_each(|state| state.fill(backend, positions.clone()))
+    }
+
     /// The memory that its states take now.
     pub fn resident_bytes(&self, backend: &B) -> usize {
         self.states.iter().map(|state| state.resident_bytes(backend)).sum()

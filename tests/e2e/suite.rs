@@ -119,6 +119,21 @@ fn memory_and_speed_fail_at_their_limits() {
     scratch.run("gate speed tiny", 2).says(&["needs --min-speed"]);
 }
 
+/// To compute so many positions would take hours.
+#[test]
+fn memory_is_measured_without_running_the_whole_context() {
+    const TOKENS: u64 = 262_144;
+    // Two layers each: of two heads with keys and values of 32, and of a latent row with an indexer's key.
+    for (architecture, flags, context, bytes) in [
+        ("llama", "--kv k8v8", TOKENS, 2 * 2 * 2 * 32),
+        ("deepseek32", "--kv f32", TOKENS / 8, 2 * 4 * (576 + 128)),
+    ] {
+        let report = Scratch::of(architecture).json(&format!("gate memory tiny --ctx {context} {flags}"), 0);
+        let ratio = report["bytes_per_token"].as_f64().unwrap() / f64::from(bytes);
+        assert!((0.95..1.4).contains(&ratio), "{architecture}: {report:#}");
+    }
+}
+
 #[test]
 fn baseline_records_each_model_and_fails_on_a_drop() {
     let scratch = Scratch::new();

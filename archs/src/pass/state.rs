@@ -1,5 +1,7 @@
 //! What one stage remembers of one sequence.
 
+use std::ops::Range;
+
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Batch, HeadShape, MAX_GUESSES, padded};
 
@@ -17,6 +19,8 @@ pub struct State<B: Backend> {
     pub(crate) recent: Vec<B::Buf>,
     /// Rows that are only ever appended.
     pub(crate) entries: Vec<B::Buf>,
+    /// For each of those, the tokens that make one row.
+    ratios: Vec<usize>,
     /// By position, for a layer that looks back at the tokens themselves.
     pub(crate) tokens: Vec<u32>,
     /// Room on the host that a layer uses within one pass, kept so that decoding allocates nothing.
@@ -31,6 +35,7 @@ impl<B: Backend> Default for State<B> {
             windowed: false,
             recent: Vec::new(),
             entries: Vec::new(),
+            ratios: Vec::new(),
             tokens: Vec::new(),
             spare_values: Vec::new(),
             spare_batch: Batch::default(),
@@ -101,6 +106,7 @@ impl<B: Backend> State<B> {
                 Memory::Recent { rows, columns } => state.recent.push(backend.zeros(rows, columns)?),
                 Memory::Entries { ratio, width } => {
                     state.entries.push(backend.reserved((planned / ratio).max(1), padded(width))?);
+                    state.ratios.push(ratio);
                 }
             }
         }
@@ -141,6 +147,21 @@ impl<B: Backend> State<B> {
     /// Good until `reach` more tokens have been fed.
     pub fn snapshot(&self, backend: &B, reach: usize) -> Result<Snapshot<B>> {
         Snapshot::of(backend, self.kv.as_ref().filter(|_| self.windowed && reach > MAX_GUESSES), &self.recent)
+    }
+
+    /// Takes the memory that the next positions would, and computes nothing. The state is then of no other use.
+    pub fn fill(&mut self, backend: &B, positions: Range<usize>) -> Result<()> {
+        if let Some(cache) = &mut self.kv {
+            backend.fill_kv_cache(cache, positions.clone())?;
+        }
+        let mut batch = Batch::default();
+        batch.push(&vec![0; positions.len()], positions.start);
+        for (entries, &ratio) in self.entries.iter_mut().zip(&self.ratios) {
+            let rows = backend.zeros(positions.len(), backend.shape(entries).1)?;
+            backend.grow(entries, (positions.end / ratio).max(1))?;
+            backend.store_entries(&rows, ratio, &batch, &mut [entries])?;
+        }
+        Ok(())
     }
 
     pub fn resident_bytes(&self, backend: &B) -> usize {

@@ -190,6 +190,14 @@ impl Backend for Cpu {
         Ok(cache.clone())
     }
 
+    fn fill_kv_cache(&self, cache: &mut KvCache, positions: Range<usize>) -> Result<()> {
+        // A page of memory counts only once it has been written to.
+        let rows = vec![1.0; positions.len() * cache.shape.kv_heads * cache.shape.head_dim];
+        cache.store(self.isa, positions.clone(), [&rows, &rows])?;
+        cache.forget(positions.end);
+        Ok(())
+    }
+
     fn resident_bytes(&self, x: &Buffer) -> usize {
         x.resident_bytes()
     }

@@ -295,6 +295,10 @@ impl Backend for Cuda {
         self.copy_cache(cache)
     }
 
+    fn fill_kv_cache(&self, cache: &mut KvCache, positions: Range<usize>) -> Result<()> {
+        self.make_room(cache, positions.end)
+    }
+
     fn resident_bytes(&self, x: &Buffer) -> usize {
         x.resident_bytes()
     }

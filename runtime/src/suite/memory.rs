@@ -68,7 +68,12 @@ pub fn measure<B: Backend>(subject: &Subject<B>, tokens: &[u32], progress: &dyn 
     let slack = SLACK_PER_STAGE * sweep::steps_per_token(model) as usize;
     for context in [0].into_iter().chain(doublings(tokens.len())) {
         for piece in tokens[sequence.length()..context].chunks(PREFILL_TOKENS) {
-            session.read(&mut sequence, piece)?;
+            // One piece brings in the working buffers. Attention over the rest would take quadratic time.
+            if sequence.length() == 0 {
+                session.read(&mut sequence, piece)?;
+            } else {
+                sequence.fill(backend, piece.len())?;
+            }
             progress.advance(piece.len() as u64);
         }
         rows.push(Reading {
