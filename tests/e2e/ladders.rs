@@ -83,3 +83,18 @@ fn a_source_that_is_already_quantized_is_calibrated_when_it_goes_lower() {
         assert!(0.0 < best && best < 0.8 * fast, "{source}: {best} and {fast}");
     }
 }
+
+#[test]
+fn a_file_that_keeps_queries_and_keys_wide_changes_no_other() {
+    // Rows of 128 fit Q5_0 and no K type, so the last file has Q8_0 wherever attention reads the stream.
+    let scratch = Scratch::new();
+    let flags = "--calib-tokens 256 --no-verify --tensor-type attn_v=q4_0";
+    scratch.run(&format!("quantize tiny -o a.gguf --type q5_0,q6_k {flags}"), 0);
+    scratch.run(&format!("quantize tiny -o b.gguf --type q6_k,q5_0 {flags}"), 0);
+    for label in ["Q5_0", "Q6_K"] {
+        scratch.run(&format!("quantize tiny -o {label}.gguf --type {label} {flags}"), 0);
+        for ladder in ["a", "b"] {
+            scratch.assert_same(&format!("{ladder}-{label}.gguf"), &format!("{label}.gguf"));
+        }
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use denforge_archs::{Role, Stage, TensorSpec};
+use denforge_archs::{Probes, Role, Stage, TensorSpec};
 use denforge_formats::{Result, Source};
 use denforge_kernels::Backend;
 use denforge_runtime::Progress;
@@ -39,7 +39,6 @@ struct Input<'a, B: Backend> {
     /// The weight of one of them.
     name: &'a str,
     stage: &'a dyn Stage<B>,
-    is_first: bool,
     /// Whether the source's stream moves past the stage as this input is read.
     advances: bool,
 }
@@ -63,7 +62,7 @@ impl<'a, B: Backend> StageWork<'a, B> {
         let goes_on = followers.iter().any(|follower| follower.last_stage > index);
         for (position, (&number, spec)) in inputs.iter().enumerate() {
             let advances = goes_on && position + 1 == inputs.len();
-            let input = Input { number, name: &spec.name, stage: &*stage, is_first: position == 0, advances };
+            let input = Input { number, name: &spec.name, stage: &*stage, advances };
             self.encode(&input, followers, &mut sides)?;
         }
         if goes_on && inputs.is_empty() {
@@ -86,16 +85,25 @@ impl<'a, B: Backend> StageWork<'a, B> {
         Ok(side)
     }
 
+    /// The layer that is asked follows from the model alone, so that no output's types bear on another's.
+    fn probes(&self, input: &Input<B>) -> Result<Vec<Probes>> {
+        let Self { job, source, index, .. } = *self;
+        // Attention's layers come first in their stage. To ask a later group would run most of it again.
+        let first = job.model.specs.iter().find(|spec| spec.stage == index && spec.input().is_some());
+        let Some(first) = first.filter(|spec| spec.role == Role::Linear { group: input.number }) else {
+            return Ok(Vec::new());
+        };
+        let mut probes = Vec::new();
+        let batches = source.batches.len();
+        for number in (0..batches).step_by(batches.div_ceil(PROBED_BATCHES).max(1)) {
+            probes.extend(source.probes(index, number, input.stage, &first.name)?);
+        }
+        Ok(probes)
+    }
+
     fn encode(&self, input: &Input<B>, followers: &mut [Follower<B>], sides: &mut [Side<'a>]) -> Result<()> {
         let Self { job, source, index, progress } = *self;
-        let mut probes = Vec::new();
-        // Attention's layers come first in their stage. To ask a later group would run most of it again.
-        if input.is_first {
-            let batches = source.batches.len();
-            for number in (0..batches).step_by(batches.div_ceil(PROBED_BATCHES).max(1)) {
-                probes.extend(source.probes(index, number, input.stage, input.name)?);
-            }
-        }
+        let probes = self.probes(input)?;
         let mut takers = Vec::new();
         for (follower, Side { overlay, groups, last_layer }) in followers.iter_mut().zip(sides) {
             let Some(tensors) = groups.get(&input.number) else { continue };
