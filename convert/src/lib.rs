@@ -1,11 +1,12 @@
-//! The jobs that users ask for. Each module uses only those listed before it: `disk`, `work`, `source`,
-//! `output`, `memory`, `plan`, `jobs`.
+//! The jobs that users ask for. Each module uses only those listed before it: `public`, `disk`,
+//! `work`, `source`, `output`, `memory`, `plan`, `jobs`.
 
 mod disk;
 mod jobs;
 mod memory;
 mod output;
 mod plan;
+pub mod public;
 mod source;
 mod work;
 
@@ -14,6 +15,6 @@ pub use jobs::{
     Conversion, Converted, Edit, Edited, Evaluation, Gate, GateOptions, Judged, Merge, Mmproj, Outputs,
     Update, Verification,
 };
-pub use output::{Format, write_large};
+pub use output::{Credits, Format, write_large};
 pub use plan::{Calibration, CalibrationPlan, Method, Part, Plan, Size, Types};
 pub use source::{Located, files_of};

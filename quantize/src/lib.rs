@@ -17,7 +17,7 @@ mod work_files;
 
 pub use calibration::{
     CalibratedFile, CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling,
-    SamplingNeeds, encode_calibrated, estimate_seconds,
+    SamplingNeeds, VISIT_BYTES, encode_calibrated, estimate_seconds,
 };
 pub use choice::{Choice, FP8, TypeRules, parse_type};
 pub use encode::{encode, encode_runs};

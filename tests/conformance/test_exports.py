@@ -1,16 +1,19 @@
 """Exports of every architecture, as transformers with compressed-tensors and vLLM's own code read them."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import exported
 import make_tiny as shapes
 from conftest import VOCABULARY, Logits, assert_close
 from judges import denforge, vllm
+from test_interchange import quantized_copy
 
 # Random models lose most of their top tokens to FP4 activations.
 QUICK = ["--calib-tokens", 1024, "--ctx", 128, "--windows", 2, "--max-kld", 9]
@@ -46,7 +49,12 @@ MIXED += ["--tensor-type", r"blk\.[12]\.attn_v=bf16"]
 EXPORTS = {name: (name, ["--activations", "fp4"]) for name in MODELS} | {
     "mixed": ("qwen3moe", [*MIXED, "--tensor-type", r"blk\.1\.ffn_up_exps=bf16"]),
     "fused_experts_kept": ("gemma4moe", ["--tensor-type", "exps=bf16"]),
+    "deepseek32_moe_fp8": ("deepseek32_moe_fp8", ["--activations", "fp4"]),
     "packed_draft": ("qwen35moe", ["--tensor-type", r"blk\.4\.(attn_|ffn_.*_exps)=nvfp4"]),
+}
+REMOTE_CODE = {
+    "config.json": {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}},
+    "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Words", None]}, "tokenizer_class": "Words"},
 }
 
 
@@ -55,6 +63,13 @@ def folder(tmp_path_factory, small_tokenizer):
     folder = tmp_path_factory.mktemp("exports")
     for name, config in MODELS.items():
         shapes.make_tiny(folder / f"source_{name}", config | {"vocab_size": VOCABULARY}, small_tokenizer)
+    # As released: in FP8, and naming Python files of their own.
+    names = r"(proj|mqa|wq_b|wk)\.weight"
+    fp8 = folder / "source_deepseek32_moe_fp8"
+    quantized_copy(folder / "source_deepseek32_moe", fp8, "fp8_block", "fp8_block", names)
+    for name, entries in REMOTE_CODE.items():
+        path = folder / "source_nemotron" / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | entries))
     for name, (model, flags) in EXPORTS.items():
         source = folder / f"source_{model}"
         denforge("quantize", source, "-o", folder / name, "--format", "compressed-tensors", *flags, *QUICK)
@@ -92,7 +107,7 @@ def test_transformers_reproduces_the_kld(folder, short, name):
             windows = torch.from_numpy(short.ids).long().view(-1, short.window)
             return exported.load(path)(windows).logits.flatten(0, 1).numpy()
 
-    reference = logits_of(folder / f"source_{EXPORTS[name][0]}")
+    reference = logits_of(folder / f"source_{EXPORTS[name][0].removesuffix('_fp8')}")
     theirs, ours = logits_of(folder / name), short.denforge(folder / name)
     assert kld(reference, ours) == pytest.approx(kld(reference, theirs), rel=0.05)
     assert kld(reference, ours) > 0.005
@@ -118,6 +133,18 @@ def test_vllm_accepts_it(folder, short, by_vllm, name):
     if name in RUN_BY_VLLM:
         theirs = np.fromfile(folder / f"{name}.logits", np.float32).reshape(short.window, -1)
         assert_mostly_close(theirs, short.denforge(folder / name)[: short.window])
+
+
+def test_it_loads_where_remote_code_is_trusted(folder):
+    assert AutoConfig.from_pretrained(folder / "nemotron", trust_remote_code=True).model_type == "nemotron_h"
+    assert AutoTokenizer.from_pretrained(folder / "nemotron", trust_remote_code=True).encode("Some words")
+
+
+def test_latent_attention_from_fp8_has_the_types_that_vllm_takes(folder):
+    tensors = load_file(folder / "deepseek32_moe_fp8/model.safetensors")
+    for module in ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "indexer.wq_b"]:
+        assert f"model.layers.0.self_attn.{module}.weight_packed" in tensors
+    assert tensors["model.layers.0.self_attn.kv_b_proj.weight"].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4_small"])

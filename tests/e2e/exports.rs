@@ -1,8 +1,11 @@
 //! Checkpoints for vLLM. The conformance suite has them read by transformers and by vLLM's own code.
 
-use serde_json::Value;
+use std::fs;
 
-use crate::fixture::{QUICK, Scratch};
+use serde_json::{Value, json};
+
+use crate::fixture::{Output, QUICK, Scratch};
+use crate::publishing::contents;
 
 const FAST: &str = "--format compressed-tensors --method fast";
 
@@ -75,4 +78,56 @@ fn shards_hold_the_same_model_and_fp4_activations_are_in_the_folder() {
     let last = split["shards"].as_u64().unwrap();
     scratch.flip(&format!("split/model-{last:05}-of-{last:05}.safetensors"), 3);
     scratch.run("verify split", 1).says(&["checksum"]);
+}
+
+#[test]
+fn an_export_fills_a_folder_that_exists() {
+    let scratch = Scratch::new();
+    let flags = format!("{FAST} --split-size 200kB {QUICK}");
+    scratch.run(&format!("quantize tiny -o new {flags}"), 0);
+    let expected = contents(&scratch.path("new"));
+    // As on a volume that has just been mounted.
+    fs::create_dir_all(scratch.path("here/lost+found")).unwrap();
+    let in_it = |more: &str, code| {
+        let mut command = scratch.command(&format!("quantize ../tiny -o . {flags}{more}"));
+        Output::of(command.current_dir(scratch.path("here")), code)
+    };
+    in_it(" --max-kld 0", 1).says(&["denforge.rejected"]);
+    in_it("", 0);
+    in_it(" --force", 2).says(&["already exists"]);
+    fs::remove_dir_all(scratch.path("here/.cache")).unwrap();
+    assert!(contents(&scratch.path("here")) == expected);
+    assert_eq!(scratch.files(), ["here", "new", "tiny"]);
+}
+
+#[test]
+fn an_export_names_no_python_that_it_lacks() {
+    let scratch = Scratch::of("nemotron_h_moe");
+    scratch
+        .edit_json("tiny/config.json", |config| config["auto_map"] = json!({ "AutoConfig": "own.Config" }));
+    scratch.edit_json("tiny/tokenizer_config.json", |settings| {
+        settings["auto_map"] = json!({ "AutoTokenizer": ["own.Tokenizer", null] });
+        settings["tokenizer_class"] = json!("Tokenizer");
+    });
+    scratch.run(&format!("quantize tiny -o out {FAST} --no-verify"), 0);
+    let [config, settings] = ["config", "tokenizer_config"]
+        .map(|name| serde_json::from_slice::<Value>(&scratch.read(&format!("out/{name}.json"))).unwrap());
+    assert!(config.get("auto_map").is_none() && settings.get("auto_map").is_none());
+    assert!(settings["tokenizer_class"] == "PreTrainedTokenizerFast" && settings["eos_token"] == "<|end|>");
+}
+
+#[test]
+fn llama_cpps_limits_on_tensor_scales_do_not_bind_an_export() {
+    for (architecture, names) in [
+        ("deepseek32", &["attn_q_a", "attn_q_b", "attn_kv_a_mqa", "indexer.attn_q_b"][..]),
+        ("gemma4", &["inp_gate"]),
+    ] {
+        let scratch = Scratch::of(architecture);
+        scratch.run(&format!("quantize tiny -o out {FAST} --max-kld 9 {QUICK}"), 0);
+        let plan = scratch.json(&format!("quantize tiny -o again {FAST} --dry-run"), 0);
+        for name in names.iter().map(|name| format!("blk.0.{name}.weight")) {
+            let tensor = plan["tensors"].as_array().unwrap().iter().find(|tensor| tensor["name"] == name);
+            assert_eq!(tensor.unwrap()["type"], "NVFP4", "{name}");
+        }
+    }
 }

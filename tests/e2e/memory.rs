@@ -3,11 +3,15 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
 
 use denforge_formats::Container;
 use serde_json::{Value, json};
 
 use crate::fixture::{Output, Scratch, weights};
+use crate::outputs::with_tower;
 
 /// Gives the checkpoint a tied embedding of this many rows. Those past the fixture's are a hole in the file.
 fn with_vocabulary(width: usize, rows: usize) -> Scratch {
@@ -99,4 +103,63 @@ fn a_limit_changes_no_result_and_one_too_small_is_refused_at_once() {
     }
     Output::of(&mut scratch.limited("-d 40000", "quantize tiny -o b.gguf --threads 1"), 3).says(&["memory"]);
     assert_eq!(scratch.files(), files);
+}
+
+/// The largest figure that `read` gives for the process while it runs.
+fn watch(scratch: &Scratch, line: &str, read: impl Fn(u32) -> Option<u64>) -> u64 {
+    let mut job = scratch.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let mut largest = 0;
+    while job.try_wait().unwrap().is_none() {
+        largest = largest.max(read(job.id()).unwrap_or(0));
+        sleep(Duration::from_millis(1));
+    }
+    assert!(job.wait().unwrap().success() && largest > 0, "{line}");
+    largest
+}
+
+/// Under the lowest limit that the command accepts.
+#[track_caller]
+fn assert_keeps_its_limit(scratch: &Scratch, line: &str) -> u64 {
+    let plan = tightly(scratch, &format!("{line} --dry-run"));
+    let plan = plan.get("plans").map_or(&plan, |plans| &plans[0]);
+    let limit = plan["peak_memory_bytes"].as_u64().unwrap() + 1_000_000;
+    let high_water = |process| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        let kilobytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
+        Some(1024 * kilobytes)
+    };
+    let peak = watch(scratch, &format!("{line} --max-memory {}MB", limit.div_ceil(1_000_000)), high_water);
+    assert!(peak <= limit, "{line}: {peak} bytes under a limit of {limit}");
+    limit
+}
+
+#[test]
+fn a_wide_tower_streams_within_the_limit() {
+    let scratch = with_tower(1152);
+    for line in ["convert tiny -o a.gguf", "quantize tiny -o out --format compressed-tensors --method fast"] {
+        assert!(assert_keeps_its_limit(&scratch, &format!("{line} --no-verify --threads 2")) < 60_000_000);
+    }
+}
+
+#[test]
+fn a_ladder_counts_each_files_own_types() {
+    let line = "quantize tiny -o out --type q8_0,f16,bf16,f32 --method fast --ctx 16 --windows 1 --threads 2";
+    assert_keeps_its_limit(&with_vocabulary(2048, 16_384), line);
+}
+
+#[test]
+fn the_scratch_disk_of_latent_attention_is_counted_for_each_head() {
+    const TOKENS: u64 = 2048;
+    let scratch = Scratch::of("deepseek32");
+    let line = format!("quantize tiny -o a.gguf --type q4_k --calib-tokens {TOKENS} --no-verify");
+    let plan = scratch.json(&format!("{line} --dry-run"), 0);
+    let [output, beside] = ["bytes", "scratch_bytes"].map(|field| plan[field].as_u64().unwrap());
+    // Each of two heads has a latent row of 512, from the source and from the file.
+    assert!(beside > 4 * TOKENS * 2 * 512 * 2, "{beside}");
+    let on_disk = |_| {
+        let entries = scratch.path(".denforge-a.gguf.partial").read_dir().ok()?.flatten();
+        Some(entries.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum())
+    };
+    let taken = watch(&scratch, &line, on_disk);
+    assert!(taken <= output + beside, "{taken} bytes, of {output} and {beside}");
 }

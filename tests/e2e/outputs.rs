@@ -1,6 +1,69 @@
 //! One rule for every output, and one model under one name.
 
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::json;
+
 use crate::fixture::{QUICK, Scratch};
+
+/// A Qwen3.5 with a vision tower of one block.
+pub fn with_tower(width: usize) -> Scratch {
+    let scratch = Scratch::of("qwen35");
+    let merged = 4 * width;
+    let shapes = [
+        ("patch_embed.proj", vec![width, 3, 2, 4, 4]),
+        ("pos_embed", vec![16, width]),
+        ("blocks.0.norm1", vec![width]),
+        ("blocks.0.attn.qkv", vec![3 * width, width]),
+        ("blocks.0.attn.proj", vec![width, width]),
+        ("blocks.0.norm2", vec![width]),
+        ("blocks.0.mlp.linear_fc1", vec![64, width]),
+        ("blocks.0.mlp.linear_fc2", vec![width, 64]),
+        ("merger.norm", vec![width]),
+        ("merger.linear_fc1", vec![merged, merged]),
+        ("merger.linear_fc2", vec![128, merged]),
+    ];
+    let mut random = fastrand::Rng::with_seed(5);
+    let some: Vec<u8> =
+        (0..1009).flat_map(|_| half::bf16::from_f32(random.f32() - 0.5).to_le_bytes()).collect();
+    let values = some.repeat(merged.pow(2).div_ceil(1009));
+    let older = scratch.read("tiny/model.safetensors");
+    let mut tensors = SafeTensors::deserialize(&older).unwrap().tensors();
+    tensors.retain(|(name, _)| !name.contains("visual"));
+    for (stem, shape) in shapes {
+        let bytes = &values[..2 * shape.iter().product::<usize>()];
+        tensors.push((
+            format!("model.visual.{stem}.weight"),
+            TensorView::new(Dtype::BF16, shape, bytes).unwrap(),
+        ));
+    }
+    scratch.write("tiny/model.safetensors", safetensors::serialize(tensors, None).unwrap());
+    let vision = json!({ "depth": 1, "hidden_size": width, "intermediate_size": 64, "patch_size": 4 });
+    scratch.edit_json("tiny/config.json", |config| config["vision_config"] = vision);
+    let colours = json!({ "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5] });
+    scratch.write("tiny/preprocessor_config.json", colours.to_string());
+    scratch
+}
+
+#[test]
+fn an_mmproj_file_replaces_no_input_and_no_other_output() {
+    const NAME: &str = "mmproj-a-F16.gguf";
+    let scratch = with_tower(32);
+    let text = "Words, and more words than those. ".repeat(40);
+    scratch.write(NAME, &text);
+    scratch.run("convert tiny -o 1.gguf --part 1/2", 0);
+    scratch.run("convert tiny -o 2.gguf --part 2/2", 0);
+    for (line, message) in [
+        ("quantize tiny --calib-tokens 128 --calib", "is an input"),
+        ("quantize tiny --type q8_0,q5_0 --method fast --text", "is an input"),
+        ("merge 1.gguf 2.gguf --text", "is an input"),
+        ("convert tiny --save-plan", "two outputs"),
+    ] {
+        scratch.run(&format!("{line} {NAME} -o a.gguf --force {QUICK}"), 2).says(&[NAME, message]);
+    }
+    assert!(scratch.read(NAME) == text.as_bytes());
+    assert_eq!(scratch.json("convert tiny -o a.gguf --force", 0)["mmproj"]["passed"], true);
+}
 
 #[test]
 fn no_input_and_no_other_output_is_ever_replaced() {

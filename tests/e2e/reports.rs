@@ -1,5 +1,6 @@
 //! Reports, and several files against one reference.
 
+use denforge_runtime::gate::Loss;
 use serde_json::json;
 
 use crate::fixture::{QUICK, Scratch};
@@ -97,4 +98,50 @@ fn a_report_that_cannot_be_written_is_refused_first() {
         scratch.run(&format!("quantize tiny -o a.gguf --report {flags}"), 2).says(&[message]);
     }
     assert_eq!(json!(scratch.files()), json!(["README.md", "tiny"]));
+}
+
+#[test]
+fn the_words_for_a_loss_follow_the_top_tokens_too() {
+    for (kld, same_top_token, words) in [
+        (0.0, 1.0, "nothing that can be measured"),
+        (0.001, 0.98, "very little"),
+        (0.02, 0.93, "a little"),
+        (0.05, 0.87, "a noticeable amount"),
+        (0.2, 0.97, "a noticeable amount"),
+        (0.05, 0.75, "a great deal"),
+    ] {
+        assert_eq!(Loss::of(kld, same_top_token).to_string(), words);
+    }
+}
+
+#[test]
+fn with_no_reference_the_summary_says_that_the_weights_were_not_compared() {
+    let scratch = Scratch::new();
+    scratch.run("convert tiny -o a.gguf", 0);
+    scratch.run("verify a.gguf", 0).says(&["in short", "not compared"]);
+    assert!(scratch.json("verify a.gguf", 0)["summary"].as_str().unwrap().contains("not compared"));
+    assert!(
+        !scratch.run(&format!("verify a.gguf --reference tiny {QUICK}"), 0).stdout.contains("not compared")
+    );
+}
+
+/// `llama-quantize` copies our checksums, of which only those of the norms still name the right type.
+#[test]
+fn the_checksums_in_a_file_that_another_tool_rewrote_count_for_nothing() {
+    let scratch = Scratch::new();
+    scratch.run("convert tiny -o a.gguf --type q8_0 --no-verify", 0);
+    let file = denforge_formats::Container::open(&scratch.path("a.gguf")).unwrap();
+    let mut bytes = scratch.read("a.gguf");
+    let find = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).position(|window| window == part);
+    while let Some(at) = find(&bytes, b" Q8_0 ") {
+        bytes[at..at + 6].copy_from_slice(b" BF16 ");
+    }
+    let norm = find(&bytes, file.tensors["output_norm.weight"].data()).unwrap();
+    bytes[norm..norm + 4].copy_from_slice(&50_f32.to_le_bytes());
+    scratch.write("b.gguf", bytes);
+
+    let alone = scratch.run("verify b.gguf", 0);
+    assert!(!alone.says(&["no checksums", "not compared"]).stdout.contains("mismatch"));
+    let compared = scratch.run(&format!("verify b.gguf --reference tiny {QUICK}"), 1);
+    assert!(!compared.says(&["output_norm.weight"]).stdout.contains("mismatch"));
 }

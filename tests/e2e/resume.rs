@@ -5,30 +5,17 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::fixture::{Output, QUICK, Scratch};
+use crate::publishing::contents;
 
 const POINTS: u32 = 12;
 const CALIBRATED: &str = "quantize tiny -o out/a.gguf --calib-tokens 8192";
 const WORKSPACE: &str = "out/.denforge-a.gguf.partial";
-
-/// Every file under a folder, by its path from there.
-fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let mut found = BTreeMap::new();
-    for entry in folder.read_dir().unwrap().flatten() {
-        let name = PathBuf::from(entry.file_name());
-        if entry.path().is_dir() {
-            found.extend(contents(&entry.path()).into_iter().map(|(path, bytes)| (name.join(path), bytes)));
-        } else {
-            found.insert(name, fs::read(entry.path()).unwrap());
-        }
-    }
-    found
-}
 
 fn start_afresh(scratch: &Scratch) {
     let _ = fs::remove_dir_all(scratch.path("out"));
@@ -157,9 +144,13 @@ fn the_other_commands_survive_kills() {
 }
 
 /// Leaves the job frozen, with the embedding's stage and some of the blocks finished.
-fn frozen(scratch: &Scratch, mut command: Command) -> Child {
+fn frozen(scratch: &Scratch, command: Command) -> Child {
+    frozen_in(scratch, WORKSPACE, command)
+}
+
+fn frozen_in(scratch: &Scratch, folder: &str, mut command: Command) -> Child {
     let mut job = command.spawn().unwrap();
-    while !(2..8).any(|stage| scratch.path(&format!("{WORKSPACE}/stage-{stage}")).exists()) {
+    while !(2..8).any(|stage| scratch.path(&format!("{folder}/stage-{stage}")).exists()) {
         assert!(job.try_wait().unwrap().is_none(), "it ended before it could be stopped");
         sleep(Duration::from_millis(1));
     }
@@ -328,4 +319,73 @@ fn an_output_that_appears_during_a_job_is_not_replaced() {
     signal(&job, "CONT");
     assert!(job.wait().unwrap().code() == Some(3) && scratch.read("out/a.gguf") == b"another's");
     assert_resumes(&scratch, &format!("{line} --force"));
+}
+
+const LADDER: &str = "quantize tiny -o out --type q4_0,q5_0,q8_0 --calib-tokens 2048 --no-verify";
+
+fn frozen_ladder(scratch: &Scratch, line: &str) -> Child {
+    let command = with_signal(scratch, line, libc::SIGINT, libc::SIG_DFL);
+    frozen_in(scratch, "out/.denforge-tiny-Q4_0.gguf.partial", command)
+}
+
+#[track_caller]
+fn assert_ladder_goes_on(scratch: &Scratch) {
+    let said = scratch.run(LADDER, 0).stderr;
+    assert!(said.contains("resuming") && !said.contains("calibration text"), "{said}");
+}
+
+#[test]
+fn ladders_in_one_folder_leave_each_others_work_alone() {
+    let scratch = Scratch::new();
+    std::os::unix::fs::symlink("tiny", scratch.path("other")).unwrap();
+    let mut job = frozen_ladder(&scratch, LADDER);
+    // Another model while it runs, and the same model in other types once it is dead.
+    scratch.run("quantize other -o out --type q4_0,q8_0 --calib-tokens 128 --no-verify", 0);
+    job.kill().unwrap();
+    job.wait().unwrap();
+    scratch.run("quantize tiny -o out --type iq4_nl,f16 --calib-tokens 128 --no-verify", 0);
+    assert_ladder_goes_on(&scratch);
+    assert_eq!(contents(&scratch.path("out")).len(), 7);
+}
+
+#[test]
+fn a_ladder_goes_on_after_its_last_name_was_taken() {
+    let scratch = Scratch::new();
+    let taken = scratch.path("out/tiny-Q8_0.gguf");
+    let mut job = frozen_ladder(&scratch, LADDER);
+    fs::write(&taken, "another's").unwrap();
+    signal(&job, "CONT");
+    assert_eq!(job.wait().unwrap().code(), Some(3));
+    assert_eq!(fs::read(&taken).unwrap(), b"another's");
+    fs::remove_file(&taken).unwrap();
+    assert_ladder_goes_on(&scratch);
+    assert_eq!(contents(&scratch.path("out")).len(), 3);
+}
+
+#[test]
+fn a_report_that_appears_during_a_job_is_not_replaced() {
+    let scratch = Scratch::new();
+    let mut job =
+        frozen_ladder(&scratch, &LADDER.replace("--no-verify", &format!("--report out/README.md {QUICK}")));
+    scratch.write("out/README.md", "another's");
+    signal(&job, "CONT");
+    assert!(job.wait().unwrap().success() && scratch.read("out/README.md") == b"another's");
+    assert!(String::from_utf8(scratch.read("out/README.2.md")).unwrap().contains("tiny-Q4"));
+}
+
+/// Elsewhere a program that was changed does not start, since it is signed.
+#[test]
+#[cfg(target_os = "linux")]
+fn another_build_of_the_same_length_does_not_take_up_the_work() {
+    let scratch = Scratch::new();
+    let line = LADDER.replace("2048", "1024");
+    let mut job = frozen_ladder(&scratch, &line);
+    job.kill().unwrap();
+    job.wait().unwrap();
+    // The last byte is in a table that only linkers read.
+    let script = r#"cp "$0" rebuilt && truncate -s -1 rebuilt && printf x >>rebuilt && exec ./rebuilt "$@""#;
+    let mut rebuilt = Command::new("sh");
+    rebuilt.args(["-c", script]).arg(scratch.command(&line).get_program()).args(line.split(' '));
+    rebuilt.current_dir(scratch.path("")).env("CUDA_VISIBLE_DEVICES", "");
+    assert!(!Output::of(&mut rebuilt, 0).says(&["in denforge itself"]).stderr.contains("resuming"));
 }

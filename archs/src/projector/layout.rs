@@ -1,5 +1,9 @@
 //! The orders in which llama.cpp wants a tower's values.
 
+use std::ops::Range;
+
+use denforge_formats::Tensor;
+
 #[derive(Clone, Copy)]
 pub enum Layout {
     Same,
@@ -32,8 +36,29 @@ impl Layout {
         }
     }
 
+    /// The values at these indices, from the tensor as the checkpoint has it.
+    pub fn arrange(self, stored: &Tensor, indices: Range<usize>) -> Vec<f32> {
+        let columns = stored.columns();
+        let mut values = Vec::with_capacity(indices.len());
+        let mut row = vec![0.0; columns];
+        let mut decoded = 0..0;
+        for index in indices {
+            let origin = self.origin(stored.shape(), index);
+            if !decoded.contains(&origin) {
+                let start = origin - origin % columns;
+                stored.decode_rows(start / columns, &mut row);
+                decoded = start..start + columns;
+            }
+            values.push(row[origin - decoded.start]);
+        }
+        if let Self::Softplus = self {
+            values.iter_mut().for_each(|value| *value = value.max(0.0) + (-value.abs()).exp().ln_1p());
+        }
+        values
+    }
+
     /// Where the source has the value at `index`.
-    pub fn origin(self, stored: &[usize], index: usize) -> usize {
+    fn origin(self, stored: &[usize], index: usize) -> usize {
         let columns = stored[stored.len() - 1];
         let column = index % columns;
         match self {

@@ -21,6 +21,8 @@ const IMAGE_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.js
 pub const PROCESSOR_FILES: [&str; 3] = [IMAGE_FILES[0], IMAGE_FILES[1], "video_preprocessor_config.json"];
 /// What may follow a module's name.
 const LEAVES: [&str; 6] = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"];
+/// Small, so that the towers of a model that streams in little memory do so too.
+const RUN_VALUES: usize = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Precision {
@@ -204,30 +206,45 @@ impl<'a> Projector<'a> {
         Ok(())
     }
 
-    /// In F32.
-    pub fn load(&self, tensor: &ProjectorTensor) -> Result<Tensor> {
+    /// Its rows in F32, a run at a time, each with the index of its first.
+    pub fn runs(&self, tensor: &ProjectorTensor) -> Result<impl Iterator<Item = Result<(usize, Tensor)>>> {
         let stored = self.checkpoint.load(&tensor.source)?;
-        let values = stored.to_f32();
-        stored.release();
-        let shape = stored.shape();
-        let at = |index: usize| values[tensor.layout.origin(shape, index)];
-        let mut arranged: Vec<f32> = (0..tensor.shape.iter().product()).map(at).collect();
-        if let Layout::Softplus = tensor.layout {
-            arranged.iter_mut().for_each(|value| *value = value.max(0.0) + (-value.abs()).exp().ln_1p());
-        }
-        Tensor::from_f32(tensor.shape.clone(), &arranged)
+        let columns = tensor.columns();
+        let rows = tensor.shape.iter().product::<usize>() / columns;
+        let step = RUN_VALUES.div_ceil(columns);
+        Ok((0..rows).step_by(step).map(move |first| {
+            let end = rows.min(first + step);
+            let values = tensor.layout.arrange(&stored, first * columns..end * columns);
+            stored.release();
+            Ok((first, Tensor::from_f32(vec![end - first, columns], &values)?))
+        }))
+    }
+
+    /// The most memory that [`Self::runs`] holds, with what a caller makes of one run.
+    pub fn held_bytes(&self) -> usize {
+        let floats = |tensor: &ProjectorTensor| {
+            let source = &tensor.source;
+            let is_copied =
+                self.checkpoint.is_merged(source) || !self.checkpoint.scale_names(source).is_empty();
+            let copy = if is_copied { 2 * tensor.shape.iter().product::<usize>() } else { 0 };
+            copy + 4 * RUN_VALUES.max(tensor.columns())
+        };
+        size_of::<f32>() * self.tensors.iter().map(floats).max().unwrap_or(0)
     }
 }
 
 impl ProjectorTensor {
+    fn columns(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
     /// Its place in a file whose matrices are F16, BF16, Q8_0 or F32.
     pub fn info(&self, matrices: Encoding) -> TensorInfo {
-        let columns = self.shape[self.shape.len() - 1];
         let encoding = match self.precision {
             _ if self.shape.len() == 1 => Encoding::F32,
             Precision::Kernel if matrices == Encoding::F16 => matrices,
             Precision::Kernel | Precision::F32 => Encoding::F32,
-            Precision::Any if matrices.row_bytes(columns).is_some() => matrices,
+            Precision::Any if matrices.row_bytes(self.columns()).is_some() => matrices,
             Precision::Any => Encoding::F16,
         };
         TensorInfo { name: self.name.clone(), encoding, shape: self.shape.clone(), scaled: false }

@@ -7,6 +7,7 @@ mod values;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use denforge_convert::public;
 use denforge_kernels::{Activations, Isa, MAX_GUESSES};
 
 use crate::device::{Device, Machine};
@@ -53,19 +54,16 @@ impl Arguments {
     }
 }
 
-/// As a shell would take it.
+/// For a report, as a shell would take it.
 pub fn command_line() -> String {
-    let quote = |word: std::ffi::OsString| {
-        let word = word.to_string_lossy();
+    let quote = |word: String| {
         let is_plain = !word.is_empty()
             && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
-        if is_plain { word.into_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+        if is_plain { word } else { format!("'{}'", word.replace('\'', "'\\''")) }
     };
-    ["denforge".to_owned()]
-        .into_iter()
-        .chain(std::env::args_os().skip(1).map(quote))
-        .collect::<Vec<_>>()
-        .join(" ")
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let words: Vec<_> = public::arguments(&words).into_iter().map(quote).collect();
+    format!("denforge {}", words.join(" "))
 }
 
 #[derive(Subcommand)]

@@ -1,6 +1,6 @@
 //! `diff`.
 
-use denforge_convert::{Claims, Update};
+use denforge_convert::{Claims, Update, public};
 use denforge_formats::differential::{Changes, TensorChange};
 use denforge_formats::{Container, Result, Tensor};
 use denforge_runtime::Progress;
@@ -24,7 +24,12 @@ fn kind_of_change<T>(sides: &[Option<T>; 2]) -> &'static str {
 }
 
 pub fn diff(options: &Diff, terminal: &Terminal) -> Result<Report> {
-    let files = [&Container::open(&options.old)?, &Container::open(&options.new)?];
+    let old = Container::open(&options.old)?;
+    let mut new = Container::open(&options.new)?;
+    if options.output.is_some() {
+        public::keys(&mut new.metadata);
+    }
+    let files = [&old, &new];
     let update = options
         .output
         .as_deref()

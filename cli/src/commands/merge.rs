@@ -13,6 +13,7 @@ use crate::terminal::Terminal;
 
 pub fn merge(backend: &impl Backend, options: &Merge, terminal: &Terminal) -> Result<Report> {
     let mut claims = Claims::new(options.force);
+    claims.read(options.parts.iter().chain(&options.gate.text))?;
     let pages = Pages::claim(&options.gate.report, 1, Some(command_line()), &mut claims)?;
     let merge = denforge_convert::Merge {
         parts: options.parts.clone(),
@@ -26,13 +27,15 @@ pub fn merge(backend: &impl Backend, options: &Merge, terminal: &Terminal) -> Re
         claims,
     };
     let (judged, mmproj) = merge.run(backend, terminal)?;
-    let warnings = terminal.warnings();
     let subjects: Vec<_> = [&judged].into_iter().chain(&mmproj).map(Subject::of).collect();
-    pages.write(&Findings {
-        measured_on: &measured_on(backend, judged.verdict.fp4_share),
-        subjects: &subjects,
-        warnings: &warnings,
-    })?;
-    let report = FileReport::new(backend, &judged, warnings).with_mmproj(backend, mmproj.as_ref());
+    pages.write(
+        &Findings {
+            measured_on: &measured_on(backend, judged.verdict.fp4_share),
+            subjects: &subjects,
+            warnings: &terminal.warnings(),
+        },
+        terminal,
+    )?;
+    let report = FileReport::new(backend, &judged, terminal.warnings()).with_mmproj(backend, mmproj.as_ref());
     Ok(Report::of(&Outcome::Verified(report)))
 }

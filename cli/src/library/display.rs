@@ -58,7 +58,6 @@ impl fmt::Display for FileReport {
             let Self { scored_tokens, device, .. } = self;
             let activations = activations_text(&self.activations, self.fp4_share);
             text += &line("measured on", format!("{scored_tokens} tokens, {device}, {activations}"));
-            text.extend(self.summary.iter().map(|summary| line("in short", summary)));
         } else if let Some(worst) = &self.worst_tensor {
             let error = percent(worst.relative_error);
             text += &line(
@@ -66,9 +65,13 @@ impl fmt::Display for FileReport {
                 format!("each tensor against the source; the largest error is {error}, in {}", worst.name),
             );
         } else {
-            let checksums = if self.checksummed { " and checksums" } else { " (no checksums in the file)" };
-            text += &line("checked", format!("structure, values{checksums}; KLD was not measured"));
+            let checked = match self.checksummed {
+                true => "structure, values and checksums",
+                false => "structure and values (no checksums cover the whole file)",
+            };
+            text += &line("checked", format!("{checked}; KLD was not measured"));
         }
+        text.extend(self.summary.iter().map(|summary| line("in short", summary)));
         text.extend(
             self.mmproj
                 .iter()
@@ -111,6 +114,9 @@ impl fmt::Display for PlanReport {
         text.extend(self.method.map(|method| line("method", method.to_string())));
         if let Some(CalibrationPlan { tokens, seconds }) = self.calibration {
             text += &line("calibration", format!("{tokens} tokens, in {}", rough_time(seconds)));
+        }
+        if self.scratch_bytes > 0 {
+            text += &line("scratch disk", format!("up to {}", size(self.scratch_bytes)));
         }
         let mut remarks = BTreeMap::<_, Vec<&str>>::new();
         for tensor in &self.tensors {

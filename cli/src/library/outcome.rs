@@ -100,7 +100,7 @@ pub struct FileReport {
     pub perplexity: Option<Perplexity>,
     /// Where both have one.
     pub draft_head: Option<DraftHead>,
-    /// How much was lost, in a sentence.
+    /// How much was lost, in a sentence, or that the weights were not compared.
     pub summary: Option<String>,
     /// The one that is furthest from the source's.
     pub worst_tensor: Option<TensorError>,
@@ -250,6 +250,8 @@ pub struct PlanReport {
     pub bytes: u64,
     /// An estimate, for the CPU.
     pub peak_memory_bytes: u64,
+    /// A bound on the disk that calibration takes beside the job's files.
+    pub scratch_bytes: u64,
     /// The whole file over the number of weights.
     pub bits_per_weight: f64,
     /// `None` where no values have to be chosen.
@@ -346,6 +348,7 @@ impl PlanReport {
             dry_run: job.dry_run,
             bytes: plan.bytes,
             peak_memory_bytes: plan.peak_memory,
+            scratch_bytes: plan.scratch_bytes,
             bits_per_weight: plan.bits_per_weight(),
             method: plan.method,
             calibration: plan.calibration,

@@ -27,10 +27,14 @@ impl Job {
     pub(crate) fn execute(&self) -> Result<Outcome> {
         self.check_ranges()?;
         self.check_combination()?;
-        let Some(folder) = self.ladder_folder().filter(|folder| !folder.exists()) else {
+        let Some(folder) = self.ladder_folder().or(self.folder_with_report()) else {
             return self.claim_and_run();
         };
-        fs::create_dir(folder).map_err(|error| denforge_formats::Error::writing(folder, &error))?;
+        match fs::create_dir(folder) {
+            Ok(()) => {}
+            Err(_) if folder.exists() => return self.claim_and_run(),
+            Err(error) => return Err(denforge_formats::Error::writing(folder, &error)),
+        }
         let outcome = self.claim_and_run();
         // It goes again only if nothing was written.
         let _ = fs::remove_dir(folder);
@@ -40,6 +44,14 @@ impl Job {
     fn ladder_folder(&self) -> Option<&Path> {
         let output = self.files[0].as_path();
         (!self.quantizing.more.is_empty() && ContainerKind::for_output(output).is_err()).then_some(output)
+    }
+
+    /// An export's folder, if its card is to lie in it.
+    fn folder_with_report(&self) -> Option<&Path> {
+        let output = self.files[0].as_path();
+        let whole = |path: &Path| std::path::absolute(path).ok();
+        let has_report = self.reports.iter().any(|report| report.parent().and_then(whole) == whole(output));
+        (has_report && self.writing.format == Some(Format::CompressedTensors)).then_some(output)
     }
 
     fn claim_and_run(&self) -> Result<Outcome> {
@@ -218,11 +230,12 @@ impl Running<'_> {
     fn write_page(&self, backend: &impl Backend, subjects: &[Subject]) -> Result<()> {
         // Files that differ in it each have a row for their own.
         let shares = subjects.iter().map(|subject| subject.judged.verdict.fp4_share);
-        self.pages.write(&Findings {
+        let findings = Findings {
             measured_on: &measured_on(backend, shares.fold(0.0, f64::max)),
             subjects,
             warnings: &self.listener.warnings(),
-        })
+        };
+        self.pages.write(&findings, self.listener)
     }
 
     fn write(&self, backend: &impl Backend) -> Result<Outcome> {

@@ -1,5 +1,6 @@
 //! What a report is made of, in either form.
 
+use denforge_convert::public;
 use denforge_formats::Fault;
 
 use super::Chart;
@@ -16,6 +17,7 @@ pub enum Block {
     Table(Table),
     /// A long table behind a summary line.
     Folded(String, Table),
+    /// A command line, whose arguments are fit to be published.
     Code(String),
     /// Markdown leaves charts out, so each has a table beside it.
     Chart(Chart),
@@ -37,7 +39,29 @@ pub fn table<const N: usize>(
     Table { headers: headers.into(), rows: rows.into_iter().map(Vec::from).collect() }
 }
 
+impl Table {
+    fn published(mut self) -> Self {
+        self.rows.iter_mut().flatten().for_each(|cell| *cell = public::sentence(cell));
+        self
+    }
+}
+
 impl Block {
+    /// With no local path and no secret.
+    pub(super) fn published(self) -> Self {
+        match self {
+            Self::Heading(text) => Self::Heading(public::sentence(&text)),
+            Self::Verdict { passed, subject } => {
+                Self::Verdict { passed, subject: public::sentence(&subject) }
+            }
+            Self::Paragraph(text) => Self::Paragraph(public::sentence(&text)),
+            Self::Table(table) => Self::Table(table.published()),
+            Self::Folded(summary, table) => Self::Folded(public::sentence(&summary), table.published()),
+            Self::Chart(chart) => Self::Chart(chart.published()),
+            Self::Code(_) | Self::Image(..) => self,
+        }
+    }
+
     pub fn failures(faults: &[Fault]) -> Vec<Self> {
         if faults.is_empty() {
             return Vec::new();

@@ -2,66 +2,56 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use denforge_formats::{Container, Metadata};
+use denforge_convert::Credits;
+use denforge_formats::{Container, TensorInfo};
+use denforge_runtime::Model;
+use denforge_runtime::gate::Loss;
 use serde_json::json;
 
-use super::content::{Findings, Subject, by_size};
+use super::content::{self, Findings, Subject, by_size};
 use super::{Block, markdown, table};
 use crate::text::{figure, percent, size};
 
-/// Below these, the summary of a verdict says that a file loses a little, and very little.
-const LITTLE: f64 = 0.1;
-const VERY_LITTLE: f64 = 0.01;
 const MOST_TYPES: usize = 3;
-const MEANING: &str = "KLD, the Kullback-Leibler divergence, measures how far a file's next-token probabilities are \
-                       from the original model's: 0 means the same, and lower is better. \"Same top token\" is how \
-                       often the two agree on the likeliest token.";
 
-fn open(subject: &Subject) -> Option<Container> {
-    Container::open(&subject.judged.path).ok()
-}
-
-fn is_hub_id(name: &&str) -> bool {
-    name.split('/').count() == 2
-}
-
-/// The repository that the files are quantized from, or else one that their source was trained from.
-fn base_model(keys: &Metadata) -> Option<(&str, &'static str)> {
-    let text = |key: &str| keys.get::<&str>(key).ok().flatten();
-    let parent =
-        text("general.base_model.0.repo_url").and_then(|url| url.strip_prefix("https://huggingface.co/"));
-    let parent = text("denforge.base").filter(is_hub_id).or(parent);
-    text("denforge.source")
-        .filter(is_hub_id)
-        .map(|id| (id, "quantized"))
-        .or(parent.map(|id| (id, "finetune")))
+/// A rejected file is not uploaded, so it is left out unless nothing else is left.
+pub fn listed<'a>(subjects: &[Subject<'a>]) -> Vec<Subject<'a>> {
+    let is_kept =
+        |subject: &&Subject| subject.judged.verdict.passed() || !subject.name().ends_with(".rejected");
+    let kept: Vec<Subject> = subjects.iter().filter(is_kept).copied().collect();
+    if kept.is_empty() { subjects.to_vec() } else { kept }
 }
 
 /// The front matter and the title, from the keys of the smallest file.
 pub fn opening(findings: &Findings) -> String {
-    let file = by_size(findings.subjects).first().and_then(open);
-    let keys = file.as_ref().map(|file| file.metadata.clone()).unwrap_or_default();
-    let text = |key: &str| keys.get::<&str>(key).ok().flatten();
-    let base = base_model(&keys);
-    let fields = [
-        ("base_model", base.map(|(id, _)| id)),
-        ("base_model_relation", base.map(|(_, relation)| relation)),
-        ("license", text("general.license")),
-        ("license_name", text("general.license.name")),
-        ("license_link", text("general.license.link")),
-    ];
-    // A JSON string is YAML too, whatever it holds.
-    let lines = fields.iter().filter_map(|(name, value)| Some(format!("{name}: {}\n", json!((*value)?))));
-    let format = file.as_ref().map_or("compressed-tensors".to_owned(), |file| file.kind.to_string());
-    let title = markdown::escape(text("general.name").unwrap_or("Quantized model"));
-    format!("---\n{}tags: [{format}, denforge]\n---\n\n# {title}\n\n", lines.collect::<String>())
+    let smallest = by_size(findings.subjects).first().map(|subject| Credits::of(&subject.judged.path));
+    let Credits { name, format, base_models, relation, licence } = smallest.unwrap_or_default();
+    let mut fields = Vec::new();
+    if let [first, others @ ..] = &base_models[..] {
+        fields.push(("base_model", if others.is_empty() { json!(first) } else { json!(base_models) }));
+        fields.push(("base_model_relation", json!(relation)));
+    }
+    fields.extend(licence.into_iter().map(|(field, text)| (field, json!(text))));
+    // JSON is YAML too, whatever it holds.
+    let lines: String = fields.iter().map(|(field, value)| format!("{field}: {value}\n")).collect();
+    let title = markdown::escape(name.as_deref().unwrap_or("Quantized model"));
+    format!("---\n{lines}tags: [{format}, denforge]\n---\n\n# {title}\n\n")
+}
+
+fn tensors(subject: &Subject) -> Vec<TensorInfo> {
+    let path = &subject.judged.path;
+    if let Ok(file) = Container::open(path) {
+        return file.tensors.iter().map(|(name, tensor)| tensor.info(name)).collect();
+    }
+    let of_export = |model: Model| model.specs.iter().filter_map(|spec| model.info(spec).ok()).collect();
+    Model::open(path).map(of_export).unwrap_or_default()
 }
 
 /// Those that hold the most weights, with their shares.
 fn types(subject: &Subject) -> String {
     let mut weights = BTreeMap::new();
-    for tensor in open(subject).iter().flat_map(|file| file.tensors.values()) {
-        *weights.entry(tensor.encoding().name()).or_insert(0) += tensor.rows() * tensor.columns();
+    for info in tensors(subject) {
+        *weights.entry(info.encoding.name()).or_insert(0) += info.elements();
     }
     let all: usize = weights.values().sum();
     let mut weights = Vec::from_iter(weights);
@@ -88,27 +78,41 @@ fn row(subject: &Subject) -> [String; 7] {
 /// `subjects` are in the order of their sizes.
 fn advice(subjects: &[Subject]) -> Option<String> {
     let passed = subjects.iter().filter(|subject| subject.judged.verdict.passed());
-    let scored: Vec<_> = passed
-        .filter_map(|subject| Some((subject.name(), subject.judged.verdict.scores?.kld.mean)))
-        .collect();
+    let scored: Vec<_> =
+        passed.filter_map(|subject| Some((subject.name(), subject.judged.verdict.loss()?))).collect();
     if scored.len() < 2 {
         return subjects.first()?.judged.verdict.summary();
     }
     let mut advice =
         "Take the file with the lowest KLD that fits your memory, with room left for the context.".to_owned();
-    let smallest_under = |limit: f64| scored.iter().find(|(_, kld)| *kld < limit).map(|(name, _)| name);
-    let [good, best] = [LITTLE, VERY_LITTLE].map(smallest_under);
+    let smallest_within = |most: Loss| scored.iter().find(|(_, loss)| *loss <= most).map(|(name, _)| name);
+    let [good, best] = [Loss::Little, Loss::VeryLittle].map(smallest_within);
     match good {
-        None => advice += " Each of them loses a noticeable amount.",
-        Some(name) if good != best => {
-            advice += &format!(" {name} is the smallest that loses only a little (KLD under {LITTLE}).")
+        None => {
+            advice += &format!(" Even the best of them loses {}.", scored.iter().map(|(_, loss)| loss).min()?)
         }
+        Some(name) if good != best => advice += &format!(" {name} is the smallest that loses only a little."),
         Some(_) => {}
     }
-    advice.extend(
-        best.map(|name| format!(" {name} is the smallest that loses very little (under {VERY_LITTLE}).")),
-    );
+    advice.extend(best.map(|name| format!(" {name} is the smallest that loses very little.")));
     Some(advice)
+}
+
+fn meaning(findings: &Findings) -> String {
+    let reference = findings.reference();
+    let mut text = format!(
+        "KLD, the Kullback-Leibler divergence, measures how far a file's next-token probabilities are from those of \
+         {reference}: 0 means the same, and lower is better. \"Same top token\" is how often the two agree on the \
+         likeliest token."
+    );
+    let scores = findings.subjects.iter().find_map(|subject| subject.judged.verdict.scores);
+    text.extend(
+        scores.map(|scores| format!(" The source's perplexity is {}.", figure(scores.perplexity.reference))),
+    );
+    if reference.quantized.is_some() {
+        text += " What the source had lost already is not in these figures.";
+    }
+    text
 }
 
 pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
@@ -124,10 +128,7 @@ pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
     ];
     let mut blocks = vec![Block::Table(table(headers, subjects.iter().map(row)))];
     blocks.extend(plot.map(|name| Block::Image(name, "Size against KLD")));
-    let scores = subjects.iter().find_map(|subject| subject.judged.verdict.scores);
-    let perplexity = scores
-        .map(|scores| format!(" The original's perplexity is {}.", figure(scores.perplexity.reference)));
-    blocks.push(Block::Paragraph(format!("{MEANING}{}", perplexity.unwrap_or_default())));
+    blocks.push(Block::Paragraph(meaning(findings)));
     blocks.push(Block::Heading("Which file to pick".into()));
     blocks.extend(advice(&subjects).map(Block::Paragraph));
     for subject in &subjects {
@@ -142,7 +143,7 @@ pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
             None => {}
         }
     }
-    // A card is published, and the job's other warnings name paths on this machine.
+    // The job's other warnings are for its maker.
     let warnings = findings.subjects.iter().flat_map(|subject| &subject.judged.verdict.warnings);
     let warnings: BTreeSet<_> = warnings.map(|warning| [warning.clone()]).collect();
     if !warnings.is_empty() {
@@ -160,5 +161,5 @@ pub fn method(findings: &Findings) -> String {
     let measured = tokens
         .max()
         .map(|tokens| format!("KLD was measured on {tokens} tokens ({}). ", findings.measured_on));
-    measured.unwrap_or_default() + super::content::METHOD
+    measured.unwrap_or_default() + &content::method(findings)
 }

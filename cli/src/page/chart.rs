@@ -1,5 +1,7 @@
 //! Charts as inline SVG.
 
+use denforge_convert::public;
+
 use super::axes::{BOTTOM, HEIGHT, LEFT, RIGHT, TOP, WIDTH, level, text, tick_step};
 use super::html::escape;
 use super::scatter;
@@ -24,6 +26,11 @@ pub struct Chart {
 }
 
 impl Chart {
+    pub(super) fn published(mut self) -> Self {
+        self.points.iter_mut().for_each(|(label, _)| *label = public::sentence(label));
+        self
+    }
+
     fn values(&self) -> impl Iterator<Item = f64> {
         self.points.iter().map(|point| point.1).filter(|value| value.is_finite())
     }

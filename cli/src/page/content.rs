@@ -1,8 +1,8 @@
 //! What a report says.
 
-use denforge_convert::Judged;
+use denforge_convert::{Judged, public};
 use denforge_quantize::{Coverage, ShareCost};
-use denforge_runtime::gate::Verdict;
+use denforge_runtime::gate::{Reference, Verdict};
 
 use super::chart::{Chart, Shape};
 use super::{Block, fp4_shares, table};
@@ -29,7 +29,8 @@ impl<'a> Subject<'a> {
 
     pub(super) fn name(&self) -> String {
         let path = &self.judged.path;
-        path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+        let name = path.file_name().filter(|_| !public::is_home(path));
+        name.map_or("this folder".to_owned(), |name| name.to_string_lossy().into_owned())
     }
 }
 
@@ -40,8 +41,20 @@ pub struct Findings<'a> {
     pub warnings: &'a [String],
 }
 
-pub(super) const METHOD: &str = "The text is cut into windows, each starts from an empty state, and its second half \
-                                 is scored against the source in F32, as llama-perplexity does.";
+impl Findings<'_> {
+    /// What the files were compared with.
+    pub(super) fn reference(&self) -> Reference {
+        self.subjects.first().map(|subject| subject.judged.verdict.reference).unwrap_or_default()
+    }
+}
+
+pub(super) fn method(findings: &Findings) -> String {
+    format!(
+        "The text is cut into windows, each starts from an empty state, and its second half is scored against {}, \
+         as llama-perplexity does.",
+        findings.reference()
+    )
+}
 
 pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
     let Findings { measured_on, subjects, warnings } = *findings;

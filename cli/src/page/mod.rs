@@ -13,7 +13,8 @@ mod scatter;
 use std::path::{Path, PathBuf};
 
 use denforge_convert::{Claims, write_whole};
-use denforge_formats::{Result, bail};
+use denforge_formats::{Result, bail, file};
+use denforge_runtime::Progress;
 
 use crate::text::printable;
 pub use blocks::{Block, Table, table};
@@ -31,6 +32,7 @@ pub struct Pages {
     pages: Vec<(PathBuf, Form)>,
     /// `None` where a program made them through the library.
     command_line: Option<String>,
+    replaces: bool,
 }
 
 /// A card's plot is a file beside it.
@@ -63,43 +65,66 @@ impl Pages {
             }
             pages.push((path.clone(), form));
         }
-        Ok(Self { pages, command_line })
+        Ok(Self { pages, command_line, replaces: claims.is_forced() })
     }
 
-    pub fn write(&self, findings: &Findings) -> Result<()> {
+    pub fn write(&self, findings: &Findings, progress: &dyn Progress) -> Result<()> {
         for (path, form) in &self.pages {
+            let path = self.still_free(path, progress);
             let text = if *form == Form::Html {
-                html::render(&self.with_ending(content::blocks(findings), content::METHOD))
+                html::render(&self.finished(content::blocks(findings), &content::method(findings)))
             } else {
+                let listed = card::listed(findings.subjects);
+                let findings = Findings { subjects: &listed, ..*findings };
                 let mut image = None;
-                if let Some(chart) = content::plot(findings.subjects) {
-                    let path = plot_path(path);
-                    write_whole(&path, printable(&chart.image()).as_bytes())?;
+                if let Some(chart) = content::plot(&listed) {
+                    let path = self.still_free(&plot_path(&path), progress);
+                    write_whole(&path, printable(&chart.published().image()).as_bytes())?;
                     image = path.file_name().map(|name| name.to_string_lossy().into_owned());
                 }
-                let blocks = self.with_ending(card::blocks(findings, image), &card::method(findings));
-                card::opening(findings) + &markdown::render(&blocks)
+                let blocks = self.finished(card::blocks(&findings, image), &card::method(&findings));
+                card::opening(&findings) + &markdown::render(&blocks)
             };
-            write_whole(path, printable(&text).as_bytes())?;
+            write_whole(&path, printable(&text).as_bytes())?;
         }
         Ok(())
     }
 
     /// The same blocks in either form.
-    pub fn write_blocks(&self, blocks: &[Block]) -> Result<()> {
-        let blocks = self.with_ending(blocks.to_vec(), "");
+    pub fn write_blocks(&self, blocks: Vec<Block>, progress: &dyn Progress) -> Result<()> {
+        let blocks = self.finished(blocks, "");
         self.pages.iter().try_for_each(|(path, form)| {
             let text = if *form == Form::Html { html::render(&blocks) } else { markdown::render(&blocks) };
-            write_whole(path, printable(&text).as_bytes())
+            write_whole(&self.still_free(path, progress), printable(&text).as_bytes())
         })
     }
 
-    fn with_ending(&self, mut blocks: Vec<Block>, method: &str) -> Vec<Block> {
+    /// Another job may have taken a report's name meanwhile. Neither's report may be lost.
+    fn still_free(&self, path: &Path, progress: &dyn Progress) -> PathBuf {
+        let ending = path.extension().unwrap_or_default().to_string_lossy();
+        let mut free = path.to_owned();
+        let mut number = 1;
+        while !self.replaces && file::is_present(&free) {
+            number += 1;
+            free = path.with_extension(format!("{number}.{ending}"));
+        }
+        if free != path {
+            progress.warn(&format!(
+                "{} has appeared while this job ran, so {} is written",
+                path.display(),
+                free.display()
+            ));
+        }
+        free
+    }
+
+    /// With their ending, and fit to be published.
+    fn finished(&self, mut blocks: Vec<Block>, method: &str) -> Vec<Block> {
         let end = if self.command_line.is_some() { ':' } else { '.' };
         let made = format!("{method} This report was made by denforge {}{end}", env!("CARGO_PKG_VERSION"));
         blocks.push(Block::Heading("How to reproduce it".into()));
         blocks.push(Block::Paragraph(made.trim_start().to_owned()));
         blocks.extend(self.command_line.clone().map(Block::Code));
-        blocks
+        blocks.into_iter().map(Block::published).collect()
     }
 }

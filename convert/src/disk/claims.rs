@@ -66,13 +66,20 @@ impl Claims {
 
     /// A folder is never replaced, because it may hold anything.
     pub fn write_folder(&mut self, path: &Path) -> Result<()> {
-        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         ensure!(
-            is_empty || !file::is_present(path),
-            "{}: already exists; remove it or choose another output",
+            self.is_vacant(path),
+            "{}: already exists and is no empty folder; remove it or choose another output",
             path.display()
         );
         self.add(path)
+    }
+
+    /// Whether an export can go here. It replaces nothing that is hidden, or that a new volume has.
+    pub fn is_vacant(&self, folder: &Path) -> bool {
+        let is_harmless = |name: &String| {
+            name.starts_with('.') || name == "lost+found" || self.is_output(&folder.join(name))
+        };
+        !file::is_present(folder) || (folder.is_dir() && file::names_in(folder).iter().all(is_harmless))
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {

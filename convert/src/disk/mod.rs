@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use denforge_formats::{Error, Result};
+use denforge_formats::{Error, Result, file};
 use fs4::fs_std::FileExt;
 
 pub use claims::Claims;
@@ -18,7 +18,8 @@ pub fn folder_of(path: &Path) -> &Path {
 }
 
 pub fn check_space(target: &Path, bytes: u64) -> Result<()> {
-    match fs4::available_space(folder_of(target)) {
+    // A folder may be a volume of its own.
+    match fs4::available_space(if target.is_dir() { target } else { folder_of(target) }) {
         Ok(free) if free < bytes => Err(Error::environment(format!(
             "{}: needs {bytes} bytes and the disk has {free} free; make room or choose another folder",
             target.display()
@@ -41,6 +42,17 @@ pub fn reserve(file: &File, bytes: u64, target: &Path) -> Result<()> {
 
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     denforge_platform::files::replace(from, to).map_err(|error| Error::writing(to, &error))
+}
+
+/// Moves what one folder holds into another. config.json comes last, and only then is it a model.
+pub fn move_contents(from: &Path, to: &Path) -> Result<()> {
+    let mut names = file::names_in(from);
+    names.sort_by_key(|name| name == "config.json");
+    for name in names {
+        let [from, to] = [from, to].map(|folder| folder.join(&name));
+        if to.is_dir() { move_contents(&from, &to) } else { rename(&from, &to) }?;
+    }
+    Ok(())
 }
 
 /// Waits until a file, or a folder with all that it holds, is on the disk.

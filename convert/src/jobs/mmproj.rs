@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use denforge_archs::Projector;
+use denforge_archs::{Projector, ProjectorTensor};
 use denforge_formats::{
-    Container, ContainerKind, Context, Encoding, Metadata, Result, Source, Tensor, Writer, ensure, invalid,
+    Container, ContainerKind, Encoding, Error, Metadata, Result, Tensor, TensorInfo, Writer, bail, ensure,
 };
-use denforge_quantize::{Choice, encode};
+use denforge_quantize::{Choice, Output, encode};
 use denforge_runtime::gate::{Verdict, projector};
 use denforge_runtime::{Model, Progress};
 
 use super::Judged;
 use crate::disk::Claims;
-use crate::output::{Destination, Format, Rewrite};
+use crate::output::{Destination, Format, Pending, write_container};
+use crate::public;
 use crate::source::files_of;
 use crate::work::Dependencies;
 
@@ -55,10 +56,11 @@ pub struct MmprojFile<'a> {
     metadata: Metadata,
     pub path: PathBuf,
     claims: Claims,
+    upload_folder: Option<PathBuf>,
 }
 
 impl<'a> MmprojFile<'a> {
-    /// `start` is the model's path without its ending.
+    /// `start` is the model's path without its ending, and `claims` have all of the job's inputs.
     pub fn plan(
         choice: Mmproj,
         model: &'a Model,
@@ -91,10 +93,11 @@ impl<'a> MmprojFile<'a> {
         metadata.set("general.file_type", file_type);
         metadata.set("general.quantization_version", 2_u32);
         metadata.extend(projector.metadata.clone());
+        public::keys(&mut metadata);
         let path = start.with_file_name(format!("mmproj-{name}-{matrices}.gguf"));
         let mut claims = claims.clone();
         claims.read(files_of(model))?;
-        Ok(Some(Self { model, projector, matrices, metadata, path, claims }))
+        Ok(Some(Self { model, projector, matrices, metadata, path, claims, upload_folder: None }))
     }
 
     fn writer(&self) -> Result<Writer> {
@@ -112,8 +115,19 @@ impl<'a> MmprojFile<'a> {
         projector::compare(&file, self.model).ok().filter(Verdict::passed)
     }
 
+    /// For the file of a ladder's folder.
+    pub fn in_upload_folder(self, folder: Option<&Path>) -> Self {
+        Self { upload_folder: folder.map(Path::to_owned), ..self }
+    }
+
+    /// The memory that writing and checking it holds.
+    pub fn held_bytes(&self) -> usize {
+        self.projector.held_bytes()
+    }
+
     fn claim(&self) -> Result<Destination> {
-        Destination::claim(&self.path, Format::Gguf, self.claims.clone(), false)
+        let destination = Destination::claim(&self.path, Format::Gguf, self.claims.clone(), false)?;
+        Ok(destination.in_upload_folder(self.upload_folder.as_deref()))
     }
 
     /// Refuses, before any long work, what would stop it.
@@ -122,46 +136,53 @@ impl<'a> MmprojFile<'a> {
             return Ok(());
         }
         self.claim()?;
-        self.projector.tensors.iter().try_for_each(|tensor| self.tensor(&tensor.name).map(drop))
+        self.projector.tensors.iter().try_for_each(|tensor| self.encode(tensor, |_| Ok(())))
     }
 
     pub fn write(&self, progress: &dyn Progress) -> Result<Judged> {
         if let Some(verdict) = self.existing() {
             return Ok(Judged { path: self.path.clone(), verdict });
         }
+        // The name was free at the start, so the job is not at fault, and its work is to be kept.
+        let destination = self.claim().map_err(|error| Error::environment(error.to_string()))?;
         let dependencies = Dependencies::new("mmproj").with_status_of(self.model.weight_files());
-        let rewrite =
-            Rewrite { writer: self.writer()?, source: self, dependencies, destination: &self.claim()? };
-        rewrite.run(progress, |written| {
+        let fill = |_: &[TensorInfo], pending: &mut Pending| {
+            for tensor in &self.projector.tensors {
+                if !pending.has(&tensor.name) {
+                    self.encode(tensor, |rows| pending.put(&tensor.name, &rows))?;
+                }
+                progress.step(tensor.shape.iter().product::<usize>() as u64)?;
+            }
+            Ok(())
+        };
+        write_container(self.writer()?, dependencies, &destination, progress, fill, |written| {
             let verdict = projector::compare(&Container::open(written.path())?, self.model)?;
             Ok(Judged { path: written.keep(verdict.passed(), progress)?, verdict })
         })
     }
-}
 
-impl Source for MmprojFile<'_> {
-    fn tensor(&self, name: &str) -> Result<Tensor> {
-        let found = self.projector.tensors.iter().find(|tensor| tensor.name == name);
-        let tensor = found.ok_or_else(|| invalid!("the tensor {name} is missing"))?;
-        let values = self.projector.load(tensor)?;
-        let target = tensor.info(self.matrices);
-        let choice = Choice::new(target, Encoding::F32);
+    /// Hands `sink` the tensor in its type, a run of rows at a time.
+    fn encode(&self, tensor: &ProjectorTensor, mut sink: impl FnMut(Tensor) -> Result<()>) -> Result<()> {
+        let choice = Choice::new(tensor.info(self.matrices), Encoding::F32);
         let limit = choice.range().map_or(f32::MAX, |(limit, _)| limit);
-        let check = || {
-            let unfit = values.to_f32().into_iter().find(|value| value.is_nan() || value.abs() > limit);
-            let Some(value) = unfit else { return Ok(()) };
-            let remedy = if value.is_finite() {
-                "add --mmproj bf16"
-            } else {
-                "get an intact copy, or add --mmproj none"
-            };
-            Err(invalid!(
-                "{} has the value {value}, which {} cannot hold; {remedy}",
-                tensor.source,
-                choice.target.encoding
-            ))
-        };
-        check().within(self.model.path.display())?;
-        encode(values, &choice)
+        for run in self.projector.runs(tensor)? {
+            let (_, rows) = run?;
+            if let Some(value) = rows.to_f32().into_iter().find(|value| value.is_nan() || value.abs() > limit)
+            {
+                let remedy = if value.is_finite() {
+                    "add --mmproj bf16"
+                } else {
+                    "get an intact copy, or add --mmproj none"
+                };
+                bail!(
+                    "{}: {} has the value {value}, which {} cannot hold; {remedy}",
+                    self.model.path.display(),
+                    tensor.source,
+                    choice.target.encoding
+                );
+            }
+            sink(encode(rows, &choice)?)?;
+        }
+        Ok(())
     }
 }

@@ -1,13 +1,34 @@
 //! Estimates a job's peak memory from shapes alone, and fits the job to a limit.
 
 mod phases;
+mod scratch;
+mod stages;
 
 use denforge_formats::{Error, Result, ensure};
 use denforge_kernels::cpu;
-use denforge_quantize::Sampling;
+use denforge_quantize::{Choice, Sampling};
 use denforge_runtime::Model;
 
-pub(crate) use phases::{Work, scratch_bytes};
+/// One of the files that a job writes.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedFile<'a> {
+    /// One for each spec. A mix has its coarsest types here, since the others are not yet chosen.
+    pub choices: &'a [Choice],
+    pub is_mix: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Work<'a> {
+    pub files: Vec<PlannedFile<'a>>,
+    /// Or else the files that it judges.
+    pub judged: &'a [Model],
+    /// The tokens in one of the gate's windows, and in all of them.
+    pub gate: Option<(usize, usize)>,
+    pub calibration_tokens: usize,
+    pub mixes: bool,
+    /// What writing an `mmproj` file holds.
+    pub tower_bytes: usize,
+}
 
 /// The share of a limit that buffers may take while they wait to be reused.
 const IDLE_ONE_IN: u64 = 8;
@@ -17,6 +38,8 @@ const IDLE_ONE_IN: u64 = 8;
 pub(crate) struct Allotment {
     /// An estimate, for the CPU.
     pub peak: u64,
+    /// The disk that it takes beside its outputs.
+    pub scratch_bytes: u64,
     /// Of the gate's models together.
     pub held_tokens: usize,
     pub experts_at_once: usize,
@@ -28,7 +51,7 @@ pub(crate) struct Allotment {
 pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool) -> Result<Allotment> {
     let machine = denforge_platform::memory::limit().unwrap_or(u64::MAX);
     let idle = cpu::limit_idle_bytes((limit.unwrap_or(u64::MAX).min(machine) / IDLE_ONE_IN) as usize);
-    let mut allotment = Allotment::default();
+    let mut allotment = Allotment { scratch_bytes: scratch::bytes(model, work), ..Allotment::default() };
     for phase in phases::of(model, work, idle) {
         let held = phase.held as u64;
         let mapped = phase.mapped as u64;

@@ -49,7 +49,7 @@ pub trait Layout {
     fn finish(self: Box<Self>, files: &[File], shown: &Path) -> Result<()>;
 }
 
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     // Going through the components drops a trailing slash.
     let mut name = path.components().collect::<PathBuf>().into_os_string();
     name.push(suffix);

@@ -1,8 +1,11 @@
 //! Writes an output of any kind. It stays in the work folder until it has been judged.
 
+mod credits;
 mod destination;
 pub mod export;
 mod layout;
+mod rejection;
+mod written;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -15,8 +18,10 @@ use denforge_runtime::Progress;
 
 use crate::disk::{Claims, folder_of, reserve};
 use crate::work::{Dependencies, Receipt, Receipts, WorkFolder};
-pub use destination::{Destination, Written};
+pub use credits::Credits;
+pub use destination::Destination;
 pub use layout::Layout;
+pub use written::Written;
 
 const PENDING: &str = "output.partial";
 
@@ -167,16 +172,29 @@ impl Rewrite<'_> {
     /// `finish` judges the files and keeps them.
     pub fn run<T>(self, progress: &dyn Progress, finish: impl FnOnce(Written) -> Result<T>) -> Result<T> {
         let Self { writer, source, dependencies, destination } = self;
-        let (kind, _, tensors) = writer.contents();
-        let dependencies = dependencies.with("the types", (kind, &tensors));
-        WorkFolder::check_space(&destination.path, writer.bytes())?;
-        WorkFolder::run(&destination.path, progress, |work| {
-            let mut pending = Pending::begin(Box::new(writer), &tensors, &dependencies, work, destination)?;
-            progress.begin("writing", tensors.iter().map(|info| info.elements() as u64).sum());
-            pending.copy(&tensors, source, progress)?;
-            finish(pending.finish()?)
-        })
+        let copy = |tensors: &[TensorInfo], pending: &mut Pending| pending.copy(tensors, source, progress);
+        write_container(writer, dependencies, destination, progress, copy, finish)
     }
+}
+
+/// `fill` stores the tensors, and `finish` judges the files and keeps them.
+pub fn write_container<T>(
+    writer: Writer,
+    dependencies: Dependencies,
+    destination: &Destination,
+    progress: &dyn Progress,
+    fill: impl FnOnce(&[TensorInfo], &mut Pending) -> Result<()>,
+    finish: impl FnOnce(Written) -> Result<T>,
+) -> Result<T> {
+    let (kind, _, tensors) = writer.contents();
+    let dependencies = dependencies.with("the types", (kind, &tensors));
+    WorkFolder::check_space(&destination.path, writer.bytes())?;
+    WorkFolder::run(&destination.path, progress, |work| {
+        let mut pending = Pending::begin(Box::new(writer), &tensors, &dependencies, work, destination)?;
+        progress.begin("writing", tensors.iter().map(|info| info.elements() as u64).sum());
+        fill(&tensors, &mut pending)?;
+        finish(pending.finish()?)
+    })
 }
 
 /// Writes a large file that is no model, from start to end. It appears only once it is whole.

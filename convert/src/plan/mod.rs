@@ -2,6 +2,7 @@
 
 mod calibration;
 pub mod compat;
+pub mod names;
 mod notes;
 pub mod part;
 mod planner;
@@ -65,6 +66,8 @@ pub struct Plan {
     pub bytes: u64,
     /// An estimate, for the CPU.
     pub peak_memory: u64,
+    /// The disk that the job takes beside its outputs while it runs.
+    pub scratch_bytes: u64,
     /// How many files it is split into.
     pub shards: usize,
     /// The stages that it holds: all, unless it is a part. The last part has the carried tensors too.

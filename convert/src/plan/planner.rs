@@ -12,8 +12,10 @@ use denforge_quantize::{Choice, FP8, ShareCost, TypeRules, estimate_seconds};
 use denforge_runtime::Model;
 
 use super::{CalibrationData, CalibrationPlan, Method, Part, Plan, Size, compat, provenance, saved};
+use crate::memory::Allotment;
 use crate::output::export::{self, Export};
 use crate::output::{Format, Layout};
+use crate::public;
 use crate::source::Located;
 
 pub struct Types {
@@ -160,6 +162,7 @@ impl Planner<'_> {
             );
             provenance::mark_activations(&mut metadata, &choices);
         }
+        public::keys(&mut metadata);
         let bytes = self.layout(&choices, metadata.clone(), &tensors, None)?.bytes();
         Ok(Draft {
             choices,
@@ -188,7 +191,7 @@ impl Planner<'_> {
                 Box::new(writer.split(split_size.unwrap_or(u64::MAX))?)
             }
             Format::DenCompat => Box::new(CompatWriter::new(metadata, tensors).within(path)?),
-            Format::CompressedTensors => Box::new(Export::new(self.model, choices, split_size)?),
+            Format::CompressedTensors => Box::new(Export::new(self.model, choices, &metadata, split_size)?),
         })
     }
 
@@ -197,7 +200,7 @@ impl Planner<'_> {
         &self,
         backend: &B,
         draft: Draft,
-        peak_memory: u64,
+        allotment: Allotment,
     ) -> Result<(Plan, Box<dyn Layout>)> {
         let Draft {
             choices, method, rules, is_guess, fp4_curve, mut carried, mut tensors, mut metadata, ..
@@ -240,7 +243,8 @@ impl Planner<'_> {
                 calibration,
                 mmproj: None,
                 bytes,
-                peak_memory,
+                peak_memory: allotment.peak,
+                scratch_bytes: allotment.scratch_bytes,
                 shards,
                 stages,
             },

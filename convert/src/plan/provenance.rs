@@ -5,7 +5,11 @@ use denforge_quantize::{Choice, Recipe};
 use denforge_runtime::gate::METHOD_KEY;
 
 use super::Method;
+use super::names::{model_name, source_name};
 use crate::source::Located;
+use crate::source::card::{BASE_KEY, RELATION_KEY, SOURCE_KEY};
+
+const REVISION_KEY: &str = "denforge.revision";
 
 pub fn record(
     metadata: &mut Metadata,
@@ -17,24 +21,35 @@ pub fn record(
 ) {
     if metadata.value("general.name").is_none() {
         metadata.set("general.type", "model");
-        metadata.set("general.name", source.name.rsplit('/').next().unwrap_or_default());
+        metadata.set("general.name", model_name(source));
     }
     metadata.set("general.file_type", label.map_or_else(|| file_type(choices), Recipe::number));
     metadata.set("general.quantization_version", 2_u32);
 
+    let lineage = lineage(metadata, source);
     metadata.remove_prefixed("denforge.");
     metadata.set("denforge.version", env!("CARGO_PKG_VERSION"));
-    metadata.set("denforge.source", source.name.as_str());
-    if let Some(revision) = &source.revision {
-        metadata.set("denforge.revision", revision.as_str());
-    }
-    source.base.iter().for_each(|base| metadata.set("denforge.base", base.name.as_str()));
+    metadata.extend(lineage);
     let was_quantized = choices.iter().any(|choice| !choice.source.is_float() && !choice.source.is_integer());
     let name = method.map_or("none".to_owned(), |method| method.to_string());
     metadata.set(METHOD_KEY, if was_quantized { format!("{name}, from a quantized file") } else { name });
     if let Some(calibration) = calibration.filter(|_| method == Some(Method::Best)) {
         metadata.set("denforge.calibration", calibration);
     }
+}
+
+/// A file that is made from another file of denforge's comes from the same model as that one.
+fn lineage(inherited: &Metadata, source: &Located) -> Metadata {
+    let mut lineage = Metadata::default();
+    if inherited.value(SOURCE_KEY).is_none() {
+        lineage.set(SOURCE_KEY, source_name(source));
+        source.revision.iter().for_each(|revision| lineage.set(REVISION_KEY, revision.as_str()));
+        source.base.iter().for_each(|base| lineage.set(BASE_KEY, source_name(base)));
+    }
+    for key in [SOURCE_KEY, REVISION_KEY, BASE_KEY, RELATION_KEY] {
+        inherited.value(key).into_iter().for_each(|value| lineage.set(key, value.clone()));
+    }
+    lineage
 }
 
 /// On Blackwell, llama.cpp rounds a 4-bit tensor's activations to 4 bits too, unless the file says otherwise.

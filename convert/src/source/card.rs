@@ -9,8 +9,15 @@ use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::{ScanError, TScalarStyle};
 
 use super::Located;
+use crate::public;
 
 pub const CARD_FILE: &str = "README.md";
+pub const HUB: &str = "https://huggingface.co/";
+/// What a file was made from, and if that was an adapter, its base.
+pub const SOURCE_KEY: &str = "denforge.source";
+pub const BASE_KEY: &str = "denforge.base";
+/// Set where the card says that the source is itself a quantization of its base model.
+pub const RELATION_KEY: &str = "denforge.base_model_relation";
 /// A field of the card, and the key that llama.cpp gives it.
 const TEXTS: [(&str, &str); 3] = [
     ("license", "general.license"),
@@ -62,6 +69,7 @@ pub fn record(metadata: &mut Metadata, source: &Located, progress: &dyn Progress
     if let Some(base) = &source.base {
         record_folder(metadata, &base.path, progress);
         SOURCES.iter().for_each(|(_, prefix)| metadata.remove_prefixed(prefix));
+        metadata.remove(RELATION_KEY);
         if base.revision.is_some() {
             metadata.set("general.base_model.count", 1_u32);
             record_source(metadata, "general.base_model.0", &base.name);
@@ -70,9 +78,12 @@ pub fn record(metadata: &mut Metadata, source: &Located, progress: &dyn Progress
     record_folder(metadata, &source.path, progress);
 }
 
-/// PEFT's cards name a local base by its path, also in a tag, and a published file must not show that.
-fn is_private(text: &&str) -> bool {
-    text.starts_with(['/', '.', '~']) || text.starts_with("base_model:") || text.contains('\\')
+/// Trainers name a local base or data set by the path that was typed, and PEFT repeats it in a tag. A short
+/// path looks like an id, so it is looked for wherever the trainer may have been run.
+fn is_local(text: &str, folder: &Path) -> bool {
+    let folder = std::path::absolute(folder).unwrap_or_default();
+    let is_on_disk = || folder.ancestors().chain([Path::new("")]).any(|start| start.join(text).exists());
+    text.starts_with("base_model:") || public::is_private(text) || (text.contains('/') && is_on_disk())
 }
 
 fn record_folder(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress) {
@@ -97,7 +108,7 @@ fn record_folder(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress
             if texts.is_empty() {
                 warn(&format!("its `{name}` is empty, so it is left out"));
             }
-            all.extend(texts.iter().map(String::as_str).filter(|text| !is_private(text)));
+            all.extend(texts.iter().map(String::as_str).filter(|text| !is_local(text, folder)));
         }
         Some(all).filter(|all| !all.is_empty())
     };
@@ -112,16 +123,22 @@ fn record_folder(metadata: &mut Metadata, folder: &Path, progress: &dyn Progress
             record_source(metadata, &format!("{prefix}.{index}"), id);
         }
     }
+    if fields.get("base_model_relation").is_some_and(|relation| relation == &["quantized"]) {
+        metadata.set(RELATION_KEY, "quantized");
+    }
     for (names, key) in LISTS {
         texts_of(&names).inspect(|texts| metadata.set(key, Value::array(ValueType::String, texts.clone())));
     }
 }
 
+pub fn is_hub_id(text: &str) -> bool {
+    text.split('/').count() == 2 && !public::is_private(text)
+}
+
 /// `id` is `org/name`, a name alone, or an address.
 fn record_source(metadata: &mut Metadata, prefix: &str, id: &str) {
-    const HUB: &str = "https://huggingface.co/";
     let mut set = |key: &str, text: &str| metadata.set(format!("{prefix}.{key}"), text);
-    let id = id.strip_prefix(HUB).unwrap_or(id);
+    let id = id.strip_prefix(HUB).filter(|id| is_hub_id(id)).unwrap_or(id);
     if id.contains("://") {
         return set("repo_url", id);
     }

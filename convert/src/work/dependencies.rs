@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use denforge_formats::positioned::crc_at;
@@ -23,12 +24,20 @@ fn hash_of(value: impl Debug) -> String {
     digest.hex()[..24].to_owned()
 }
 
+/// By the program's contents, since two builds may share a version and a length.
+fn identify_build() -> String {
+    let checksum = || {
+        let program = File::open(std::env::current_exe()?)?;
+        crc_at(&program, 0, program.metadata()?.len())
+    };
+    // A program that cannot be read is like no other.
+    checksum().map_or_else(|_| hash_of(SystemTime::now()), hash_of)
+}
+
 impl Dependencies {
     pub fn new(command: &str) -> Self {
-        let program = std::env::current_exe().and_then(fs::metadata).map(|status| status.len());
-        Self::default()
-            .with("denforge itself", (env!("CARGO_PKG_VERSION"), program.ok()))
-            .with("the command", command)
+        static BUILD: LazyLock<String> = LazyLock::new(identify_build);
+        Self::default().with("denforge itself", &*BUILD).with("the command", command)
     }
 
     pub fn with(mut self, what: &str, value: impl Debug) -> Self {

@@ -47,6 +47,10 @@ pub struct WorkFolder<'a> {
 }
 
 fn folder_for(output: &Path) -> PathBuf {
+    // What lies beside a folder that exists may be on another disk, or not be the user's.
+    if output.is_dir() {
+        return output.join(".denforge-export.partial");
+    }
     let name = output.file_name().unwrap_or_default();
     let mut hidden = OsString::from(".denforge-");
     if name.len() <= 200 {
@@ -96,6 +100,10 @@ impl<'a> WorkFolder<'a> {
 
     pub fn bytes_for(output: &Path) -> u64 {
         bytes_in(&folder_for(output))
+    }
+
+    pub fn path_for(output: &Path) -> PathBuf {
+        folder_for(output)
     }
 
     /// For reading what an earlier run has left.
@@ -316,12 +324,15 @@ impl<'a> WorkFolder<'a> {
         self.follows_costly.set(first.is_costly());
     }
 
-    /// Runs `place`, which moves the output out of the folder. An interrupt waits for it.
-    pub fn hand_over(&self, supersedes: bool, place: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Runs `place`, which moves the outputs out of these folders. An interrupt waits for it. Each folder comes
+    /// with whether its output stands for the earlier jobs in it.
+    pub fn hand_over(folders: &[(&Self, bool)], place: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut started = started();
         place()?;
-        self.is_superseded.set(supersedes);
-        started.insert(self.folder.clone(), !supersedes && self.holds_work());
+        for &(work, supersedes) in folders {
+            work.is_superseded.set(supersedes);
+            started.insert(work.folder.clone(), !supersedes && work.holds_work());
+        }
         Ok(())
     }
 }

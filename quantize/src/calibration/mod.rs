@@ -23,7 +23,7 @@ use denforge_runtime::{Model, Progress, sweep};
 use crate::{Choice, WorkFiles};
 pub use cost::estimate_seconds;
 pub use group::Coverage;
-pub use routed::ROWS_PER_PRODUCT;
+pub use routed::{ROWS_PER_PRODUCT, VISIT_BYTES};
 use stage::{Follower, StageWork};
 use stream::ResidualStream;
 pub use text::CalibrationText;

@@ -13,6 +13,8 @@ use crate::WorkFiles;
 use crate::work_files::Spool;
 
 pub const ROWS_PER_PRODUCT: usize = 1024;
+/// What is held for each token that a matrix sees.
+pub const VISIT_BYTES: usize = size_of::<Visit>();
 
 /// One token's visit to one matrix.
 struct Visit {

@@ -33,6 +33,7 @@ pub use divergence::{Distribution, Perplexity, Scores};
 use divergence::{Measurement, Scored};
 use folds::{Examination, Findings};
 pub use opening::check_structure;
+pub use summary::{Loss, Reference};
 use tensors::{Compared, Comparison};
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};
@@ -74,6 +75,7 @@ pub fn verify<B: Backend>(
     let opened = paths.iter().map(|path| opening::open(path, trial.map(|trial| trial.reference)));
     let (mut verdicts, models): (Vec<Verdict>, Vec<Option<Model>>) = opened.collect::<Result<_>>()?;
     if let Some(trial) = trial {
+        verdicts.iter_mut().for_each(|verdict| verdict.reference = Reference::of(trial.reference));
         let exact = backend.with_activations(Activations::F32);
         let gate = Gate { exact: &exact, backend, trial, progress };
         let mut candidates = Vec::new();

@@ -41,10 +41,11 @@ pub fn compare(file: &Container, reference: &Model) -> Result<Verdict> {
             continue;
         };
         let mut difference = Difference::new(Precision::of(found.encoding(), false));
-        let matrix = vec![found.rows(), found.columns()];
-        let source = projector.load(tensor)?.reshaped(matrix.clone())?;
-        difference.add(&Original::plain(&source), &found.reshaped(matrix)?);
-        found.release();
+        for run in projector.runs(tensor)? {
+            let (first, source) = run?;
+            difference.add(&Original::plain(&source), &found.slice(first..first + source.rows()));
+            found.release();
+        }
         verdict.faults.extend(difference.problem(Rounding::Nearest).map(|problem| Fault::new(name, problem)));
         verdict.details.tensors.push(TensorError {
             name: name.clone(),

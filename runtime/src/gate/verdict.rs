@@ -3,7 +3,7 @@
 use denforge_formats::{Container, Encoding, Fault};
 use serde::Serialize;
 
-use super::{Details, Scores, TensorError};
+use super::{Details, Reference, Scores, TensorError};
 
 /// The subject of the one fault that is no damage.
 pub(super) const TYPES: &str = "types";
@@ -47,6 +47,7 @@ pub struct Verdict {
     pub worst_tensor: Option<TensorError>,
     pub first_divergent_layer: Option<String>,
     pub details: Details,
+    pub reference: Reference,
 }
 
 /// What bears on the limit, besides the scores.

@@ -100,7 +100,7 @@ pub fn gate<B: Backend>(backends: &Backends<B>, options: &Gates, terminal: &Term
             vec![Block::Verdict { passed, subject: located.name.clone() }, Block::Table(summary)];
         blocks.extend(findings.into_iter().flat_map(|(name, finding)| finding.blocks(&name)));
         blocks.extend(Block::warnings(&terminal.warnings()));
-        pages.write_blocks(&blocks)?;
+        pages.write_blocks(blocks, terminal)?;
     }
     Ok(Report { passed, text, json })
 }

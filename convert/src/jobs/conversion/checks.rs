@@ -7,18 +7,17 @@ use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::{Backend, InputRules};
 use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
 use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
-use denforge_runtime::{Model, Progress, gate};
+use denforge_runtime::{Model, Progress, Silent, gate};
 
-use super::rung::{Rung, start_of_names};
+use super::rung::Rung;
 use super::{Conversion, Gate};
-use crate::disk::folder_of;
 use crate::jobs::Evaluation;
 use crate::jobs::mmproj::MmprojFile;
-use crate::memory::{self, Allotment, Work};
+use crate::memory::{self, Allotment, PlannedFile, Work};
 use crate::output::Layout;
 use crate::output::{Destination, Format};
 use crate::plan::Plan;
-use crate::plan::{CalibrationData, Draft, Planner, compat, saved};
+use crate::plan::{CalibrationData, Draft, Planner, compat};
 use crate::source::{Located, card, files_of};
 use crate::work::{Dependencies, WorkFolder};
 
@@ -64,44 +63,48 @@ impl Conversion {
         if self.source.exists() || self.is_ladder() {
             Ok(())
         } else {
-            self.claim(&[], &[&self.output]).map(drop)
+            self.destinations(&self.claims(&[])?, &[&self.output]).map(drop)
         }
-    }
-
-    fn claim(&self, model_files: &[PathBuf], outputs: &[&PathBuf]) -> Result<Vec<Destination>> {
-        let mut claims = self.claims.clone();
-        claims.read([&self.source].into_iter().chain(model_files))?;
-        claims.read(self.calibration.iter().flat_map(|calibration| &calibration.file))?;
-        claims.read(self.gate_options.text.iter().chain(&self.types[0].saved_plan))?;
-        if let Some(path) = &self.save_plan {
-            ensure!(
-                !same_file::is_same_file(folder_of(path), &self.output).unwrap_or(false),
-                "{}: lies in the output's folder, which must be empty; save the plan elsewhere",
-                path.display()
-            );
-            if saved::was_saved_by(path, &self.output) {
-                claims.write_over(path)
-            } else {
-                claims.write(path)
-            }?;
-        }
-        for (index, path) in outputs.iter().enumerate() {
-            ensure!(
-                !outputs[..index].contains(path),
-                "{}: is asked for twice; give each size or type once",
-                path.display()
-            );
-        }
-        outputs
-            .iter()
-            .map(|path| Destination::claim(path, self.format, claims.clone(), self.dry_run))
-            .collect()
     }
 
     pub(super) fn open(&self, source: &Located, progress: &dyn Progress) -> Result<Model> {
         let model = source.open_with(self.tokenizer.as_deref(), progress)?;
         let model = model.with_splitter(self.splitter.as_deref())?;
         if self.format == Format::DenCompat { compat::admit(model) } else { Ok(model) }
+    }
+
+    fn planner<'a>(
+        &self,
+        source: &'a Located,
+        model: &'a Model,
+        data: &'a CalibrationData,
+        rules: InputRules,
+        progress: &dyn Progress,
+    ) -> Result<Planner<'a>> {
+        Ok(Planner {
+            source,
+            model,
+            format: self.format,
+            calibration: data,
+            activations: (self.gate != Gate::Never).then_some(rules.activations),
+            metadata: self.metadata(source, model, progress)?,
+            part: self.part,
+            split_size: self.split_size,
+        })
+    }
+
+    /// The output whose work folder keeps what the job's files share.
+    pub(super) fn first_output(
+        &self,
+        source: &Located,
+        model: &Model,
+        data: &CalibrationData,
+        rules: InputRules,
+    ) -> Result<PathBuf> {
+        if !self.is_ladder() {
+            return Ok(self.output.clone());
+        }
+        Ok(self.rung(&self.planner(source, model, data, rules, &Silent)?, &self.types[0])?.path)
     }
 
     pub(super) fn check<'a>(
@@ -113,30 +116,22 @@ impl Conversion {
         progress: &dyn Progress,
     ) -> Result<(Checked<'a>, Vec<Rung>)> {
         let activations = rules.activations;
-        let planner = Planner {
-            source,
-            model,
-            format: self.format,
-            calibration: data,
-            activations: (self.gate != Gate::Never).then_some(activations),
-            metadata: self.metadata(source, model, progress)?,
-            part: self.part,
-            split_size: self.split_size,
-        };
+        let planner = self.planner(source, model, data, rules, progress)?;
         if let Some(window) = planner.shortened_context() {
             progress.warn(&format!(
                 "llama.cpp ignores this model's sliding window, so the file claims a context of {window} tokens, \
                  within which it is exact; a .den keeps the window"
             ));
         }
-        let rungs = self.types.iter().map(|types| Rung::new(&planner, types, &self.output, self.is_ladder()));
+        let rungs = self.types.iter().map(|types| self.rung(&planner, types));
         let rungs = rungs.collect::<Result<Vec<_>>>()?;
+        let claims = self.claims(&files_of(model))?;
         let destinations =
-            self.claim(&files_of(model), &rungs.iter().map(|rung| &rung.path).collect::<Vec<_>>())?;
+            self.destinations(&claims, &rungs.iter().map(|rung| &rung.path).collect::<Vec<_>>())?;
         let mut mmproj = None;
         if self.format == Format::Gguf && self.part.is_none() {
-            let start = start_of_names(&planner, &self.output, self.is_ladder());
-            mmproj = MmprojFile::plan(self.mmproj, model, &start, &self.claims, progress)?;
+            let file = MmprojFile::plan(self.mmproj, model, &self.start_of_names(source), &claims, progress)?;
+            mmproj = file.map(|file| file.in_upload_folder(self.ladder_folder()));
         }
         let has_fp4 = rungs.iter().any(|rung| rung.draft.choices.iter().any(|choice| choice.fp4_inputs));
         ensure!(
@@ -183,19 +178,24 @@ impl Conversion {
         // Parts are gated when they have been merged.
         let gate_tokens = evaluation.as_ref().map_or(self.gate_options.most_tokens(), Evaluation::tokens);
         let evaluation = evaluation.filter(|_| self.part.is_none());
+        let files = rungs
+            .iter()
+            .map(|rung| PlannedFile { choices: &rung.draft.choices, is_mix: rung.budget.is_some() });
         let work = Work {
-            choices: &draft.choices,
+            files: files.collect(),
             gate: (gated && self.part.is_none()).then_some(gate_tokens),
             calibration_tokens: text.map_or(0, |text| text.tokens(model)),
             mixes: mixes || self.fp4_share().is_some(),
-            more_files: rungs.len() - 1,
+            tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
             ..Work::default()
         };
         let allotment = memory::allot(model, &work, self.max_memory, !self.dry_run)?;
         if !self.dry_run {
             let bytes: u64 = rungs.iter().map(|rung| rung.budget.unwrap_or(rung.draft.bytes)).sum();
             let share = bytes / self.part.map_or(1, |part| part.count.into());
-            let bytes = share + memory::scratch_bytes(model, &work) + source.download_beside(&rungs[0].path);
+            let bytes = share
+                + allotment.scratch_bytes
+                + source.download_beside(&WorkFolder::path_for(&rungs[0].path));
             let bytes = bytes + mmproj.as_ref().map_or(Ok(0), MmprojFile::bytes)?;
             let begun: u64 = rungs[1..].iter().map(|rung| WorkFolder::bytes_for(&rung.path)).sum();
             WorkFolder::check_space(&rungs[0].path, bytes.saturating_sub(begun))?;
@@ -280,7 +280,7 @@ impl Checked<'_> {
     }
 
     pub fn plan<B: Backend>(&self, backend: &B, draft: Draft) -> Result<(Plan, Box<dyn Layout>)> {
-        let (mut plan, layout) = self.planner.plan(backend, draft, self.allotment.peak)?;
+        let (mut plan, layout) = self.planner.plan(backend, draft, self.allotment)?;
         if let Some(file) = &self.mmproj {
             plan.mmproj = Some((file.path.clone(), file.bytes()?));
         }

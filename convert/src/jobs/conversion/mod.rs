@@ -1,6 +1,7 @@
 //! One conversion: check, plan, write, judge, and move into place.
 
 mod checks;
+mod claiming;
 mod fp4;
 mod rung;
 mod steps;
@@ -90,7 +91,7 @@ impl Conversion {
         announce: &dyn Fn(&Path, &Plan),
     ) -> Result<Outputs> {
         self.check_options()?;
-        let data = CalibrationData::read(self.calibration.as_ref(), self.started_on_card::<B>())?;
+        let mut data = CalibrationData::read(self.calibration.as_ref(), B::HAS_OWN_MEMORY)?;
         let rules = backend.input_rules();
         let mut source = Located::find_headers(&self.source, self.base.as_deref(), !self.dry_run, progress)?;
         if source.lacks_weights() {
@@ -107,18 +108,17 @@ impl Conversion {
             }
         }
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
+        let first = data.text().and_then(|_| self.first_output(&source, &model, &data, rules).ok());
+        if let CalibrationData::Text(text) = &mut data {
+            text.is_on_card = first.and_then(|path| self.started_on_card(&path)).unwrap_or(text.is_on_card);
+        }
         let checked = self.check(&source, &model, &data, rules, progress);
         let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
         if self.dry_run {
             return Ok(Outputs { models: self.plan_only(backend, &checked, rungs, progress)?, mmproj: None });
         }
         checked.mmproj.as_ref().map(MmprojFile::check).transpose()?;
-        let mut outputs: Vec<&Path> =
-            checked.destinations.iter().map(|destination| &*destination.path).collect();
-        let shared = self.shared_output();
-        if self.is_ladder() {
-            outputs.insert(0, &shared);
-        }
+        let outputs: Vec<&Path> = checked.destinations.iter().map(|destination| &*destination.path).collect();
         WorkFolder::run_all(&outputs, progress, |folders| {
             self.write(backend, &checked, rungs, folders, progress, announce)
         })
@@ -161,24 +161,18 @@ impl Conversion {
         Ok(planned)
     }
 
-    /// What the work folder is named after that keeps the text and the measurement.
-    fn shared_output(&self) -> PathBuf {
-        match self.is_ladder() {
-            false => self.output.clone(),
-            true if self.output.is_dir() => self.output.join("ladder"),
-            true => self.output.with_extension("ladder"),
-        }
+    /// Tells a stopped job's source from another. A work folder may get uploaded, so it holds no path.
+    fn source_checksum(&self) -> u32 {
+        crc32fast::hash(self.source.as_os_str().as_encoded_bytes())
     }
 
     /// The default number of tokens follows the device. A stopped job keeps its own, so that it can go on anywhere.
-    fn started_on_card<B: Backend>(&self) -> bool {
-        let stopped: Option<(String, bool)> =
-            WorkFolder::files_for(&self.shared_output()).recall(STARTED_ON_CARD);
-        let stopped = stopped.filter(|(source, _)| *source == self.source.to_string_lossy());
-        stopped.map_or(B::HAS_OWN_MEMORY, |(_, on_card)| on_card)
+    fn started_on_card(&self, first_output: &Path) -> Option<bool> {
+        let (source, on_card): (u32, bool) = WorkFolder::files_for(first_output).recall(STARTED_ON_CARD)?;
+        (source == self.source_checksum()).then_some(on_card)
     }
 
-    /// `folders` ends with one for each rung.
+    /// `folders` has one for each rung. The first also keeps the text and the measurement.
     fn write<B: Backend>(
         &self,
         backend: &B,
@@ -190,7 +184,6 @@ impl Conversion {
     ) -> Result<Outputs> {
         let model = checked.planner.model;
         let shared = &folders[0];
-        let own_folders = &folders[folders.len() - rungs.len()..];
         let files = model.weight_files();
         let stamps = || files.iter().map(|path| Stamp::of(path)).collect::<Vec<_>>();
         let stamps_before = stamps();
@@ -218,10 +211,10 @@ impl Conversion {
         let begin = |((draft, work), destination)| {
             self.begin(backend, checked, draft, &calibration, work, destination)
         };
-        let begun = drafts.into_iter().zip(own_folders).zip(&checked.destinations).map(begin);
+        let begun = drafts.into_iter().zip(folders).zip(&checked.destinations).map(begin);
         let mut outputs = begun.collect::<Result<Vec<_>>>()?;
         if let Some(text) = checked.planner.calibration.text() {
-            shared.files.remember(STARTED_ON_CARD, &(self.source.to_string_lossy(), text.is_on_card))?;
+            shared.files.remember(STARTED_ON_CARD, &(self.source_checksum(), text.is_on_card))?;
         }
         outputs
             .iter()
@@ -257,14 +250,14 @@ impl Conversion {
             let path = files[index].display();
             return Err(Error::environment(format!("{path}: has changed during the job; run the job again")));
         }
-        let all_passed = verdicts.iter().all(|verdict| verdict.passed());
         // It comes first, so that a job that is stopped here has not yet taken the models' names.
         let mmproj = checked.mmproj.as_ref().filter(|_| verdicts.iter().any(|verdict| verdict.passed()));
         let mmproj = mmproj.map(|file| file.write(progress)).transpose()?;
-        for ((converted, written), verdict) in converted.iter_mut().zip(written).zip(verdicts) {
-            converted.written = Some(Judged { path: written.keep(verdict.passed(), progress)?, verdict });
+        let passed = verdicts.iter().map(|verdict| verdict.passed());
+        let paths = Written::keep_all(written.into_iter().zip(passed), progress)?;
+        for ((converted, path), verdict) in converted.iter_mut().zip(paths).zip(verdicts) {
+            converted.written = Some(Judged { path, verdict });
         }
-        shared.hand_over(all_passed, || Ok(()))?;
         Ok(Outputs { models: converted, mmproj })
     }
 

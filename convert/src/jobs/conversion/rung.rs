@@ -1,12 +1,14 @@
 //! One file of a job. A *ladder* is a job that writes several, of different sizes.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use denforge_formats::{ContainerKind, Result};
+use denforge_formats::Result;
 use denforge_quantize::TypeRules;
 
+use super::Conversion;
 use crate::output::Format;
-use crate::plan::{Draft, Planner, Size, Types};
+use crate::plan::{Draft, Planner, Size, Types, names};
+use crate::source::Located;
 
 pub struct Rung {
     pub path: PathBuf,
@@ -17,9 +19,8 @@ pub struct Rung {
     pub draft: Draft,
 }
 
-impl Rung {
-    /// In a ladder, `output` only begins the file's name, or names its folder.
-    pub fn new(planner: &Planner, types: &Types, output: &Path, is_in_ladder: bool) -> Result<Self> {
+impl Conversion {
+    pub(super) fn rung(&self, planner: &Planner, types: &Types) -> Result<Rung> {
         let mut rules = planner.rules(types)?;
         let (draft, budget) = match types.size {
             Some(size) => {
@@ -27,35 +28,33 @@ impl Rung {
             }
             None => (planner.draft(&rules)?, None),
         };
-        let path = if is_in_ladder {
-            path_in_ladder(planner, output, types.size, &rules)
+        let path = if self.is_ladder() {
+            self.path_in_ladder(planner.source, types.size, &rules)
         } else {
-            output.to_owned()
+            self.output.clone()
         };
-        Ok(Self { path, rules, budget, draft })
+        Ok(Rung { path, rules, budget, draft })
     }
-}
 
-/// The path that the names of a job's files are made from.
-pub fn start_of_names(planner: &Planner, output: &Path, is_ladder: bool) -> PathBuf {
-    if is_ladder && ContainerKind::for_output(output).is_err() {
-        output.join(planner.source.name.rsplit('/').next().unwrap_or_default())
-    } else {
-        output.with_extension("")
+    /// The path that the names of the job's files are made from.
+    pub(super) fn start_of_names(&self, source: &Located) -> PathBuf {
+        match self.ladder_folder() {
+            Some(folder) => folder.join(names::model_name(source)),
+            None => self.output.with_extension(""),
+        }
     }
-}
 
-/// Tools read a file's type from the end of its name.
-fn path_in_ladder(planner: &Planner, output: &Path, size: Option<Size>, rules: &TypeRules) -> PathBuf {
-    let label = rules.label.map(|label| label.to_string());
-    let label = label.or(rules.default.map(|encoding| encoding.to_string())).unwrap_or_default();
-    let size = match size {
-        Some(Size::Bits(bits)) => format!("-{bits}bpw"),
-        Some(Size::Bytes(bytes @ 1_000_000_000..)) => format!("-{}GB", bytes as f64 / 1e9),
-        Some(Size::Bytes(bytes)) => format!("-{}MB", bytes as f64 / 1e6),
-        Some(Size::Like(_)) | None => String::new(),
-    };
-    let mut path = start_of_names(planner, output, true).into_os_string();
-    path.push(format!("{size}-{label}.{}", if planner.format == Format::Den { "den" } else { "gguf" }));
-    path.into()
+    /// Tools read a file's type from the end of its name.
+    fn path_in_ladder(&self, source: &Located, size: Option<Size>, rules: &TypeRules) -> PathBuf {
+        let size = match size {
+            Some(Size::Bits(bits)) => format!("-{bits}bpw"),
+            Some(Size::Bytes(bytes @ 1_000_000_000..)) => format!("-{}GB", bytes as f64 / 1e9),
+            Some(Size::Bytes(bytes)) => format!("-{}MB", bytes as f64 / 1e6),
+            Some(Size::Like(_)) | None => String::new(),
+        };
+        let ending = if self.format == Format::Den { "den" } else { "gguf" };
+        let mut path = self.start_of_names(source).into_os_string();
+        path.push(format!("{size}-{}.{ending}", names::label(rules)));
+        path.into()
+    }
 }

@@ -15,6 +15,7 @@ use super::update::keep_children_opening;
 use crate::disk::{Claims, write_whole};
 use crate::output::{Destination, Rewrite};
 use crate::plan::part;
+use crate::public;
 use crate::work::Dependencies;
 
 /// These describe the file's own layout.
@@ -106,10 +107,14 @@ impl Edit {
             );
             Ok::<_, Error>(())
         };
+        // What the user sets is meant to be seen, so this comes first.
+        let given = metadata.clone();
+        public::keys(&mut metadata);
         let before = metadata.value(keys::CHAT_TEMPLATE).cloned();
         for key in &self.remove {
             check_key(key)?;
-            ensure!(metadata.remove(key).is_some(), "has no key {key}; `denforge inspect` lists them");
+            metadata.remove(key);
+            ensure!(given.value(key).is_some(), "has no key {key}; `denforge inspect` lists them");
         }
         for assignment in &self.set {
             let parts = assignment.split_once('=').filter(|(key, _)| !key.is_empty());

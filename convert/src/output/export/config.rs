@@ -91,6 +91,7 @@ impl Modules {
             .map(|(index, ((scheme, _), targets))| (format!("group_{index}"), scheme.group(targets)))
             .collect();
         let mut config = source.clone();
+        super::settings::publish(&mut config);
         for (key, value) in (self.needs.settings)().as_object().into_iter().flatten() {
             config[key] = value.clone();
         }

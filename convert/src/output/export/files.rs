@@ -4,10 +4,28 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 
 use denforge_formats::positioned::{crc_at, write_at};
 use denforge_formats::safetensors::{CHECKSUM_PREFIX, SINGLE_FILE};
-use serde_json::json;
+use denforge_formats::{Metadata, file};
+use serde_json::{Value, json};
+
+/// Texts for the header of the first file.
+pub type Notes = BTreeMap<String, String>;
+
+/// The notes of the export in this folder.
+pub fn keys_in(folder: &Path) -> Option<Metadata> {
+    let first = file::names_in(folder).into_iter().find(|name| name.ends_with(".safetensors"))?;
+    let bytes = file::map(&folder.join(first)).ok()?;
+    let (length, rest) = bytes.split_first_chunk()?;
+    let header: Value = serde_json::from_slice(rest.get(..u64::from_le_bytes(*length) as usize)?).ok()?;
+    let mut keys = Metadata::default();
+    for (key, value) in header["__metadata__"].as_object()? {
+        keys.set(key, value.as_str()?);
+    }
+    Some(keys)
+}
 
 /// One tensor of a file.
 #[derive(Clone)]
@@ -27,11 +45,12 @@ impl Entry {
 struct Shard {
     /// Each with its bytes within the data.
     entries: Vec<(Entry, Range<u64>)>,
+    notes: Notes,
     data_start: u64,
 }
 
 impl Shard {
-    fn new(mut all: Vec<Entry>) -> Self {
+    fn new(mut all: Vec<Entry>, notes: Notes) -> Self {
         // Wider types go first, which keeps every tensor aligned.
         all.sort_by_key(|entry| std::cmp::Reverse(entry.value_bytes));
         let mut end = 0;
@@ -40,7 +59,7 @@ impl Shard {
             end += entry.bytes();
             (entry, start..end)
         };
-        let shard = Self { entries: all.into_iter().map(place).collect(), data_start: 0 };
+        let shard = Self { entries: all.into_iter().map(place).collect(), notes, data_start: 0 };
         Self { data_start: shard.header(&vec![0; shard.entries.len()]).len() as u64, ..shard }
     }
 
@@ -50,7 +69,8 @@ impl Shard {
 
     /// Its length does not depend on the checksums.
     fn header(&self, crcs: &[u32]) -> Vec<u8> {
-        let mut listed = json!({ "__metadata__": { "format": "pt" } });
+        let mut listed = json!({ "__metadata__": self.notes });
+        listed["__metadata__"]["format"] = json!("pt");
         for ((Entry { name, dtype, shape, .. }, span), crc) in self.entries.iter().zip(crcs) {
             listed[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [span.start, span.end] });
             listed["__metadata__"][format!("{CHECKSUM_PREFIX}{name}")] = json!(format!("{crc:08x}"));
@@ -69,15 +89,15 @@ pub struct Files {
 
 impl Files {
     /// A name may be given several times. A file exceeds `most_bytes` only if one tensor does.
-    pub fn new(entries: Vec<Entry>, most_bytes: u64) -> Self {
+    pub fn new(entries: Vec<Entry>, mut notes: Notes, most_bytes: u64) -> Self {
         /// A bound on a tensor's lines in a header, apart from its name.
         const HEADER_BYTES: u64 = 200;
         let mut starts = HashMap::new();
         let mut lists = vec![Vec::new()];
-        let mut filled = 0;
+        let mut filled = json!(notes).to_string().len() as u64;
         for entry in entries.into_iter().filter(|entry| starts.insert(entry.name.clone(), (0, 0)).is_none()) {
             let bytes = entry.bytes() + HEADER_BYTES + 2 * entry.name.len() as u64;
-            if filled > 0 && filled + bytes > most_bytes {
+            if lists.last().is_some_and(|list| !list.is_empty()) && filled + bytes > most_bytes {
                 lists.push(Vec::new());
                 filled = 0;
             }
@@ -85,7 +105,8 @@ impl Files {
             let last = lists.len() - 1;
             lists[last].push(entry);
         }
-        let shards: Vec<Shard> = lists.into_iter().map(Shard::new).collect();
+        let shards: Vec<Shard> =
+            lists.into_iter().map(|list| Shard::new(list, std::mem::take(&mut notes))).collect();
         for (index, shard) in shards.iter().enumerate() {
             for (entry, span) in &shard.entries {
                 starts.insert(entry.name.clone(), (index, shard.data_start + span.start));
@@ -131,6 +152,8 @@ impl Files {
         for (shard, file) in self.shards.iter().zip(files) {
             let crcs = shard.entries.iter().map(|(entry, _)| self.crc(files, &entry.name, 0..entry.bytes()));
             write_at(file, &shard.header(&crcs.collect::<io::Result<Vec<_>>>()?), 0)?;
+            // A stopped job may have left a longer file.
+            file.set_len(shard.data_start + shard.data_bytes())?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod config;
 mod files;
 mod pieces;
+mod settings;
 mod types;
 
 use std::collections::HashMap;
@@ -12,19 +13,22 @@ use std::path::{Path, PathBuf};
 
 use denforge_archs::{Checkpoint, PROCESSOR_FILES, SavedTensor, TensorSpec};
 use denforge_formats::safetensors::INDEX_FILE;
-use denforge_formats::{Checksum, Context, Error, Result, Tensor, bail, ensure, file, invalid};
+use denforge_formats::{Checksum, Context, Error, Metadata, Result, Tensor, bail, ensure, file, invalid};
 use denforge_quantize::Choice;
 use denforge_runtime::Model;
 use denforge_runtime::tokenizer::Folders;
 
-use super::Layout;
+use super::{Layout, credits};
 use config::Modules;
-use files::{Entry, Files};
+pub use files::keys_in;
+use files::{Entry, Files, Notes};
 use pieces::{Contents, Piece};
 pub use types::{align_fp4_inputs, restrict};
 
 /// Files of this size are quick to upload again, and the hub takes them.
 const USUAL_SHARD_BYTES: u64 = 5_000_000_000;
+/// A tower's tensor is copied in pieces, so that little of it is in memory at once.
+const COPIED_BYTES: usize = 4 << 20;
 
 /// The folder's layout, fixed before any weight is rounded.
 pub struct Export {
@@ -89,8 +93,20 @@ fn entry_of(SavedTensor { name, shape, tensor }: &SavedTensor) -> Entry {
     }
 }
 
+/// What its card will need, as a GGUF has it in its keys.
+fn notes_from(metadata: &Metadata) -> Notes {
+    let wanted = metadata.iter().filter(|(key, _)| credits::KEYS.iter().any(|start| key.starts_with(start)));
+    let text = |key: &str| Some((key.to_owned(), metadata.get::<&str>(key).ok()??.to_owned()));
+    wanted.filter_map(|(key, _)| text(key)).collect()
+}
+
 impl Export {
-    pub fn new(model: &Model, choices: &[Choice], shard_bytes: Option<u64>) -> Result<Self> {
+    pub fn new(
+        model: &Model,
+        choices: &[Choice],
+        metadata: &Metadata,
+        shard_bytes: Option<u64>,
+    ) -> Result<Self> {
         let path = model.path.display();
         let (checkpoint, source_config) =
             model.checkpoint().ok_or_else(|| invalid!("{path}: is no checkpoint"))?;
@@ -109,7 +125,7 @@ impl Export {
             Some((name.to_owned(), paths.find(|path| file::is_present(path))?))
         };
         Ok(Self {
-            files: Files::new(entries, shard_bytes.unwrap_or(USUAL_SHARD_BYTES)),
+            files: Files::new(entries, notes_from(metadata), shard_bytes.unwrap_or(USUAL_SHARD_BYTES)),
             matrices,
             copied,
             tokenizer: model.tokenizer_folders.clone(),
@@ -147,7 +163,7 @@ impl Layout for Export {
         for (name, from) in self.tokenizer.files().iter().chain(&self.processors) {
             let to = folder.join(name);
             fs::create_dir_all(to.parent().unwrap_or(folder)).map_err(failed)?;
-            fs::write(to, file::read(from)?).map_err(failed)?;
+            fs::write(to, settings::contents_of(from)?).map_err(failed)?;
         }
         fs::write(folder.join("config.json"), &self.config).map_err(failed)?;
         if let Some(index) = self.files.index() {
@@ -197,8 +213,10 @@ impl Layout for Export {
         }
         let failed = |error| Error::writing(path, &error);
         for SavedTensor { name, tensor, .. } in &self.copied {
-            self.files.write(files, name, 0, tensor.data()).map_err(failed)?;
-            tensor.release();
+            for (index, piece) in tensor.data().chunks(COPIED_BYTES).enumerate() {
+                self.files.write(files, name, (index * COPIED_BYTES) as u64, piece).map_err(failed)?;
+                tensor.release();
+            }
         }
         self.files.write_headers(files).map_err(failed)
     }

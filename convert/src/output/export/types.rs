@@ -26,14 +26,27 @@ impl Fused {
     }
 }
 
-fn encoding_of(spec: &TensorSpec, choice: &Choice, rules: &TypeRules) -> Result<Encoding> {
+/// The type of a tensor that is not quantized. A matrix may be F32 only because it was merged or rearranged.
+fn float_for(model: &Model, spec: &TensorSpec, choice: &Choice) -> Encoding {
+    let mut stored = choice.source;
+    if let Some((checkpoint, _)) = model.checkpoint().filter(|_| spec.role != Role::Float) {
+        let sources = spec.source_names(checkpoint);
+        let encodings = sources.iter().filter_map(|name| Some(checkpoint.raw(name).ok()?.encoding()));
+        stored = encodings.min_by(|a, b| a.bits().total_cmp(&b.bits())).unwrap_or(stored);
+    }
+    if stored.is_float() { stored } else { Encoding::Bf16 }
+}
+
+fn encoding_of(model: &Model, spec: &TensorSpec, choice: &Choice, rules: &TypeRules) -> Result<Encoding> {
     let name = &spec.name;
-    let float = if choice.source.is_float() { choice.source } else { Encoding::Bf16 };
-    let can_be = |encoding| {
-        spec.input().is_some() && choice.target.encoding == encoding && spec.can_be_saved_as(encoding)
+    let float = float_for(model, spec, choice);
+    let can_be = |encoding: Encoding| {
+        let fits = encoding.row_bytes(choice.target.columns()).is_some();
+        spec.input().is_some() && fits && spec.can_be_saved_as(encoding)
     };
     Ok(match rules.named(name).filter(|_| spec.role != Role::Float) {
-        None if can_be(Encoding::NVFP4) => Encoding::NVFP4,
+        // Whether llama.cpp could apply its tensor scale is of no account here.
+        None if can_be(Encoding::NVFP4) && spec.stage != TensorSpec::DRAFT => Encoding::NVFP4,
         None => float,
         Some(named) if named.is_float() => named,
         Some(FP8) if spec.is_routed() => {
@@ -63,7 +76,7 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
     );
     let mut widest = HashMap::new();
     for (spec, choice) in model.specs.iter().zip(&mut *choices) {
-        let encoding = encoding_of(spec, choice, rules)?;
+        let encoding = encoding_of(model, spec, choice, rules)?;
         ensure!(
             choice.source.is_float() || (choice.source.name() == FP8.name() && choice.source != encoding),
             "{path}: {} is already {}; export from the unquantized checkpoint",
