@@ -51,6 +51,7 @@ fn telling_inputs() -> Scratch {
 
     let private = json!({
         "_name_or_path": "quill/base", "token": "quill-typed-this", "trained_on": format!("{home}/data"),
+        "chat_template_file": "quill/chat", "template": "/srv/quill/chat", "data_files": ["quill/a"], "end_token": "/end",
         "notes": { "login": plain, "more": [shaped, "runs/quill/base", r"C:\Users\quill"], "kept": "org/name" },
     });
     scratch.write("tiny/generation_config.json", "{}");
@@ -157,6 +158,7 @@ fn no_command_publishes_a_path_a_user_or_a_token() {
     assert!(published("out0/r.html").contains("tiny: has no chat template"));
     let config: Value = serde_json::from_str(&published("out2/config.json")).unwrap();
     assert_eq!(config["notes"], json!({ "more": [], "kept": "org/name" }));
+    assert_eq!(config["end_token"], "/end");
     let mut inspect = scratch.command("inspect --json");
     let keys = Output::of(inspect.arg(format!("{HOME}/out0/a.gguf")), 0).stdout;
     let keys = &serde_json::from_str::<Value>(&keys).unwrap()["metadata"];

@@ -1,5 +1,7 @@
 //! The keys of a GGUF or a `.den`.
 
+use std::collections::BTreeMap;
+
 use denforge_formats::{Metadata, Value};
 
 use super::{is_private, paths, secrets, value};
@@ -38,22 +40,24 @@ fn cleaned(given: Value) -> Value {
 
 /// Converters take a path for an id, and spread it over a name, an organization and an address on the hub.
 fn drop_private_entries(metadata: &mut Metadata, list: &str) {
-    let count = metadata.get::<u32>(&format!("{list}.count")).ok().flatten().unwrap_or(0);
-    let entry = |index: usize| -> Vec<(String, Value)> {
-        let prefix = format!("{list}.{index}.");
-        let own = metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value)));
-        own.map(|(field, value)| (field.to_owned(), value.clone())).collect()
-    };
+    let prefix = format!("{list}.");
+    let mut entries = BTreeMap::<u32, Vec<(String, Value)>>::new();
+    for (key, value) in metadata.iter() {
+        let numbered = key.strip_prefix(&prefix).and_then(|rest| rest.split_once('.'));
+        if let Some((Ok(index), field)) = numbered.map(|(index, field)| (index.parse(), field)) {
+            entries.entry(index).or_default().push((field.to_owned(), value.clone()));
+        }
+    }
     let gives_away = |(field, value): &(String, Value)| match value {
         Value::String(text) => is_private(text) || (field == "name" && text.contains('/')),
         _ => false,
     };
-    let entries = (0..count as usize).map(entry).take_while(|fields| !fields.is_empty());
-    let (private, kept): (Vec<_>, Vec<_>) = entries.partition(|fields| fields.iter().any(gives_away));
+    let (private, kept): (Vec<_>, Vec<_>) =
+        entries.into_values().partition(|fields| fields.iter().any(gives_away));
     if private.is_empty() {
         return;
     }
-    metadata.remove_prefixed(&format!("{list}."));
+    metadata.remove_prefixed(&prefix);
     if !kept.is_empty() {
         metadata.set(format!("{list}.count"), kept.len() as u32);
     }

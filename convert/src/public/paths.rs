@@ -78,6 +78,11 @@ fn path_length(text: &str, search: Search) -> Option<usize> {
     (folders > 0).then(|| folders + REST.find(&text[folders..]).map_or(0, |found| found.end()))
 }
 
+/// Whether it has a root and then a folder.
+pub fn starts_at_root(text: &str) -> bool {
+    path_length(text, Search::ByShape).is_some()
+}
+
 /// Cuts each path within a text to its name.
 pub fn shorten_in(text: &str, search: Search) -> String {
     let ends_word = |letter: char| letter.is_whitespace() || "\"'`([=,…".contains(letter);
