@@ -22,6 +22,7 @@ mod tensors;
 mod text;
 mod tokens;
 mod towers;
+mod unrun;
 mod verdict;
 
 use std::path::Path;
@@ -37,6 +38,7 @@ pub use divergence::{Distribution, Perplexity, Scores};
 use divergence::{Measurement, Scored};
 use explanation::{Explained, Explainer};
 pub use opening::check_structure;
+pub use summary::{Loss, Reference};
 use tensors::Compared;
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};
@@ -77,6 +79,7 @@ pub fn verify<B: Backend>(
     let opened = paths.iter().map(|path| opening::open(path, trial.map(|trial| trial.reference)));
     let (mut verdicts, models): (Vec<Verdict>, Vec<Option<Model>>) = opened.collect::<Result<_>>()?;
     if let Some(trial) = trial {
+        verdicts.iter_mut().for_each(|verdict| verdict.reference = Reference::of(trial.reference));
         let exact = backend.with_activations(Activations::F32);
         let gate = Gate { exact: &exact, backend, trial, progress };
         let mut candidates = Vec::new();
@@ -110,7 +113,7 @@ impl<B: Backend> Gate<'_, B> {
         keys::compare(reference, &model, verdict)?;
         tokens::compare(reference, &model, self.trial.text, verdict)?;
         towers::compare(reference, &model, verdict)?;
-        tensors::compare_extras(reference, &model, verdict);
+        unrun::compare_extras(reference, &model, verdict)?;
         verdict.max_kld = self.trial.max_kld;
 
         let mut mismatches = tensors::mismatches(reference, &model)?;

@@ -3,7 +3,7 @@
 use denforge_formats::{Container, Fault, Result, Value, invalid};
 
 use super::Verdict;
-use super::tensors::judge_plainly;
+use super::unrun::{alike, judge_plainly};
 use crate::Model;
 
 pub const ARCHITECTURE: &str = "clip";
@@ -27,12 +27,11 @@ pub fn compare(file: &Container, reference: &Model) -> Result<Verdict> {
         }
     }
     for tensor in &projector.tensors {
-        judge_plainly(
-            &tensor.name,
-            &projector.load(tensor)?.reshaped(tensor.shape.clone())?,
-            file.tensors.get(&tensor.name),
-            &mut verdict,
-        );
+        let Some(found) = alike(&tensor.name, &tensor.shape, file.tensors.get(&tensor.name), &mut verdict)
+        else {
+            continue;
+        };
+        judge_plainly(&tensor.name, projector.runs(tensor)?, found, &mut verdict)?;
     }
     let strays =
         file.tensors.keys().filter(|name| projector.tensors.iter().all(|tensor| tensor.name != **name));

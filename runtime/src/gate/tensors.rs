@@ -6,7 +6,6 @@ use denforge_archs::TensorSpec;
 use denforge_formats::{Fault, Result, Tensor};
 use serde::Serialize;
 
-use super::Verdict;
 use super::rows::{Comparer, Difference, Rules, Sums};
 use crate::Model;
 use crate::precision::Precision;
@@ -138,49 +137,4 @@ pub fn mismatches(reference: &Model, candidate: &Model) -> Result<Vec<Fault>> {
         faults.extend((!is_harmless).then(|| Fault::new(&spec.name, "is not in the source")));
     }
     Ok(faults)
-}
-
-/// For a tensor that denforge does not run, so that no transform and no error compensation can be shown.
-pub fn judge_plainly(name: &str, source: &Tensor, found: Option<&Tensor>, verdict: &mut Verdict) {
-    let is_alike = |found: &&Tensor| found.shape() == source.shape() && found.encoding().is_decodable();
-    let Some(found) = found.filter(is_alike) else {
-        let state =
-            found.map_or("missing".to_owned(), |found| format!("{} {:?}", found.encoding(), found.shape()));
-        verdict
-            .faults
-            .push(Fault::new(name, format!("is {state} here and {:?} in the source", source.shape())));
-        return;
-    };
-    let precision = Precision::of(found.encoding(), !found.scales().is_empty());
-    let mut comparer = Comparer::new(Rules { precision, is_fast: false, rows_per_head: 1 }, found.columns());
-    comparer.add(source, found);
-    source.release();
-    found.release();
-    let Difference { sums, damage, doubt, .. } = comparer.finish();
-    verdict.faults.extend(damage.or(doubt).map(|problem| Fault::new(name, problem)));
-    let encoding = found.encoding().name();
-    verdict.details.tensors.push(TensorError {
-        name: name.to_owned(),
-        relative_error: sums.relative_error(),
-        encoding,
-    });
-}
-
-/// What the KLD does not depend on, but a runtime may read: draft heads, and further draft blocks.
-pub fn compare_extras(reference: &Model, candidate: &Model, verdict: &mut Verdict) {
-    match [reference, candidate].map(Model::has_draft_head) {
-        [true, false] => verdict
-            .warnings
-            .push("it lacks the source's draft head, so it cannot draft for itself".to_owned()),
-        [false, true] => {
-            verdict.warnings.push("the source has no draft head to compare this file's with".to_owned())
-        }
-        _ => {}
-    }
-    let Some((source, file)) = reference.container().zip(candidate.container()) else { return };
-    for name in candidate.extra_tensors() {
-        if let Some(expected) = source.tensors.get(name).filter(|tensor| tensor.encoding().is_decodable()) {
-            judge_plainly(name, expected, file.tensors.get(name), verdict);
-        }
-    }
 }

@@ -4,8 +4,7 @@ use denforge_archs::{PROCESSOR_FILES, TOWER_RULES};
 use denforge_formats::{Fault, Result, file};
 use serde_json::Value;
 
-use super::Verdict;
-use super::tensors::judge_plainly;
+use super::{Verdict, unrun};
 use crate::Model;
 
 const SECTIONS: [&str; 2] = ["vision_config", "audio_config"];
@@ -54,12 +53,12 @@ pub fn compare(reference: &Model, candidate: &Model, verdict: &mut Verdict) -> R
         return Ok(());
     }
     for name in names {
-        judge_plainly(
+        unrun::compare(
             source.stored_name(name),
             &source.load(name)?,
             export.load(name).ok().as_ref(),
             verdict,
-        );
+        )?;
     }
     for (key, expected) in source_config.as_object().into_iter().flatten() {
         if MEDIA.iter().any(|start| key.starts_with(start)) {
