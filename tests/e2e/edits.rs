@@ -73,9 +73,11 @@ fn a_file_for_dens_loader_is_edited_in_its_companion() {
     let scratch = Scratch::of("qwen35moe");
     scratch.run("quantize tiny -o a.den --den-compat --method fast --no-verify", 0);
     let before = scratch.read("a.den");
-    scratch.run("edit a.den --stop-token 9", 0);
+    scratch.run("edit a.den --stop-token 1", 0);
     assert!(scratch.read("a.den") == before);
-    assert_eq!(scratch.json("inspect a.den", 0)["metadata"]["tokenizer.ggml.eos_token_id"], 9);
+    assert_eq!(scratch.json("inspect a.den", 0)["metadata"]["tokenizer.ggml.eos_token_id"], 1);
+    scratch.run("verify a.den", 1).says(&["not a stop token"]);
+    scratch.run("edit a.den --stop-token 1 --stop-token 0", 0);
     scratch.run("verify a.den", 0);
     scratch.flip("a.den", 200);
     scratch.run("verify a.den", 1).says(&["checksum"]);

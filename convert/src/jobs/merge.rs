@@ -7,6 +7,7 @@ use denforge_formats::{
 };
 use denforge_kernels::Backend;
 use denforge_runtime::gate;
+use denforge_runtime::transform::ChannelSteps;
 use denforge_runtime::{Model, Progress, part_of};
 
 use super::mmproj::{Mmproj, MmprojFile};
@@ -119,6 +120,9 @@ impl Merge {
             order.iter().map(|name| Ok(parts.tensor(name)?.info(name))).collect::<Result<Vec<_>>>()?;
         let mut metadata = first.metadata.clone();
         metadata.remove_prefixed(PREFIX);
+        let mut scales = ChannelSteps::default();
+        parts.0.iter().for_each(|part| scales.extend(ChannelSteps::read(&part.file.metadata)));
+        scales.write(&mut metadata);
         if self.split_size.is_some() {
             Format::from(kind).check_can_split()?;
         }

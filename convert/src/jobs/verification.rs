@@ -28,7 +28,7 @@ impl Verification {
     pub fn run<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Vec<Judged>> {
         let paths: Vec<&Path> = self.files.iter().map(PathBuf::as_path).collect();
         let verdicts = match &self.reference {
-            None => gate::verify(backend, &paths, None, progress)?,
+            None => gate::verify_alone(&paths, progress)?,
             Some(source) => {
                 let mut claims = self.claims.clone();
                 claims.read(&self.gate_options.text)?;

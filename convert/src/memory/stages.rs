@@ -59,9 +59,8 @@ pub fn slots(model: &Model, spec: &TensorSpec) -> usize {
     }
 }
 
-fn control_bytes(spec: &TensorSpec, source: Encoding, target: &TensorInfo) -> usize {
-    let is_table = matches!(spec.role, Role::Head | Role::Embedding);
-    if target.encoding == source || target.encoding.bits() >= if is_table { 8.0 } else { 32.0 } {
+fn control_bytes(source: Encoding, target: &TensorInfo) -> usize {
+    if target.encoding == source || target.encoding.bits() >= 32.0 {
         return 0;
     }
     // The control holds types with even steps in Q8_0's blocks.
@@ -81,8 +80,7 @@ impl Stage {
     fn add_written(&mut self, model: &Model, specs: &[(usize, &TensorSpec)], file: PlannedFile) {
         let chosen = || specs.iter().map(|&(index, spec)| (spec, &file.choices[index]));
         self.targets.add(specs.iter().map(|&(index, _)| target_bytes(file, index)).sum());
-        self.controls
-            .add(chosen().map(|(spec, choice)| control_bytes(spec, choice.source, &choice.target)).sum());
+        self.controls.add(chosen().map(|(_, choice)| control_bytes(choice.source, &choice.target)).sum());
         let rows = FLOAT * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width;
         let mut solver = 0;
         let mut most_slots = 0;
@@ -101,7 +99,7 @@ impl Stage {
 
     fn add_judged(&mut self, model: &Model, specs: &[(usize, &TensorSpec)], file: &Model) {
         let control = |&(_, spec): &(usize, &TensorSpec)| match (model.info(spec), file.info(spec)) {
-            (Ok(source), Ok(target)) => control_bytes(spec, source.encoding, &target),
+            (Ok(source), Ok(target)) => control_bytes(source.encoding, &target),
             _ => 0,
         };
         self.targets.add(specs.iter().map(|(_, spec)| stored_bytes(file, spec)).sum());

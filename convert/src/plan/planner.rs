@@ -8,8 +8,9 @@ use denforge_formats::{
     ensure,
 };
 use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, FP8, ShareCost, TypeRules, estimate_seconds};
+use denforge_quantize::{Choice, FP8, ShareCost, Smoothing, TypeRules, estimate_seconds};
 use denforge_runtime::Model;
+use denforge_runtime::transform::ChannelSteps;
 
 use super::{CalibrationData, CalibrationPlan, Method, Part, Plan, Size, compat, provenance, saved};
 use crate::memory::Allotment;
@@ -48,6 +49,8 @@ pub struct Draft {
     pub is_guess: bool,
     /// Empty unless the layers with FP4 activations were chosen by measurement.
     pub fp4_curve: Vec<ShareCost>,
+    /// The channel scales that are folded in. They are all one until they have been measured.
+    pub scales: ChannelSteps,
     carried: Vec<TensorInfo>,
     /// In the order of the file.
     pub(super) tensors: Vec<TensorInfo>,
@@ -123,6 +126,12 @@ impl Planner<'_> {
         Ok(choices)
     }
 
+    /// Whether channel scales are folded into the source first.
+    pub fn folds(&self, choices: &[Choice]) -> bool {
+        self.calibration.text().is_some()
+            && choices.iter().any(|choice| choice.fp4_inputs && choice.is_searched())
+    }
+
     /// Reads no weight.
     pub fn draft(&self, rules: &TypeRules) -> Result<Draft> {
         let model = self.model;
@@ -163,7 +172,14 @@ impl Planner<'_> {
             provenance::mark_activations(&mut metadata, &choices);
         }
         public::keys(&mut metadata);
-        let bytes = self.layout(&choices, metadata.clone(), &tensors, None)?.bytes();
+        let scales = if self.folds(&choices) {
+            Smoothing::unmeasured(model, &choices).0
+        } else {
+            ChannelSteps::default()
+        };
+        let mut with_scales = metadata.clone();
+        scales.write(&mut with_scales);
+        let bytes = self.layout(&choices, with_scales, &tensors, None)?.bytes();
         Ok(Draft {
             choices,
             method,
@@ -171,6 +187,7 @@ impl Planner<'_> {
             rules: rules.clone(),
             is_guess: false,
             fp4_curve: Vec::new(),
+            scales,
             carried,
             tensors,
             metadata,
@@ -203,7 +220,16 @@ impl Planner<'_> {
         allotment: Allotment,
     ) -> Result<(Plan, Box<dyn Layout>)> {
         let Draft {
-            choices, method, rules, is_guess, fp4_curve, mut carried, mut tensors, mut metadata, ..
+            choices,
+            method,
+            rules,
+            is_guess,
+            fp4_curve,
+            mut scales,
+            mut carried,
+            mut tensors,
+            mut metadata,
+            ..
         } = draft;
         let mut stages = 0..=usize::MAX;
         if let Some(part) = self.part {
@@ -214,7 +240,10 @@ impl Planner<'_> {
             tensors.retain(|info| {
                 self.model.spec(&info.name).map_or(is_last, |spec| stages.contains(&spec.stage))
             });
+            // Each machine measures all the scales, a little differently, and uses its own.
+            scales.retain(|name| self.model.spec(name).is_some_and(|spec| stages.contains(&spec.stage)));
         }
+        scales.write(&mut metadata);
         let layout = self.layout(&choices, metadata, &tensors, self.split_size)?;
         let shards = if self.format == Format::DenCompat { 1 } else { layout.file_bytes().len() };
         let mut dropped = self.model.dropped.clone();

@@ -8,8 +8,9 @@ use super::{is_private, paths, secrets, value};
 
 /// Lists of repositories, with a `.count` and keys under each one's number.
 const LISTS: [&str; 2] = ["general.base_model", "general.dataset"];
-/// A part names its source for `merge`, which leaves those keys out of the whole.
-const UNTOUCHED: [&str; 2] = ["tokenizer.", "denforge.part."];
+/// A part names its source for `merge`, which leaves those keys out of the whole. A transform's steps
+/// are numbers, whose letters may look like a path.
+const UNTOUCHED: [&str; 3] = ["tokenizer.", "denforge.part.", "denforge.transform.steps"];
 /// `llama-quantize` writes these as they were typed.
 const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset"];
 

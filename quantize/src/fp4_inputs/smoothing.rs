@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use denforge_archs::{Channels, TensorSpec};
 use denforge_formats::{Encoding, Result};
 use denforge_kernels::Backend;
-use denforge_runtime::transform::ChannelSteps;
+use denforge_runtime::transform::{ChannelSteps, channel_count};
 use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -114,6 +114,19 @@ fn by_name(choices: &[Choice]) -> HashMap<&str, &Choice> {
 }
 
 impl Smoothing {
+    /// Scales of one, wherever [`Self::measure`] would find some. Their record is as long.
+    pub fn unmeasured(model: &Model, choices: &[Choice]) -> Self {
+        let choices = by_name(choices);
+        let mut all = ChannelSteps::default();
+        for Fold { channels, producer, .. } in Fold::all(model).filter(|fold| fold.is_wanted(&choices)) {
+            all.insert(
+                &producer.name,
+                std::iter::repeat_n(0.0, producer.parts() * channel_count(model, channels)),
+            );
+        }
+        Self(all)
+    }
+
     /// `choices` has one for each of the model's specs.
     pub fn measure<B: Backend>(
         backend: &B,

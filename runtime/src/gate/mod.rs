@@ -91,11 +91,22 @@ pub fn verify<B: Backend>(
         gate.score(sound, trial.windows)?;
         gate.score(failed, &trial.windows[..1])?;
     }
-    for (path, verdict) in paths.iter().zip(&verdicts) {
+    show_warnings(paths, &verdicts, progress);
+    Ok(verdicts)
+}
+
+/// For files whose source is not known. Beyond [`verify`] with no trial, it refuses what no sound source has.
+pub fn verify_alone(paths: &[&Path], progress: &dyn Progress) -> Result<Vec<Verdict>> {
+    let verdicts = paths.iter().map(|path| opening::open_alone(path)).collect::<Result<Vec<_>>>()?;
+    show_warnings(paths, &verdicts, progress);
+    Ok(verdicts)
+}
+
+fn show_warnings(paths: &[&Path], verdicts: &[Verdict], progress: &dyn Progress) {
+    for (path, verdict) in paths.iter().zip(verdicts) {
         let subject = if paths.len() > 1 { format!("{}: ", path.display()) } else { String::new() };
         verdict.warnings.iter().for_each(|warning| progress.warn(&format!("{subject}{warning}")));
     }
-    Ok(verdicts)
 }
 
 struct Gate<'a, B> {

@@ -55,19 +55,24 @@ fn open_file(path: &Path, container: Container, must_run: bool) -> Result<(Verdi
     let model = Model::from_container(path, container);
     match &model {
         Err(error) => verdict.faults.push(Fault::new("structure", error.to_string())),
-        Ok(model) if !must_run => check_alone(model, &mut verdict),
+        Ok(model) if !must_run => verdict.faults.extend(tokens::check_alone(model)),
         Ok(_) => {}
     }
     Ok((verdict, model.ok()))
 }
 
-fn check_alone(model: &Model, verdict: &mut Verdict) {
-    keys::check_alone(model, verdict);
-    let fault = tokens::check_alone(model).or_else(|| {
-        let error = tokens::check_chat_alone(model, verdict).err()?;
-        Some(Fault::new(tokens::SUBJECT, error.to_string()))
-    });
-    verdict.faults.extend(fault);
+/// As [`open`], with all that can be asked of a file whose source is not known.
+pub fn open_alone(path: &Path) -> Result<Verdict> {
+    let (mut verdict, model) = open(path, None)?;
+    if let Some(model) =
+        model.filter(|model| verdict.passed() && (model.container().is_some() || model.has_tokenizer()))
+    {
+        keys::check_alone(&model, &mut verdict);
+        if let Err(error) = tokens::check_chat_alone(&model, &mut verdict) {
+            verdict.faults.push(Fault::new(tokens::SUBJECT, error.to_string()));
+        }
+    }
+    Ok(verdict)
 }
 
 /// What is wrong with a file's keys, shapes and tokenizer. No weight is read.

@@ -41,6 +41,14 @@ impl ChannelSteps {
         self.0.insert(producer.to_owned(), steps.into_iter().map(letter).map(char::from).collect());
     }
 
+    pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
+        self.0.retain(|producer, _| keeps(producer));
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -52,15 +60,22 @@ impl ChannelSteps {
         }
     }
 
-    /// `None` if there is no record that can be read. The scales can then still be recovered.
-    fn of(model: &Model) -> Option<Self> {
-        let Some(container) = model.container() else {
-            return serde_json::from_value(file::read_json(&model.path.join(Self::FILE)).ok()?).ok();
-        };
+    /// Nothing, if there is no record that can be read. The scales can then still be recovered.
+    pub fn read(metadata: &Metadata) -> Self {
         let [tensors, steps] =
-            [TENSORS_KEY, STEPS_KEY].map(|key| container.metadata.require::<Vec<&str>>(key));
-        let pairs = tensors.ok()?.into_iter().zip(steps.ok()?);
-        Some(Self(pairs.map(|(tensor, steps)| (tensor.to_owned(), steps.to_owned())).collect()))
+            [TENSORS_KEY, STEPS_KEY].map(|key| metadata.require::<Vec<&str>>(key).unwrap_or_default());
+        Self(
+            tensors
+                .into_iter()
+                .zip(steps)
+                .map(|(tensor, steps)| (tensor.to_owned(), steps.to_owned()))
+                .collect(),
+        )
+    }
+
+    fn of(model: &Model) -> Self {
+        let of_export = || serde_json::from_value(file::read_json(&model.path.join(Self::FILE)).ok()?).ok();
+        model.container().map(|file| Self::read(&file.metadata)).or_else(of_export).unwrap_or_default()
     }
 
     /// `model` has the tensors that are to result. A list that does not fit its tensor is left out.
@@ -90,7 +105,7 @@ impl ChannelSteps {
 impl Transform {
     /// What a file says that it did to its source. Nothing, if it has no record or the source has the same.
     pub fn recorded_in(file: &Model, source: &Model) -> Result<Self> {
-        let steps = ChannelSteps::of(file).filter(|steps| ChannelSteps::of(source).as_ref() != Some(steps));
-        steps.unwrap_or_default().transform(source, file)
+        let steps = ChannelSteps::of(file);
+        if steps == ChannelSteps::of(source) { Ok(Self::default()) } else { steps.transform(source, file) }
     }
 }

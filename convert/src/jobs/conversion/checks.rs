@@ -307,12 +307,6 @@ impl Checked<'_> {
         Ok(())
     }
 
-    /// Whether channel scales are folded into the source.
-    pub fn folds(&self, draft: &Draft) -> bool {
-        self.planner.calibration.text().is_some()
-            && draft.choices.iter().any(|choice| choice.fp4_inputs && choice.is_searched())
-    }
-
     /// Adds what the calibration's tokens, or the importance matrix, depend on.
     pub fn calibration_dependencies(&self, source: Dependencies) -> Result<Dependencies> {
         let Planner { model, calibration, .. } = self.planner;

@@ -3,6 +3,7 @@
 use denforge_formats::{Result, ensure};
 use denforge_kernels::Backend;
 use denforge_quantize::{Fp4Costs, Smoothing, Units};
+use denforge_runtime::transform::ChannelSteps;
 use denforge_runtime::{Model, Progress, Silent};
 
 use super::Conversion;
@@ -63,7 +64,7 @@ impl Conversion {
         progress: &dyn Progress,
     ) -> Result<Option<Model>> {
         let planner = &checked.planner;
-        let folds = checked.folds(draft);
+        let folds = planner.folds(&draft.choices);
         if !folds && self.fp4_share().is_none() {
             return Ok(None);
         }
@@ -72,6 +73,7 @@ impl Conversion {
         let memo =
             memo.map(|Memo { folder, source }| (folder, source.clone().with("the types", (targets, folds))));
         let mut folded = None;
+        let mut scales = ChannelSteps::default();
         if folds {
             let measure = || {
                 checked.check_weights(progress)?;
@@ -80,6 +82,7 @@ impl Conversion {
             let smoothing =
                 memo.as_ref().map_or_else(measure, |(folder, own)| folder.once("scales", own, measure))?;
             folded = Some(smoothing.apply(self.open(planner.source, &Silent)?, &draft.choices)?);
+            scales = smoothing.0;
         }
         if self.fp4_share().is_some() {
             let units = self.units(folded.as_ref().unwrap_or(planner.model), draft);
@@ -92,6 +95,10 @@ impl Conversion {
             self.narrow(planner, draft, &costs)?;
             draft.fp4_curve = units.curve(&costs);
         }
-        Ok(folded.filter(|_| checked.folds(draft)))
+        if !planner.folds(&draft.choices) {
+            return Ok(None);
+        }
+        draft.scales = scales;
+        Ok(folded)
     }
 }

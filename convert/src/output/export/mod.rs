@@ -17,6 +17,7 @@ use denforge_formats::{Checksum, Context, Error, Metadata, Result, Tensor, bail,
 use denforge_quantize::Choice;
 use denforge_runtime::Model;
 use denforge_runtime::tokenizer::Folders;
+use denforge_runtime::transform::ChannelSteps;
 
 use super::{Layout, credits};
 use config::Modules;
@@ -39,6 +40,7 @@ pub struct Export {
     /// The files that prepare images and sound, by their names.
     processors: Vec<(String, PathBuf)>,
     config: String,
+    scales: ChannelSteps,
 }
 
 /// One of the model's tensors.
@@ -131,6 +133,7 @@ impl Export {
             tokenizer: model.tokenizer_folders.clone(),
             processors: PROCESSOR_FILES.into_iter().filter_map(locate).collect(),
             config: modules.config(source_config),
+            scales: ChannelSteps::read(metadata),
         })
     }
 }
@@ -166,6 +169,10 @@ impl Layout for Export {
             fs::write(to, settings::contents_of(from)?).map_err(failed)?;
         }
         fs::write(folder.join("config.json"), &self.config).map_err(failed)?;
+        if !self.scales.is_empty() {
+            fs::write(folder.join(ChannelSteps::FILE), serde_json::json!(self.scales).to_string())
+                .map_err(failed)?;
+        }
         if let Some(index) = self.files.index() {
             fs::write(folder.join(INDEX_FILE), index).map_err(failed)?;
         }

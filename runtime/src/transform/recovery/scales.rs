@@ -68,7 +68,8 @@ fn misfit(channels: &[[Gain; 2]], expected: impl Fn(Gain) -> Gain) -> f64 {
 /// Whether both sides show the same scales, as opposed to one side having changed alone.
 fn is_fold(channels: &[Testimony]) -> bool {
     let ranked: Vec<[Gain; 2]> = channels.iter().filter_map(|channel| channel.ranked()).collect();
-    !ranked.is_empty() && misfit(&ranked, |precise| precise) + 3.0 < misfit(&ranked, |_| Gain::ONE)
+    let agreeing = ranked.iter().filter(|&&[precise, rough]| agree(precise, rough)).count();
+    2 * agreeing > ranked.len() && misfit(&ranked, |precise| precise) + 3.0 < misfit(&ranked, |_| Gain::ONE)
 }
 
 impl Recovery<'_> {
