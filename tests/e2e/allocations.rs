@@ -8,6 +8,7 @@ mod models;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use denforge_kernels::cpu::limit_idle_bytes;
 use denforge_kernels::{Activations, Backend, Cpu, Isa, KvFormat, KvType, Placement};
 use denforge_runtime::{Model, Sampler, Session};
 
@@ -35,9 +36,8 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// Allocations in each of 600 steps, which pass windows, pages, groups of 128 and the indexer's budget.
-fn count(model: &Model, kv: KvFormat) -> Vec<usize> {
-    let cpu =
-        Cpu::new(Isa::best(), Activations::Int8).with_placement(Placement { kv, ..Placement::default() });
+fn count(model: &Model, isa: Isa, kv: KvFormat) -> Vec<usize> {
+    let cpu = Cpu::new(isa, Activations::Int8).with_placement(Placement { kv, ..Placement::default() });
     let session = Session::load(&cpu, model).unwrap();
     let mut sampler = Sampler::new(1.0, 0.9, 0);
     let mut sequence = session.sequence(600).unwrap();
@@ -61,10 +61,18 @@ fn decoding_allocates_only_while_each_kernel_first_runs() {
         let scratch = Scratch::of(architecture);
         scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);
         let model = Model::open(&scratch.path("a.gguf")).unwrap();
-        let counts = pool.install(|| count(&model, kv));
-        let allocating: Vec<usize> = (0..counts.len()).filter(|&step| counts[step] > 0).collect();
-        // The buffer pool fills in the first steps, and when 4 tokens are first pooled, entries ranked, and 128 pooled.
-        let warming = |step: &usize| [0, 1, 3, 39, 127].contains(step);
-        assert!(counts[0] > 0 && allocating.iter().all(warming), "{architecture}: {allocating:?}");
+        for isa in Isa::available() {
+            // The pool belongs to the process, and would otherwise hold what earlier models left in it.
+            limit_idle_bytes(0);
+            drop(Cpu::new(isa, Activations::F32).zeros(1, 1));
+            limit_idle_bytes(usize::MAX);
+            let [first, second] = [0; 2].map(|_| {
+                let counts = pool.install(|| count(&model, isa, kv));
+                Vec::from_iter((0..counts.len()).filter(|&step| counts[step] > 0))
+            });
+            // It fills when a kernel first runs: at the start, and when tokens are first pooled or entries ranked.
+            assert!((1..=5).contains(&first.len()), "{architecture} with {isa}: {first:?}");
+            assert!(second.iter().all(|&step| step == 0), "{architecture} with {isa}, again: {second:?}");
+        }
     }
 }

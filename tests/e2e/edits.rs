@@ -76,8 +76,6 @@ fn a_file_for_dens_loader_is_edited_in_its_companion() {
     scratch.run("edit a.den --stop-token 1", 0);
     assert!(scratch.read("a.den") == before);
     assert_eq!(scratch.json("inspect a.den", 0)["metadata"]["tokenizer.ggml.eos_token_id"], 1);
-    scratch.run("verify a.den", 1).says(&["not a stop token"]);
-    scratch.run("edit a.den --stop-token 1 --stop-token 0", 0);
     scratch.run("verify a.den", 0);
     scratch.flip("a.den", 200);
     scratch.run("verify a.den", 1).says(&["checksum"]);

@@ -8,7 +8,7 @@ use crate::gate::{edit_list, miswrite, rejected};
 
 type Change = fn(&mut Container);
 
-fn foreign(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) -> String {
+pub fn foreign(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Container)) -> String {
     miswrite(scratch, file, |container| {
         container.metadata.remove_prefixed("denforge.");
         change(container);

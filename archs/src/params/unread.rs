@@ -11,7 +11,7 @@ enum Neutral {
     Number(f64),
     /// Zero, or one.
     AtMostOne,
-    Text(&'static str),
+    OneOf(&'static [&'static str]),
     /// Whatever this other key has.
     Like(&'static str),
     /// There is none.
@@ -50,11 +50,13 @@ const UNREAD: &[Unread] = &[
     for_all("attention.key_length_swa", Neutral::Like("attention.key_length")),
     for_all("attention.value_length_swa", Neutral::Like("attention.key_length")),
     for_all("rope.dimension_count_swa", Neutral::Like("rope.dimension_count")),
-    for_all("rope.section_order", Neutral::Text("tyxz")),
+    for_all("rope.section_order", Neutral::OneOf(&["tyxz"])),
+    for_all("rope.scaling.type", Neutral::OneOf(&["none", "linear", "yarn", "longrope"])),
     for_all("rope.scale_linear", Neutral::AtMostOne),
     for_all("rope.scaling.factor", Neutral::AtMostOne),
     for_all("rope.scaling.attn_factor", Neutral::Number(1.0)),
     for_some(&["cohere2moe"], "rope.freq_base_swa", Neutral::Like("rope.freq_base")),
+    for_some(&["deepseek32", "glm-dsa"], "rope.dimension_sections", Neutral::Number(0.0)),
     for_some(&["granite"], "deepstack_mapping", Neutral::Number(-1.0)),
     for_some(&["deepseek2"], "attention.temperature_scale", Neutral::Number(0.0)),
 ];
@@ -89,7 +91,7 @@ pub fn changing_llama_cpp(keys: Keys, implemented: &Metadata) -> Metadata {
     let is_neutral = |value: &Value, neutral: &Neutral| match *neutral {
         Neutral::Number(expected) => is_same(value, &Value::F64(expected)),
         Neutral::AtMostOne => numbers(value).iter().all(|number| [0.0, 1.0].contains(number)),
-        Neutral::Text(text) => *value == Value::from(text),
+        Neutral::OneOf(texts) => texts.iter().any(|&text| *value == Value::from(text)),
         Neutral::Like(other) => {
             implemented.value(&keys.full(other)).is_none_or(|other| is_same(value, other))
         }

@@ -4,6 +4,7 @@
 
 use denforge_archs::Architecture;
 use denforge_formats::{Fp4Scale, InputMark, Result, RowTable, Source, Tensor};
+use denforge_kernels::{Activations, InputRules};
 
 use super::tensors::{Compared, Sides};
 use crate::Model;
@@ -23,9 +24,14 @@ impl<'a> Control<'a> {
         self.sides.candidate
     }
 
-    /// Whether it would be the source itself.
-    pub fn is_exact(&self) -> bool {
-        self.tensors.iter().all(Compared::is_exact)
+    /// Whether it would compute what the source does, on a device with these rules.
+    pub fn is_exact(&self, rules: InputRules) -> bool {
+        let rounds_inputs = |tensor: &Compared| {
+            let has_mark = matches!(self.candidate().mark(&tensor.spec.name), Ok(InputMark::Fp4(_)));
+            let is_quantized = !tensor.precision.encoding.is_float();
+            is_quantized && (rules.activations != Activations::F32 || (has_mark && rules.follows_marks))
+        };
+        self.tensors.iter().all(|tensor| tensor.is_exact() && !rounds_inputs(tensor))
     }
 
     fn is_rounded(&self, compared: &Compared) -> bool {

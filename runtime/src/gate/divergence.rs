@@ -82,8 +82,9 @@ pub struct Measurement<'a, B> {
 
 impl<B: Backend> Measurement<'_, B> {
     pub fn run(&self, windows: &[Vec<u32>]) -> Result<Vec<Scored>> {
+        let rules = self.backend.input_rules();
         let files: Vec<&dyn Network> = self.controls.iter().map(|control| control.candidate() as _).collect();
-        let controls = self.controls.iter().filter(|control| !control.is_exact());
+        let controls = self.controls.iter().filter(|control| !control.is_exact(rules));
         let all: Vec<&dyn Network> =
             files.iter().copied().chain(controls.map(|control| control as _)).collect();
         let has_control = |index: usize| {
@@ -115,7 +116,7 @@ impl<B: Backend> Measurement<'_, B> {
             let own = &with_controls.models[file];
             let model = in_order(own, &without.models[file]);
             ensure!(!model.is_empty(), "no token could be scored; give a longer --text or a larger --ctx");
-            let tokens = if control.is_exact() { None } else { control_tokens.next() };
+            let tokens = if control.is_exact(rules) { None } else { control_tokens.next() };
             let control = tokens.map(|tokens| {
                 let Distribution { mean, stderr, .. } = summarise(tokens).kld;
                 ControlScores {

@@ -128,7 +128,8 @@ impl<B: Backend> Gate<'_, B> {
         verdict.max_kld = self.trial.max_kld;
 
         let mut mismatches = tensors::mismatches(reference, &model)?;
-        if mismatches.is_empty() && reference.arch.stage_names() != model.arch.stage_names() {
+        let layers = |model: &Model| (model.arch.stage_names(), model.arch.dimensions().stream_width);
+        if mismatches.is_empty() && layers(reference) != layers(&model) {
             mismatches.push(Fault::new("structure", "its layers are not the source's"));
         }
         let explainer = Explainer {

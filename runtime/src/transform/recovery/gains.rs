@@ -87,20 +87,29 @@ impl Sums {
 }
 
 impl Pair {
-    /// `is_vector` takes all its values as one row.
-    pub fn gains(&self, side: Side, is_vector: bool) -> Vec<Option<Gain>> {
+    /// Of each row or column of a matrix.
+    pub fn gains(&self, side: Side) -> Vec<Option<Gain>> {
         let [rows, width] = [self.found.rows(), self.found.columns()];
         let (sums, values): (Vec<Sums>, usize) = match side {
-            _ if is_vector => {
-                let values = self.expected.to_f32().into_iter().zip(self.found.to_f32());
-                (values.map(|(expected, found)| Sums::of(&[expected], &[found])).collect(), 1)
-            }
             Side::Rows => {
                 ((0..rows).into_par_iter().map(|row| self.with_row(row, Sums::of)).collect(), width)
             }
             _ => (self.column_sums(), rows),
         };
         sums.into_iter().map(|sums| sums.gain(values, self.noise)).collect()
+    }
+
+    /// Of each entry of a norm or a bias.
+    pub fn gains_of_entries(&self) -> Vec<Option<Gain>> {
+        let [expected, found] = [&self.expected, &self.found].map(|side| side.to_f32());
+        let usual = found.iter().map(|value| value * value).sum::<f32>() / found.len() as f32;
+        // A small entry has as much noise as the others if it was rotated, or stored as its difference from one.
+        let noise = |found: f32| self.noise * (usual / (found * found)).clamp(1.0, 1e12);
+        expected
+            .into_iter()
+            .zip(found)
+            .map(|(expected, found)| Sums::of(&[expected], &[found]).gain(1, noise(found)))
+            .collect()
     }
 
     fn with_row<T>(&self, index: usize, take: impl FnOnce(&[f32], &[f32]) -> T) -> T {

@@ -76,7 +76,10 @@ impl Recovery<'_> {
     /// What a part of a tensor says of each place along this side. Nothing, if a model lacks it.
     fn ask(&self, name: &str, side: Side, part: usize) -> Result<Vec<Option<Gain>>> {
         let is_vector = self.file.spec(name).is_some_and(|spec| spec.shape.len() == 1 || self.is_norm(name));
-        Ok(self.pair(name, part)?.map(|pair| pair.gains(side, is_vector)).unwrap_or_default())
+        Ok(self
+            .pair(name, part)?
+            .map(|pair| if is_vector { pair.gains_of_entries() } else { pair.gains(side) })
+            .unwrap_or_default())
     }
 
     fn is_norm(&self, name: &str) -> bool {
