@@ -1,4 +1,9 @@
 //! `x · Wᵀ` with `W` as stored: picks a kernel for each weight and shares the work among threads.
+//!
+//! Weights are never repacked in memory. Up to eight tokens stream the stored rows. More tokens run past a
+//! few rows that are unpacked to bytes, or past a cache-sized block that is decoded to F32. The portable
+//! kernels take the F32 routes throughout, and so does calibration on Arm, where NEON's 16-bit products are
+//! no faster.
 
 pub mod dense;
 pub mod experts;
