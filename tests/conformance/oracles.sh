@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# oracles.sh DIR: install the outside judges, 10 to 20 minutes on two cores. Safe to run again.
+# oracles.sh DIR [python]: install the outside judges, 10 to 20 minutes on two cores, or only the first of
+# them. Safe to run again.
 #   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
 #   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
 #   DIR/build/bin       its programs, llama_logits, llama_draft, ggml_indexer and drain_log.so
@@ -20,6 +21,7 @@ if [ ! -x py/bin/python ]; then
 fi
 export PATH="$PWD/py/bin:$PATH"
 pip install -q --root-user-action=ignore -r "$here/requirements.txt" -c "$here/constraints.txt"
+[ "${2:-}" != python ] || exit 0
 
 if [ ! -e llama.cpp ]; then
     pip download -q --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38

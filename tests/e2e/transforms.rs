@@ -74,8 +74,7 @@ fn of_everything(model: &Model) -> Transform {
 
 fn transformed(path: &Path) -> Model {
     let model = Model::open(path).unwrap();
-    let transform = of_everything(&model);
-    model.transformed(transform)
+    of_everything(&model).applied_to(model)
 }
 
 #[track_caller]

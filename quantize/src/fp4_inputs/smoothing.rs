@@ -156,6 +156,6 @@ impl Smoothing {
         let mut transform = self.0.transform(&model, &model)?;
         let searched = choices.iter().filter(|choice| choice.is_searched());
         searched.for_each(|choice| transform.hold_coarsely(&choice.target.name));
-        Ok(model.transformed(transform))
+        Ok(transform.applied_to(model))
     }
 }

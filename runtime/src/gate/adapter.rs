@@ -4,7 +4,7 @@
 use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Fault, Result};
 
-use super::rows::SIGNIFICANCE;
+use super::sums::SIGNIFICANCE;
 use super::tensors::Sides;
 use crate::Model;
 

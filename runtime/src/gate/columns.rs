@@ -4,7 +4,7 @@
 
 use denforge_formats::Q8_BLOCK;
 
-use super::rows::{SIGNIFICANCE, Tally, gain_tolerance};
+use super::sums::{SIGNIFICANCE, Tally, gain_tolerance};
 use crate::precision::{Precision, largest_magnitude};
 
 /// Fewer rows say too little of a column.
@@ -13,6 +13,11 @@ const LEAST_ROWS: usize = 16;
 const MOST_NOISE: f32 = 0.25;
 /// An importance matrix lets an encoder clip a column with so many times the usual energy.
 const OUTLIER: f32 = 2.0;
+/// It may also fit a block's scale to one column with huge inputs, and clip all the others. That column then
+/// has less than this share of plain rounding's error, which no column has by chance.
+const SERVED: f32 = 0.1;
+/// A clipped column keeps its signs, and so some of its gain.
+const MOST_CLIPPED: f32 = 0.97;
 
 /// Sums down each column. A row's noise grows with the row, so each is first scaled to the same noise.
 #[derive(Clone)]
@@ -70,6 +75,13 @@ impl Columns {
         self.rows += other.rows;
     }
 
+    fn serves_one_column(&self, block: usize) -> bool {
+        let mut columns =
+            self.error_energies.iter().zip(&self.source_energies).skip(block * Q8_BLOCK).take(Q8_BLOCK);
+        // A column that is too small to matter has little error too.
+        columns.any(|(&error, &energy)| error < SERVED * self.noises[block] && error < MOST_NOISE * energy)
+    }
+
     pub fn problem(&self, precision: Precision) -> Option<String> {
         if self.rows < LEAST_ROWS {
             return None;
@@ -86,10 +98,12 @@ impl Columns {
             let change = self.products[column] / energy;
             let left = (self.error_energies[column] / energy - change * change).max(0.0);
             let slack = gain_tolerance(precision, noise_share) + SIGNIFICANCE as f32 * (left / rows).sqrt();
-            let may_be_clipped = energy > OUTLIER * usual_energy && precision.encoding.bits() < 8.0;
-            let most_loss = if may_be_clipped { slack.max(0.9) } else { slack + noise_share };
+            let is_clipped = || {
+                let has_cause = energy > OUTLIER * usual_energy || self.serves_one_column(column / Q8_BLOCK);
+                has_cause && precision.encoding.bits() < 8.0 && -change < MOST_CLIPPED
+            };
             lost.note(change == -1.0 && left == 0.0, column);
-            scaled.note(change > slack || -change > most_loss, column);
+            scaled.note(change > slack || (-change > slack + noise_share && !is_clipped()), column);
         }
         lost.describe("column", "all zeros")
             .or_else(|| scaled.describe("column", "larger or smaller than the source's"))

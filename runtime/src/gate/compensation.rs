@@ -8,7 +8,8 @@ use denforge_kernels::Backend;
 use super::control::Control;
 use super::hearing::Hearing;
 use super::inputs::Tap;
-use super::rows::{Difference, MATRIX_MARGIN, ROW_MARGIN};
+use super::rows::Difference;
+use super::sums::{MATRIX_MARGIN, ROW_MARGIN};
 use super::tensors::Compared;
 use crate::{Progress, sweep};
 

@@ -6,7 +6,6 @@ use denforge_kernels::{Backend, Divergence};
 use serde::Serialize;
 
 use super::control::Control;
-use super::verdict::ControlScores;
 use crate::sweep::{self, Head, Network};
 use crate::{Model, Progress};
 
@@ -35,6 +34,15 @@ pub struct Scores {
     pub kld: Distribution,
     pub same_top_token: f64,
     pub perplexity: Perplexity,
+}
+
+/// The source plainly rounded to the file's types, and the file, on the same windows.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ControlScores {
+    pub scored_tokens: usize,
+    pub kld: f64,
+    pub stderr: f64,
+    pub file_kld: f64,
 }
 
 /// One file's scored tokens, in the order of the text.

@@ -6,7 +6,8 @@
 use denforge_formats::Tensor;
 
 use super::inputs::{Inputs, Tapped};
-use super::rows::{Difference, DistantRow, MATRIX_MARGIN, ROW_MARGIN};
+use super::rows::{Difference, DistantRow};
+use super::sums::{MATRIX_MARGIN, ROW_MARGIN};
 use crate::precision::Precision;
 use crate::transform::{matrix, product};
 

@@ -15,9 +15,11 @@ mod layers;
 mod opening;
 pub mod projector;
 mod records;
+mod reference;
 mod rows;
 mod scheme;
 mod summary;
+mod sums;
 mod tensors;
 mod text;
 mod tokens;
@@ -34,17 +36,18 @@ use crate::{Model, Progress};
 use control::Control;
 pub use details::{Details, WorstToken};
 pub(crate) use divergence::summarise;
-pub use divergence::{Distribution, Perplexity, Scores};
+pub use divergence::{ControlScores, Distribution, Perplexity, Scores};
 use divergence::{Measurement, Scored};
 use explanation::{Explained, Explainer};
 pub use opening::check_structure;
-pub use summary::{Loss, Reference};
+pub use reference::Reference;
+pub use summary::Loss;
 use tensors::Compared;
 pub use tensors::{METHOD_KEY, TensorError};
 pub use text::{Text, windows_of};
 pub use tokens::check_import;
 use verdict::Standard;
-pub use verdict::{ControlScores, Verdict};
+pub use verdict::Verdict;
 
 /// The source, and what to judge against it.
 pub struct Trial<'a> {

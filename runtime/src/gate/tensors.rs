@@ -6,7 +6,8 @@ use denforge_archs::TensorSpec;
 use denforge_formats::{Fault, Result, Tensor};
 use serde::Serialize;
 
-use super::rows::{Comparer, Difference, Rules, Sums};
+use super::rows::{Comparer, Difference, Rules};
+use super::sums::Sums;
 use crate::Model;
 use crate::precision::Precision;
 use crate::transform::Transform;

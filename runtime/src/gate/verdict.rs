@@ -1,9 +1,8 @@
 //! What the gate found, and the limit on a file's KLD.
 
 use denforge_formats::{Container, Encoding, Fault};
-use serde::Serialize;
 
-use super::{Details, Reference, Scores, TensorError};
+use super::{ControlScores, Details, Reference, Scores, TensorError};
 
 /// The subject of the one fault that is no damage.
 pub(super) const TYPES: &str = "types";
@@ -14,15 +13,6 @@ const LEAST_LIMIT: f64 = 1e-4;
 /// A model is ruined if it keeps under half of the top tokens and its KLD is over this. Where many tokens
 /// are about as likely, the top one changes at no loss.
 const RUINOUS_KLD: f64 = 0.5;
-
-/// The source plainly rounded to the file's types, and the file, on the same windows.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct ControlScores {
-    pub scored_tokens: usize,
-    pub kld: f64,
-    pub stderr: f64,
-    pub file_kld: f64,
-}
 
 #[derive(Default)]
 pub struct Verdict {

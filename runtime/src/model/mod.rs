@@ -18,7 +18,7 @@ use denforge_kernels::Backend;
 
 use crate::tokenizer::keys::TOKENS;
 use crate::tokenizer::{self, Folders, Tokenizer};
-use crate::transform::Transform;
+use crate::transform::Edit;
 use crate::{generation, vocabulary};
 
 pub const PART_INDEX_KEY: &str = "denforge.part.index";
@@ -54,7 +54,8 @@ pub struct Model {
     imported: OnceLock<Result<tokenizer::Imported>>,
     /// One for each spec. Read on demand, as a dry run may have only the headers.
     marks: OnceLock<Result<Vec<InputMark>>>,
-    transform: Transform,
+    /// What a transform does to each tensor, by its name.
+    edits: HashMap<String, Edit>,
 }
 
 impl Model {
@@ -85,7 +86,7 @@ impl Model {
             storage,
             imported: OnceLock::new(),
             marks: OnceLock::new(),
-            transform: Transform::default(),
+            edits: HashMap::new(),
         }
     }
 
@@ -136,9 +137,8 @@ impl Model {
         self
     }
 
-    /// The tensors that it changes then come as BF16 or F32, whatever [`Self::info`] says of the stored ones.
-    pub fn transformed(self, transform: Transform) -> Self {
-        Self { transform, ..self }
+    pub(crate) fn with_edits(self, edits: HashMap<String, Edit>) -> Self {
+        Self { edits, ..self }
     }
 
     /// Takes a checkpoint's tokenizer from a folder, a GGUF or a `.den`.
@@ -239,7 +239,7 @@ impl Model {
 
     /// With its transform and its mark.
     fn prepared(&self, spec: &TensorSpec, part: usize, run: Option<Range<usize>>) -> Result<Tensor> {
-        let rows = self.transform.apply(&spec.name, part, run, |part, run| self.load(spec, part, run))?;
+        let rows = Edit::read(self.edits.get(&spec.name), part, run, |part, run| self.load(spec, part, run))?;
         Ok(rows.with_mark(self.mark(&spec.name)?))
     }
 
@@ -271,7 +271,7 @@ impl Model {
     /// Whether running it needs a copy of this tensor, and not merely the mapped file.
     pub fn is_copied(&self, spec: &TensorSpec) -> bool {
         match &self.storage {
-            _ if self.transform.changes(&spec.name) => true,
+            _ if self.edits.contains_key(&spec.name) => true,
             Storage::Checkpoint { checkpoint, .. } => !spec.is_view_of(checkpoint),
             Storage::File(_) => false,
         }

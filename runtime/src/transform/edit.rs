@@ -1,6 +1,7 @@
 //! What a transform does to one tensor, as it is read.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use denforge_archs::Side;
@@ -8,10 +9,19 @@ use denforge_formats::{Encoding, Result, Tensor, decode_row};
 use half::bf16;
 use rayon::prelude::*;
 
-use super::{Kind, Rotation};
+use super::rotation::Rotation;
 
 /// The rows that one task takes, if none of them needs another.
 const TASK_ROWS: usize = 64;
+
+/// The kinds of change, for a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Scales,
+    Order,
+    HeadRotation,
+    StreamRotation,
+}
 
 /// Scales and orders have a list for each part, or one for all.
 #[derive(Clone)]
@@ -86,12 +96,28 @@ impl Rows {
 }
 
 impl Edit {
+    /// A part of a tensor that may have an edit, or a run of its rows. `read` gives the same of the source.
+    pub fn read(
+        edit: Option<&Self>,
+        part: usize,
+        run: Option<Range<usize>>,
+        read: impl FnOnce(usize, Option<Range<usize>>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let Some(edit) = edit else { return read(part, run) };
+        let origin = edit.origin_of(part);
+        match run {
+            Some(rows) if edit.mixes_rows() => Ok(edit.apply(&read(origin, None)?, part, 0)?.slice(rows)),
+            Some(rows) => edit.apply(&read(origin, Some(rows.clone()))?, part, rows.start),
+            None => edit.apply(&read(origin, None)?, part, 0),
+        }
+    }
+
     pub fn mixes_rows(&self) -> bool {
         self.steps.iter().any(|(side, step)| *side == Side::Rows && !matches!(step, Step::Scale(_)))
     }
 
     /// The source's part that this one is made from.
-    pub fn origin_of(&self, part: usize) -> usize {
+    fn origin_of(&self, part: usize) -> usize {
         self.steps.iter().rev().fold(part, |part, step| match step {
             (Side::Parts, Step::Order(origins)) => origins[0][part],
             _ => part,
@@ -99,7 +125,7 @@ impl Edit {
     }
 
     /// Takes one part's rows from `first` on. Their tensor scale stays apart.
-    pub fn apply(&self, source: &Tensor, part: usize, first: usize) -> Result<Tensor> {
+    fn apply(&self, source: &Tensor, part: usize, first: usize) -> Result<Tensor> {
         if self.steps.iter().all(|(side, _)| *side == Side::Parts) {
             return Ok(source.clone());
         }

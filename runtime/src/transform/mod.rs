@@ -17,20 +17,12 @@ use denforge_archs::{Channels, Order, Side, Stream, bias_of};
 use denforge_formats::{Result, Tensor};
 
 use crate::Model;
-use edit::{Edit, Step};
+use edit::Step;
+pub(crate) use edit::{Edit, Kind};
 pub use record::ChannelSteps;
 pub(crate) use recovery::Recovered;
 pub use rotation::{Fit, Rotation};
 pub(crate) use rotation::{matrix, product};
-
-/// The kinds of change, for a report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Scales,
-    Order,
-    HeadRotation,
-    StreamRotation,
-}
 
 /// Methods take a model with the tensors that are to result, which may have a head that the source ties.
 #[derive(Clone, Default)]
@@ -234,7 +226,7 @@ impl Transform {
         }
     }
 
-    /// A part of the tensor of this name, or a run of its rows. `read` gives the same of the source.
+    /// As [`Edit::read`], for the tensor of this name.
     pub(crate) fn apply(
         &self,
         name: &str,
@@ -242,12 +234,11 @@ impl Transform {
         run: Option<Range<usize>>,
         read: impl FnOnce(usize, Option<Range<usize>>) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let Some(edit) = self.edits.get(name) else { return read(part, run) };
-        let origin = edit.origin_of(part);
-        match run {
-            Some(rows) if edit.mixes_rows() => Ok(edit.apply(&read(origin, None)?, part, 0)?.slice(rows)),
-            Some(rows) => edit.apply(&read(origin, Some(rows.clone()))?, part, rows.start),
-            None => edit.apply(&read(origin, None)?, part, 0),
-        }
+        Edit::read(self.edits.get(name), part, run, read)
+    }
+
+    /// The tensors that it changes then come as BF16 or F32, whatever [`Model::info`] says of the stored ones.
+    pub fn applied_to(self, model: Model) -> Model {
+        model.with_edits(self.edits)
     }
 }
