@@ -33,4 +33,6 @@ pub use multimodal::TOWER_RULES;
 pub use params::overridden_settings;
 pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
 pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
-pub use tensors::{Checkpoint, InputId, Role, SavedPlace, SavedTensor, TensorSpec, bias_of};
+pub use tensors::{
+    Checkpoint, InputId, Place, ProbeKind, Role, SavedPlace, SavedTensor, TensorSpec, bias_of,
+};

@@ -7,7 +7,7 @@ use super::DeepSeek4;
 use super::sizes::AttentionSizes;
 use crate::layers::{Builder, Channels, IndexQueries, Normalization, Update};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
-use crate::tensors::{Origin, Role, TensorSpec};
+use crate::tensors::{Origin, Role};
 
 /// `Past` makes the entries, which are the first of a state, and chooses among them.
 pub struct Attention<B: Backend, Past> {
@@ -24,8 +24,6 @@ pub struct Attention<B: Backend, Past> {
     /// Values are the rotated keys, so the output is rotated back.
     reverse_rope: Rope,
     rope: Rope,
-    /// The weights that read its input.
-    pub readers: Vec<String>,
 }
 
 /// What the maker of the entries needs to know of its layer.
@@ -72,9 +70,9 @@ impl<B: Backend, Past> Attention<B, Past> {
         let reads = build.table.stage_input();
         let reads_latent = build.table.new_input();
         let reads_heads = build.table.new_group();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         build.table.memories.push(Memory::Recent { rows: window, columns: padded(head_dim) });
-        let mut attention = Self {
+        let attention = Self {
             query_down: build.linear("attn_q_a", "wq_a", [query_rank, width], reads)?,
             query_norm: build.norm_of_runs("attn_q_a_norm", "q_norm", 1, query_rank)?,
             query_up: build.linear("attn_q_b", "wq_b", [heads * head_dim, query_rank], reads_latent)?,
@@ -98,25 +96,15 @@ impl<B: Backend, Past> Attention<B, Past> {
             output_up: build.linear("attn_output_b", "wo_b", [width, ranks], writes)?,
             reverse_rope: rope.reversed(),
             rope,
-            readers: Vec::new(),
         };
         // llama.cpp fails to load a file in which any of these has a tensor scale.
         build.table.specs[first..].iter_mut().for_each(|spec| spec.takes_scale = false);
         let own = &build.table.specs[first..];
-        // Compressors and an indexer's weights for its heads stay precise. Its keys come from the entries.
-        let reads_input = |spec: &&TensorSpec| {
-            spec.role == reads || (spec.role == Role::Precise && !spec.name.contains("indexer.attn_k"))
-        };
-        attention.readers = own.iter().filter(reads_input).map(|spec| spec.name.clone()).collect();
         let of_latent: Vec<&str> =
             own.iter().filter(|spec| spec.role == reads_latent).map(|spec| &*spec.name).collect();
         let latent = Channels::new(&attention.query_norm.name, &of_latent).unsmoothed();
         build.table.channels.push(latent);
         Ok(attention)
-    }
-
-    pub fn writer(&self) -> &str {
-        &self.output_up.name
     }
 
     pub fn ask(&self, pass: &mut Pass<B>, x: &B::Buf) -> Flow<Asked<B>> {

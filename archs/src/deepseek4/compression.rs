@@ -7,7 +7,7 @@ use super::attention::{Attention, PastInputs};
 use super::blocks::SPARSE_RATIO;
 use crate::layers::{Builder, IndexQueries, LoadedLayer, Update};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
-use crate::tensors::{Origin, Role};
+use crate::tensors::{Origin, Place, Role};
 
 /// A compressor's place among a state's entries. Its ring follows the window's among the recent rows.
 const MAIN: usize = 0;
@@ -29,8 +29,9 @@ impl<B: Backend> Compression<B> {
         let shape = [rows, build.outline.width];
         build.table.memories.push(Memory::Recent { rows: groups * ratio, columns: 2 * rows });
         build.table.memories.push(Memory::Entries { ratio, width: entry });
-        let values = build.linear(&format!("{stem}_kv"), "wkv", shape, Role::Precise)?;
-        let gates = build.linear(&format!("{stem}_gate"), "wgate", shape, Role::Precise)?;
+        let reads = Role::Precise.at(Place::ReadsStream);
+        let values = build.linear(&format!("{stem}_kv"), "wkv", shape, reads)?;
+        let gates = build.linear(&format!("{stem}_gate"), "wgate", shape, reads)?;
         let biases = build.values(&format!("{stem}_ape.weight"), "ape", &[ratio, rows], Origin::Copied)?;
         let position_bias = build.upload(&biases, rows)?;
         let norm = build.norm_of_runs(&format!("{stem}_norm"), "norm", 1, entry)?.weight;
@@ -111,14 +112,6 @@ impl<B: Backend> Compressed<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Attention<B, Compressed<B>> {
-    fn readers(&self) -> Vec<&str> {
-        self.readers.iter().map(String::as_str).collect()
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![self.writer()]
-    }
-
     fn is_smoothed(&self) -> bool {
         false
     }

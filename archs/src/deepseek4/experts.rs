@@ -39,14 +39,6 @@ impl<B: Backend> AllExperts<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for AllExperts<B> {
-    fn readers(&self) -> Vec<&str> {
-        [self.shared.readers(), self.routed.readers()].concat()
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        [self.shared.writers(), self.routed.writers()].concat()
-    }
-
     fn is_smoothed(&self) -> bool {
         false
     }

@@ -8,7 +8,7 @@ use super::stream::{Field, Stream};
 use crate::deepseek4::attention::PastInputs;
 use crate::layers::{Builder, IndexQueries, Normalization};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
-use crate::tensors::Role;
+use crate::tensors::{Place, Role};
 
 /// Places among a state's entries.
 const MAIN: usize = 0;
@@ -75,11 +75,12 @@ impl<B: Backend> Maker<B> {
         let entry = inputs.sizes.head_dim;
         let key = inputs.sizes.index_head_dim;
         let shape = [entry, build.outline.width];
-        let values = build.linear("attn_compressor_kv", "compressor.wkv", shape, Role::Precise)?;
+        let reads = Role::Precise.at(Place::ReadsStream);
+        let values = build.linear("attn_compressor_kv", "compressor.wkv", shape, reads)?;
         let mut gates = None;
         if inputs.ratio == 2 {
             build.table.memories.push(Memory::Recent { rows: 1, columns: 2 * entry });
-            gates = Some(build.linear("attn_compressor_gate", "compressor.wgate", shape, Role::Precise)?);
+            gates = Some(build.linear("attn_compressor_gate", "compressor.wgate", shape, reads)?);
         }
         Ok(Self {
             values,

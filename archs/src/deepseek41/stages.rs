@@ -11,7 +11,7 @@ use crate::deepseek4::attention::Attention;
 use crate::deepseek4::experts::AllExperts;
 use crate::deepseek4::streams::Reader;
 use crate::family::Part;
-use crate::layers::{Builder, Channels, Embedding, Head, LoadedLayer, Normalization};
+use crate::layers::{Builder, Embedding, Head, LoadedLayer, Normalization};
 use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
 use crate::stages::Stages;
 
@@ -43,8 +43,8 @@ impl<B: Backend> Stages<B> for DeepSeek41 {
         let attention = Attention::new(build.within("attn"), &self.base, layer, |build, inputs| {
             Shared::new(build, inputs, &self.sharing, layer)
         })?;
-        let readers: Vec<&str> = attention.readers.iter().map(String::as_str).collect();
-        build.table.channels.push(Channels::new(&norm.name, &readers).unsmoothed());
+        let channels = build.table.channels_of_norm(&norm.name);
+        build.table.channels.push(channels.unsmoothed());
         Ok(Box::new(Lagged { engram, reader, norm, layer: Layer::Attention(Box::new(attention)), layout }))
     }
 

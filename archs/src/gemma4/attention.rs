@@ -52,7 +52,7 @@ impl<B: Backend> Attention<B> {
         let HeadShape { heads, head_dim, .. } = kind.heads;
         let width = model.width;
         let reads = build.table.stage_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         let window = model.slides[layer].then_some(model.window);
         build.table.memories.push(Memory::Cache { heads: kind.heads, window });
         let attention = Self {

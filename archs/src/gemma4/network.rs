@@ -116,7 +116,7 @@ impl<B: Backend> LayerInput<B> {
     fn new(build: &mut Builder<B>, columns: Range<usize>) -> Result<Self> {
         let width = build.outline.width;
         let reads = build.table.new_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         // llama.cpp applies no tensor scale to these two.
         let gate = build.linear("inp_gate", "per_layer_input_gate", [columns.len(), width], reads)?;
         build.table.last().takes_scale = false;

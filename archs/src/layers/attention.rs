@@ -1,12 +1,12 @@
 //! Grouped-query attention over a cache of keys and values.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Gate, HeadShape, Rope};
+use denforge_kernels::{Backend, Batch, Gate, HeadShape, Rope};
 
 use super::{Builder, Channels, LoadedLayer, Normalization, Order, Side, Update};
 use crate::params::RopeConfig;
-use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
-use crate::tensors::Origin;
+use crate::pass::{Few, Flow, Linear, Memory, Pass, Probes, State};
+use crate::tensors::{Origin, ProbeKind};
 
 #[derive(Clone)]
 pub struct AttentionConfig {
@@ -50,7 +50,7 @@ impl<B: Backend> Attention<B> {
         let width = build.outline.width;
         let query_rows = heads * if config.gated { 2 * head_dim } else { head_dim };
         let reads = build.table.stage_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         build.table.memories.push(Memory::Cache { heads: config.heads, window: config.window });
 
         let first = build.table.specs.len();
@@ -60,11 +60,15 @@ impl<B: Backend> Attention<B> {
             if config.interleaved {
                 spec.origin = Origin::InterleavedHeads { head_dim };
             }
-            if spec.role == reads {
+            if spec.role == reads.role {
+                spec.probes = Some(ProbeKind::Directions);
                 spec.rows_per_head = if spec.name == q.name { query_rows / heads } else { head_dim };
             }
         }
+        let values = build.table.specs.len();
         let v = build.linear("attn_v", "v_proj", [kv_heads * head_dim, width], reads)?;
+        // The probe cuts the input into heads.
+        build.table.specs[values].probes = width.is_multiple_of(head_dim).then_some(ProbeKind::Averages);
         build.may_fuse("attn_qkv", &[&q, &k, &v]);
         let mut norms = None;
         if config.head_norms {
@@ -131,14 +135,6 @@ impl<B: Backend> Attention<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Attention<B> {
-    fn readers(&self) -> Vec<&str> {
-        vec![&self.q.name, &self.k.name, &self.v.name]
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.output.name]
-    }
-
     fn inner_channels(&self) -> Option<Channels> {
         let HeadShape { heads, kv_heads, head_dim } = self.heads;
         Some(Channels {
@@ -148,16 +144,17 @@ impl<B: Backend> LoadedLayer<B> for Attention<B> {
         })
     }
 
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+        let [q, k] = Pass::new(backend, batch).multiply(x, [&self.q, &self.k])?;
+        let [q, k] = self.unrotated(backend, q, k)?;
+        let averages = self.averages(backend, batch, x, [&q, &k])?;
+        let mut probes = self.directions(backend, batch, q, k)?;
+        probes.extend(averages);
+        Ok(probes)
+    }
+
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
         let Pass { backend, batch, .. } = *pass;
-        if pass.wants_probes(&[&self.q.name, &self.k.name]) {
-            let [q, k] = pass.multiply(x, [&self.q, &self.k])?;
-            let [q, k] = self.unrotated(backend, q, k)?;
-            let averages = self.averages(backend, batch, x, [&q, &k])?;
-            let mut probes = self.probes(backend, batch, q, k)?;
-            probes.extend(averages);
-            pass.probes = Some(probes);
-        }
         let [q, k, v] = pass.project(x, [&self.q, &self.k, &self.v])?;
         let size = self.heads.head_dim;
         let gates = self.gated.then(|| backend.select_columns(&q, size..2 * size, 2 * size)).transpose()?;

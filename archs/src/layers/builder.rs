@@ -8,7 +8,7 @@ use denforge_kernels::{Backend, Rope};
 use super::Table;
 use crate::params::{DIVISORS_TENSOR, Outline, RopeConfig};
 use crate::pass::{Linear, Stack};
-use crate::tensors::{HeadRows, Origin, Role, SourceNames, Stored, bias_of, weight_of};
+use crate::tensors::{HeadRows, Origin, Place, Placed, Role, SourceNames, Stored, bias_of, weight_of};
 
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
@@ -25,13 +25,15 @@ pub struct Scope {
     pub source_prefix: String,
     /// Whether its tensors are declared by another stage.
     pub is_borrowed: bool,
+    /// Whether its output is added to the stream as it is.
+    pub writes_stream: bool,
 }
 
 impl Scope {
     /// The block's number replaces any `*` in `source_prefix`.
     pub fn of_block(block: usize, source_prefix: &str) -> Self {
         let source_prefix = source_prefix.replace('*', &block.to_string());
-        Self { block: Some(block), source_prefix, is_borrowed: false }
+        Self { block: Some(block), source_prefix, ..Self::default() }
     }
 
     pub fn name(&self, name: &str) -> String {
@@ -74,18 +76,28 @@ impl<B: Backend> Builder<'_, B> {
         self.with_scope(Scope { is_borrowed: true, ..Scope::default() })
     }
 
+    /// The place of the matrix that ends the layer.
+    pub fn last_place(&self) -> Place {
+        if self.scope.writes_stream { Place::WritesStream } else { Place::Last }
+    }
+
+    /// For the linear layer that ends the layer, which reads a new input.
+    pub fn last_input(&mut self) -> Placed {
+        self.table.new_input().at(self.last_place())
+    }
+
     /// Gives the whole GGUF name.
     pub fn declare(
         &mut self,
         name: &str,
         source: &str,
         shape: &[usize],
-        role: Role,
+        role: impl Into<Placed>,
         origin: Origin,
     ) -> String {
         let name = self.scope.name(name);
         if !self.scope.is_borrowed {
-            self.table.declare(name.clone(), self.scope.source(source), shape, role, origin);
+            self.table.declare(name.clone(), self.scope.source(source), shape, role.into(), origin);
         }
         name
     }
@@ -146,7 +158,13 @@ impl<B: Backend> Builder<'_, B> {
     }
 
     /// As [`Self::linear`] with no bias, by whole names.
-    pub fn matrix(&mut self, name: &str, source: &str, shape: [usize; 2], role: Role) -> Result<Linear<B>> {
+    pub fn matrix(
+        &mut self,
+        name: &str,
+        source: &str,
+        shape: [usize; 2],
+        role: impl Into<Placed>,
+    ) -> Result<Linear<B>> {
         let name = self.declare(name, source, &shape, role, Origin::Copied);
         let tensor = self.tensor(&name)?;
         // ggml does not record leading dimensions of one, so a single row may come as a vector.
@@ -155,7 +173,13 @@ impl<B: Backend> Builder<'_, B> {
     }
 
     /// `shape` is the outputs and then the inputs. It has a bias if the outline lists its stem.
-    pub fn linear(&mut self, stem: &str, source: &str, shape: [usize; 2], role: Role) -> Result<Linear<B>> {
+    pub fn linear(
+        &mut self,
+        stem: &str,
+        source: &str,
+        shape: [usize; 2],
+        role: impl Into<Placed>,
+    ) -> Result<Linear<B>> {
         let mut linear = self.matrix(&weight_of(stem), &weight_of(source), shape, role)?;
         if self.outline.biased.contains(&stem) {
             let [name, source] = [stem, source].map(|stem| format!("{stem}.bias"));
@@ -165,7 +189,13 @@ impl<B: Backend> Builder<'_, B> {
     }
 
     /// As [`Self::linear`], where llama.cpp would ignore a tensor scale or fail on it.
-    pub fn unscaled(&mut self, stem: &str, source: &str, shape: [usize; 2], role: Role) -> Result<Linear<B>> {
+    pub fn unscaled(
+        &mut self,
+        stem: &str,
+        source: &str,
+        shape: [usize; 2],
+        role: impl Into<Placed>,
+    ) -> Result<Linear<B>> {
         let first = self.table.specs.len();
         let linear = self.linear(stem, source, shape, role)?;
         self.table.specs[first].takes_scale = false;
@@ -193,8 +223,7 @@ impl<B: Backend> Builder<'_, B> {
     }
 
     /// A matrix for each expert, whose number replaces the `*` in `source`.
-    pub fn experts(&mut self, stem: &str, source: &str, shape: [usize; 3], group: usize) -> Result<Stack<B>> {
-        let role = Role::Experts { group };
+    pub fn experts(&mut self, stem: &str, source: &str, shape: [usize; 3], role: Placed) -> Result<Stack<B>> {
         let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::Copied);
         let matrices = self.matrices(&name)?;
         let weights = self.backend.experts(matrices, self.scope.block.unwrap_or(0)).within(&name)?;

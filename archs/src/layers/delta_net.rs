@@ -6,7 +6,7 @@ use denforge_kernels::{Backend, Convolution, DeltaRule, DeltaShape};
 use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::params::*;
 use crate::pass::{Flow, Linear, Memory, Pass, State};
-use crate::tensors::{Axis, Origin, Role, Transposition};
+use crate::tensors::{Axis, Origin, Place, Role, Transposition};
 
 /// For the lengths of queries and keys. transformers has no setting for it.
 const LENGTH_EPSILON: f32 = 1e-6;
@@ -69,7 +69,7 @@ impl<B: Backend> DeltaNet<B> {
         let by_head = config.dealt(Axis::Rows { first: 0 }, 1);
         let after_keys = config.dealt(Axis::Rows { first: 2 * shape.keys() }, value_dim);
         let reads = build.table.stage_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         build.table.memories.push(Memory::Recent { rows: taps, columns: shape.channels() });
         build.table.memories.push(Memory::Recent { rows: value_heads, columns: key_dim * value_dim });
 
@@ -81,7 +81,8 @@ impl<B: Backend> DeltaNet<B> {
 
         // These have a row for each head, and their errors stay in its state.
         let mut precise = |stem, source| -> Result<_> {
-            let linear = build.linear(stem, source, [value_heads, width], Role::Precise)?;
+            let linear =
+                build.linear(stem, source, [value_heads, width], Role::Precise.at(Place::ReadsStream))?;
             build.table.last().transposition = by_head;
             build.table.last().takes_scale = true;
             Ok(linear)
@@ -109,14 +110,6 @@ impl<B: Backend> DeltaNet<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for DeltaNet<B> {
-    fn readers(&self) -> Vec<&str> {
-        vec![&self.qkv.name, &self.gate.name, &self.alpha.name, &self.beta.name]
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.output.name]
-    }
-
     fn inner_channels(&self) -> Option<Channels> {
         let DeltaShape { value_heads, value_dim, .. } = self.rule.shape;
         Some(Channels {

@@ -5,7 +5,7 @@ use denforge_kernels::Backend;
 
 use super::{Builder, Channels, Normalization};
 use crate::pass::{Flow, Linear, Pass, Stage, State};
-use crate::tensors::Role;
+use crate::tensors::{Place, Role};
 
 pub struct Embedding<B: Backend> {
     table: Linear<B>,
@@ -66,7 +66,8 @@ impl<B: Backend> Head<B> {
 
     pub(super) fn named(build: &mut Builder<B>, norm: Normalization<B>, stem: &str) -> Result<Self> {
         let outline = build.outline;
-        let output = build.linear(stem, build.names.head, [outline.vocabulary, outline.width], Role::Head)?;
+        let reads = Role::Head.at(Place::ReadsStream);
+        let output = build.linear(stem, build.names.head, [outline.vocabulary, outline.width], reads)?;
         build.table.stream.norms.insert(norm.name.clone());
         build.table.stream.readers.insert(output.name.clone());
         Ok(Self { norm, output, scale: outline.logit_scale })

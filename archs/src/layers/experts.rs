@@ -8,7 +8,7 @@ use super::{Activation, Builder, Channels, LoadedLayer, Order, Side, Update};
 use crate::config::MAX_EXPERTS;
 use crate::params::*;
 use crate::pass::{Flow, Linear, Pass, Stack, State};
-use crate::tensors::{Origin, Role};
+use crate::tensors::{Origin, Place, Role};
 
 #[derive(Clone, Copy)]
 pub struct ExpertsConfig {
@@ -121,8 +121,8 @@ pub struct Routing<B: Backend> {
 impl<B: Backend> Routing<B> {
     pub fn new(build: &mut Builder<B>, config: ExpertsConfig) -> Result<Self> {
         let ExpertsConfig { count, used, gating, normalised, scale, groups, .. } = config;
-        let scorer =
-            build.linear("ffn_gate_inp", config.router, [count, build.outline.width], Role::Float)?;
+        let reads = Role::Float.at(Place::ReadsStream);
+        let scorer = build.linear("ffn_gate_inp", config.router, [count, build.outline.width], reads)?;
         let bias =
             config.choice_bias.map(|source| build.vector(CHOICE_BIAS, source, &[count], Origin::Copied));
         let router = Router { gating, top_k: used, normalised, scale, bias: bias.transpose()?, groups };
@@ -155,8 +155,12 @@ impl<B: Backend> Experts<B> {
             let reads = build.table.stage_input();
             build.unscaled("ffn_latent_down", "fc1_latent_proj", [width, outer], reads)
         });
-        let reads = build.table.new_group();
-        let writes = build.table.new_group();
+        let (first_place, last_place) = match latent {
+            Some(_) => (Place::Inner, Place::Last),
+            None => (Place::ReadsStream, build.last_place()),
+        };
+        let reads = Role::Experts { group: build.table.new_group() }.at(first_place);
+        let writes = Role::Experts { group: build.table.new_group() }.at(last_place);
         let mut each = build.within("experts.*");
         let mut first = |stem, source| each.experts(stem, source, [count, hidden, width], reads);
         let gate = activation.has_gate().then(|| first("ffn_gate_exps", sources[0])).transpose()?;
@@ -167,7 +171,7 @@ impl<B: Backend> Experts<B> {
         let down = each.experts("ffn_down_exps", sources[2], [count, width, hidden], writes)?;
         let mut latent = None;
         if let Some(enter) = enter {
-            let leaves = build.table.new_input();
+            let leaves = build.last_input();
             latent =
                 Some([enter?, build.unscaled("ffn_latent_up", "fc2_latent_proj", [outer, width], leaves)?]);
         }
@@ -229,16 +233,6 @@ impl<B: Backend> Experts<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for Experts<B> {
-    fn readers(&self) -> Vec<&str> {
-        let mut readers = self.latent.as_ref().map_or_else(|| self.firsts(), |[enter, _]| vec![&enter.name]);
-        readers.push(&self.routing.scorer.name);
-        readers
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![self.latent.as_ref().map_or(&self.down.name, |[_, leave]| &leave.name)]
-    }
-
     fn inner_channels(&self) -> Option<Channels> {
         self.activation.is_linear_in_up().then(|| Channels::new(&self.up.name, &[&self.down.name]))
     }

@@ -5,7 +5,7 @@ use denforge_kernels::{Backend, Gate};
 
 use super::{Builder, Channels, LoadedLayer, Order, Update};
 use crate::pass::{Flow, Linear, Pass, State};
-use crate::tensors::Role;
+use crate::tensors::{Place, Role};
 
 #[derive(Clone, Copy)]
 pub enum Activation {
@@ -66,8 +66,12 @@ impl<B: Backend> FeedForward<B> {
     /// A shared expert with a gate, both within the builder's module.
     pub fn gated_shared(mut build: Builder<B>, hidden: usize) -> Result<Self> {
         let shape = [1, build.outline.width];
-        let output_gate =
-            Some(build.linear("ffn_gate_inp_shexp", "shared_expert_gate", shape, Role::Float)?);
+        let output_gate = Some(build.linear(
+            "ffn_gate_inp_shexp",
+            "shared_expert_gate",
+            shape,
+            Role::Float.at(Place::ReadsStream),
+        )?);
         Ok(Self { output_gate, ..Self::shared(build.within("shared_expert"), hidden)? })
     }
 
@@ -75,7 +79,7 @@ impl<B: Backend> FeedForward<B> {
         let width = build.outline.width;
         let sources = build.names.projections;
         let reads = build.table.stage_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         let activation = build.outline.activation;
         let gate = activation.has_gate().then(|| build.linear(stems[0], sources[0], [hidden, width], reads));
         let network = Self {
@@ -85,7 +89,8 @@ impl<B: Backend> FeedForward<B> {
             activation,
             output_gate: None,
         };
-        build.table.orders.push(Order::of_neurons(hidden, &network.readers(), &network.down.name));
+        let firsts: Vec<&str> = network.gate.iter().chain([&network.up]).map(|layer| &*layer.name).collect();
+        build.table.orders.push(Order::of_neurons(hidden, &firsts, &network.down.name));
         Ok(network)
     }
 
@@ -95,14 +100,6 @@ impl<B: Backend> FeedForward<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
-    fn readers(&self) -> Vec<&str> {
-        self.gate.iter().chain([&self.up]).chain(&self.output_gate).map(|layer| &*layer.name).collect()
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.down.name]
-    }
-
     fn inner_channels(&self) -> Option<Channels> {
         self.activation.is_linear_in_up().then(|| Channels::new(&self.up.name, &[&self.down.name]))
     }

@@ -6,7 +6,7 @@ use denforge_kernels::{Backend, Indexer, Norm, Pairing, Rope};
 use super::Builder;
 use super::latent_attention::join_heads;
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
-use crate::tensors::{Origin, Role};
+use crate::tensors::{Origin, Place, Role};
 
 #[derive(Clone, Copy)]
 pub struct IndexerConfig {
@@ -34,7 +34,12 @@ impl<B: Backend> IndexQueries<B> {
         let width = build.outline.width;
         Ok(Self {
             queries: build.unscaled("indexer.attn_q_b", "wq_b", [heads * head_dim, rank], role)?,
-            head_weights: build.linear("indexer.proj", "weights_proj", [heads, width], Role::Precise)?,
+            head_weights: build.linear(
+                "indexer.proj",
+                "weights_proj",
+                [heads, width],
+                Role::Precise.at(Place::ReadsStream),
+            )?,
         })
     }
 
@@ -72,7 +77,12 @@ impl<B: Backend> TokenIndexer<B> {
         build.table.memories.push(Memory::Entries { ratio: 1, width: head_dim });
         Ok(Self {
             queries: IndexQueries::new(&mut build, [heads, head_dim], rank, role)?,
-            key: build.linear("indexer.attn_k", "wk", [head_dim, width], Role::Precise)?,
+            key: build.linear(
+                "indexer.attn_k",
+                "wk",
+                [head_dim, width],
+                Role::Precise.at(Place::ReadsStream),
+            )?,
             norm_weight: build.vector(
                 "indexer.k_norm.weight",
                 "k_norm.weight",
@@ -86,12 +96,7 @@ impl<B: Backend> TokenIndexer<B> {
         })
     }
 
-    /// The weights that read attention's input.
-    pub fn readers(&self) -> [&str; 2] {
-        [&self.key.name, &self.queries.head_weights.name]
-    }
-
-    /// The weight that reads its latent query.
+    /// The weight that reads attention's latent query.
     pub fn latent_reader(&self) -> &str {
         &self.queries.queries.name
     }

@@ -69,7 +69,7 @@ impl<B: Backend> LatentAttention<B> {
         let keys = build.head_stack("attn_k_b", "kv_b_proj", [heads, latent_rank, plain_dim], key_rows)?;
         let values =
             build.head_stack("attn_v_b", "kv_b_proj", [heads, value_dim, latent_rank], value_rows)?;
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         let output = build.linear("attn_output", "o_proj", [width, heads * value_dim], writes)?;
         // So low a sink takes no weight.
         let sinks = build.upload(&vec![-1e30; heads], heads)?;
@@ -115,17 +115,6 @@ impl<B: Backend> LatentAttention<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
-    fn readers(&self) -> Vec<&str> {
-        let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);
-        let mut readers = vec![&*first.name, &*self.latent.name];
-        readers.extend(self.indexer.iter().flat_map(TokenIndexer::readers));
-        readers
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.output.name]
-    }
-
     fn is_smoothed(&self) -> bool {
         false
     }

@@ -1,7 +1,7 @@
 //! A model as a list of layers that add to the residual stream.
 
 use denforge_formats::Result;
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Batch};
 
 use super::attention::{Attention, AttentionConfig};
 use super::delta_net::{DeltaNet, DeltaNetConfig};
@@ -9,7 +9,7 @@ use super::experts::{Experts, ExpertsConfig};
 use super::latent_attention::{LatentAttention, LatentConfig};
 use super::mamba2::{MambaConfig, MambaMixer};
 use super::{Builder, FeedForward, LoadedLayer, Normalization};
-use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
+use crate::pass::{BoxedStage, Flow, Pass, Probes, Stage, State};
 
 /// A layer with its hyperparameters. A number is the width of a network's hidden layer.
 pub enum Layer {
@@ -72,6 +72,7 @@ impl Residual {
 
     pub fn load<B: Backend>(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
         let norm = build.norm(self.norm_stem, self.norm_source)?;
+        build.scope.writes_stream = true;
         let layers = self.terms.iter().map(|term| term.layer.load(build.within(term.module)));
         let layers = layers.collect::<Result<Vec<_>>>()?;
         build.table.declare_channels(&norm.name, &Vec::from_iter(layers.iter().map(Box::as_ref)));
@@ -93,5 +94,14 @@ impl<B: Backend> Stage<B> for LoadedResidual<B> {
             x = layer.forward(pass, &normed, states)?.add_to(pass, x, scale)?;
         }
         Ok(x)
+    }
+
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+        let normed = self.norm.apply(backend, x)?;
+        let mut probes = Vec::new();
+        for layer in &self.layers {
+            probes.extend(layer.probes(backend, batch, &normed)?);
+        }
+        Ok(probes)
     }
 }

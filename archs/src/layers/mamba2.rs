@@ -56,7 +56,7 @@ impl<B: Backend> MambaMixer<B> {
         let bias_origin = if config.convolution_bias { Origin::Copied } else { Origin::Zeros };
         let norm_origin = Origin::Reshaped(vec![inner]);
         let reads = build.table.stage_input();
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         build.table.memories.push(Memory::Recent { rows: taps, columns: channels });
         build.table.memories.push(Memory::Recent { rows: heads, columns: state_size * head_dim });
         Ok(Self {
@@ -92,14 +92,6 @@ impl<B: Backend> MambaMixer<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for MambaMixer<B> {
-    fn readers(&self) -> Vec<&str> {
-        vec![&self.input.name]
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.output.name]
-    }
-
     fn inner_channels(&self) -> Option<Channels> {
         Some(Channels::new(&self.gated_norm.name, &[&self.output.name]))
     }

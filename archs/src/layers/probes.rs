@@ -40,7 +40,7 @@ fn key_differences<B: Backend>(backend: &B, mut keys: B::Buf) -> Result<B::Buf> 
 
 impl<B: Backend> Attention<B> {
     /// `queries` and `keys` are normalised, but not yet rotated.
-    pub(super) fn probes(
+    pub(super) fn directions(
         &self,
         backend: &B,
         batch: &Batch,
@@ -171,7 +171,7 @@ mod tests {
             let values = (0..ROWS * count).flat_map(|at| [(at * at) as f32, 0.0]);
             cpu.upload(&values.collect::<Vec<_>>(), 2 * count).unwrap()
         };
-        let probes = attention.probes(&cpu, &batch, heads(4), heads(2)).unwrap();
+        let probes = attention.directions(&cpu, &batch, heads(4), heads(2)).unwrap();
         let probes = [0, 1].map(|at| match &probes[at] {
             Probes::Directions { weight, block, directions } => ((weight.as_str(), *block), directions),
             Probes::Averages { .. } => panic!("not a direction"),

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use denforge_kernels::Backend;
 
 use super::{LoadedLayer, Table};
+use crate::tensors::Place;
 
 #[derive(Clone, Debug, Default)]
 pub struct Symmetries {
@@ -138,15 +139,25 @@ impl Order {
 }
 
 impl Table {
-    /// Takes a norm's weight, and all the layers that read its output.
-    pub fn declare_channels<B: Backend>(&mut self, norm: &str, layers: &[&dyn LoadedLayer<B>]) {
-        let readers: Vec<&str> = layers.iter().flat_map(|layer| layer.readers()).collect();
-        let is_smoothed = layers.iter().all(|layer| layer.is_smoothed());
-        self.channels.push(Channels { is_smoothed, ..Channels::new(norm, &readers) });
-        self.channels.extend(layers.iter().filter_map(|layer| layer.inner_channels()));
+    /// The tensors with this place that were declared after `norm`, a norm's weight.
+    fn placed_after(&self, norm: &str, place: Place) -> Vec<String> {
+        let after = self.specs.iter().skip_while(|spec| spec.name != norm);
+        after.filter(|spec| spec.place == place).map(|spec| spec.name.clone()).collect()
+    }
 
+    /// Those of a norm of the stream, once all that reads it is declared.
+    pub fn channels_of_norm(&self, norm: &str) -> Channels {
+        Channels { readers: self.placed_after(norm, Place::ReadsStream), ..Channels::new(norm, &[]) }
+    }
+
+    /// Takes a norm's weight, and all the layers that read its output, which were the last to be declared.
+    pub fn declare_channels<B: Backend>(&mut self, norm: &str, layers: &[&dyn LoadedLayer<B>]) {
+        let is_smoothed = layers.iter().all(|layer| layer.is_smoothed());
+        let channels = Channels { is_smoothed, ..self.channels_of_norm(norm) };
         self.stream.norms.insert(norm.to_owned());
-        self.stream.readers.extend(owned(&readers));
-        self.stream.writers.extend(layers.iter().flat_map(|layer| owned(&layer.writers())));
+        self.stream.readers.extend(channels.readers.iter().cloned());
+        self.stream.writers.extend(self.placed_after(norm, Place::WritesStream));
+        self.channels.push(channels);
+        self.channels.extend(layers.iter().filter_map(|layer| layer.inner_channels()));
     }
 }

@@ -1,12 +1,12 @@
 //! What the layers of one stage declare.
 
 use denforge_formats::Result;
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Batch};
 
 use super::{Channels, Order, Stream};
 use crate::params::{DIVISORS_TENSOR, RopeConfig};
-use crate::pass::{BoxedStage, Flow, Memory, Pass, Stage, State};
-use crate::tensors::{Origin, Role, TensorSpec};
+use crate::pass::{BoxedStage, Flow, Memory, Pass, Probes, Stage, State};
+use crate::tensors::{Origin, Place, Placed, Role, TensorSpec};
 
 #[derive(Default)]
 pub struct Table {
@@ -31,7 +31,7 @@ impl Table {
         name: String,
         source: String,
         shape: &[usize],
-        role: Role,
+        Placed { role, place }: Placed,
         origin: Origin,
     ) {
         let is_quantized = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head);
@@ -39,6 +39,8 @@ impl Table {
             name,
             shape: shape.to_vec(),
             role,
+            place,
+            probes: None,
             source,
             origin,
             transposition: None,
@@ -55,7 +57,8 @@ impl Table {
     pub fn declare_divisors(&mut self, rope: &RopeConfig) {
         if let Some(divisors) = &rope.divisors {
             let origin = Origin::Computed(divisors.clone());
-            self.declare(DIVISORS_TENSOR.into(), String::new(), &[rope.dimensions / 2], Role::Float, origin);
+            let shape = [rope.dimensions / 2];
+            self.declare(DIVISORS_TENSOR.into(), String::new(), &shape, Role::Float.into(), origin);
         }
     }
 
@@ -84,11 +87,11 @@ impl Table {
         Role::Linear { group: self.new_group() }
     }
 
-    /// The role of linear layers that read the stage's normalised input, even from different layers.
-    pub fn stage_input(&mut self) -> Role {
+    /// For linear layers that read the stage's normalised input, even from different layers.
+    pub fn stage_input(&mut self) -> Placed {
         let group = self.input_group.unwrap_or_else(|| self.new_group());
         self.input_group = Some(group);
-        Role::Linear { group }
+        Role::Linear { group }.at(Place::ReadsStream)
     }
 
     /// Gives a stage the state that its layers declared.
@@ -110,5 +113,9 @@ impl<B: Backend> Stage<B> for Stateful<B> {
 
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
         self.stage.forward(pass, x, states)
+    }
+
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+        self.stage.probes(backend, batch, x)
     }
 }

@@ -1,19 +1,20 @@
 //! What a layer does once its weights are loaded.
 
-use denforge_kernels::{Backend, Routes};
+use denforge_formats::Result;
+use denforge_kernels::{Backend, Batch, Routes};
 
 use super::Channels;
-use crate::pass::{Flow, Joins, Linear, Pass, Stack, State};
+use crate::pass::{Flow, Joins, Linear, Pass, Probes, Stack, State};
 
 pub trait LoadedLayer<B: Backend>: Sync {
     /// `states` has one entry for each sequence of the batch, with the memories that the layer declared.
+    /// It makes no use of `x` but to multiply it with the weights that read the stream.
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>>;
 
-    /// Every weight that `forward` multiplies with `x`, of which it makes no other use.
-    fn readers(&self) -> Vec<&str>;
-
-    /// The weights whose outputs it adds to the stream, with nothing between but a factor for each token.
-    fn writers(&self) -> Vec<&str>;
+    /// Those that its weights declare, for whole sequences.
+    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes>> {
+        Ok(Vec::new())
+    }
 
     /// As in [`Channels`], for those of `x`.
     fn is_smoothed(&self) -> bool {

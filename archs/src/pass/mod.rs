@@ -45,6 +45,11 @@ pub trait Stage<B: Backend>: Sync {
 
     /// `states` has one entry for each sequence of the batch. The first stage ignores `x`.
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf>;
+
+    /// Those that its tensors' specs declare, for the stage's input `x`. The batch holds whole sequences.
+    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes>> {
+        Ok(Vec::new())
+    }
 }
 
 pub(crate) type BoxedStage<B> = Box<dyn Stage<B>>;
@@ -94,14 +99,12 @@ pub struct Pass<'a, B: Backend> {
     tap: Option<&'a str>,
     halts_at_tap: bool,
     pub tapped: Option<Tapped<B>>,
-    /// Set it to ask for the probes of the tapped layer and its neighbours. Most layers have none.
-    pub probes: Option<Vec<Probes>>,
     pub products: Option<&'a mut SavedProducts<B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
-        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, probes: None, products: None }
+        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, products: None }
     }
 
     pub fn tapping(self, weight: &'a str, halt: bool) -> Self {
@@ -117,10 +120,6 @@ impl<'a, B: Backend> Pass<'a, B> {
             Err(Halt::Tapped) => Ok(None),
             Err(Halt::Failed(error)) => Err(error),
         }
-    }
-
-    pub(crate) fn wants_probes(&self, weights: &[&str]) -> bool {
-        self.probes.is_some() && self.taps(weights)
     }
 
     fn taps(&self, weights: &[&str]) -> bool {

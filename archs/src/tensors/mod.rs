@@ -5,6 +5,7 @@ mod checkpoint;
 mod extras;
 mod fused;
 mod origin;
+mod place;
 mod saving;
 mod spec;
 mod stacks;
@@ -17,8 +18,9 @@ pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
 pub use origin::{HeadRows, Origin};
+pub use place::{Place, ProbeKind};
 pub use saving::{SavedPlace, SavedTensor};
-pub use spec::{InputId, Role, TensorSpec, check_expert_numbers, check_shape};
+pub use spec::{InputId, Placed, Role, TensorSpec, check_expert_numbers, check_shape};
 pub(crate) use stacks::matrix_names;
 pub(crate) use transposition::{Axis, Transposition};
 

@@ -4,6 +4,7 @@ use denforge_formats::{Context, Result, Tensor, bail, ensure};
 
 use super::fused::Fused;
 use super::origin::Origin;
+use super::place::{Place, ProbeKind};
 use super::transposition::Transposition;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,25 @@ pub enum Role {
     },
 }
 
+impl Role {
+    pub(crate) fn at(self, place: Place) -> Placed {
+        Placed { role: self, place }
+    }
+}
+
+/// What a layer says of a tensor when it declares it.
+#[derive(Clone, Copy)]
+pub struct Placed {
+    pub role: Role,
+    pub place: Place,
+}
+
+impl From<Role> for Placed {
+    fn from(role: Role) -> Self {
+        role.at(Place::Inner)
+    }
+}
+
 /// The same for the layers that read one input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct InputId {
@@ -50,6 +70,9 @@ pub struct TensorSpec {
     pub name: String,
     pub shape: Vec<usize>,
     pub role: Role,
+    pub place: Place,
+    /// What [`Stage::probes`](crate::Stage::probes) gives for it.
+    pub probes: Option<ProbeKind>,
     /// The name in a checkpoint. For a stack, each expert's number replaces the `*`.
     pub(crate) source: String,
     pub(crate) origin: Origin,

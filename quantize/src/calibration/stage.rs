@@ -88,15 +88,19 @@ impl<'a, B: Backend> StageWork<'a, B> {
     /// The layer that is asked follows from the model alone, so that no output's types bear on another's.
     fn probes(&self, input: &Input<B>) -> Result<Vec<Probes>> {
         let Self { job, source, index, .. } = *self;
-        // Attention's layers come first in their stage. To ask a later group would run most of it again.
-        let first = job.model.specs.iter().find(|spec| spec.stage == index && spec.input().is_some());
-        let Some(first) = first.filter(|spec| spec.role == Role::Linear { group: input.number }) else {
+        let role = Role::Linear { group: input.number };
+        if !job
+            .model
+            .specs
+            .iter()
+            .any(|spec| spec.stage == index && spec.role == role && spec.probes.is_some())
+        {
             return Ok(Vec::new());
-        };
+        }
         let mut probes = Vec::new();
         let batches = source.batches.len();
         for number in (0..batches).step_by(batches.div_ceil(PROBED_BATCHES).max(1)) {
-            probes.extend(source.probes(index, number, input.stage, &first.name)?);
+            probes.extend(source.probes(index, number, input.stage)?);
         }
         Ok(probes)
     }

@@ -73,18 +73,8 @@ impl<B: Backend> ResidualStream<'_, B> {
         pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {weight}"))
     }
 
-    /// The probes of the layer with this weight and of those that share its input.
-    pub fn probes(
-        &self,
-        index: usize,
-        batch: usize,
-        stage: &dyn Stage<B>,
-        weight: &str,
-    ) -> Result<Vec<Probes>> {
-        let mut pass = Pass::new(self.backend, &self.batches[batch]).tapping(weight, true);
-        pass.probes = Some(Vec::new());
-        pass.run_fresh(stage, self.input(index, batch)?)?;
-        Ok(pass.probes.unwrap_or_default())
+    pub fn probes(&self, index: usize, batch: usize, stage: &dyn Stage<B>) -> Result<Vec<Probes>> {
+        stage.probes(self.backend, &self.batches[batch], &self.input(index, batch)?)
     }
 
     pub fn advance(&self, index: usize, stage: &dyn Stage<B>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What a matrix is given when the file runs, beside what it is given when the source does.
 
-use denforge_archs::{Batch, Pass, Probes, Stage, TensorSpec};
+use denforge_archs::{Batch, Pass, ProbeKind, Probes, Stage, TensorSpec};
 use denforge_formats::{Result, invalid};
 use denforge_kernels::Backend;
 
@@ -25,7 +25,6 @@ impl Seen {
     ) -> Result<Self> {
         let name = &spec.name;
         let mut pass = Pass::new(backend, batch).tapping(name, true);
-        pass.probes = (spec.rows_per_head > 1).then(Vec::new);
         pass.run_fresh(stage, backend.copy(x)?)?;
         let mut tapped = pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {name}"))?;
         tapped.apply_gates(backend)?;
@@ -34,7 +33,9 @@ impl Seen {
             Probes::Directions { weight, directions, .. } if weight == *name => Some(directions),
             _ => None,
         };
-        let directions = pass.probes.into_iter().flatten().find_map(own).unwrap_or_default();
+        let has_directions = spec.probes == Some(ProbeKind::Directions);
+        let probes = if has_directions { stage.probes(backend, batch, x)? } else { Vec::new() };
+        let directions = probes.into_iter().find_map(own).unwrap_or_default();
         let mut seen = Self { input: download(&tapped.input)?, stream: None, routes: None, directions };
         if let Some(joins) = &tapped.joins {
             seen.stream = Some(download(&joins.stream)?.iter().map(|value| value / joins.scale).collect());
