@@ -8,9 +8,6 @@ use super::export;
 use crate::public;
 use crate::source::card::{BASE_KEY, HUB, RELATION_KEY, SOURCE_KEY, is_hub_id};
 
-/// How the keys start that an export holds for its card.
-pub(super) const KEYS: [&str; 6] =
-    ["general.name", "general.license", "general.base_model.", SOURCE_KEY, BASE_KEY, RELATION_KEY];
 /// Other tools name the repository that they converted by one of the last two.
 const SOURCE_KEYS: [&str; 3] =
     [SOURCE_KEY, "general.source.repo_url", "general.source.huggingface.repository"];

@@ -18,6 +18,9 @@ pub const SOURCE_KEY: &str = "denforge.source";
 pub const BASE_KEY: &str = "denforge.base";
 /// Set where the card says that the source is itself a quantization of its base model.
 pub const RELATION_KEY: &str = "denforge.base_model_relation";
+/// How the keys start that an export holds for its card.
+pub const CREDIT_KEYS: [&str; 6] =
+    ["general.name", "general.license", "general.base_model.", SOURCE_KEY, BASE_KEY, RELATION_KEY];
 /// A field of the card, and the key that llama.cpp gives it.
 const TEXTS: [(&str, &str); 3] = [
     ("license", "general.license"),

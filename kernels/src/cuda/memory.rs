@@ -9,13 +9,12 @@ use denforge_formats::{Error, Result};
 
 use super::driver::Card;
 use super::lock;
-use super::reservation::Reservation;
 
 /// Memory from the driver. Freeing it waits for the card's queued work.
 pub struct Allocation {
     card: Arc<Card>,
     pub address: u64,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Drop for Allocation {
@@ -114,74 +113,20 @@ impl Pool {
         lock(&self.lists).captured.take().unwrap_or_default()
     }
 
+    /// An idle allocation of this size, or else a new one.
+    pub fn take(&self, bytes: usize) -> Result<Allocation> {
+        let recycled = {
+            let Lists { idle, captured } = &mut *lock(&self.lists);
+            captured.iter_mut().chain([idle]).find_map(|list| list.get_mut(&bytes)?.pop())
+        };
+        recycled.map_or_else(|| self.allocate(bytes), Ok)
+    }
+
     pub fn recycle(&self, allocations: impl IntoIterator<Item = Allocation>) {
         let lists = &mut *lock(&self.lists);
         let list = lists.captured.as_mut().unwrap_or(&mut lists.idle);
         allocations
             .into_iter()
             .for_each(|allocation| list.entry(allocation.bytes).or_default().push(allocation));
-    }
-
-    /// The contents are whatever an earlier user left.
-    pub fn buffer(self: &Arc<Self>, rows: usize, columns: usize) -> Result<Buffer> {
-        let pool = self.clone();
-        let mut buffer =
-            Buffer { pool, allocation: None, reservation: None, address: 0, rows, columns, planned: rows };
-        let bytes = rows.saturating_mul(columns).min(1 << 56).next_multiple_of(4) * size_of::<f32>();
-        if bytes > 0 {
-            // Eight sizes to a doubling keep both the waste and the number of sizes small.
-            let size = bytes.next_multiple_of(1 << bytes.ilog2().saturating_sub(3).max(9));
-            let recycled = {
-                let Lists { idle, captured } = &mut *lock(&self.lists);
-                captured.iter_mut().chain([idle]).find_map(|list| list.get_mut(&size)?.pop())
-            };
-            let allocation = recycled.map_or_else(|| self.allocate(size), Ok)?;
-            // It ends where the allocation does, so that a memory checker sees any overrun.
-            buffer.address = allocation.address + (size - bytes) as u64;
-            buffer.allocation = Some(allocation);
-        }
-        Ok(buffer)
-    }
-}
-
-/// Rows of four-byte values, which are F32 wherever a caller sees them. Aligned to 16 bytes.
-pub struct Buffer {
-    pool: Arc<Pool>,
-    allocation: Option<Allocation>,
-    /// In place of an allocation.
-    pub(super) reservation: Option<Reservation>,
-    pub(super) address: u64,
-    pub(super) rows: usize,
-    pub(super) columns: usize,
-    /// The rows that it is expected to grow to.
-    pub(super) planned: usize,
-}
-
-impl Buffer {
-    pub(super) fn len(&self) -> usize {
-        self.rows * self.columns
-    }
-
-    /// Moves a buffer with no rows to a reservation's addresses.
-    pub(super) fn within(mut self, reservation: Reservation) -> Self {
-        self.address = reservation.address;
-        self.reservation = Some(reservation);
-        self
-    }
-
-    pub(super) fn resident_bytes(&self) -> usize {
-        let allocated = self.allocation.as_ref().map_or(0, |allocation| allocation.bytes);
-        self.reservation.as_ref().map_or(allocated, Reservation::committed)
-    }
-
-    /// The address of a value.
-    pub(super) fn at(&self, index: usize) -> u64 {
-        self.address + (index * size_of::<f32>()) as u64
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.pool.recycle(self.allocation.take());
     }
 }

@@ -3,6 +3,7 @@
 //! Every operation is queued on one stream, and only downloads wait for it.
 
 mod attention;
+mod buffer;
 mod cache;
 mod driver;
 mod entries;
@@ -13,6 +14,7 @@ mod matmul;
 mod memory;
 mod modules;
 mod offload;
+mod overflow;
 mod recurrent;
 mod reservation;
 mod rows;
@@ -38,12 +40,13 @@ use crate::{
     Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes,
     STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache, Usage,
 };
+use buffer::Buffer;
 use cache::KvCache;
 use driver::Card;
 pub use driver::Unavailable;
 use graph::Recording;
 use launch::Argument;
-use memory::{Buffer, Pool};
+use memory::Pool;
 use modules::{Kernel, Kernels, Target};
 use offload::Waves;
 use stream::Stream;

@@ -8,7 +8,6 @@ use denforge_formats::Result;
 
 use super::driver::Card;
 use super::memory::Pool;
-use super::{Buffer, Cuda};
 
 fn location(card: &Card) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: card.index as i32 }
@@ -39,7 +38,7 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    fn new(card: &Arc<Card>, bytes: usize, granule: usize) -> Result<Self> {
+    pub fn new(card: &Arc<Card>, bytes: usize, granule: usize) -> Result<Self> {
         let mut address = 0;
         let reserved = bytes.next_multiple_of(granule);
         // SAFETY: the pointer is to a local.
@@ -49,12 +48,16 @@ impl Reservation {
         Ok(Self { card: card.clone(), address, granule, reserved, committed: 0 })
     }
 
+    pub fn reserved(&self) -> usize {
+        self.reserved
+    }
+
     pub fn committed(&self) -> usize {
         self.committed
     }
 
     /// Backs at least the first `bytes`. Steps of an eighth keep a step's graph from being captured often.
-    fn commit(&mut self, pool: &Pool, bytes: usize) -> Result<()> {
+    pub fn commit(&mut self, pool: &Pool, bytes: usize) -> Result<()> {
         let end =
             bytes.max(self.committed + self.committed / 8).next_multiple_of(self.granule).min(self.reserved);
         let card = &self.card;
@@ -87,40 +90,5 @@ impl Drop for Reservation {
             }
             sys::cuMemAddressFree(self.address, self.reserved)
         });
-    }
-}
-
-impl Cuda {
-    /// No captured step may call this with more rows than `x` has.
-    pub(super) fn lengthen(&self, x: &mut Buffer, rows: usize) -> Result<()> {
-        let pool = &self.device.pool;
-        let row_bytes = x.columns * size_of::<f32>();
-        let before = x.rows;
-        if rows <= before {
-            return Ok(());
-        }
-        let mut old = None;
-        if x.reservation.as_ref().is_none_or(|reservation| reservation.reserved < rows * row_bytes) {
-            let planned = if rows <= x.planned { x.planned } else { 2 * rows };
-            // Recycled memory is quicker for a plan that is used at once, as a window of the gate is.
-            let is_sparse = |&granule: &usize| 2 * rows <= planned && planned * row_bytes > granule;
-            let longer = match self.device.granule {
-                Some(granule) if is_sparse(&granule) => {
-                    let reservation = Reservation::new(&self.device.card, planned * row_bytes, granule)?;
-                    pool.buffer(0, x.columns)?.within(reservation)
-                }
-                Some(_) => pool.buffer(planned, x.columns)?,
-                None => pool.buffer(planned.min(2 * rows), x.columns)?,
-            };
-            let plan = x.planned;
-            old = Some(std::mem::replace(x, longer));
-            x.planned = plan;
-        }
-        if let Some(reservation) = &mut x.reservation {
-            reservation.commit(pool, rows * row_bytes)?;
-            x.rows = reservation.committed / row_bytes;
-        }
-        self.clear(x, before)?;
-        old.map_or(Ok(()), |old| self.copy_rows(&old, 0, before, x))
     }
 }

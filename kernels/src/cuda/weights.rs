@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::launch::{Argument, Arguments};
 use super::memory::Allocation;
-use super::offload::Overflow;
+use super::overflow::Overflow;
 use super::uploader::{PINNED_BYTES, Uploader};
 use super::{Cuda, lock};
 

@@ -18,7 +18,8 @@ use denforge_quantize::Choice;
 use denforge_runtime::Model;
 use denforge_runtime::tokenizer::Folders;
 
-use super::{Layout, credits};
+use super::Layout;
+use crate::source::card::CREDIT_KEYS;
 use config::Modules;
 pub use files::keys_in;
 use files::{Entry, Files, Notes};
@@ -95,7 +96,7 @@ fn entry_of(SavedTensor { name, shape, tensor }: &SavedTensor) -> Entry {
 
 /// What its card will need, as a GGUF has it in its keys.
 fn notes_from(metadata: &Metadata) -> Notes {
-    let wanted = metadata.iter().filter(|(key, _)| credits::KEYS.iter().any(|start| key.starts_with(start)));
+    let wanted = metadata.iter().filter(|(key, _)| CREDIT_KEYS.iter().any(|start| key.starts_with(start)));
     let text = |key: &str| Some((key.to_owned(), metadata.get::<&str>(key).ok()??.to_owned()));
     wanted.filter_map(|(key, _)| text(key)).collect()
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use denforge_formats::Q8_BLOCK;
 use rayon::prelude::*;
 
-use super::float::{MAX_DEPTH, Tiles};
+use super::float::MAX_DEPTH;
+use super::tiles::Tiles;
 use super::{ROW_UNIT, int8_sums};
 use crate::Activations;
 use crate::cpu::primitives::buffer::Buffer;

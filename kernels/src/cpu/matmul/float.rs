@@ -7,6 +7,7 @@ use bytemuck::cast_slice;
 use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
+use super::tiles::Tiles;
 use super::{ROW_UNIT, Share, even_depth, int16};
 use crate::cpu::primitives::buffer::{Buffer, Window};
 use crate::cpu::primitives::tile::{Product, Strided, TILE_ROWS, spans};
@@ -200,19 +201,6 @@ impl<W: Stored> Kernel for Unpack<'_, W> {
             }
         }
     }
-}
-
-/// Runs every token past the unpacked panels.
-pub struct Tiles<'a, 'b, X> {
-    pub x: X,
-    pub tokens: Range<usize>,
-    pub columns: Range<usize>,
-    /// Of no use afterwards.
-    pub panels: &'a mut [f32],
-    /// Outputs that the panels hold, and `out` has for each token.
-    pub width: usize,
-    pub accumulate: bool,
-    pub out: &'a mut Window<'b>,
 }
 
 impl Kernel for Tiles<'_, '_, &Buffer> {

@@ -5,7 +5,7 @@
 
 #![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
-use super::float::Tiles;
+use super::tiles::Tiles;
 use super::{ROW_UNIT, ROWS_PER_BATCH_TASK, even_depth};
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::lanes::ROUNDER;

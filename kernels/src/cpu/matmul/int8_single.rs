@@ -5,15 +5,15 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice};
 use denforge_formats::scaled::MX_BLOCK_BYTES;
 use denforge_formats::{Encoding, Layout, Q8_BLOCK, Q8_BLOCK_BYTES};
 
+use super::Share;
 #[cfg(target_arch = "x86_64")]
 use super::int8_single_avx2 as avx2;
-use super::rounding::round_block;
+use super::int8_steps::{Dot, ELEMENT_OFFSET, OFFSET_ELEMENTS, arrange};
 use super::stored::PREFETCH_BYTES;
-use super::{DOUBLED_ELEMENTS, Share};
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::tile::spans;
 use crate::cpu::simd::{IntKernel, IntSimd, Isa};
@@ -22,19 +22,6 @@ use crate::cpu::simd::{IntKernel, IntSimd, Isa};
 const TOGETHER: usize = 5;
 /// So few rows stay in the cache for the next tokens.
 const CACHED_ROWS: usize = 16;
-
-/// Added to each doubled element, because the byte multiplier wants one side unsigned.
-pub const ELEMENT_OFFSET: i8 = 12;
-
-pub const OFFSET_ELEMENTS: [i8; 16] = {
-    let mut table = DOUBLED_ELEMENTS;
-    let mut code = 0;
-    while code < 16 {
-        table[code] += ELEMENT_OFFSET;
-        code += 1;
-    }
-    table
-};
 
 /// 128 activations, arranged as the nibbles of two NVFP4 blocks are, or those of four MXFP4 blocks.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,32 +65,6 @@ impl Fp4Step {
 struct Q8Step {
     codes: [i8; 64],
     scales: [f32; 16],
-}
-
-/// One row of steps for each token, padded with zeros.
-pub fn arrange<Step: Pod>(
-    isa: Isa,
-    x: &Buffer,
-    blocks_per_step: usize,
-    place: impl Fn(&mut Step, usize, [i8; Q8_BLOCK], f32) + Sync,
-) -> Buffer {
-    let mut steps =
-        Buffer::zeros(x.rows(), x.columns().div_ceil(blocks_per_step * Q8_BLOCK) * size_of::<Step>() / 4);
-    steps.for_each_row(
-        isa,
-        #[inline(always)]
-        |token, row| {
-            for (step, blocks) in
-                cast_slice_mut(row).iter_mut().zip(x.row(token).as_chunks().0.chunks(blocks_per_step))
-            {
-                for (index, block) in blocks.iter().enumerate() {
-                    let (codes, scale) = round_block(block);
-                    place(step, index, codes, scale);
-                }
-            }
-        },
-    );
-    steps
 }
 
 pub struct Fp4Input(Buffer);
@@ -203,31 +164,6 @@ impl Q8Input {
         assert!(share.weight.encoding() == Encoding::Q8_0);
         isa.run_int(Rows { steps: &self.0, share, dot: Q8Dot });
     }
-}
-
-pub trait Dot {
-    type Step: Pod;
-    /// The activations in a step.
-    const COLUMNS: usize;
-
-    /// Whether it is meant for these vectors. No code is made for others.
-    #[inline(always)]
-    fn suits<S: IntSimd>() -> bool {
-        true
-    }
-
-    /// A vector of partial sums for each token.
-    ///
-    /// # Safety
-    /// `S` suits it, `row` is a row of this type with `columns` weights, a multiple of 64, and each token
-    /// has steps for them.
-    unsafe fn dot<S: IntSimd, const T: usize>(
-        &self,
-        simd: S,
-        row: *const u8,
-        columns: usize,
-        steps: [*const Self::Step; T],
-    ) -> [S::Floats; T];
 }
 
 pub struct Rows<'a, D> {

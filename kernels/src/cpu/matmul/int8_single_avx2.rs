@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, Zeroable};
 use denforge_formats::Layout;
 
-use super::int8_single::{Dot, ELEMENT_OFFSET, OFFSET_ELEMENTS, arrange};
+use super::int8_steps::{Dot, ELEMENT_OFFSET, OFFSET_ELEMENTS, arrange};
 use super::stored::PREFETCH_BYTES;
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::simd::{IntSimd, Isa};

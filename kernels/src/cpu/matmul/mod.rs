@@ -9,12 +9,14 @@ mod int8_batch;
 mod int8_single;
 #[cfg(target_arch = "x86_64")]
 mod int8_single_avx2;
+mod int8_steps;
 mod int8_sums;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod packed;
 mod rounding;
 mod stored;
+mod tiles;
 
 use std::ops::Range;
 

@@ -2,6 +2,7 @@
 
 mod cases;
 mod inputs;
+mod jobs;
 mod operations;
 mod solver;
 mod timing;
@@ -18,7 +19,8 @@ use crate::rounding::{Grid, RowSolver};
 use crate::{Activations, Backend, Cpu, Cuda};
 use cases::Case;
 pub use cases::Work;
-use operations::{Job, Operation, Results, prepare};
+use jobs::prepare;
+use operations::{Job, Operation, Results};
 
 /// On a value's error over its size, or over the root mean square of all if that is larger.
 /// TF32 or 16-bit operands would exceed the first.

@@ -5,7 +5,7 @@ use std::arch::aarch64::*;
 use bytemuck::{Zeroable, must_cast};
 
 use super::running::{Running, Step};
-use crate::cpu::matmul::int8_single::Dot;
+use crate::cpu::matmul::int8_steps::Dot;
 use crate::cpu::matmul::stored::PREFETCH_BYTES;
 use crate::cpu::simd::neon::{Dotprod, widen_low};
 use crate::cpu::simd::{IntSimd, Simd};

@@ -7,7 +7,8 @@ use super::q4_k::Q4K;
 use super::running::{BLOCKS, Step};
 use super::{q8, total};
 use crate::cpu::matmul::Share;
-use crate::cpu::matmul::int8_single::{Rows, arrange};
+use crate::cpu::matmul::int8_single::Rows;
+use crate::cpu::matmul::int8_steps::arrange;
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::simd::Isa;
 

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::bits::{Bits, array};
 use super::{Codes, ForType, Packed, TILE, Unpacked, dispatch};
-use crate::cpu::matmul::int8_single::arrange;
+use crate::cpu::matmul::int8_steps::arrange;
 use crate::cpu::matmul::{FEW_TOKENS, Share};
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::tile::spans;
