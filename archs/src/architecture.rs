@@ -9,13 +9,14 @@ use denforge_formats::{Container, Metadata, Result, Source, bail};
 use denforge_kernels::{Activations, Backend, Cpu, Isa};
 
 use crate::config::Config;
-use crate::family::{Family, Part, VllmNeeds};
+use crate::family::{Family, Part};
 use crate::layers::{Builder, DraftHead, Scope, Stream, Symmetries, Table, Weights};
 use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params, unread};
 use crate::pass::{Memory, Stage};
 use crate::registry::{ENTRIES, Entry, Model};
 use crate::stages::{build_draft, build_stage};
 use crate::tensors::{Checkpoint, Extras, Role, Stored, TensorSpec, check_storage};
+use crate::vllm::VllmNeeds;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -97,7 +98,7 @@ impl Architecture {
         let family = entry.family;
         let asked = RefCell::default();
         let keys = Keys { metadata, architecture: family.gguf_name, asked: &asked };
-        let mut params = Params::new(config, keys, stored, &family.names);
+        let mut params = Params::new(config, keys, stored, &family.names, family.fusions);
         let model = (entry.read)(&mut params)?;
         let Params { outline, extras, export, .. } = params;
         let unread_keys = unread::changing_llama_cpp(keys, &export.keys_with_drafts);
@@ -129,6 +130,7 @@ impl Architecture {
             }
             let build = self.builder(&cpu, weights, &mut table);
             build_stage(self.model.stages(), self.family, build, index)?;
+            table.allow_fusions(self.family.fusions);
             self.symmetries.extend(&mut table);
             self.specs.extend(table.specs);
             self.memories.extend(table.memories);
@@ -137,6 +139,7 @@ impl Architecture {
             let mut table = Table::new(TensorSpec::DRAFT);
             let build = self.builder(&cpu, weights, &mut table);
             build_draft(self.model.stages(), self.family, build, block)?;
+            table.allow_fusions(self.family.fusions);
             self.symmetries.extend(&mut table);
             self.specs.extend(table.specs);
         }
@@ -249,6 +252,11 @@ impl Architecture {
     /// For releases that come with none.
     pub fn chat_template(&self, folder: &Path) -> Option<&'static str> {
         self.family.chat_template.map(|for_release| for_release(folder))
+    }
+
+    /// Whether llama.cpp has its vocabulary from tokenizer.model, even beside a tokenizer.json.
+    pub fn prefers_sentencepiece(&self) -> bool {
+        self.family.prefers_sentencepiece
     }
 
     pub fn vllm_needs(&self) -> VllmNeeds {

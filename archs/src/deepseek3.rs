@@ -5,11 +5,12 @@ use denforge_kernels::{ExpertGroups, Gating, Pairing, Rope};
 use serde_json::json;
 
 use crate::config::{Config, SILU};
-use crate::family::{Family, VllmNeeds};
+use crate::family::Family;
 use crate::layers::{
     Block, DraftNames, ExpertsConfig, IndexerConfig, LatentConfig, Layer, Residual, RouterDefaults,
 };
 use crate::params::*;
+use crate::vllm::VllmNeeds;
 
 pub const V3: Family = Family {
     draft_names: Some(DraftNames::TRAILING),

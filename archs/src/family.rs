@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use denforge_formats::Result;
-use serde_json::Value;
 
 use crate::config::Config;
 use crate::layers::DraftNames;
-use crate::tensors::SourceNames;
+use crate::tensors::{Fusion, SourceNames};
+use crate::vllm::VllmNeeds;
 
 pub struct Family {
     pub gguf_name: &'static str,
@@ -17,6 +17,8 @@ pub struct Family {
     pub claims_unnamed: fn(Config) -> bool,
     /// Whether the model looks tokens up by their classes, which only its tokenizer can give.
     pub needs_token_map: fn(Config) -> bool,
+    /// Whether llama.cpp has its vocabulary from tokenizer.model, even beside a tokenizer.json.
+    pub prefers_sentencepiece: bool,
     /// Where transformers keeps the model under its head. A checkpoint of that part alone lacks it.
     pub base_prefix: &'static str,
     /// Gives a checkpoint's tensor the name that the layers use.
@@ -24,27 +26,13 @@ pub struct Family {
     /// Whether a config makes the embedding and the head one tensor.
     pub ties_head: fn(Config) -> Result<bool>,
     pub names: SourceNames,
+    pub fusions: &'static [Fusion],
     pub draft_names: Option<DraftNames>,
     /// The stages of each block.
     pub parts: &'static [Part],
     /// For releases that come with none. It takes the checkpoint's folder.
     pub chat_template: Option<fn(&Path) -> &'static str>,
     pub vllm: VllmNeeds,
-}
-
-/// What vLLM needs of an export, beyond what transformers does.
-#[derive(Clone, Copy)]
-pub struct VllmNeeds {
-    /// What transformers implies, and vLLM takes to be otherwise unless the config says it.
-    pub settings: fn() -> Value,
-    /// A part of a module's name, and what vLLM has in its place when it looks for the module's scheme.
-    pub alias: Option<[&'static str; 2]>,
-    /// Whether it can load the scales of FP4 activations for experts.
-    pub loads_expert_input_scales: bool,
-}
-
-impl VllmNeeds {
-    pub const NONE: Self = Self { settings: || Value::Null, alias: None, loads_expert_input_scales: true };
 }
 
 impl Family {
@@ -54,10 +42,12 @@ impl Family {
             config_names,
             claims_unnamed: |_| false,
             needs_token_map: |_| false,
+            prefers_sentencepiece: false,
             base_prefix: "model.",
             respell: str::to_owned,
             ties_head: |config| config.is_set("tie_word_embeddings"),
             names: SourceNames::USUAL,
+            fusions: &[Fusion::ATTENTION, Fusion::EXPERTS],
             draft_names: None,
             parts: &[Part::Mixer, Part::FeedForward],
             chat_template: None,

@@ -9,6 +9,7 @@ mod deepseek3;
 mod deepseek4;
 mod deepseek41;
 mod family;
+mod gemma3;
 mod gemma4;
 mod hybrids;
 mod layers;
@@ -22,17 +23,20 @@ mod qwen35;
 mod registry;
 mod stages;
 mod tensors;
+mod vllm;
 
 pub use adapter::{ADAPTER_CONFIG_FILE, Adapter, AdapterConfig};
 pub use architecture::{Architecture, Dimensions};
 pub use deepseek4::template::ENCODER_FILE;
 pub use denforge_kernels::Batch;
-pub use family::VllmNeeds;
 pub use layers::{Channels, DraftHead, Member, Order, Seeds, Side, Stream, Symmetries};
 pub use multimodal::TOWER_RULES;
 pub use params::overridden_settings;
 pub use pass::{Few, Flow, Halt, Joins, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
 pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
+pub use qwen35::loses_scale_in_den;
 pub use tensors::{
-    Checkpoint, InputId, Place, ProbeKind, Role, SavedPlace, SavedTensor, TensorSpec, bias_of,
+    Checkpoint, InputId, Place, ProbeKind, Role, SavedPlace, SavedTensor, TensorSpec, bias_of, block_of,
+    name_in_block,
 };
+pub use vllm::VllmNeeds;

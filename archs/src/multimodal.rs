@@ -10,7 +10,7 @@ pub const VISION_RULE: &str = "the vision tower is not part of the text model";
 const AUDIO_RULE: &str = "the audio tower is not part of the text model";
 pub const TOWER_RULES: [&str; 2] = [VISION_RULE, AUDIO_RULE];
 
-const VISION_TOWERS: [&str; 3] = ["visual", "vision_tower", "embed_vision"];
+const VISION_TOWERS: [&str; 4] = ["visual", "vision_tower", "embed_vision", "multi_modal_projector"];
 const AUDIO_TOWERS: [&str; 2] = ["audio_tower", "embed_audio"];
 
 pub fn is_in_tower(name: &str) -> bool {

@@ -12,7 +12,7 @@ use crate::layers::Block;
 use crate::llama::granite;
 use crate::params::Params;
 use crate::stages::Stages;
-use crate::{cohere2moe, deepseek3, llama, mamba2, qwen35};
+use crate::{cohere2moe, deepseek3, gemma3, llama, mamba2, qwen35};
 
 pub struct Entry {
     pub family: &'static Family,
@@ -34,6 +34,7 @@ pub const ENTRIES: &[Entry] = &[
     Entry { family: &llama::QWEN3MOE, read: |params| llama::qwen3moe(params).map(Model::List) },
     Entry { family: &qwen35::DENSE, read: |params| qwen35::read(params).map(Model::List) },
     Entry { family: &qwen35::SPARSE, read: |params| qwen35::read(params).map(Model::List) },
+    Entry { family: &gemma3::FAMILY, read: |params| gemma3::read(params).map(Model::List) },
     Entry { family: &gemma4::FAMILY, read: |params| Gemma4::read(params).map(Model::Gemma4) },
     Entry {
         family: &deepseek3::V3,

@@ -64,7 +64,7 @@ pub(crate) fn encode_in(
             // A grouped matrix has several sets of inputs, which one importance cannot serve.
             let importance = imatrix
                 .filter(|_| spec.matrices() == spec.parts())
-                .and_then(|imatrix| imatrix.of(&spec.name, index, source.columns()));
+                .and_then(|imatrix| imatrix.of(spec, index, source.columns()));
             (encode_part(source.clone(), &choice, index, importance)?, true)
         };
         inexact += usize::from(!exact);

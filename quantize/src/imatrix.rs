@@ -3,19 +3,11 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use denforge_archs::TensorSpec;
 use denforge_formats::{Container, Context, Result, Tensor, bail, ensure, file, invalid};
 use denforge_runtime::Model;
 
-use crate::recipe::block_and_kind;
 use crate::{Choice, MIN_TOKENS};
-
-/// The tensors that llama.cpp's converter may fuse, each with those that it holds. They have the same input.
-const FUSED: [(&str, &[&str]); 4] = [
-    ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
-    ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
-    ("ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
-    ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
-];
 
 struct Entry {
     /// A row of sums for each matrix.
@@ -56,12 +48,8 @@ impl Imatrix {
     }
 
     /// The tensor's own, or else that of the fused tensor which held it when the matrix was made.
-    fn entry(&self, name: &str) -> Option<&Entry> {
-        self.entries.get(name).or_else(|| {
-            let (block, kind) = block_and_kind(name)?;
-            let (fused, _) = FUSED.iter().find(|(_, parts)| parts.contains(&kind))?;
-            self.entries.get(&format!("blk.{block}.{fused}.weight"))
-        })
+    fn entry(&self, name: &str, fused_name: Option<&str>) -> Option<&Entry> {
+        self.entries.get(name).or_else(|| self.entries.get(fused_name?))
     }
 
     /// Refuses the matrix of another model. Returns the searched tensors that it does not cover.
@@ -71,11 +59,12 @@ impl Imatrix {
         for choice in choices.iter().filter(|choice| choice.is_searched()) {
             let name = &choice.target.name;
             let columns = choice.target.columns();
-            let Some(entry) = self.entry(name) else {
+            let spec = model.spec(name);
+            let Some(entry) = self.entry(name, spec.and_then(TensorSpec::fused_name)) else {
                 missing.push(name.as_str());
                 continue;
             };
-            let matrices = model.spec(name).map_or(1, |spec| spec.matrices());
+            let matrices = spec.map_or(1, |spec| spec.matrices());
             let found = entry.sums.len();
             ensure!(
                 found == matrices * columns,
@@ -94,8 +83,8 @@ impl Imatrix {
     }
 
     /// The importance of one matrix's inputs, unless too few tokens reached it.
-    pub fn of(&self, name: &str, matrix: usize, columns: usize) -> Option<&[f32]> {
-        let entry = self.entry(name)?;
+    pub fn of(&self, spec: &TensorSpec, matrix: usize, columns: usize) -> Option<&[f32]> {
+        let entry = self.entry(&spec.name, spec.fused_name())?;
         let reached = entry.counts.get(matrix).is_none_or(|&count| count >= MIN_TOKENS as f32);
         entry.sums.chunks_exact(columns).nth(matrix).filter(|_| reached)
     }

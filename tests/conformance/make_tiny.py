@@ -10,9 +10,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GemmaTokenizer
 
 Config = dict[str, Any]
 Shape = tuple[int, ...]
@@ -233,6 +234,11 @@ GLM_DSA: Config = DEEPSEEK32 | {
 # transformers' names in memory, and those of the releases.
 RELEASED_NAMES: dict[str, dict[str, str]] = {
     "mixtral": {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+    "gemma3": {
+        "model.language_model.": "language_model.model.",
+        "model.vision_tower.": "vision_tower.",
+        "model.multi_modal_projector.": "multi_modal_projector.",
+    },
     "nemotron_h": {"model.": "backbone."},
     "granitemoe": {
         "router.weight": "router.layer.weight",
@@ -241,6 +247,21 @@ RELEASED_NAMES: dict[str, dict[str, str]] = {
     },
 }
 TOWER: Config = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA3: Config = LLAMA | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 7,
+    "sliding_window": 24,
+    "query_pre_attn_scalar": 64,
+    "rope_local_base_freq": 2e3,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": None,
+}
+GEMMA3_WITH_TOWER: Config = GEMMA3 | {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "vision_config": TOWER | {"intermediate_size": 16, "image_size": 32, "patch_size": 2},
+}
 GEMMA4: Config = LLAMA | {
     "architectures": ["Gemma4ForConditionalGeneration"],
     "model_type": "gemma4",
@@ -296,6 +317,9 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
     noise = torch.randn(shape)
     if config["model_type"].startswith("gemma4") and (drawn := draw_gemma4(name, noise)) is not None:
         return drawn
+    is_gemma3 = config["model_type"].startswith("gemma3")
+    if is_gemma3 and name.endswith("model.norm.weight"):
+        return noise - 1  # added to one, as mixed signs keep the tied head from echoing the input token
     if name.endswith("A_log"):
         return 0.7 * noise
     if name.endswith("dt_bias"):
@@ -304,7 +328,7 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
         return 0.3 * noise
     if len(shape) <= 1:
         is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
-        return 0.25 * noise + (0 if is_added_to_one else 1)
+        return 0.25 * noise + (0 if is_added_to_one or is_gemma3 else 1)
     is_head = "embed" in name or "lm_head" in name
     spread: float = LOGIT_SPREAD / config.get("logit_scale", 1.0) if is_head else 1.0
     return noise * spread / math.sqrt(shape[-1])
@@ -389,6 +413,33 @@ def save(out: Path, config: Config, tensors: dict[str, torch.Tensor], tokenizer:
     shutil.copytree(tokenizer, out, dirs_exist_ok=True)
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    return out
+
+
+def make_gemma3_tokenizer(out: Path, text: Path, size: int) -> Path:
+    """As the releases': both files, runs of white space as added tokens, and an image token past the last row."""
+    marks, runs = ["<start_of_turn>", "<end_of_turn>"], ["\n", "\n\n", "▁▁", "▁▁▁", "▁▁▁▁"]
+    with (out / "tokenizer.model").open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            input=str(text),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            user_defined_symbols=marks + runs,
+            minloglevel=2,
+            **{f"{role}_id": index for index, role in enumerate(["pad", "eos", "bos", "unk"])},
+            **{f"{role}_piece": f"<{role}>" for role in ["eos", "bos"]},
+        )
+    roles = {f"{role}_token": f"<{role}>" for role in ["pad", "eos", "bos", "unk"]}
+    added = [{"content": token, "special": token not in runs} for token in [*roles.values(), *marks, *runs]]
+    listed = dict(enumerate(added)) | {size: {"content": "<image_soft_token>", "special": True}}
+    settings = roles | {"added_tokens_decoder": listed, "add_bos_token": True, "mask_token": None}
+    (out / "tokenizer_config.json").write_text(json.dumps(settings))
+    GemmaTokenizer.from_pretrained(out).backend_tokenizer.save(str(out / "tokenizer.json"))
     return out
 
 

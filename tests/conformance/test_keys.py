@@ -3,12 +3,13 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from conftest import VOCABULARY, converted_by_llama_cpp
+from conftest import EVALUATION_TEXT, VOCABULARY, converted_by_llama_cpp
 from judges import denforge
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_dsv41 import DEEPSEEK41, make_dsv41
@@ -16,6 +17,8 @@ from make_tiny import (
     COHERE2MOE,
     DEEPSEEK3,
     DEEPSEEK32,
+    GEMMA3,
+    GEMMA3_WITH_TOWER,
     GEMMA4,
     GEMMA4_SMALL,
     GEMMA4MOE,
@@ -35,6 +38,7 @@ from make_tiny import (
     QWEN3MOE,
     QWEN35,
     QWEN35MOE,
+    make_gemma3_tokenizer,
     make_tiny,
 )
 
@@ -50,6 +54,8 @@ CONFIGS = {
     "qwen3moe": QWEN3MOE,
     "qwen35": QWEN35,
     "qwen35moe": QWEN35MOE,
+    "gemma3": GEMMA3,
+    "gemma3_with_tower": GEMMA3_WITH_TOWER,
     "gemma4": GEMMA4,
     "gemma4moe": GEMMA4MOE,
     "gemma4_small": GEMMA4_SMALL,
@@ -84,11 +90,18 @@ REASONS = [
     (".*", r"tokenizer.ggml.(add_.os_token|clean_spaces)", "ours", "llama.cpp would guess by pre-tokenizer"),
     (".*", "tokenizer.ggml.suppress_tokens", "ours", "the converter writes it for few models"),
     (".*", r"[\w-]+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
-    ("qwen[23](moe)?", r"\w+.rope.dimension_count", "ours", "it is llama.cpp's default, the head size"),
+    ("qwen[23](moe)?|gemma3.*", r"\w+.rope.dimension_count", "ours", "it is llama.cpp's default, the head size"),
     ("qwen2|granite.*", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
     ("qwen3moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
     ("qwen35moe", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
     ("qwen35.*", r"\w+.attention.recurrent_layers", "theirs", "full_attention_interval says the same"),
+    ("gemma3.*", "tokenizer.ggml.add_sep_token", "theirs", "it is false, which is llama.cpp's default"),
+    (
+        "gemma3.*",
+        "tokenizer.ggml.(tokens|scores|token_type)",
+        "both",
+        "runs of spaces stay pieces here, and are added tokens there; test_gemma3.py compares the ids",
+    ),
     ("gemma4.*", "tokenizer.ggml.scores", "theirs", "they are all equal, since merges decide"),
     ("gemma4.*", "tokenizer.ggml.mask_token_id", "theirs", "llama.cpp uses it for diffusion models only"),
     (
@@ -124,6 +137,11 @@ REASONS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def gemma3_tokenizer(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return make_gemma3_tokenizer(tmp_path_factory.mktemp("gemma3_tokenizer"), EVALUATION_TEXT, VOCABULARY)
+
+
 def keys_of(path):
     fields = gguf.GGUFReader(path).fields
     return {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}
@@ -139,7 +157,7 @@ def differences(ours, theirs):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
-    kind = "gemma4" if "gemma" in name else "glm" if name == "glm" else "small"
+    kind = name.removesuffix("moe").partition("_")[0] if "gemma" in name else "glm" if name == "glm" else "small"
     tokenizer = shutil.copytree(request.getfixturevalue(f"{kind}_tokenizer"), tmp_path / "words")
     (tokenizer / "README.md").write_text(CARD)
     generation = tokenizer / "generation_config.json"

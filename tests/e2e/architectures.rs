@@ -1,8 +1,9 @@
 //! Every command on every architecture, and the ways in which their checkpoints can be wrong.
 
+use denforge_archs::{Batch, Pass, Place, ProbeKind, Probes};
 use denforge_formats::{Container, Value, ValueType};
-use denforge_kernels::{Activations, Cpu, Isa};
-use denforge_runtime::{Model, Session};
+use denforge_kernels::{Activations, Backend, Cpu, Isa};
+use denforge_runtime::{Model, Session, sweep};
 use safetensors::SafeTensors;
 use serde_json::json;
 
@@ -34,6 +35,46 @@ fn containers_instruction_sets_and_single_steps_all_give_the_same_logits() {
             }
         }
         assert!(logits(&scratch, "tiny --threads 5") == expected, "{architecture}");
+    }
+}
+
+#[test]
+fn taps_and_probes_are_what_the_layers_declare() {
+    let cpu = Cpu::new(Isa::best(), Activations::F32);
+    let mut batch = Batch::default();
+    batch.push(&tokens(1, 12), 0);
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        let model = Model::open(&scratch.path("tiny")).unwrap();
+        let mut x = sweep::no_input(&cpu).unwrap();
+        for index in 0..model.arch.stage_names().len() {
+            let stage = model.arch.stage(index, &cpu, &model).unwrap();
+            let specs = model.specs.iter().filter(|spec| spec.stage == index);
+            for spec in specs.clone().filter(|spec| spec.input().is_some()) {
+                let mut pass = Pass::new(&cpu, &batch).tapping(&spec.name, true);
+                pass.run_fresh(&*stage, cpu.copy(&x).unwrap()).unwrap();
+                let joins = pass.tapped.unwrap().joins.is_some();
+                assert_eq!(joins, spec.place == Place::WritesStream, "{architecture} {}", spec.name);
+            }
+            let kind = |probes| match probes {
+                Probes::Directions { weight, .. } => (weight, ProbeKind::Directions),
+                Probes::Averages { weight, .. } => (weight, ProbeKind::Averages),
+            };
+            let given: Vec<_> = stage.probes(&cpu, &batch, &x).unwrap().into_iter().map(kind).collect();
+            let declared: Vec<_> = specs.filter_map(|spec| Some((spec.name.clone(), spec.probes?))).collect();
+            assert_eq!(given, declared, "{architecture}");
+            assert!(architecture != "gemma4" || given.is_empty());
+            x = sweep::forward(&cpu, &*stage, &batch, x).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_post_norm_keeps_the_stream_from_being_rotated() {
+    for (architecture, can_rotate) in [("qwen3", true), ("gemma3", false)] {
+        let scratch = Scratch::of(architecture);
+        let model = Model::open(&scratch.path("tiny")).unwrap();
+        assert_eq!(model.arch.symmetries().stream.is_some(), can_rotate, "{architecture}");
     }
 }
 
@@ -150,6 +191,14 @@ fn options_that_are_not_implemented_or_make_no_sense_are_named() {
         ),
         ("qwen3", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("qwen3moe", "decoder_sparse_step", json!(2), "decoder_sparse_step"),
+        ("gemma3", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
+        ("gemma3", "attention_bias", json!(true), "attention_bias"),
+        ("gemma3", "attn_logit_softcapping", json!(50), "attn_logit_softcapping"),
+        ("gemma3", "final_logit_softcapping", json!(30), "final_logit_softcapping"),
+        ("gemma3", "query_pre_attn_scalar", json!(48), "llama.cpp would silently take 32"),
+        ("gemma3", "rope_scaling", json!({ "rope_type": "yarn", "factor": 2 }), "yarn"),
+        ("gemma3", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "type"),
+        ("gemma3", "rope_parameters", json!({ "full_attention": {} }), "beside rope_parameters"),
         ("gemma4", "use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
         ("gemma4", "num_kv_shared_layers", json!(2), "no layer of their kind"),
         ("gemma4", "vocab_size_per_layer_input", json!(300), "vocab_size_per_layer_input"),

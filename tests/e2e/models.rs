@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 16] = [
+pub const ARCHITECTURES: [&str; 17] = [
     "llama",
     "deepseek4",
     "cohere2moe",
@@ -28,6 +28,7 @@ pub const ARCHITECTURES: [&str; 16] = [
     "deepseek41",
     "granitehybrid",
     "nemotron_h_moe",
+    "gemma3",
 ];
 
 /// What a file calls one of [`ARCHITECTURES`].
@@ -322,6 +323,30 @@ impl Builder {
         })
     }
 
+    /// As the releases with a tower, which nest a whole language model.
+    fn gemma3(&mut self) -> Value {
+        self.weight("vision_tower.vision_model.post_layernorm", &[4]);
+        self.weight("multi_modal_projector.mm_soft_emb_norm", &[4]);
+        self.prefix = "language_model.model.".to_owned();
+        self.weight("embed_tokens", &[VOCABULARY, WIDTH]);
+        // Mixed signs, or the tied head would only echo the input.
+        self.around("norm.weight", &[WIDTH], -1.0, 1.0);
+        for layer in 0..2 {
+            self.prefix = format!("language_model.model.layers.{layer}.");
+            self.attention(&[("q", WIDTH), ("k", 64), ("v", 64)], WIDTH);
+            self.offsets(&["self_attn.q_norm", "self_attn.k_norm"], 32);
+            self.offsets(&["input_layernorm", "post_attention_layernorm"], WIDTH);
+            self.offsets(&["pre_feedforward_layernorm", "post_feedforward_layernorm"], WIDTH);
+            self.network("mlp", 192);
+        }
+        let text = json!({
+            "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+            "head_dim": 32, "query_pre_attn_scalar": 32, "intermediate_size": 192, "sliding_window": 20,
+            "sliding_window_pattern": 2, "rope_scaling": { "rope_type": "linear", "factor": 8.0 },
+        });
+        json!({ "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text })
+    }
+
     /// Has what the small releases have, and what the large ones do.
     fn gemma4(&mut self) -> Value {
         self.weight("model.audio_tower.output_proj", &[4, 4]);
@@ -371,7 +396,7 @@ impl Builder {
         json!({ "architectures": ["Gemma4ForConditionalGeneration"], "text_config": text })
     }
 
-    /// Qwen3.5 stores a norm as its difference from one.
+    /// Qwen3.5 and Gemma 3 store a norm as its difference from one.
     fn offsets(&mut self, stems: &[&str], width: usize) {
         stems.iter().for_each(|stem| self.around(&format!("{stem}.weight"), &[width], 0.0, 0.2));
     }
@@ -440,6 +465,7 @@ impl Scratch {
             "mamba2" => builder.mamba2(),
             "qwen35" | "qwen35moe" => builder.qwen35(architecture == "qwen35moe"),
             "qwen2" | "qwen3" | "qwen3moe" => builder.qwen(&architecture.replace("moe", "_moe")),
+            "gemma3" => builder.gemma3(),
             "gemma4" => builder.gemma4(),
             "granitemoe" => builder.granite(),
             "mixtral" => builder.mixtral(),

@@ -23,7 +23,7 @@ const SLIDING: KindParams = KindParams {
     head_dim: size("attention.key_length_swa"),
     value_dim: size("attention.value_length_swa"),
     rope_dim: size("rope.dimension_count_swa"),
-    rope_base: positive("rope.freq_base_swa").or(10_000.0),
+    rope_base: SLIDING_ROPE_BASE,
 };
 
 pub struct Kind {

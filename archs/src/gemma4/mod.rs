@@ -201,7 +201,7 @@ impl<B: Backend> Stages<B> for Gemma4 {
         if part == Part::FeedForward {
             return Ok(Box::new(network::Network::new(build, self, layer)?));
         }
-        Ok(Box::new(attention::Attention::new(build, self, layer)?))
+        Ok(Box::new(attention::Mixer::new(build, self, layer)?))
     }
 
     fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {

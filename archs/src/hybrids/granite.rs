@@ -4,12 +4,13 @@ use denforge_formats::{Result, ensure};
 
 use super::{check_both_kinds, head_shape, marked_layers};
 use crate::config::{Config, SILU};
-use crate::family::{Family, VllmNeeds};
+use crate::family::Family;
 use crate::layers::{AttentionConfig, Block, ExpertsConfig, Layer, MambaConfig, Residual};
 use crate::llama::granite::{self, HAS_ROPE_KEY, Multipliers, SPARSE};
 use crate::llama::{ATTENTION_STEMS, attention_biases};
 use crate::mamba2::{projection_biases, step_limits};
 use crate::params::*;
+use crate::vllm::VllmNeeds;
 
 const NAMES: &[&str] = &["GraniteMoeHybridForCausalLM", "granitemoehybrid"];
 pub const FAMILY: Family = Family {

@@ -8,7 +8,7 @@ use denforge_kernels::{Backend, Rope};
 use super::Table;
 use crate::params::{DIVISORS_TENSOR, Outline, RopeConfig};
 use crate::pass::{Linear, Stack};
-use crate::tensors::{HeadRows, Origin, Place, Placed, Role, SourceNames, Stored, bias_of, weight_of};
+use crate::tensors::{HeadRows, Origin, Place, Placed, Role, SourceNames, Stored, weight_of};
 
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
@@ -109,13 +109,12 @@ impl<B: Backend> Builder<'_, B> {
         }
     }
 
-    /// Lets a file hold these layers' weights as one under this stem, and likewise their biases.
-    pub fn may_fuse(&mut self, stem: &str, layers: &[&Linear<B>]) {
-        let fused = self.scope.name(&weight_of(stem));
-        let weights: Vec<&str> = layers.iter().map(|layer| layer.name.as_str()).collect();
-        let biases: Vec<String> = weights.iter().map(|weight| bias_of(weight)).collect();
-        self.table.may_fuse(bias_of(&fused), &Vec::from_iter(biases.iter().map(String::as_str)));
-        self.table.may_fuse(fused, &weights);
+    /// Moves a weight right behind another in a file's order, if both were declared.
+    pub fn move_after(&mut self, stem: &str, other: &str) {
+        let place = |stem| self.table.position(&self.scope.name(&weight_of(stem)));
+        if let Some((from, to)) = place(stem).zip(place(other)).filter(|(from, to)| from > to) {
+            self.table.specs[to + 1..=from].rotate_right(1);
+        }
     }
 
     /// Takes a whole GGUF name.

@@ -77,7 +77,6 @@ impl<B: Backend> DeltaNet<B> {
         build.table.last().transposition = after_keys;
         let gate = build.linear("attn_gate", "in_proj_z", [shape.values(), width], reads)?;
         build.table.last().transposition = config.dealt(Axis::Rows { first: 0 }, value_dim);
-        build.may_fuse("attn_qkv_gate", &[&qkv, &gate]);
 
         // These have a row for each head, and their errors stay in its state.
         let mut precise = |stem, source| -> Result<_> {
@@ -89,7 +88,6 @@ impl<B: Backend> DeltaNet<B> {
         };
         let beta = precise("ssm_beta", "in_proj_b")?;
         let alpha = precise("ssm_alpha", "in_proj_a")?;
-        build.may_fuse("ssm_beta_alpha", &[&beta, &alpha]);
 
         let taps = build.taps(shape.channels(), taps)?;
         build.table.last().transposition = after_keys;

@@ -165,9 +165,6 @@ impl<B: Backend> Experts<B> {
         let mut first = |stem, source| each.experts(stem, source, [count, hidden, width], reads);
         let gate = activation.has_gate().then(|| first("ffn_gate_exps", sources[0])).transpose()?;
         let up = first("ffn_up_exps", sources[1])?;
-        if let Some(gate) = &gate {
-            each.table.may_fuse(each.scope.name("ffn_gate_up_exps.weight"), &[&gate.name, &up.name]);
-        }
         let down = each.experts("ffn_down_exps", sources[2], [count, width, hidden], writes)?;
         let mut latent = None;
         if let Some(enter) = enter {

@@ -4,7 +4,7 @@ use denforge_formats::Result;
 use denforge_kernels::{Backend, Indexer, Norm, Pairing, Rope};
 
 use super::Builder;
-use super::latent_attention::join_heads;
+use super::heads::join_heads;
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
 use crate::tensors::{Origin, Place, Role};
 

@@ -4,6 +4,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Rope, SharedAttention, SharedCache};
 
+use super::heads::join_heads;
 use super::indexer::{IndexerConfig, TokenIndexer};
 use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
@@ -147,20 +148,4 @@ impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
             backend.select_columns(&mixed, 0..self.config.latent_rank, self.config.rope.head_dim)?;
         Ok(Update::Projection { input: pass.project_grouped(&latents, &self.values)?, output: &self.output })
     }
-}
-
-/// Each head's values from `front`, followed by its values from `back`.
-pub(super) fn join_heads<B: Backend>(
-    backend: &B,
-    front: B::Buf,
-    back: B::Buf,
-    heads: usize,
-) -> Result<B::Buf> {
-    let [front, back] = [front, back].map(|part| {
-        let head_dim = backend.shape(&part).1 / heads;
-        backend.reshape(part, head_dim)
-    });
-    let joined = backend.join_columns(&[&front, &back])?;
-    let head_dim = backend.shape(&joined).1;
-    Ok(backend.reshape(joined, heads * head_dim))
 }

@@ -8,6 +8,7 @@ mod draft;
 mod ends;
 mod experts;
 mod feed_forward;
+mod heads;
 mod indexer;
 mod latent_attention;
 mod list;
@@ -18,7 +19,7 @@ mod symmetries;
 mod table;
 mod update;
 
-pub use attention::{AttentionConfig, caches_of};
+pub use attention::{AttentionConfig, KeySource};
 pub use builder::{Builder, Scope, Weights};
 pub use delta_net::DeltaNetConfig;
 pub use draft::{DraftEnds, DraftHead, DraftNames, Join, Seeds, draft_head};

@@ -5,7 +5,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Batch, HeadShape};
 
-use super::attention::Attention;
+use super::attention::{Attention, HeadProjection};
 use crate::pass::Probes;
 
 /// Attention falls off about as `1 / (distance + NEAR)`, up to `FAR`.
@@ -44,8 +44,8 @@ impl<B: Backend> Attention<B> {
         &self,
         backend: &B,
         batch: &Batch,
-        mut queries: B::Buf,
-        keys: B::Buf,
+        k: &HeadProjection<B>,
+        [mut queries, keys]: [B::Buf; 2],
     ) -> Result<Vec<Probes>> {
         let mut keys = key_differences(backend, keys)?;
         if let Some(rope) = &self.rope {
@@ -57,12 +57,12 @@ impl<B: Backend> Attention<B> {
         let keys = backend.download(&keys)?;
         let HeadShape { heads, kv_heads, head_dim: size } = self.heads;
         // A norm's weight, the same for each head, scales the errors that pass through it.
-        let gains = |which: usize| match &self.norms {
-            Some(norms) => backend.download(&norms[which].weight).map(|weight| weight[..size].to_vec()),
+        let gains = |projection: &HeadProjection<B>| match &projection.norm {
+            Some(norm) => backend.download(&norm.weight).map(|weight| weight[..size].to_vec()),
             None => Ok(vec![1.0; size]),
         };
-        let query_gains = gains(0)?;
-        let key_gains = gains(1)?;
+        let query_gains = gains(&self.q)?;
+        let key_gains = gains(k)?;
         let sharing = heads / kv_heads;
         // A query's gates follow it, and do not reach the scores.
         let query_block = if self.gated { 2 * size } else { size };
@@ -77,12 +77,12 @@ impl<B: Backend> Attention<B> {
         };
         Ok(vec![
             Probes::Directions {
-                weight: self.q.name.clone(),
+                weight: self.q.linear.name.clone(),
                 block: query_block,
                 directions: (0..heads).map(of_query).collect(),
             },
             Probes::Directions {
-                weight: self.k.name.clone(),
+                weight: k.linear.name.clone(),
                 block: size,
                 directions: (0..kv_heads).map(of_key).collect(),
             },
@@ -97,7 +97,7 @@ impl<B: Backend> Attention<B> {
         batch: &Batch,
         x: &B::Buf,
         [queries, keys]: [&B::Buf; 2],
-    ) -> Result<Option<Probes>> {
+    ) -> Result<Option<Vec<f32>>> {
         let HeadShape { heads, kv_heads, head_dim } = self.heads;
         let width = backend.shape(x).1;
         if !width.is_multiple_of(head_dim) {
@@ -124,7 +124,7 @@ impl<B: Backend> Attention<B> {
             let averaged = backend.attention([&query, &key, x], self.scale, batch, &mut caches)?;
             rows.extend_from_slice(&backend.download(&averaged)?);
         }
-        Ok(Some(Probes::Averages { weight: self.v.name.clone(), rows }))
+        Ok(Some(rows))
     }
 }
 
@@ -138,6 +138,7 @@ mod tests {
     use denforge_kernels::{Activations, Cpu, Isa, Pairing, Rope};
 
     use super::*;
+    use crate::layers::KeySource;
     use crate::pass::Linear;
 
     #[test]
@@ -151,9 +152,10 @@ mod tests {
             Linear { name: name.into(), weight, bias: None }
         };
         let attention = Attention::<Cpu> {
-            q: linear("q"),
-            k: linear("k"),
-            v: linear("v"),
+            q: HeadProjection { linear: linear("q"), norm: None },
+            k: None,
+            v: None,
+            keys: KeySource::Projected,
             output: linear("output"),
             heads: HeadShape { heads: 4, kv_heads: 2, head_dim: 2 },
             rope: Some(Rope {
@@ -163,7 +165,7 @@ mod tests {
                 magnitude: 1.0,
             }),
             scale: 1.0,
-            norms: None,
+            value_norm: None,
             gated: true,
         };
         // Each head lies along the first axis, with a length of its own.
@@ -171,7 +173,8 @@ mod tests {
             let values = (0..ROWS * count).flat_map(|at| [(at * at) as f32, 0.0]);
             cpu.upload(&values.collect::<Vec<_>>(), 2 * count).unwrap()
         };
-        let probes = attention.directions(&cpu, &batch, heads(4), heads(2)).unwrap();
+        let k = HeadProjection { linear: linear("k"), norm: None };
+        let probes = attention.directions(&cpu, &batch, &k, [heads(4), heads(2)]).unwrap();
         let probes = [0, 1].map(|at| match &probes[at] {
             Probes::Directions { weight, block, directions } => ((weight.as_str(), *block), directions),
             Probes::Averages { .. } => panic!("not a direction"),
@@ -192,12 +195,8 @@ mod tests {
         // With keys of zero, every head takes the plain mean of the rows so far.
         let x = heads(3);
         let keys = cpu.zeros(ROWS, 4).unwrap();
-        let Some(Probes::Averages { weight, rows }) =
-            attention.averages(&cpu, &batch, &x, [&heads(4), &keys]).unwrap()
-        else {
-            panic!("no averages")
-        };
-        assert_eq!((weight.as_str(), rows.len()), ("v", 4 * ROWS * 6));
+        let rows = attention.averages(&cpu, &batch, &x, [&heads(4), &keys]).unwrap().unwrap();
+        assert_eq!(rows.len(), 4 * ROWS * 6);
         assert!(near(&rows[3 * ROWS * 6 + 6..], &[4.5, 0.0, 8.5, 0.0, 14.5, 0.0]));
     }
 }

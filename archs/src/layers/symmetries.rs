@@ -81,6 +81,7 @@ impl Symmetries {
         self.channels.append(&mut table.channels);
         self.orders.append(&mut table.orders);
         self.value_heads.append(&mut table.value_heads);
+        self.stream.take_if(|_| table.blocks_rotation);
         if let Some(stream) = &mut self.stream {
             stream.norms.append(&mut table.stream.norms);
             stream.readers.append(&mut table.stream.readers);

@@ -6,7 +6,7 @@ use denforge_kernels::{Backend, Batch};
 use super::{Channels, Order, Stream};
 use crate::params::{DIVISORS_TENSOR, RopeConfig};
 use crate::pass::{BoxedStage, Flow, Memory, Pass, Probes, Stage, State};
-use crate::tensors::{Origin, Place, Placed, Role, TensorSpec};
+use crate::tensors::{Fusion, Origin, Place, Placed, Role, TensorSpec};
 
 #[derive(Default)]
 pub struct Table {
@@ -16,6 +16,8 @@ pub struct Table {
     pub orders: Vec<Order>,
     pub value_heads: Vec<Channels>,
     pub stream: Stream,
+    /// Whether it does something to the stream that no rotation can pass.
+    pub blocks_rotation: bool,
     stage: usize,
     groups: usize,
     input_group: Option<usize>,
@@ -67,12 +69,22 @@ impl Table {
         self.specs.last_mut().expect("a tensor was just declared")
     }
 
-    /// Lets a file hold these tensors as one, in the order in which they were declared, if all of them were.
-    pub fn may_fuse(&mut self, fused: String, names: &[&str]) {
-        let pieces = self.specs.iter_mut().filter(|spec| names.contains(&spec.name.as_str()));
-        let pieces: Vec<&mut TensorSpec> = pieces.collect();
-        if pieces.len() == names.len() {
-            TensorSpec::may_fuse(pieces, &fused);
+    pub(super) fn position(&self, name: &str) -> Option<usize> {
+        self.specs.iter().position(|spec| spec.name == name)
+    }
+
+    /// Lets a file hold a fusion's weights as one tensor, and likewise its biases, if the stage has them all.
+    pub fn allow_fusions(&mut self, fusions: &[Fusion]) {
+        let Some(block) = self.specs.iter().find_map(TensorSpec::block) else { return };
+        for fusion in fusions {
+            for leaf in ["weight", "bias"] {
+                let name = |stem: &str| format!("blk.{block}.{stem}.{leaf}");
+                let parts: Vec<String> = fusion.parts.iter().map(|part| name(part)).collect();
+                let pieces = Vec::from_iter(self.specs.iter_mut().filter(|spec| parts.contains(&spec.name)));
+                if pieces.len() == parts.len() {
+                    TensorSpec::may_fuse(pieces, &name(fusion.stem));
+                }
+            }
         }
     }
 

@@ -6,6 +6,7 @@ mod outline;
 mod overridden;
 mod param;
 mod rope;
+mod sliding;
 mod table;
 pub mod unread;
 mod yarn;
@@ -13,12 +14,13 @@ mod yarn;
 use denforge_formats::{Metadata, Result, Value, ValueType, bail};
 
 use crate::config::{self, Config};
-use crate::tensors::{Checkpoint, Extras, SourceNames, Stored};
+use crate::tensors::{Checkpoint, Extras, Fusion, SourceNames, Stored};
 pub use keys::Keys;
 pub use outline::*;
 pub use overridden::overridden_settings;
 pub use param::*;
 pub use rope::*;
+pub use sliding::*;
 pub use table::*;
 pub use yarn::*;
 
@@ -29,6 +31,7 @@ pub struct Params<'a> {
     pub keys: Keys<'a>,
     pub stored: Stored<'a>,
     pub names: &'a SourceNames,
+    fusions: &'a [Fusion],
     pub outline: Outline,
     pub extras: Extras,
     pub export: GgufExport,
@@ -44,11 +47,26 @@ pub struct GgufExport {
 }
 
 impl<'a> Params<'a> {
-    pub fn new(config: Config<'a>, keys: Keys<'a>, stored: Stored<'a>, names: &'a SourceNames) -> Self {
+    pub fn new(
+        config: Config<'a>,
+        keys: Keys<'a>,
+        stored: Stored<'a>,
+        names: &'a SourceNames,
+        fusions: &'a [Fusion],
+    ) -> Self {
         let mut export = GgufExport::default();
         export.keys.set("general.architecture", keys.architecture);
         export.keys_with_drafts = export.keys.clone();
-        Self { config, keys, stored, names, outline: Outline::plain(), extras: Extras::default(), export }
+        Self {
+            config,
+            keys,
+            stored,
+            names,
+            fusions,
+            outline: Outline::plain(),
+            extras: Extras::default(),
+            export,
+        }
     }
 
     pub fn checkpoint(&self) -> Option<&'a Checkpoint> {

@@ -87,8 +87,8 @@ impl Params<'_> {
     /// Those of these GGUF stems for which a file has a bias in any block.
     pub fn stored_biases(&self, stems: &[&'static str]) -> Vec<&'static str> {
         let has_bias = |stem: &&str| {
-            let is_fused = ["attn_q", "attn_k", "attn_v"].contains(stem);
-            let holders = [*stem, if is_fused { "attn_qkv" } else { stem }];
+            let fusion = self.fusions.iter().find(|fusion| fusion.parts.contains(stem));
+            let holders = [*stem, fusion.map_or(*stem, |fusion| fusion.stem)];
             let has = |layer, holder| self.file_tensor(&format!("blk.{layer}.{holder}.bias")).is_some();
             (0..self.outline.layers).any(|layer| holders.iter().any(|holder| has(layer, holder)))
         };

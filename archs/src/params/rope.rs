@@ -113,7 +113,17 @@ impl RopeConfig {
             rope.read_section(params, section, own_keys).within(key)?;
         }
         params.set(ROPE_BASE, rope.base);
-        match rope.scaling {
+        rope.write_scaling(params);
+        params.set(ATTENTION_FACTOR, rope.attention_factor);
+        Ok(rope)
+    }
+
+    pub(super) fn scaled_linearly(self, factor: f32) -> Self {
+        Self { scaling: Scaling::Linear { factor }, ..self }
+    }
+
+    pub(super) fn write_scaling(&self, params: &mut Params) {
+        match self.scaling {
             Scaling::None | Scaling::Linear { factor: 1.0 } => {}
             Scaling::Linear { factor } => {
                 params.write(SCALING_TYPE_KEY, "linear");
@@ -121,8 +131,6 @@ impl RopeConfig {
             }
             Scaling::Yarn(yarn) => yarn.write(params),
         }
-        params.set(ATTENTION_FACTOR, rope.attention_factor);
-        Ok(rope)
     }
 
     fn read_keys(&mut self, params: &Params, context: usize) -> Result<()> {

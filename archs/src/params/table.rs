@@ -27,6 +27,7 @@ pub const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
 
 pub const ROPE_DIM: Param<usize> = size("rope.dimension_count");
 pub const ROPE_BASE: Param<f32> = positive("rope.freq_base").config(&["rope_theta"]).or(10_000.0);
+pub const SLIDING_ROPE_BASE: Param<f32> = positive("rope.freq_base_swa").or(10_000.0);
 
 pub const DENSE_LAYERS: Param<usize> =
     count("leading_dense_block_count").config(&["first_k_dense_replace"]).or(0);

@@ -92,6 +92,12 @@ pub enum Probes {
     Averages { weight: String, rows: Vec<f32> },
 }
 
+/// Ready for a cache.
+pub(crate) struct KeysAndValues<B: Backend> {
+    pub keys: B::Buf,
+    pub values: B::Buf,
+}
+
 pub struct Pass<'a, B: Backend> {
     pub backend: &'a B,
     pub batch: &'a Batch,
@@ -99,12 +105,14 @@ pub struct Pass<'a, B: Backend> {
     tap: Option<&'a str>,
     halts_at_tap: bool,
     pub tapped: Option<Tapped<B>>,
+    /// On their way between the stream and an attention that lends or borrows them.
+    pub(crate) lent: Option<KeysAndValues<B>>,
     pub products: Option<&'a mut SavedProducts<B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
-        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, products: None }
+        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, lent: None, products: None }
     }
 
     pub fn tapping(self, weight: &'a str, halt: bool) -> Self {

@@ -11,10 +11,19 @@ use crate::layers::{
 };
 use crate::multimodal;
 use crate::params::*;
+use crate::tensors::{Fusion, TensorSpec};
+
+const FUSIONS: &[Fusion] = &[
+    Fusion::ATTENTION,
+    Fusion::EXPERTS,
+    Fusion { stem: "attn_qkv_gate", parts: &["attn_qkv", "attn_gate"] },
+    Fusion { stem: "ssm_beta_alpha", parts: &["ssm_beta", "ssm_alpha"] },
+];
 
 pub const DENSE: Family = Family {
     respell: |name| multimodal::text_name(name).replace("model.mtp.", "mtp."),
     ties_head: |config| Ok(multimodal::tie_flag(config)?.unwrap_or(false)),
+    fusions: FUSIONS,
     draft_names: Some(DraftNames {
         block: "mtp.layers.0.",
         around: "mtp.",
@@ -125,4 +134,10 @@ fn recurrent_layers(params: &Params, layers: usize) -> Result<Vec<bool>> {
 /// Every `interval`th layer has attention.
 fn at_interval(layers: usize, interval: usize) -> Vec<bool> {
     (1..=layers).map(|number| !number.is_multiple_of(interval)).collect()
+}
+
+/// Den's batched CUDA kernels take these tensors' scales from a table that no `.den` fills, and not from the tile.
+pub fn loses_scale_in_den(spec: &TensorSpec) -> bool {
+    let name = &spec.name;
+    name.ends_with(".ffn_down.weight") || name.contains(".ssm_") || name.contains("_shexp.")
 }

@@ -219,6 +219,12 @@ impl Checkpoint {
 
 /// As transformers does when it loads, adds the prefix where it lacks and drops it where it is doubled.
 pub(super) fn with_prefix(name: String, prefix: &str) -> String {
+    // Gemma 3's releases nest a whole language model, with its head, beside the towers.
+    match name.strip_prefix("language_model.").and_then(|rest| rest.split_once('.')) {
+        Some(("model", rest)) => return format!("model.language_model.{rest}"),
+        Some(("lm_head", rest)) => return format!("lm_head.{rest}"),
+        _ => {}
+    }
     let is_outside = |name: &str| ["lm_head.", "mtp."].iter().any(|start| name.starts_with(start));
     match name.strip_prefix(prefix) {
         Some(rest) if rest.starts_with(prefix) || rest.starts_with("lm_head.") => rest.to_owned(),

@@ -23,7 +23,9 @@ impl Extras {
     pub fn tolerates(&self, name: &str) -> bool {
         let is_free =
             super::block_of(name).zip(self.first_free_block).is_some_and(|(block, first)| block >= first);
-        is_free || self.tolerated.iter().any(|pattern| matches(pattern, name))
+        // Scales of activations and of the cache, which llama.cpp loads and exact arithmetic has no use for.
+        let is_scale = [".input_scale", ".k_scale", ".v_scale"].iter().any(|end| name.ends_with(end));
+        is_free || is_scale || self.tolerated.iter().any(|pattern| matches(pattern, name))
     }
 }
 

@@ -2,19 +2,9 @@
 //!
 //! denforge keeps the two apart, so that each has its own type and tensor scale.
 
-use std::ops::Range;
-
 use denforge_formats::{Container, Result, Source, Tensor, TensorInfo};
 
-use super::spec::{TensorSpec, check_shape};
-
-/// A tensor in which each matrix has the rows of several of the model's. A vector has their entries.
-#[derive(Clone, Debug)]
-pub(crate) struct Fused {
-    name: String,
-    shape: Vec<usize>,
-    own_rows: Range<usize>,
-}
+use super::spec::{Fused, TensorSpec, check_shape};
 
 impl TensorSpec {
     /// Lets a file hold these vectors, matrices or stacks as one tensor of this name.
@@ -28,6 +18,11 @@ impl TensorSpec {
             first = own_rows.end;
             piece.fused = Some(Fused { name: name.to_owned(), shape: shape.clone(), own_rows });
         }
+    }
+
+    /// The name of the tensor into which another writer may have fused it.
+    pub fn fused_name(&self) -> Option<&str> {
+        self.fused.as_ref().map(|fused| fused.name.as_str())
     }
 
     fn fused_in(&self, file: &Container) -> Option<&Fused> {

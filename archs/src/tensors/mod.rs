@@ -4,6 +4,8 @@ mod adapted;
 mod checkpoint;
 mod extras;
 mod fused;
+mod fusion;
+mod loading;
 mod origin;
 mod place;
 mod saving;
@@ -17,6 +19,7 @@ use denforge_formats::Container;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
+pub use fusion::Fusion;
 pub use origin::{HeadRows, Origin};
 pub use place::{Place, ProbeKind};
 pub use saving::{SavedPlace, SavedTensor};
@@ -72,6 +75,13 @@ pub fn bias_of(weight: &str) -> String {
     format!("{}.bias", weight.strip_suffix(".weight").unwrap_or(weight))
 }
 
-fn block_of(name: &str) -> Option<usize> {
+/// The number of the block that a GGUF name lies in.
+pub fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}
+
+/// What a GGUF name has in common with those of its kind in other blocks, such as `.attn_q.weight`.
+pub fn name_in_block(name: &str) -> Option<&str> {
+    let rest = name.strip_prefix("blk.")?;
+    Some(&rest[rest.find('.')?..])
 }

@@ -44,8 +44,10 @@ impl Checkpoint {
     fn with_saved_prefix(&self, name: &str) -> String {
         const NESTED: &str = "model.language_model.";
         let norm = weight_of(self.family.names.final_norm);
+        let stored = self.stored_name(&norm);
+        let is_nested = stored.contains(NESTED) || stored.starts_with("language_model.model.");
         match name.strip_prefix("model.") {
-            Some(rest) if self.stored_name(&norm).contains(NESTED) && !is_in_tower(name) => {
+            Some(rest) if is_nested && !is_in_tower(name) => {
                 format!("{NESTED}{rest}")
             }
             _ => name.to_owned(),

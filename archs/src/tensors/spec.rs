@@ -1,8 +1,9 @@
 //! One tensor of a model: its name, its shape and how it is quantized.
 
+use std::ops::Range;
+
 use denforge_formats::{Context, Result, Tensor, bail, ensure};
 
-use super::fused::Fused;
 use super::origin::Origin;
 use super::place::{Place, ProbeKind};
 use super::transposition::Transposition;
@@ -62,6 +63,14 @@ pub struct InputId {
     /// Draft blocks share a stage.
     block: Option<usize>,
     group: usize,
+}
+
+/// A tensor in which each matrix has the rows of several of the model's. A vector has their entries.
+#[derive(Clone, Debug)]
+pub(crate) struct Fused {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) own_rows: Range<usize>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! `--den-compat`: the models, keys and types that Den's own loader takes.
 
-use denforge_archs::Role;
+use denforge_archs::{Role, loses_scale_in_den};
 use denforge_formats::{CompatWriter, Encoding, Metadata, Result, bail, ensure};
 use denforge_quantize::{Choice, TypeRules};
 use denforge_runtime::Model;
@@ -29,11 +29,6 @@ pub fn restate(metadata: &mut Metadata, model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// Den's batched CUDA kernels take these tensors' scales from a table that no `.den` fills, and not from the tile.
-fn loses_its_scale(name: &str) -> bool {
-    name.ends_with(".ffn_down.weight") || name.contains(".ssm_") || name.contains("_shexp.")
-}
-
 /// What Den cannot read becomes BF16, unless the user asked for it.
 pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Result<()> {
     widen_vectors(model, choices);
@@ -45,7 +40,7 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
                 spec.name
             );
         }
-        if choice.target.encoding == Encoding::NVFP4 && loses_its_scale(&spec.name) {
+        if choice.target.encoding == Encoding::NVFP4 && loses_scale_in_den(spec) {
             ensure!(
                 rules.named(&spec.name).is_none(),
                 "Den's prefill would lose the scale of {} in NVFP4; with --den-compat leave it in bf16",

@@ -52,7 +52,7 @@ impl Plan {
     /// A pattern that matches the widened tensors and no others, by kind where all of a kind are widened.
     fn pattern_of_widened(&self) -> String {
         let pattern = |name: &str| {
-            let kind = name.strip_prefix("blk.").and_then(|rest| rest.find('.').map(|dot| &rest[dot..]));
+            let kind = denforge_archs::name_in_block(name);
             let is_uniform = |kind: &&str| {
                 self.choices.iter().filter(|choice| choice.target.name.ends_with(kind)).all(is_widened)
             };

@@ -63,8 +63,12 @@ pub fn mark_activations(metadata: &mut Metadata, choices: &[Choice]) {
 
 /// llama.cpp's number for the type that holds most of the blocks' weights.
 fn file_type(choices: &[Choice]) -> u32 {
-    let in_blocks =
-        || choices.iter().map(|choice| &choice.target).filter(|info| info.name.starts_with("blk."));
+    let in_blocks = || {
+        choices
+            .iter()
+            .map(|choice| &choice.target)
+            .filter(|info| denforge_archs::block_of(&info.name).is_some())
+    };
     let weights = |encoding| {
         in_blocks().filter(|info| info.encoding == encoding).map(|info| info.elements()).sum::<usize>()
     };

@@ -95,7 +95,7 @@ fn differing_entries(source: &Tokenizer, built: &Tokenizer) -> Option<String> {
         // Converters name padding as they like, and may spell an added token's spaces either way.
         let is_same = expected == found
             || source_kind == kind::UNUSED
-            || (source_kind == kind::USER_DEFINED
+            || ([source_kind, file_kind].contains(&kind::USER_DEFINED)
                 && expected.replace(SPACE, " ") == found.replace(SPACE, " "));
         if !is_same {
             return Some(format!("token {id} is {found:?} here and {expected:?} in the source"));
@@ -129,6 +129,13 @@ fn differing_ids(
     let mut added =
         library.as_ref().map(|library| library.added_tokens(source.vocabulary_size())).unwrap_or_default();
     added.extend(known.map(|(token, _)| token.to_owned()));
+    // llama.cpp's converter spells Gemma 3's runs of spaces as a text does.
+    for token in added.iter_mut().filter(|token| token.contains(SPACE)) {
+        let spaced = token.replace(SPACE, " ");
+        if built.entries().any(|entry| entry == (&spaced, kind::USER_DEFINED)) {
+            *token = spaced;
+        }
+    }
     let added = added.iter().map(|token| (token.as_str(), Specials::Parse));
     for (probe, specials) in
         [(STRESS, Specials::AsText), (&opening, Specials::AsText)].into_iter().chain(added)

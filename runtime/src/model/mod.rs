@@ -113,11 +113,7 @@ impl Model {
                 "{name} has a tensor scale, which llama.cpp does not accept there"
             );
         }
-        // Scales of activations and of the cache, which llama.cpp loads and exact arithmetic has no use for.
-        let is_scale =
-            |name: &str| [".input_scale", ".k_scale", ".v_scale"].iter().any(|end| name.ends_with(end));
-        if let Some(name) = model.extra_tensors().find(|name| !is_scale(name) && !model.arch.tolerates(name))
-        {
+        if let Some(name) = model.extra_tensors().find(|name| !model.arch.tolerates(name)) {
             bail!("the tensor {name} has no place in this architecture");
         }
         Ok(model)
@@ -283,6 +279,7 @@ impl Model {
 
     fn imported(&self, config: &serde_json::Value) -> Result<&tokenizer::Imported> {
         let needs = tokenizer::Needs {
+            prefers_sentencepiece: self.arch.prefers_sentencepiece(),
             config,
             rows: self.arch.dimensions().vocabulary,
             splitter: self.splitter.as_deref(),

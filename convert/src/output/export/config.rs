@@ -64,25 +64,19 @@ impl Modules {
     pub fn add(&mut self, spec: &TensorSpec, choice: &Choice, name: &str) {
         self.has_head |= spec.role == Role::Head;
         let is_matrix = spec.shape.len() > 1 && spec.role != Role::Embedding;
-        let Some(module) = name.strip_suffix(".weight").filter(|_| is_matrix) else { return };
-        let target = match module.split_once(".experts.0.") {
-            Some((block, projection)) => {
-                format!(r"re:^{}\.experts\.\d+\.{projection}$", block.replace('.', r"\."))
-            }
-            None => module.to_owned(),
-        };
+        let targets = if is_matrix { self.needs.targets(name) } else { Vec::new() };
+        if targets.is_empty() {
+            return;
+        }
         let list = match Scheme::of(choice) {
             Some(scheme) => self.targets.entry((scheme, spec.is_routed())).or_default(),
             None => &mut self.ignored,
         };
-        // Where Gemma 4's keys are its values too, vLLM still looks for a scheme for those.
-        list.extend(module.strip_suffix(".k_proj").map(|attention| format!("{attention}.v_proj")));
-        list.extend(self.needs.alias.map(|[own, alias]| target.replace(own, alias)));
-        list.insert(target);
+        list.extend(targets);
     }
 
     pub fn config(mut self, source: &Value) -> String {
-        self.ignored.extend((!self.has_head).then(|| "lm_head".to_owned()));
+        self.ignored.extend((!self.has_head).then(|| VllmNeeds::HEAD.to_owned()));
         let formats: BTreeSet<_> = self.targets.keys().map(|(scheme, _)| scheme.format()).collect();
         let format =
             if formats.len() > 1 { "mixed-precision" } else { formats.first().copied().unwrap_or("dense") };

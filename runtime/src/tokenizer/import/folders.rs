@@ -4,10 +4,8 @@ use std::path::{Path, PathBuf};
 
 use denforge_formats::file;
 
-use super::{MERGES_FILE, VOCABULARY_FILES, file_names, templates};
+use super::{MERGES_FILE, SETTINGS_FILE, VOCABULARY_FILES, file_names, templates};
 use crate::generation::GENERATION_FILE;
-
-pub const SETTINGS_FILE: &str = "tokenizer_config.json";
 
 #[derive(Clone)]
 pub struct Folders {

@@ -13,6 +13,7 @@ use std::path::Path;
 
 use denforge_formats::{Context, Metadata, Result, Value, ValueType, bail, ensure, file, invalid};
 
+use super::SPACE;
 use super::chat::closing_token;
 use super::keys::{self, kind};
 use crate::generation::GENERATION_FILE;
@@ -21,16 +22,20 @@ pub use folders::Folders;
 pub use templates::TEMPLATES_FOLDER;
 
 const JSON_FILE: &str = "tokenizer.json";
+const SETTINGS_FILE: &str = "tokenizer_config.json";
+const PROTO_FILE: &str = "tokenizer.model";
 const LEGACY_FILE: &str = "vocab.json";
 /// Goes with vocab.json.
 pub const MERGES_FILE: &str = "merges.txt";
 /// The first that is present wins, as in transformers. The third is Mistral's name for a SentencePiece model.
-pub const VOCABULARY_FILES: [&str; 4] = [JSON_FILE, "tokenizer.model", "tokenizer.model.v3", LEGACY_FILE];
+pub const VOCABULARY_FILES: [&str; 4] = [JSON_FILE, PROTO_FILE, "tokenizer.model.v3", LEGACY_FILE];
+
+const IMAGE_TOKEN: &str = "<image_soft_token>";
 
 /// What transformers reads beside the vocabulary.
 pub const SETTINGS_FILES: [&str; 6] = [
     GENERATION_FILE,
-    "tokenizer_config.json",
+    SETTINGS_FILE,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -53,6 +58,8 @@ pub struct Needs<'a> {
     pub splitter: Option<&'a str>,
     /// For a checkpoint that has none.
     pub chat_template: Option<&'a str>,
+    /// Whether tokenizer.model wins over tokenizer.json.
+    pub prefers_sentencepiece: bool,
 }
 
 pub struct Imported {
@@ -133,6 +140,18 @@ impl Draft {
         }
     }
 
+    /// Gemma 3 lists them as added tokens, which llama.cpp would print as they are spelled.
+    fn print_runs_of_spaces(&mut self) {
+        let is_run = |token: &Token| {
+            token.kind == kind::USER_DEFINED && token.text.chars().all(|letter| letter == SPACE)
+        };
+        self.tokens
+            .iter_mut()
+            .flatten()
+            .filter(|token| is_run(token))
+            .for_each(|token| token.kind = kind::NORMAL);
+    }
+
     fn id_of(&self, text: &str) -> Option<u32> {
         self.tokens
             .iter()
@@ -158,8 +177,8 @@ pub(super) fn read_tokenizer_json(path: &Path) -> Result<serde_json::Value> {
 
 pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
     let folder = folders.settings();
-    let Needs { config, rows, splitter, chat_template } = *needs;
-    let settings = file::read_optional_json(&folder.join("tokenizer_config.json"))?;
+    let Needs { config, rows, splitter, chat_template, prefers_sentencepiece } = *needs;
+    let settings = file::read_optional_json(&folder.join(SETTINGS_FILE))?;
     let mut draft = Draft {
         tokens: vec![None; rows],
         overflow: Vec::new(),
@@ -168,7 +187,8 @@ pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
         splitter: splitter.map(str::to_owned),
         spaced: Vec::new(),
     };
-    let mut paths = VOCABULARY_FILES.into_iter().map(|name| folders.vocabulary().join(name));
+    let preferred = prefers_sentencepiece.then_some(PROTO_FILE);
+    let mut paths = preferred.into_iter().chain(VOCABULARY_FILES).map(|name| folders.vocabulary().join(name));
     let Some(path) = paths.find(|path| file::is_present(path)) else {
         // Only mamba_ssm's configs have this key.
         let hint = if config.get("ssm_cfg").is_some() {
@@ -197,6 +217,12 @@ pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
         "{}: is not byte-level BPE, so it has no pre-tokenizer; leave out --splitter",
         path.display()
     );
+    if prefers_sentencepiece {
+        // Gemma 3's text-only releases have no row for the image token that ends their list.
+        draft
+            .overflow
+            .retain(|&id| settings["added_tokens_decoder"][id.to_string()]["content"] != IMAGE_TOKEN);
+    }
     draft.overflow.sort_unstable();
     draft.overflow.dedup();
     ensure!(
@@ -209,6 +235,9 @@ pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
     );
     draft.add_listed(added::read(folder, &settings)?);
     json::show_gemma4_marks(&mut draft);
+    if prefers_sentencepiece {
+        draft.print_runs_of_spaces();
+    }
     let stops = roles::read(folders, config, &settings, &mut draft)?;
     templates::read(folders.templates(), chat_template, &mut draft.metadata)?;
 
@@ -248,7 +277,13 @@ mod tests {
     #[test]
     fn only_a_mamba_ssm_checkpoint_is_pointed_to_gpt_neox() {
         for (config, is_named) in [(json!({ "ssm_cfg": { "layer": "Mamba2" } }), true), (json!({}), false)] {
-            let needs = super::Needs { config: &config, rows: 1, splitter: None, chat_template: None };
+            let needs = super::Needs {
+                config: &config,
+                rows: 1,
+                splitter: None,
+                chat_template: None,
+                prefers_sentencepiece: false,
+            };
             let error = super::import(&super::Folders::one("no-such-folder".as_ref()), &needs)
                 .err()
                 .unwrap()

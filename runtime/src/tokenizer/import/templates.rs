@@ -6,7 +6,7 @@ use std::path::Path;
 use denforge_formats::{Metadata, Result, Value as Stored, ValueType, file};
 use serde_json::Value;
 
-use super::folders::SETTINGS_FILE;
+use super::SETTINGS_FILE;
 use crate::tokenizer::keys;
 
 /// Holds a file `NAME.jinja` for each named template.
