@@ -417,7 +417,7 @@ def save(out: Path, config: Config, tensors: dict[str, torch.Tensor], tokenizer:
 
 
 def make_gemma3_tokenizer(out: Path, text: Path, size: int) -> Path:
-    """As the releases': both files, runs of white space as added tokens, and an image token past the last row."""
+    """Both files, with runs of white space as added tokens, and an image token past the last row."""
     marks, runs = ["<start_of_turn>", "<end_of_turn>"], ["\n", "\n\n", "▁▁", "▁▁▁", "▁▁▁▁"]
     with (out / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
@@ -431,8 +431,12 @@ def make_gemma3_tokenizer(out: Path, text: Path, size: int) -> Path:
             remove_extra_whitespaces=False,
             user_defined_symbols=marks + runs,
             minloglevel=2,
-            **{f"{role}_id": index for index, role in enumerate(["pad", "eos", "bos", "unk"])},
-            **{f"{role}_piece": f"<{role}>" for role in ["eos", "bos"]},
+            pad_id=0,
+            eos_id=1,
+            bos_id=2,
+            unk_id=3,
+            eos_piece="<eos>",
+            bos_piece="<bos>",
         )
     roles = {f"{role}_token": f"<{role}>" for role in ["pad", "eos", "bos", "unk"]}
     added = [{"content": token, "special": token not in runs} for token in [*roles.values(), *marks, *runs]]

@@ -105,11 +105,10 @@ def test_transformers_loads_an_export(
     with torch.no_grad():
         # The first pass unpacks the weights.
         model(torch.zeros(1, 1).long())
-    model = torch.nn.Module.float(model)
-    # It was rounded to BF16 with the weights.
-    embedding = model.get_input_embeddings()
-    embedding.embed_scale.fill_(embedding.scalar_embed_scale)
-    assert_close(logits.of_model(model), {"export": logits.denforge(export)})
+    # Loading in BF16 has rounded the embedding's scale too, so the weights move to a model in F32.
+    exact = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, attn_implementation="eager")
+    exact.load_state_dict({name: model.state_dict()[name] for name in exact.state_dict()})
+    assert_close(logits.of_model(exact), {"export": logits.denforge(export)})
 
 
 def test_token_ids_are_sentencepieces(tiny: Tiny, words: Path, tmp_path: Path) -> None:

@@ -90,7 +90,12 @@ REASONS = [
     (".*", r"tokenizer.ggml.(add_.os_token|clean_spaces)", "ours", "llama.cpp would guess by pre-tokenizer"),
     (".*", "tokenizer.ggml.suppress_tokens", "ours", "the converter writes it for few models"),
     (".*", r"[\w-]+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
-    ("qwen[23](moe)?|gemma3.*", r"\w+.rope.dimension_count", "ours", "it is llama.cpp's default, the head size"),
+    (
+        "qwen[23](moe)?|gemma3.*",
+        r"\w+.rope.dimension_count",
+        "ours",
+        "it is llama.cpp's default, the head size",
+    ),
     ("qwen2|granite.*", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
     ("qwen3moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
     ("qwen35moe", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
@@ -157,7 +162,9 @@ def differences(ours, theirs):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
-    kind = name.removesuffix("moe").partition("_")[0] if "gemma" in name else "glm" if name == "glm" else "small"
+    kind = (
+        name.removesuffix("moe").partition("_")[0] if "gemma" in name else "glm" if name == "glm" else "small"
+    )
     tokenizer = shutil.copytree(request.getfixturevalue(f"{kind}_tokenizer"), tmp_path / "words")
     (tokenizer / "README.md").write_text(CARD)
     generation = tokenizer / "generation_config.json"
