@@ -70,8 +70,9 @@ impl Scratch {
         });
         scratch.edit_tensors(|tensors| {
             // Where the head is tied, the final norm stands in for it.
-            let names = ["lm_head", "head", "model.norm", "model.language_model.norm"]
-                .map(|stem| format!("{stem}.weight"));
+            let names =
+                ["lm_head", "head", "model.norm", "model.language_model.norm", "language_model.model.norm"]
+                    .map(|stem| format!("{stem}.weight"));
             let name = names.iter().find(|name| tensors.0.contains_key(*name)).unwrap();
             let (dtype, _, data) = tensors.0.get_mut(name).unwrap();
             for value in data.chunks_exact_mut(dtype.bitsize() / 8) {
