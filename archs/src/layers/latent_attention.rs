@@ -4,6 +4,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Rope, SharedAttention, SharedCache};
 
+use super::heads::join_heads;
 use super::indexer::{IndexerConfig, TokenIndexer};
 use super::{Builder, Channels, LoadedLayer, Normalization, Update};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, Stack, State};
@@ -69,7 +70,7 @@ impl<B: Backend> LatentAttention<B> {
         let keys = build.head_stack("attn_k_b", "kv_b_proj", [heads, latent_rank, plain_dim], key_rows)?;
         let values =
             build.head_stack("attn_v_b", "kv_b_proj", [heads, value_dim, latent_rank], value_rows)?;
-        let writes = build.table.new_input();
+        let writes = build.last_input();
         let output = build.linear("attn_output", "o_proj", [width, heads * value_dim], writes)?;
         // So low a sink takes no weight.
         let sinks = build.upload(&vec![-1e30; heads], heads)?;
@@ -115,17 +116,6 @@ impl<B: Backend> LatentAttention<B> {
 }
 
 impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
-    fn readers(&self) -> Vec<&str> {
-        let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);
-        let mut readers = vec![&*first.name, &*self.latent.name];
-        readers.extend(self.indexer.iter().flat_map(TokenIndexer::readers));
-        readers
-    }
-
-    fn writers(&self) -> Vec<&str> {
-        vec![&self.output.name]
-    }
-
     fn is_smoothed(&self) -> bool {
         false
     }
@@ -158,20 +148,4 @@ impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
             backend.select_columns(&mixed, 0..self.config.latent_rank, self.config.rope.head_dim)?;
         Ok(Update::Projection { input: pass.project_grouped(&latents, &self.values)?, output: &self.output })
     }
-}
-
-/// Each head's values from `front`, followed by its values from `back`.
-pub(super) fn join_heads<B: Backend>(
-    backend: &B,
-    front: B::Buf,
-    back: B::Buf,
-    heads: usize,
-) -> Result<B::Buf> {
-    let [front, back] = [front, back].map(|part| {
-        let head_dim = backend.shape(&part).1 / heads;
-        backend.reshape(part, head_dim)
-    });
-    let joined = backend.join_columns(&[&front, &back])?;
-    let head_dim = backend.shape(&joined).1;
-    Ok(backend.reshape(joined, heads * head_dim))
 }

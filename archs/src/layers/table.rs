@@ -1,12 +1,12 @@
 //! What the layers of one stage declare.
 
 use denforge_formats::Result;
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Batch};
 
 use super::{Channels, Order, Stream};
 use crate::params::{DIVISORS_TENSOR, RopeConfig};
-use crate::pass::{BoxedStage, Flow, Memory, Pass, Stage, State};
-use crate::tensors::{Origin, Role, TensorSpec};
+use crate::pass::{BoxedStage, Flow, Memory, Pass, Probes, Stage, State};
+use crate::tensors::{Fusion, Origin, Place, Placed, Role, TensorSpec};
 
 #[derive(Default)]
 pub struct Table {
@@ -16,6 +16,8 @@ pub struct Table {
     pub orders: Vec<Order>,
     pub value_heads: Vec<Channels>,
     pub stream: Stream,
+    /// Whether it does something to the stream that no rotation can pass.
+    pub blocks_rotation: bool,
     stage: usize,
     groups: usize,
     input_group: Option<usize>,
@@ -31,7 +33,7 @@ impl Table {
         name: String,
         source: String,
         shape: &[usize],
-        role: Role,
+        Placed { role, place }: Placed,
         origin: Origin,
     ) {
         let is_quantized = matches!(role, Role::Linear { .. } | Role::Experts { .. } | Role::Head);
@@ -39,6 +41,8 @@ impl Table {
             name,
             shape: shape.to_vec(),
             role,
+            place,
+            probes: None,
             source,
             origin,
             transposition: None,
@@ -55,7 +59,8 @@ impl Table {
     pub fn declare_divisors(&mut self, rope: &RopeConfig) {
         if let Some(divisors) = &rope.divisors {
             let origin = Origin::Computed(divisors.clone());
-            self.declare(DIVISORS_TENSOR.into(), String::new(), &[rope.dimensions / 2], Role::Float, origin);
+            let shape = [rope.dimensions / 2];
+            self.declare(DIVISORS_TENSOR.into(), String::new(), &shape, Role::Float.into(), origin);
         }
     }
 
@@ -64,12 +69,22 @@ impl Table {
         self.specs.last_mut().expect("a tensor was just declared")
     }
 
-    /// Lets a file hold these tensors as one, in the order in which they were declared, if all of them were.
-    pub fn may_fuse(&mut self, fused: String, names: &[&str]) {
-        let pieces = self.specs.iter_mut().filter(|spec| names.contains(&spec.name.as_str()));
-        let pieces: Vec<&mut TensorSpec> = pieces.collect();
-        if pieces.len() == names.len() {
-            TensorSpec::may_fuse(pieces, &fused);
+    pub(super) fn position(&self, name: &str) -> Option<usize> {
+        self.specs.iter().position(|spec| spec.name == name)
+    }
+
+    /// Lets a file hold a fusion's weights as one tensor, and likewise its biases, if the stage has them all.
+    pub fn allow_fusions(&mut self, fusions: &[Fusion]) {
+        let Some(block) = self.specs.iter().find_map(TensorSpec::block) else { return };
+        for fusion in fusions {
+            for leaf in ["weight", "bias"] {
+                let name = |stem: &str| format!("blk.{block}.{stem}.{leaf}");
+                let parts: Vec<String> = fusion.parts.iter().map(|part| name(part)).collect();
+                let pieces = Vec::from_iter(self.specs.iter_mut().filter(|spec| parts.contains(&spec.name)));
+                if pieces.len() == parts.len() {
+                    TensorSpec::may_fuse(pieces, &name(fusion.stem));
+                }
+            }
         }
     }
 
@@ -84,11 +99,11 @@ impl Table {
         Role::Linear { group: self.new_group() }
     }
 
-    /// The role of linear layers that read the stage's normalised input, even from different layers.
-    pub fn stage_input(&mut self) -> Role {
+    /// For linear layers that read the stage's normalised input, even from different layers.
+    pub fn stage_input(&mut self) -> Placed {
         let group = self.input_group.unwrap_or_else(|| self.new_group());
         self.input_group = Some(group);
-        Role::Linear { group }
+        Role::Linear { group }.at(Place::ReadsStream)
     }
 
     /// Gives a stage the state that its layers declared.
@@ -110,5 +125,9 @@ impl<B: Backend> Stage<B> for Stateful<B> {
 
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
         self.stage.forward(pass, x, states)
+    }
+
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+        self.stage.probes(backend, batch, x)
     }
 }
