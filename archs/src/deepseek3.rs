@@ -133,6 +133,30 @@ fn refuse_other_models(config: Config) -> Result<()> {
     config.only("rope_interleave", [true])
 }
 
+/// Of a head's keys and of its values.
+fn head_sizes(params: &mut Params, version: &Version, rope_dim: usize) -> Result<[usize; 2]> {
+    // A file from before llama.cpp cached the latent has `attn_kv_b` whole, and the keys of ordinary attention.
+    if params.is_file() && version.indexer.is_none() && params.find(KEY_DIM)?.is_none() {
+        let heads = params.require(HEADS)?;
+        ensure!(
+            params.find(KV_HEADS)?.unwrap_or(heads) == heads,
+            "{} is missing; convert the model again",
+            params.keys.full(KEY_DIM.key)
+        );
+        params.not_for_gguf(
+            true,
+            "it has attn_kv_b in one piece, and llama.cpp would look for that in the new file",
+        );
+        let [key_dim, value_dim] = [params.require(HEAD_DIM)?, params.require(VALUE_DIM)?];
+        return Ok([params.set(KEY_DIM, key_dim), params.set(HEAD_VALUE_DIM, value_dim)]);
+    }
+    let plain_dim = params.config.size("qk_nope_head_dim")?.unwrap_or(version.plain_dim);
+    Ok([
+        params.derive(KEY_DIM, |_| Ok(plain_dim + rope_dim))?,
+        params.get(HEAD_VALUE_DIM.default(version.value_dim))?,
+    ])
+}
+
 fn attention(params: &mut Params, version: &Version) -> Result<LatentConfig> {
     let config = params.config;
     let heads = params.get(HEADS)?;
@@ -143,9 +167,7 @@ fn attention(params: &mut Params, version: &Version) -> Result<LatentConfig> {
     let query_rank = params.get(QUERY_RANK.default(absent_rank).file_default(0))?;
     let latent_rank = params.get(LATENT_RANK)?;
     let rope_dim = params.get(ROPE_DIM.config(&["qk_rope_head_dim"]).default(64))?;
-    let key_dim = params
-        .derive(KEY_DIM, |_| Ok(config.size("qk_nope_head_dim")?.unwrap_or(version.plain_dim) + rope_dim))?;
-    let value_dim = params.get(HEAD_VALUE_DIM.default(version.value_dim))?;
+    let [key_dim, value_dim] = head_sizes(params, version, rope_dim)?;
     let row = params.set(HEAD_DIM, latent_rank + rope_dim);
     params.set(VALUE_DIM, latent_rank);
     check_limit("the number of heads", heads, 4096)?;

@@ -37,6 +37,6 @@ pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
 pub use qwen35::loses_scale_in_den;
 pub use tensors::{
     Checkpoint, InputId, Place, ProbeKind, Role, SavedPlace, SavedTensor, TensorSpec, bias_of, block_of,
-    name_in_block,
+    name_in_block, transposed,
 };
 pub use vllm::VllmNeeds;

@@ -8,7 +8,8 @@ use denforge_formats::{Result, Tensor};
 use crate::rounding::RowSolver;
 use crate::{
     Activations, Batch, Candidates, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection,
-    Indexer, InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Usage,
+    Indexer, InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Softmax,
+    Usage,
 };
 
 /// How two rows of logits differ.
@@ -139,7 +140,7 @@ pub trait Backend: Sync + Sized + 'static {
     fn attention(
         &self,
         qkv: [&Self::Buf; 3],
-        scale: f32,
+        softmax: &Softmax<Self::Buf>,
         batch: &Batch,
         caches: &mut [&mut Self::KvCache],
     ) -> Result<Self::Buf>;

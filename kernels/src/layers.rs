@@ -53,6 +53,20 @@ impl Rope {
     }
 }
 
+/// How attention turns the products of queries and keys into weights.
+pub struct Softmax<'a, Buf> {
+    /// Multiplies the products.
+    pub scale: f32,
+    /// One row with a score for each head. `exp(sink)` joins that head's denominator.
+    pub sinks: Option<&'a Buf>,
+}
+
+impl<Buf> Softmax<'_, Buf> {
+    pub fn plain(scale: f32) -> Self {
+        Self { scale, sinks: None }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct HeadShape {
     pub heads: usize,

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from conftest import TOLERANCE, VOCABULARY, Logits
-from judges import DENFORGE, LLAMA_SOURCE, denforge, llama_convert, run
+from conftest import TOLERANCE, VOCABULARY, Logits, assert_close
+from judges import DENFORGE, LLAMA_SOURCE, denforge, llama, llama_convert, run
 from make_dsv4 import make_dsv4
 from make_dsv41 import make_dsv41
 from make_tiny import make_tiny
@@ -136,7 +136,8 @@ def test_no_key_changes_llama_cpps_logits_and_passes(request, tmp_path, name):
             "qwen3moe",
             "qwen35",
             "qwen35moe",
-            "gemma4",
+            "gemma3",
+"gemma4",
             "cohere2moe",
             "deepseek2",
             "deepseek32",
@@ -167,3 +168,35 @@ def test_the_converters_fused_layouts_pass(request, tmp_path, name):
         denforge("verify", fused, "--reference", checkpoint, "--ctx", 64, "--windows", 1)["kld"]["mean"]
         < 1e-6
     )
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q4_0"])
+def test_latent_attention_in_one_piece_passes(request, tmp_path, kind):
+    """As converters wrote DeepSeek V3 before llama.cpp cached the latent."""
+    checkpoint = checkpoint_of(request, tmp_path / "tiny", "deepseek3")
+    denforge("convert", checkpoint, "-o", tmp_path / "new.gguf", "--type", "f32")
+    reader = gguf.GGUFReader(tmp_path / "new.gguf")
+    keys = {key: field for key, field in reader.fields.items() if not key.startswith(("GGUF.", "denforge."))}
+    for side in ("key", "value"):
+        keys[f"deepseek2.attention.{side}_length"] = keys.pop(f"deepseek2.attention.{side}_length_mla")
+    keys["deepseek2.attention.head_count_kv"] = keys["deepseek2.attention.head_count"]
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    for name in [name for name in tensors if "attn_k_b" in name]:
+        halves = [tensors.pop(name).transpose(0, 2, 1), tensors.pop(name.replace("k_b", "v_b"))]
+        tensors[name.replace("k_b", "kv_b")] = np.concatenate(halves, axis=1).reshape(-1, halves[1].shape[2])
+    writer = gguf.GGUFWriter(tmp_path / "old.gguf", keys.pop("general.architecture").contents())
+    for key, field in keys.items():
+        writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    old = tmp_path / "rounded.gguf"
+    llama("llama-quantize", tmp_path / "old.gguf", old, kind)
+    assert denforge("verify", old, "--reference", checkpoint, "--ctx", 64, "--windows", 2, "--max-kld", 9)["passed"]
+    if kind == "F32":
+        logits = Logits(tmp_path, np.arange(40) * 37, window=40)
+        assert_close(logits.llama(old), {"denforge": logits.denforge(old)})

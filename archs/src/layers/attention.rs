@@ -1,12 +1,14 @@
 //! Grouped-query attention over a cache of keys and values.
 
 use denforge_formats::{Result, invalid};
-use denforge_kernels::{Backend, Batch, Gate, HeadShape, Norm, Rope};
+use denforge_kernels::{Backend, Batch, Gate, HeadShape, Norm, Rope, Softmax};
 
 use super::{Builder, Channels, LoadedLayer, Normalization, Order, Side, Table, Update};
 use crate::params::RopeConfig;
 use crate::pass::{Few, Flow, KeysAndValues, Linear, Memory, Pass, Probes, State};
 use crate::tensors::{Origin, ProbeKind};
+
+const SINKS: &str = "attn_sinks.weight";
 
 #[derive(Clone)]
 pub struct AttentionConfig {
@@ -19,6 +21,8 @@ pub struct AttentionConfig {
     pub head_norms: bool,
     /// Whether each head's query is followed by gates for its output.
     pub gated: bool,
+    /// Whether each head has a learned score that takes part of its attention and adds nothing.
+    pub sinks: bool,
     /// Whether the checkpoint rotates halves and llama.cpp adjacent pairs, so that rows must be reordered.
     pub interleaved: bool,
     pub keys: KeySource,
@@ -50,6 +54,7 @@ impl AttentionConfig {
             scale,
             head_norms: false,
             gated: false,
+            sinks: false,
             interleaved: false,
             keys: KeySource::Projected,
         }
@@ -67,6 +72,7 @@ pub struct Attention<B: Backend> {
     pub(super) rope: Option<Rope>,
     pub(super) scale: f32,
     pub(super) gated: bool,
+    pub(super) sinks: Option<B::Buf>,
 }
 
 /// Gives queries or keys.
@@ -121,10 +127,17 @@ impl<B: Backend> Attention<B> {
             rope: config.rope.as_ref().map(|rope| build.rope(rope)).transpose()?,
             scale,
             gated,
+            sinks: config
+                .sinks
+                .then(|| build.vector(SINKS, "sinks", &[heads], Origin::Copied))
+                .transpose()?,
         };
         if let Some((k, v)) = attention.projected() {
             attention.declare_probes(build.table, k, v);
-            build.table.orders.push(attention.order_of_heads(k, v));
+            build
+                .table
+                .orders
+                .push(attention.order_of_heads(k, v).of_units(Side::Columns, &[&build.scope.name(SINKS)]));
             build.table.channels.extend(attention.key_channels(k));
             // A gate for each value would not turn with them.
             build.table.value_heads.extend(attention.inner_channels().filter(|_| !gated));
@@ -243,7 +256,8 @@ impl<B: Backend> LoadedLayer<B> for Attention<B> {
         let gates = self.gated.then(|| backend.select_columns(&q, size..2 * size, 2 * size)).transpose()?;
         let q = self.rotated(pass, self.unrotated_queries(backend, q)?)?;
         let mut caches: Few<_> = states.iter_mut().filter_map(|state| state.kv.as_mut()).collect();
-        let mut mixed = backend.attention([&q, &own.keys, &own.values], self.scale, batch, &mut caches)?;
+        let softmax = Softmax { scale: self.scale, sinks: self.sinks.as_ref() };
+        let mut mixed = backend.attention([&q, &own.keys, &own.values], &softmax, batch, &mut caches)?;
         if let Some(gates) = gates {
             backend.gate(&mut mixed, &gates, Gate::Sigmoid)?;
         }

@@ -218,6 +218,7 @@ impl<B: Backend> Builder<'_, B> {
     ) -> Result<Stack<B>> {
         let role = Role::Grouped { group: self.table.new_group(), parts: shape[0] };
         let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::HeadRows(rows));
+        self.table.last().may_stay_whole(self.scope.name("attn_kv_b.weight"));
         Ok(Stack { weights: self.backend.stack(self.matrices(&name)?).within(&name)?, name })
     }
 

@@ -3,7 +3,7 @@
 //! as far as it survives attention's average.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Batch, HeadShape};
+use denforge_kernels::{Backend, Batch, HeadShape, Softmax};
 
 use super::attention::{Attention, HeadProjection};
 use crate::pass::Probes;
@@ -121,7 +121,8 @@ impl<B: Backend> Attention<B> {
             let caches = batch.lengths.iter().map(|&length| backend.kv_cache(shape, None, length));
             let mut caches = caches.collect::<Result<Vec<_>>>()?;
             let mut caches: Vec<_> = caches.iter_mut().collect();
-            let averaged = backend.attention([&query, &key, x], self.scale, batch, &mut caches)?;
+            let averaged =
+                backend.attention([&query, &key, x], &Softmax::plain(self.scale), batch, &mut caches)?;
             rows.extend_from_slice(&backend.download(&averaged)?);
         }
         Ok(Some(rows))
@@ -167,6 +168,7 @@ mod tests {
             scale: 1.0,
             value_norm: None,
             gated: true,
+            sinks: None,
         };
         // Each head lies along the first axis, with a length of its own.
         let heads = |count: usize| {

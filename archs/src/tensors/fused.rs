@@ -2,9 +2,11 @@
 //!
 //! denforge keeps the two apart, so that each has its own type and tensor scale.
 
-use denforge_formats::{Container, Result, Source, Tensor, TensorInfo};
+use denforge_formats::{Container, Encoding, Result, Source, Tensor, TensorInfo};
 
+use super::origin::{HeadRows, Origin};
 use super::spec::{Fused, TensorSpec, check_shape};
+use super::transposition::transposed;
 
 impl TensorSpec {
     /// Lets a file hold these vectors, matrices or stacks as one tensor of this name.
@@ -20,9 +22,26 @@ impl TensorSpec {
         }
     }
 
-    /// The name of the tensor into which another writer may have fused it.
+    /// Lets a file hold a stack of heads as its checkpoint does, in one matrix of this name.
+    pub(crate) fn may_stay_whole(&mut self, name: String) {
+        let own_rows = self.head_rows().map(|rows| rows.own.clone());
+        self.fused = own_rows.map(|own_rows| Fused { name, shape: self.source_shape(), own_rows });
+    }
+
+    fn head_rows(&self) -> Option<&HeadRows> {
+        if let Origin::HeadRows(rows) = &self.origin { Some(rows) } else { None }
+    }
+
+    /// The type in which a file holds it, if that is with its rows as columns. It then comes as floating point.
+    pub fn transposed_type_in(&self, file: &Container) -> Option<Encoding> {
+        let fused =
+            self.fused_in(file).filter(|_| self.head_rows().is_some_and(|rows| rows.is_transposed))?;
+        Some(file.tensors.get(&fused.name)?.encoding())
+    }
+
+    /// The name of the tensor with the same input into which another writer may have fused it.
     pub fn fused_name(&self) -> Option<&str> {
-        self.fused.as_ref().map(|fused| fused.name.as_str())
+        self.fused.as_ref().filter(|_| self.head_rows().is_none()).map(|fused| fused.name.as_str())
     }
 
     fn fused_in(&self, file: &Container) -> Option<&Fused> {
@@ -39,12 +58,19 @@ impl TensorSpec {
         let stored = file.tensor(self.name_in_file(file))?.info(&self.name);
         let Some(fused) = self.fused_in(file) else { return Ok(stored) };
         check_shape(&fused.name, &stored.shape, &fused.shape)?;
-        Ok(TensorInfo { shape: self.shape.clone(), ..stored })
+        let is_decoded = self.transposed_type_in(file).is_some_and(|stored| !stored.is_float());
+        let encoding = if is_decoded { Encoding::F32 } else { stored.encoding };
+        Ok(TensorInfo { shape: self.shape.clone(), encoding, ..stored })
     }
 
-    /// A view of one part. The shape must have been checked.
+    /// One part, mostly as a view. The shape must have been checked.
     pub fn part_in_file(&self, file: &Container, part: usize) -> Result<Tensor> {
-        let matrix = file.tensor(self.name_in_file(file))?.matrix(part);
+        let stored = file.tensor(self.name_in_file(file))?;
+        if let Some(rows) = self.head_rows().filter(|_| self.fused_in(file).is_some()) {
+            let own = stored.slice(rows.of_head(part));
+            return if rows.is_transposed { transposed(&own) } else { Ok(own) };
+        }
+        let matrix = stored.matrix(part);
         match self.fused_in(file) {
             Some(fused) if self.shape.len() == 1 => {
                 let column = matrix.reshaped(vec![matrix.columns(), 1])?;

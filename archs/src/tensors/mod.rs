@@ -25,6 +25,7 @@ pub use place::{Place, ProbeKind};
 pub use saving::{SavedPlace, SavedTensor};
 pub use spec::{InputId, Placed, Role, TensorSpec, check_expert_numbers, check_shape};
 pub(crate) use stacks::matrix_names;
+pub use transposition::transposed;
 pub(crate) use transposition::{Axis, Transposition};
 
 /// What a model is opened from.

@@ -59,7 +59,7 @@ impl Transposition {
 }
 
 /// Rows become columns. A quantized matrix becomes F32.
-pub(super) fn transposed(matrix: &Tensor) -> Result<Tensor> {
+pub fn transposed(matrix: &Tensor) -> Result<Tensor> {
     if !matrix.encoding().is_float() {
         return transposed(&Tensor::from_f32(matrix.shape().to_vec(), &matrix.to_f32())?);
     }

@@ -15,7 +15,7 @@ use super::primitives::tile::{Product, Strided, TILE_ROWS, spans};
 use super::sequences::for_each_run;
 use super::simd::{Kernel, Simd};
 use super::{Buffer, Isa, KvCache, lanes};
-use crate::{Batch, HeadShape};
+use crate::{Batch, HeadShape, Softmax};
 
 /// Keys scored before the softmax is brought up to date.
 const SPAN: usize = 8 * PAGE;
@@ -26,7 +26,7 @@ pub fn attend(
     isa: Isa,
     reads: &AtomicU64,
     qkv: [&Buffer; 3],
-    scale: f32,
+    softmax: &Softmax<Buffer>,
     batch: &Batch,
     caches: &mut [&mut KvCache],
 ) -> Result<Buffer> {
@@ -56,7 +56,7 @@ pub fn attend(
             let start = run.rows.start + task % cuts * tokens_per_task;
             let rows = start..run.rows.end.min(start + tokens_per_task);
             let first_position = run.position_of(start);
-            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, scale, out, reads });
+            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, softmax, out, reads });
         });
         cache.forget(run.positions.end);
     });
@@ -73,7 +73,7 @@ struct Task<'a> {
     kv_head: usize,
     rows: Range<usize>,
     first_position: usize,
-    scale: f32,
+    softmax: &'a Softmax<'a, Buffer>,
     out: &'a SharedBuffer<'a>,
     reads: &'a AtomicU64,
 }
@@ -100,9 +100,16 @@ impl Kernel for Task<'_> {
         sums.fill(0.0);
         masses.fill(0.0);
         peaks.fill(f32::MIN);
+        if let Some(sinks) = self.softmax.sinks {
+            // A sink is a first key whose value is zero.
+            masses.fill(1.0);
+            peaks
+                .chunks_mut(group)
+                .for_each(|peaks| peaks.copy_from_slice(&sinks[self.kv_head * group..][..group]));
+        }
         for (row, scaled) in self.rows.clone().zip(queries.chunks_exact_mut(columns.len())) {
             for (scaled, value) in scaled.iter_mut().zip(&self.q.row(row)[columns.clone()]) {
-                *scaled = value * self.scale;
+                *scaled = value * self.softmax.scale;
             }
         }
 

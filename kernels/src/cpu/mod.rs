@@ -32,7 +32,7 @@ use denforge_formats::{Fp4Scale, Result, Tensor, ensure};
 use crate::{
     Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
     HyperConnection, Indexer, InputRules, Multiplication, Norm, Placement, Rope, Router, Routes, Scan,
-    SharedAttention, SharedCache, Usage,
+    SharedAttention, SharedCache, Softmax, Usage,
 };
 pub use cache::KvCache;
 use matmul::fp4_rounding;
@@ -287,11 +287,11 @@ impl Backend for Cpu {
     fn attention(
         &self,
         qkv: [&Buffer; 3],
-        scale: f32,
+        softmax: &Softmax<Buffer>,
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        attention::attend(self.isa, &self.packed_entries_read, qkv, scale, batch, caches)
+        attention::attend(self.isa, &self.packed_entries_read, qkv, softmax, batch, caches)
     }
 
     fn route(

@@ -6,7 +6,7 @@ use super::cache::{KvCache, Packed};
 use super::launch::{Argument, Fields};
 use super::sequences::{RingRows, Sequences};
 use super::{Buffer, Cuda};
-use crate::{Batch, HeadShape, SharedAttention, SharedCache, padded};
+use crate::{Batch, HeadShape, SharedAttention, SharedCache, Softmax, padded};
 
 const MAX_HEAD_DIM: usize = 512;
 /// Latent keys are wider. They fit in shared memory only in a kernel for few queries.
@@ -35,7 +35,7 @@ impl Cuda {
     pub(super) fn attend_own(
         &self,
         [q, k, v]: [&Buffer; 3],
-        scale: f32,
+        softmax: &Softmax<Buffer>,
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
@@ -59,12 +59,12 @@ impl Cuda {
                 value_column: k.columns,
                 window,
                 ratio: 0,
-                sinks: None,
+                sinks: softmax.sinks,
                 selected: None,
                 packed,
                 remembered: caches.iter().map(rows).max().unwrap_or(0),
             };
-            let out = self.attend(q, &keys, scale, &groups)?;
+            let out = self.attend(q, &keys, softmax.scale, &groups)?;
             self.remember(RingRows::of(k, Some(v)), 2 * k.columns, &groups).map(|()| out)
         };
         let Some(packed @ Packed { format, record, .. }) = packed else { return attend([q, k, v], &[]) };

@@ -38,7 +38,7 @@ use crate::rounding::RowSolver;
 use crate::{
     Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, ExpertHits,
     Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes,
-    STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache, Usage,
+    STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache, Softmax, Usage,
 };
 use buffer::Buffer;
 use cache::KvCache;
@@ -381,11 +381,11 @@ impl Backend for Cuda {
     fn attention(
         &self,
         qkv: [&Buffer; 3],
-        scale: f32,
+        softmax: &Softmax<Buffer>,
         batch: &Batch,
         caches: &mut [&mut KvCache],
     ) -> Result<Buffer> {
-        self.attend_own(qkv, scale, batch, caches)
+        self.attend_own(qkv, softmax, batch, caches)
     }
 
     fn route(

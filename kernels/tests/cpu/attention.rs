@@ -1,6 +1,8 @@
 //! Attention and its caches.
 
-use denforge_kernels::{Activations, Backend, Batch, Cpu, HeadShape, Isa, KvFormat, KvType, Placement};
+use denforge_kernels::{
+    Activations, Backend, Batch, Cpu, HeadShape, Isa, KvFormat, KvType, Placement, Softmax,
+};
 use fastrand::Rng;
 
 use crate::{assert_close, dot, each_cpu, values};
@@ -9,6 +11,7 @@ use crate::{assert_close, dot, each_cpu, values};
 fn plain_attention<'a>(
     shape: HeadShape,
     window: usize,
+    sinks: &[f32],
     q: &[f32],
     seen: impl Fn(usize, usize) -> [&'a Vec<f32>; 2],
 ) -> Vec<f64> {
@@ -17,7 +20,7 @@ fn plain_attention<'a>(
     for (index, (query, out)) in q.chunks(size).zip(out.chunks_mut(size)).enumerate() {
         let token = index / shape.heads;
         let kv_head = index % shape.heads / (shape.heads / shape.kv_heads);
-        let mut total = 0.0;
+        let mut total = sinks.get(index % shape.heads).map_or(0.0, |&sink| f64::from(sink).exp());
         for position in (token + 1).saturating_sub(window)..=token {
             let first = (position * shape.kv_heads + kv_head) * size;
             let [key, value] = seen(token, position).map(|all| &all[first..][..size]);
@@ -33,24 +36,30 @@ fn plain_attention<'a>(
 #[test]
 fn attention_is_causal_across_windows_pages_spans_and_sequences() {
     let random = &mut Rng::with_seed(3);
-    for (heads, kv_heads, head_dim, window) in [
-        (3, 1, 64, None),
-        (2, 2, 80, None),
-        (14, 2, 6, None),
-        (2, 1, 16, Some(1)),
-        (3, 3, 8, Some(64)),
-        (1, 1, 8, Some(130)),
+    for (heads, kv_heads, head_dim, window, has_sinks) in [
+        (3, 1, 64, None, false),
+        (2, 2, 80, None, false),
+        (14, 2, 6, None, false),
+        (2, 1, 16, Some(1), false),
+        (3, 3, 8, Some(64), false),
+        (1, 1, 8, Some(130), false),
+        (6, 2, 16, None, true),
+        (4, 2, 8, Some(20), true),
     ] {
         let shape = HeadShape { heads, kv_heads, head_dim };
         let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
+        let sinks: Vec<f32> =
+            values(random, heads).iter().map(|sink| 8.0 * sink).filter(|_| has_sinks).collect();
         // What two sequences are fed in each call.
         let calls = [[70, 1], [1, 63], [500, 1], [1, 2]];
         let sequences = [572, 67].map(|length| widths.map(|width| values(random, length * width)));
         let expected = sequences
             .each_ref()
-            .map(|[q, k, v]| plain_attention(shape, window.unwrap_or(usize::MAX), q, |_, _| [k, v]));
+            .map(|[q, k, v]| plain_attention(shape, window.unwrap_or(usize::MAX), &sinks, q, |_, _| [k, v]));
         for (isa, cpu) in each_cpu(Activations::F32) {
             let mut caches = [0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap());
+            let sinks = has_sinks.then(|| cpu.upload(&sinks, heads).unwrap());
+            let softmax = Softmax { scale: 1.5, sinks: sinks.as_ref() };
             let mut fed = [0, 0];
             for counts in calls {
                 let rows = |sequence: usize, width: usize| {
@@ -64,7 +73,7 @@ fn attention_is_causal_across_windows_pages_spans_and_sequences() {
                 });
                 let mut batch = Batch::default();
                 (0..2).for_each(|sequence| batch.push(&vec![0; counts[sequence]], fed[sequence]));
-                let found = cpu.attention(qkv.each_ref(), 1.5, &batch, &mut caches.each_mut());
+                let found = cpu.attention(qkv.each_ref(), &softmax, &batch, &mut caches.each_mut());
                 let wanted = [0, 1].map(|sequence| &expected[sequence][rows(sequence, widths[0])]).concat();
                 assert_close(&found.unwrap(), &wanted, 1e-5, &format!("{isa} {shape:?} {counts:?}"));
                 fed = [fed[0] + counts[0], fed[1] + counts[1]];
@@ -99,7 +108,9 @@ fn attend(
         let rows = [0, 1, 2].map(|part| {
             cpu.upload(&qkv[part][start * widths[part]..end * widths[part]], widths[part]).unwrap()
         });
-        out.extend_from_slice(&cpu.attention(rows.each_ref(), 1.5, &batch, &mut [&mut cache]).unwrap());
+        out.extend_from_slice(
+            &cpu.attention(rows.each_ref(), &Softmax::plain(1.5), &batch, &mut [&mut cache]).unwrap(),
+        );
     }
     (out, cpu.usage().unwrap().packed_entries_read - before)
 }
@@ -133,7 +144,7 @@ fn each_position_reads_packed_entries_between_its_sink_and_its_tail_however_it_i
         let packed_k = rounded(if kv.kind == KvType::K8V4 { KvType::K8V8 } else { kv.kind }, k);
         let packed_v = rounded(kv.kind, v);
         let seen = |token, at| if is_packed(token, at) { [&packed_k, &packed_v] } else { [k, v] };
-        let expected = plain_attention(shape, reach, q, seen);
+        let expected = plain_attention(shape, reach, &[], q, seen);
         let pairs: usize =
             (0..length).map(|token| (0..=token).filter(|&at| is_packed(token, at)).count()).sum();
         for (isa, cpu) in each_cpu(Activations::F32) {

@@ -3,9 +3,10 @@
 use denforge_formats::{Fault, Metadata, Result};
 
 use super::Verdict;
-use super::tokens::SUBJECT;
 use crate::tokenizer::keys::{self, kind};
 use crate::tokenizer::{Tokenizer, closing_token, render_sample};
+
+pub const SUBJECT: &str = "tokenizer";
 
 /// One model's tokenizer, and the keys that it was built from.
 pub struct Vocabulary<'a> {

@@ -81,9 +81,11 @@ pub fn judge<B: Backend>(
     let candidate = expected.candidate();
     let doubted =
         expected.tensors.iter().filter(|tensor| tensor.damage().is_none() && tensor.doubt().is_some());
-    let has_inputs = |tensor: &&Compared| {
-        (tensor.spec.input().is_some() || tensor.spec.role == Role::Head)
-            && tensor.spec.stage != TensorSpec::DRAFT
+    let has_inputs = |Compared { spec, .. }: &&Compared| {
+        let is_transposed = candidate.container().is_some_and(|file| spec.transposed_type_in(file).is_some());
+        (spec.input().is_some() || spec.role == Role::Head)
+            && spec.stage != TensorSpec::DRAFT
+            && !is_transposed
     };
     let (heard, unheard): (Vec<&Compared>, Vec<&Compared>) = doubted.partition(has_inputs);
     let mut faults: Vec<Fault> = unheard.into_iter().filter_map(Compared::doubt).collect();

@@ -5,7 +5,7 @@ use std::path::Path;
 use denforge_archs::{AdapterConfig, Architecture};
 use denforge_formats::{Container, Fault, Result, ensure};
 
-use super::{Verdict, keys, projector, scheme, tokens};
+use super::{Verdict, chat, keys, projector, scheme, tokens};
 use crate::{Model, part_of};
 
 /// The verdict so far, and the model if it can be run.
@@ -69,7 +69,7 @@ pub fn open_alone(path: &Path) -> Result<Verdict> {
     {
         keys::check_alone(&model, &mut verdict);
         if let Err(error) = tokens::check_chat_alone(&model, &mut verdict) {
-            verdict.faults.push(Fault::new(tokens::SUBJECT, error.to_string()));
+            verdict.faults.push(Fault::new(chat::SUBJECT, error.to_string()));
         }
     }
     Ok(verdict)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use denforge_archs::TensorSpec;
+use denforge_archs::{TensorSpec, transposed};
 use denforge_formats::{Fault, Result, Tensor};
 use serde::Serialize;
 
@@ -99,17 +99,23 @@ impl Sides<'_> {
     pub fn compare(&self, spec: &TensorSpec) -> Result<Option<Compared>> {
         let Some(runs) = self.runs(spec) else { return Ok(None) };
         let info = self.candidate.info(spec)?;
-        let mut precision = Precision::of(info.encoding, info.scaled);
+        // Rows are judged as they were rounded.
+        let transposed_type = self.candidate.container().and_then(|file| spec.transposed_type_in(file));
+        let columns = if transposed_type.is_some() { spec.shape[1] } else { info.columns() };
+        let mut precision = Precision::of(transposed_type.unwrap_or(info.encoding), info.scaled);
         precision.uncertainty = self.transform.uncertainty(&spec.name);
         let sealed = self.candidate.container().filter(|file| file.is_sealed());
         let is_fast = sealed.is_some_and(|file| file.metadata.get(METHOD_KEY).ok().flatten() == Some("fast"));
         let rules = Rules { precision, is_fast, rows_per_head: spec.rows_per_head };
         let compare_part = |part| {
-            let mut comparer = Comparer::new(rules, info.columns());
+            let mut comparer = Comparer::new(rules, columns);
             for run in &runs {
                 let expected = self.expected(spec, part, run.clone())?;
                 let found = self.candidate.run(spec, part, run.clone())?;
-                comparer.add(&expected, &found);
+                match transposed_type {
+                    Some(_) => comparer.add(&transposed(&expected)?, &transposed(&found)?),
+                    None => comparer.add(&expected, &found),
+                }
                 expected.release();
                 found.release();
             }

@@ -3,12 +3,11 @@
 use denforge_formats::{Context, Fault, Result, bail, ensure, file};
 
 use super::Verdict;
-use super::chat::{self, Vocabulary};
+use super::chat::{self, SUBJECT, Vocabulary};
 use crate::Model;
 use crate::tokenizer::keys::{self, kind};
 use crate::tokenizer::{LibraryTokenizer, SPACE, Specials, Tokenizer};
 
-pub const SUBJECT: &str = "tokenizer";
 const MAX_PROBE_CHARS: usize = 100_000;
 /// The places where splitters differ: digits, runs of spaces, contractions, case and other scripts.
 const STRESS: &str = "It's 3.14159 or 1234567, a  1 b   22\tx\n\n\n  def f(x):\r\n    return x**2  # WE'LL see\n\

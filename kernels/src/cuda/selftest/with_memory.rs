@@ -6,7 +6,7 @@ use super::inputs::{Inputs, rope};
 use super::operations::{Job, Operation};
 use crate::{
     Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Indexer, Placement, Scan,
-    SharedAttention, SharedCache, padded,
+    SharedAttention, SharedCache, Softmax, padded,
 };
 
 const TAPS: usize = 4;
@@ -39,6 +39,8 @@ pub fn prepare<'a, B: Backend>(
             let backend = backend.with_activations(activations);
             let widths = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
             let scale = 0.1;
+            // Models that have sinks have windows too.
+            let sinks = window.map(|_| inputs.values(1, shape.heads)).transpose()?;
             // Too short a plan makes the caches grow.
             let planned = if start == 0 { 3 } else { length };
             let placed = backend.with_placement(Placement { kv, ..Placement::default() });
@@ -49,14 +51,15 @@ pub fn prepare<'a, B: Backend>(
                 let mut prompt = Batch::default();
                 let [q, k, v] = widths.map(|width| inputs.values(start, width));
                 prompt.push(&vec![0; start], 0);
-                backend.attention([&q?, &k?, &v?], scale, &prompt, &mut [cache])?;
+                backend.attention([&q?, &k?, &v?], &Softmax::plain(scale), &prompt, &mut [cache])?;
                 *cache = backend.copy_kv_cache(cache)?;
             }
             let steps = rows(&mut inputs, &widths)?;
             Box::new(move |results| {
                 let caches = &mut Vec::from_iter(&mut caches);
+                let softmax = Softmax { scale, sinks: sinks.as_ref() };
                 steps.iter().try_for_each(|(batch, x)| {
-                    results.keep(&backend.attention([&x[0], &x[1], &x[2]], scale, batch, caches)?)
+                    results.keep(&backend.attention([&x[0], &x[1], &x[2]], &softmax, batch, caches)?)
                 })
             })
         }
