@@ -1,6 +1,6 @@
 //! Which type each tensor gets.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure, invalid};
@@ -8,7 +8,7 @@ use denforge_kernels::rounding::Grid;
 use denforge_runtime::Model;
 use regex::Regex;
 
-use crate::{Fp4Inputs, Recipe};
+use crate::Recipe;
 
 /// FP8 with a power of two as the scale of each row. Only an export holds it.
 pub const FP8: Encoding = Encoding::Fp8 { fits_bf16: true };
@@ -178,5 +178,31 @@ impl TypeRules {
         let target = TensorInfo { encoding, scaled, ..stored };
         let instead_of = (encoding != wanted).then_some(wanted);
         Ok(Choice { instead_of, ..Choice::new(target, source) })
+    }
+}
+
+/// The NVFP4 matrices that get FP4 activations.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fp4Inputs {
+    None,
+    Experts,
+    All,
+    Named(BTreeSet<String>),
+}
+
+impl Fp4Inputs {
+    /// A draft head is neither calibrated nor gated, so it keeps wider ones.
+    pub fn covers(&self, spec: &TensorSpec, choice: &Choice) -> bool {
+        let is_multiplied = spec.input().is_some() || spec.role == Role::Head;
+        let is_asked = match self {
+            Self::None => false,
+            Self::Experts => spec.is_routed(),
+            Self::All => true,
+            Self::Named(names) => names.contains(&spec.name),
+        };
+        is_asked
+            && is_multiplied
+            && spec.stage != TensorSpec::DRAFT
+            && choice.target.encoding == Encoding::NVFP4
     }
 }

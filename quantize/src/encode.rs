@@ -11,7 +11,7 @@ use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::rounding::rows::{encode_rows, largest_magnitude, row_peaks};
+use crate::rounding::rows::{encode_rows, largest_magnitude, peak, row_peaks};
 use crate::{Choice, Imatrix, mxfp4, rounding};
 
 /// Receives a tensor's rows in order.
@@ -33,11 +33,11 @@ pub fn encode_runs(
 
 /// The largest weight of one part.
 pub(crate) fn peak_of(model: &Model, spec: &TensorSpec, part: usize) -> Result<f32> {
-    spec.runs().into_iter().try_fold(0.0_f32, |peak, run| {
+    spec.runs().into_iter().try_fold(0.0_f32, |largest, run| {
         let rows = model.run(spec, part, run)?;
-        let peak = peak.max(rounding::peak(&rows));
+        let own = peak(&rows);
         rows.release();
-        Ok(peak)
+        Ok(largest.max(own))
     })
 }
 
@@ -168,8 +168,8 @@ pub(crate) fn power_of_two_above(value: f32) -> f32 {
 impl Choice {
     /// The largest weight that a part's tensor scale is to suit, if it has one.
     pub(crate) fn scaled_peak(&self, tensor: &Tensor, part: usize) -> Option<f32> {
-        let peak = || self.shared_peaks.get(part).copied().unwrap_or_else(|| rounding::peak(tensor));
-        self.target.scaled.then(peak)
+        let shared = || self.shared_peaks.get(part).copied().unwrap_or_else(|| peak(tensor));
+        self.target.scaled.then(shared)
     }
 
     /// The largest weight that the chosen type holds, and a type that holds more, where that matters.

@@ -13,18 +13,20 @@ mod rounding;
 mod sensitivity;
 mod shared_scales;
 mod texts;
+mod tuning;
 mod work_files;
 
 pub use calibration::{
-    CalibratedFile, CalibrationJob, CalibrationText, Coverage, Output, ROWS_PER_PRODUCT, Sampling,
-    SamplingNeeds, VISIT_BYTES, encode_calibrated, estimate_seconds,
+    CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, KEPT_STREAMS, Output,
+    Sampling, SamplingNeeds, encode_calibrated, estimate_seconds, solving_bytes,
 };
-pub use choice::{Choice, FP8, TypeRules, kept_type, parse_type};
+pub use choice::{Choice, FP8, Fp4Inputs, TypeRules, kept_type, parse_type};
 pub use encode::{encode, encode_runs};
-pub use fp4_inputs::{Fp4Costs, Fp4Inputs, ShareCost, Smoothing, Units};
+pub use fp4_inputs::{Fp4Costs, ShareCost, Smoothing, Units};
 pub use imatrix::Imatrix;
 pub use mix::{Mix, Sensitivity};
 pub use recipe::Recipe;
 pub use rounding::{HostSolver, MIN_TOKENS};
+pub use sensitivity::SensitivityNeeds;
 pub use shared_scales::share_scales;
 pub use work_files::WorkFiles;

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 
-use denforge_archs::{Role, TensorSpec};
+use denforge_archs::{ProbeKind, Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
 use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
-use crate::recipe::block_and_kind;
-use crate::texts::WINDOW_TOKENS;
+use crate::tuning::Tuning;
 use crate::{Recipe, TypeRules, sensitivity};
 
 /// Older runtimes cannot load NVFP4, and Q4_0 and MXFP4 always lose to others of their size.
@@ -31,13 +30,6 @@ const TYPES: [Encoding; 14] = [
 ];
 /// Padding, a tensor scale, and their lines in the header.
 const SLACK_BYTES: usize = 192;
-/// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
-const CALIBRATED_SHARE: f64 = 0.35;
-/// The same for queries and keys, whose errors are also fed across rows.
-const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
-const WINDOWS: usize = 8;
-/// Values of residual stream that the measurement may hold, over all its trials.
-const STREAM_FLOATS: usize = 256 << 20;
 
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -107,17 +99,6 @@ impl<'a> Mix<'a> {
         self.free.iter().map(excess).sum()
     }
 
-    /// The most residual streams that the measurement holds.
-    pub fn streams(model: &Model) -> usize {
-        sensitivity::bands(model).into_iter().max().map_or(0, |last| last + 1) + 3
-    }
-
-    /// The most tokens that sensitivity is measured on.
-    pub fn tokens(model: &Model) -> usize {
-        let floats = Self::streams(model) * model.arch.dimensions().stream_width * WINDOW_TOKENS;
-        WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(2, WINDOWS)
-    }
-
     /// It holds for every size.
     pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Sensitivity> {
         let model = self.model;
@@ -162,10 +143,10 @@ impl<'a> Mix<'a> {
         calibrates: bool,
     ) -> HashMap<String, Encoding> {
         for (spec, candidates) in &mut self.free {
-            let calibrated_share = match block_and_kind(&spec.name) {
+            let calibrated_share = match spec.probes {
                 _ if !calibrates || spec.role == Role::Embedding => 1.0,
-                Some((_, "attn_q" | "attn_k")) => CALIBRATED_SHARE_IN_SCORES,
-                _ => CALIBRATED_SHARE,
+                Some(ProbeKind::Directions) => Tuning::CALIBRATED_SHARE_IN_SCORES,
+                _ => Tuning::CALIBRATED_SHARE,
             };
             for Candidate { encoding, kld, .. } in candidates {
                 let plain = sensitivity.0.get(&spec.name).and_then(|klds| klds.get(&encoding.ggml_id()));

@@ -19,18 +19,22 @@ pub struct Overlay<'a> {
     pub finished: HashMap<String, Vec<Tensor>>,
 }
 
-impl Overlay<'_> {
-    /// Puts a tensor in place, rounded without data. Given work files, a large one lies on disk.
+impl<'a> Overlay<'a> {
+    pub fn of(model: &'a Model) -> Self {
+        Self { model, finished: HashMap::new() }
+    }
+
+    /// Puts a tensor in place, rounded without data. A large one lies on disk.
     pub fn encode(
         &mut self,
         spec: &TensorSpec,
         choice: &Choice,
         progress: &dyn Progress,
-        work_files: Option<&WorkFiles>,
+        work_files: &WorkFiles,
     ) -> Result<()> {
         let is_view = choice.is_copy() && !self.model.is_copied(spec);
         let is_large = !is_view && choice.target.byte_len()? >= MIN_SPILLED_BYTES;
-        let mut spool = work_files.filter(|_| is_large).map(WorkFiles::spool).transpose()?;
+        let mut spool = is_large.then(|| work_files.spool()).transpose()?;
         let mut parts = Vec::new();
         encode_in(self.model, spec, &[None], choice, None, progress, &mut |_, part| {
             match &mut spool {

@@ -17,9 +17,8 @@ use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 
 use crate::overlay::Overlay;
-use crate::recipe::block_and_kind;
 use crate::texts::{WINDOW_TOKENS, embedded_windows};
-use crate::{Choice, Mix, encode};
+use crate::{Choice, encode};
 
 /// Rows on which a type's error is measured.
 const SAMPLE_ROWS: usize = 64;
@@ -27,6 +26,9 @@ const SAMPLE_ROWS: usize = 64;
 const SINGLE_AT_START: usize = 2;
 /// For the stages between them. It is fixed, so the measurement grows only in step with the depth.
 const INNER_BANDS: usize = 6;
+const WINDOWS: usize = 8;
+/// Values of residual stream that the measurement may hold, over all its trials.
+const STREAM_FLOATS: usize = 256 << 20;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let target = TensorInfo { encoding, scaled: scaled && encoding == Encoding::NVFP4, ..tensor.info("") };
@@ -80,14 +82,15 @@ fn cut(count: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The band of each stage before the head. Stages are of a kind if they have the same matrices.
-pub fn bands(model: &Model) -> Vec<usize> {
+/// The band of each stage before the head. Stages are of a kind if their matrices differ only in their block.
+fn bands(model: &Model) -> Vec<usize> {
     let mut kinds = vec![Vec::new(); sweep::steps_per_token(model) as usize];
     let is_matrix =
         |spec: &&TensorSpec| !matches!(spec.role, Role::Float | Role::Lookup { .. } | Role::Table);
     for spec in model.specs.iter().filter(is_matrix) {
         if let Some(kind) = kinds.get_mut(spec.stage) {
-            kind.push(block_and_kind(&spec.name).map_or(spec.name.as_str(), |(_, kind)| kind));
+            let number = spec.block().map_or(String::new(), |block| block.to_string());
+            kind.push(spec.name.replacen(&number, "", 1));
         }
     }
     let mut stages_of: BTreeMap<_, Vec<usize>> = BTreeMap::new();
@@ -99,6 +102,20 @@ pub fn bands(model: &Model) -> Vec<usize> {
         first = bands[stages[stages.len() - 1]] + 1;
     }
     bands
+}
+
+/// The most that the measurement holds: so many residual streams, of so many tokens.
+pub struct SensitivityNeeds {
+    pub streams: usize,
+    pub tokens: usize,
+}
+
+impl SensitivityNeeds {
+    pub fn of(model: &Model) -> Self {
+        let streams = bands(model).into_iter().max().map_or(0, |last| last + 1) + 3;
+        let floats = streams * model.arch.dimensions().stream_width * WINDOW_TOKENS;
+        Self { streams, tokens: WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(2, WINDOWS) }
+    }
 }
 
 /// What a trial does to its band.
@@ -222,7 +239,7 @@ pub fn measure<B: Backend>(
     let rules = InputRules { activations: Activations::Int16, follows_marks: change == Change::Fp4Inputs };
     let backend = &backend.with_input_rules(rules);
     let mut batch = Batch::default();
-    embedded_windows(model, Mix::tokens(model) / WINDOW_TOKENS)?
+    embedded_windows(model, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS)?
         .iter()
         .for_each(|window| batch.push(window, 0));
     let probe = Probe { backend, model, batch: &batch, change };

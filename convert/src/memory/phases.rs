@@ -1,7 +1,7 @@
 //! What each phase of a job holds, by the shapes of the tensors.
 
 use denforge_archs::TensorSpec;
-use denforge_quantize::{Mix, SamplingNeeds};
+use denforge_quantize::{SamplingNeeds, SensitivityNeeds};
 use denforge_runtime::{Model, sweep};
 
 use super::stages::{FLOAT, Stage, stages, stored_bytes, target_bytes};
@@ -103,11 +103,11 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         });
     }
     if work.mixes {
-        let tokens = Mix::tokens(model);
+        let SensitivityNeeds { streams, tokens } = SensitivityNeeds::of(model);
         let need = |stage: &Stage| {
             let working = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
             (
-                stage.copied + stage.source / 2 + working + Mix::streams(model) * tokens * stream,
+                stage.copied + stage.source / 2 + working + streams * tokens * stream,
                 stage.source - stage.copied,
             )
         };
@@ -119,9 +119,9 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         let need = |stage: &Stage| {
             (
                 stage.copied
-                    // The files take turns at solving, and the others hold only their sums.
-                    + (stage.solvers.largest + stage.solvers.all) / 2
-                    + work.calibration_tokens * stage.visits
+                    + stage.sums
+                    + stage.solver
+                    + work.calibration_tokens * stage.for_each_token
                     + chunk * (2 * stage.activations + 4 * stream),
                 stage.source - stage.copied + stage.targets.all,
             )

@@ -2,7 +2,7 @@
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, TensorInfo};
-use denforge_quantize::{Choice, ROWS_PER_PRODUCT, VISIT_BYTES};
+use denforge_quantize::{CollectingNeeds, solving_bytes};
 use denforge_runtime::Model;
 
 use super::{PlannedFile, Work};
@@ -33,12 +33,14 @@ pub struct Stage {
     pub controls: PerFile,
     pub activations: usize,
     pub is_head: bool,
-    /// The largest solver's matrices.
-    pub solvers: PerFile,
-    /// The same for one of its experts, with its inputs.
+    /// The most that calibration holds of one input. Each file has its own.
+    pub sums: usize,
+    /// What solving takes beside those. The files take turns at it.
+    pub solver: usize,
+    /// Both, for one more expert, with its inputs.
     pub expert: usize,
-    /// For each token of calibration, the record of the experts or the heads that it passes.
-    pub visits: usize,
+    /// For each token of calibration.
+    pub for_each_token: usize,
 }
 
 pub fn stored_bytes(model: &Model, spec: &TensorSpec) -> usize {
@@ -49,14 +51,6 @@ pub fn target_bytes(file: PlannedFile, index: usize) -> usize {
     let target = &file.choices[index].target;
     let finest_in_mix = (target.elements() as f64 * Encoding::Q8_0.bits() / 8.0) as usize;
     target.byte_len().unwrap_or(0).max(if file.is_mix { finest_in_mix } else { 0 })
-}
-
-/// How many of a tensor's matrices one token passes.
-pub fn slots(model: &Model, spec: &TensorSpec) -> usize {
-    match spec.role {
-        Role::Experts { .. } => (spec.matrices() as f64 * model.arch.share_of_tokens(spec)).ceil() as usize,
-        _ => spec.matrices(),
-    }
 }
 
 fn control_bytes(spec: &TensorSpec, source: Encoding, target: &TensorInfo) -> usize {
@@ -70,12 +64,6 @@ fn control_bytes(spec: &TensorSpec, source: Encoding, target: &TensorInfo) -> us
     (target.elements() as f64 * bits / 8.0) as usize
 }
 
-fn solver_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize {
-    // Attention's values have a solver of their own, beside that of its queries and keys.
-    let squares = if spec.name.contains(".attn_v.") { 10 } else { 5 };
-    FLOAT * (squares * target.columns().pow(2) + 3 * target.elements() / spec.matrices())
-}
-
 impl Stage {
     /// `specs` come with their indices.
     fn add_written(&mut self, model: &Model, specs: &[(usize, &TensorSpec)], file: PlannedFile) {
@@ -83,20 +71,20 @@ impl Stage {
         self.targets.add(specs.iter().map(|&(index, _)| target_bytes(file, index)).sum());
         self.controls
             .add(chosen().map(|(spec, choice)| control_bytes(spec, choice.source, &choice.target)).sum());
-        let rows = FLOAT * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width;
-        let mut solver = 0;
-        let mut most_slots = 0;
-        for (spec, choice) in
-            chosen().filter(|(spec, choice)| choice.is_searched() && spec.role != Role::Embedding)
-        {
-            solver = solver.max(solver_bytes(spec, choice));
+        let mut sums = 0;
+        let mut for_each_token = 0;
+        for (spec, choice) in chosen() {
+            let Some(collecting) = CollectingNeeds::of(model, spec, choice) else { continue };
+            let solver = solving_bytes(spec, choice);
+            sums = sums.max(collecting.sums);
+            for_each_token = for_each_token.max(collecting.for_each_token);
+            self.solver = self.solver.max(solver);
             if spec.matrices() > 1 {
-                self.expert = self.expert.max(solver_bytes(spec, choice) + rows);
-                most_slots = most_slots.max(slots(model, spec));
+                self.expert = self.expert.max(collecting.sums + collecting.rows + solver);
             }
         }
-        self.solvers.add(solver);
-        self.visits += most_slots * VISIT_BYTES;
+        self.sums += sums;
+        self.for_each_token += for_each_token;
     }
 
     fn add_judged(&mut self, model: &Model, specs: &[(usize, &TensorSpec)], file: &Model) {

@@ -9,7 +9,7 @@ use denforge_kernels::rounding::Grid;
 use denforge_kernels::{Activations, Backend, Cpu, Isa};
 use denforge_runtime::Model;
 
-use super::input_of;
+use super::job::input_of;
 use crate::Choice;
 
 // Costs are in multiplications of the timed product. They were fitted to runs on a CPU.

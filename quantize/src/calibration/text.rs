@@ -10,10 +10,9 @@ use denforge_runtime::{Model, Progress, sweep};
 use super::writer::{self, RUN_TOKENS, Sampling};
 use crate::WorkFiles;
 use crate::texts::embedded_text;
+use crate::tuning::Tuning;
 
 const WINDOW_TOKENS: usize = 512;
-/// The embedded text gives this share. It has kinds and languages that a model may write badly.
-const EMBEDDED_ONE_IN: usize = 4;
 
 /// Up to half of the tokens come from a given text, so that a narrow one cannot spoil the model elsewhere.
 /// The model writes most of the rest.
@@ -79,7 +78,7 @@ impl CalibrationText {
     ) -> Result<Vec<Vec<u32>>> {
         let mut windows = self.given_windows(model, tokenizer)?;
         let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
-        let mut tokens = embedded_runs(tokenizer, count / EMBEDDED_ONE_IN)?;
+        let mut tokens = embedded_runs(tokenizer, count / Tuning::EMBEDDED_ONE_IN)?;
         let rest = count - tokens.len();
         tokens.extend(writer::write(backend, model, tokenizer, rest, sampling, work_files, progress)?);
         windows.extend(in_windows(&tokens, model, tokenizer));

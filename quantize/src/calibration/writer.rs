@@ -1,6 +1,5 @@
 //! The model writes calibration text. It does so in plain NVFP4, which is faster and smaller.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use denforge_archs::{Role, TensorSpec};
@@ -14,13 +13,11 @@ use rayon::prelude::*;
 use super::decoder::Decoder;
 use super::openings::openings;
 use crate::overlay::Overlay;
+use crate::tuning::Tuning;
 use crate::{Choice, WorkFiles};
 
 /// Short runs from many starts cover more subjects than a few long ones.
 pub const RUN_TOKENS: usize = 128;
-/// Any hotter, and a run soon turns into gibberish, which leaves much of the model idle.
-const TEMPERATURE: f32 = 1.0;
-const TOP_P: f32 = 0.99;
 const SEED: u64 = 0x6465_6E66;
 /// With fewer, products take another kernel, whose last bits differ.
 const MIN_RUNS: usize = 16;
@@ -112,19 +109,13 @@ fn stand_in(model: &Model, spec: &TensorSpec) -> Option<Choice> {
         spec.takes_scale && source.bits() >= 8.0 && Encoding::NVFP4.row_bytes(stored.columns()).is_some();
     let target =
         if shrinks { TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored } } else { stored };
-    (shrinks || model.is_copied(spec)).then_some(Choice {
-        target,
-        source,
-        instead_of: None,
-        shared_peaks: Vec::new(),
-        fp4_inputs: false,
-    })
+    (shrinks || model.is_copied(spec)).then(|| Choice::new(target, source))
 }
 
 fn shrink<'a>(model: &'a Model, work_files: &WorkFiles, progress: &dyn Progress) -> Result<Overlay<'a>> {
-    let mut overlay = Overlay { model, finished: HashMap::new() };
+    let mut overlay = Overlay::of(model);
     for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, stand_in(model, spec)?))) {
-        overlay.encode(spec, &choice, progress, Some(work_files))?;
+        overlay.encode(spec, &choice, progress, work_files)?;
     }
     Ok(overlay)
 }
@@ -163,7 +154,9 @@ pub fn write<B: Backend>(
             decoder.step(&vec![leading; group.len()])?;
         }
         let rows = Vec::from_iter(0..group.len());
-        let begin = |run: usize| (Sampler::new(TEMPERATURE, TOP_P, SEED + run as u64), starts[run].clone());
+        let begin = |run: usize| {
+            (Sampler::new(Tuning::TEMPERATURE, Tuning::TOP_P, SEED + run as u64), starts[run].clone())
+        };
         let mut runs: Vec<_> = group.map(begin).collect();
         for step in 0..RUN_TOKENS - 1 {
             let hidden = decoder.step(&runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;

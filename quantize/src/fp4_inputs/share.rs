@@ -8,9 +8,8 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
-use super::Fp4Inputs;
-use crate::Choice;
 use crate::sensitivity::{self, Change};
+use crate::{Choice, Fp4Inputs};
 
 /// The KLD that each unit's FP4 activations add, by the name of its first tensor. The default knows of none.
 #[derive(Default, Serialize, Deserialize)]

@@ -12,17 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::{self, Energies, Listener};
 use crate::Choice;
-
-/// A channel's scale is its inputs' energy to the first power, over its weights' energy to the second. For
-/// noise that is even within a group both would be a quarter, but a group's largest value is nearly exact.
-const INPUT_POWER: f32 = 0.2;
-const WEIGHT_POWER: f32 = 0.25;
-/// Shares of the mean energy that are added to each channel's.
-const FLOOR: f32 = 1e-3;
-/// An expert's neuron that slept here may be the one that another text wakes.
-const EXPERT_FLOOR: f32 = 0.25;
-/// So many tokens count as much as the guess that all channels are alike.
-const PRIOR_TOKENS: f32 = 32.0;
+use crate::tuning::Tuning;
 
 #[derive(Serialize, Deserialize)]
 pub struct Smoothing(pub ChannelSteps);
@@ -85,14 +75,16 @@ impl<'a> Fold<'a> {
 
     fn steps(&self, model: &Model, part: usize, inputs: &Energies) -> Result<Vec<f32>> {
         let floor = if self.producer.is_routed() {
-            EXPERT_FLOOR + PRIOR_TOKENS / (1 + inputs.tokens) as f32
+            Tuning::EXPERT_CHANNEL_FLOOR + Tuning::PRIOR_TOKENS / (1 + inputs.tokens) as f32
         } else {
-            FLOOR
+            Tuning::CHANNEL_FLOOR
         };
         let inputs = octaves(&self.by_channel(&inputs.sums), floor);
-        let weights = octaves(&self.by_channel(&self.weight_energies(model, part)?), FLOOR);
-        let octaves =
-            inputs.iter().zip(weights).map(|(input, weight)| INPUT_POWER * input - WEIGHT_POWER * weight);
+        let weights = octaves(&self.by_channel(&self.weight_energies(model, part)?), Tuning::CHANNEL_FLOOR);
+        let octaves = inputs
+            .iter()
+            .zip(weights)
+            .map(|(input, weight)| Tuning::INPUT_POWER * input - Tuning::WEIGHT_POWER * weight);
         Ok(octaves.map(|octaves| ChannelSteps::PER_OCTAVE * octaves).collect())
     }
 }

@@ -11,12 +11,10 @@ use super::host::{matrix, matrix_mut};
 use super::ordered::OrderedInputs;
 use super::outputs::{Outputs, RowFeedback};
 use super::panel::{Packer, read_columns, stretch, units_of};
+use super::rows::peak;
 use super::search::lanes;
-use super::{Target, peak};
-
-/// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
-/// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
-pub(super) const MAX_MOVE: f32 = 0.5;
+use super::target::Target;
+use crate::tuning::Tuning;
 
 /// One matrix, and what calibration saw of it.
 pub struct Calibrated<'a> {
@@ -112,7 +110,7 @@ pub fn round_calibrated(
     let mut tasks = Vec::new();
     for (matrix, target) in matrices.iter().zip(&mut targets) {
         let gain = target.gain();
-        let max_move = MAX_MOVE * gain * peak(matrix.weights);
+        let max_move = Tuning::MAX_MOVE * gain * peak(matrix.weights);
         let task_rows = matrix.outputs.map_or(WIDTH, Outputs::rows_per_task);
         for (number, out) in target.data.chunks_mut(task_rows * target.row_bytes).enumerate() {
             let rows = number * task_rows..matrix.weights.rows().min((number + 1) * task_rows);

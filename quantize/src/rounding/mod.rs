@@ -12,63 +12,28 @@ mod pack;
 mod panel;
 pub mod rows;
 mod search;
+mod target;
 #[cfg(test)]
 mod tests;
 
-use denforge_formats::{Encoding, Result, Tensor, invalid};
-use denforge_kernels::rounding::{Grid, RoundedPanel, WIDTH};
+use denforge_formats::{Encoding, Result, Tensor};
+use denforge_kernels::rounding::{RoundedPanel, WIDTH};
 use rayon::prelude::*;
 
 pub use calibrated::{Calibrated, round_calibrated};
 pub use factor::add_outer;
 pub use host::HostSolver;
-pub use inputs::{InputKind, Inputs};
+pub use inputs::Inputs;
 use numbers::reciprocal;
 pub use ordered::{Grouping, OrderedInputs};
 pub use outputs::Outputs;
 use panel::{Packer, read_columns, stretch, units_of};
-use rows::row_peaks;
 use search::{Costs, Search};
+pub use target::PEAK_OVER_SCALE;
+use target::Target;
 
 /// With fewer tokens than this, a matrix is rounded by the data-free search.
 pub const MIN_TOKENS: usize = 32;
-/// Puts the largest weight's plain group scale at 224, half the largest, so the search has room above it.
-pub const PEAK_OVER_SCALE: f32 = 6.0 * 224.0;
-
-pub fn peak(tensor: &Tensor) -> f32 {
-    row_peaks(tensor).reduce(|| 0.0, f32::max)
-}
-
-/// A matrix that is being written.
-struct Target {
-    encoding: Encoding,
-    grid: Grid,
-    shape: Vec<usize>,
-    scale: Option<f32>,
-    row_bytes: usize,
-    data: Vec<u8>,
-}
-
-impl Target {
-    fn new(source: &Tensor, encoding: Encoding, scaled_peak: Option<f32>) -> Result<Self> {
-        let grid = Grid::of(encoding).ok_or_else(|| invalid!("denforge cannot write {encoding}"))?;
-        let columns = source.columns();
-        let row_bytes = encoding
-            .row_bytes(columns)
-            .ok_or_else(|| invalid!("{encoding} cannot hold rows of {columns}"))?;
-        let scale = scaled_peak.map(|peak| if peak < 1e-20 { 1.0 } else { peak / PEAK_OVER_SCALE });
-        let data = vec![0; source.rows() * row_bytes];
-        Ok(Self { encoding, grid, shape: source.shape().to_vec(), scale, row_bytes, data })
-    }
-
-    fn gain(&self) -> f32 {
-        1.0 / self.scale.unwrap_or(1.0)
-    }
-
-    fn finish(self) -> Result<Tensor> {
-        Tensor::new(self.encoding, self.shape, self.data)?.with_scales(self.scale.into_iter().collect())
-    }
-}
 
 /// Inputs that calibration never excited keep a floor, so that their weights still count.
 fn costs_of(importance: &[f32]) -> Vec<f32> {

@@ -47,7 +47,7 @@ pub struct OrderedInputs {
 impl OrderedInputs {
     /// The error from upstream is regressed on `inputs`, and that of rounding is judged on `felt`. It gives
     /// `None` if they were all zero or not finite.
-    pub fn new(inputs: Inputs, felt: Inputs, grouping: Grouping) -> Option<Self> {
+    pub fn new(inputs: Inputs, felt: Inputs, grouping: Grouping, descent_passes: usize) -> Option<Self> {
         let strengths = felt.strengths();
         let mean = inputs.mean_diagonal();
         if !mean.is_normal() || !strengths.iter().all(|strength| strength.is_finite()) {
@@ -61,15 +61,12 @@ impl OrderedInputs {
             let descent = Coupling::of_gram(mirrored(&lower), grouping.group)?;
             Some((descent, Coupling::of_factor(cholesky(lower)?, grouping.group)?))
         };
-        let (couplings, regression) = rayon::join(
-            || felt.factored(&order, felt.feedback_damping(), couplings),
-            || inputs.factored(&order, inputs.regression_damping(), cholesky),
-        );
+        let (couplings, regression) =
+            rayon::join(|| felt.factored(&order, couplings), || inputs.factored(&order, cholesky));
         let (descent, first_pass) = couplings?;
         let left: f32 = first_pass.feedback.iter().flat_map(|feedback| feedback.cost).sum();
         let felt_share = left / descent.matrix.values.iter().step_by(order.len() + 1).sum::<f32>();
-        let factors =
-            Factors { first_pass, descent, descent_passes: inputs.descent_passes(), regression: regression? };
+        let factors = Factors { first_pass, descent, descent_passes, regression: regression? };
         Some(Self { order, places, factors, mean, felt_share })
     }
 }

@@ -11,12 +11,7 @@ use faer::linalg::triangular_solve::solve_upper_triangular_in_place;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
 use super::factor::{cholesky, lower_from, view};
-
-/// A block is rounded in so many steps. The rows of one step do not help each other, but go side by side.
-const STEPS: usize = 16;
-/// Shares of each entry of the diagonal, and of their mean, that are added to it.
-const OWN_DAMPING: f32 = 0.02;
-const FLAT_DAMPING: f32 = 0.005;
+use crate::tuning::Tuning;
 
 /// `G` for each block of rows.
 pub struct Outputs {
@@ -39,7 +34,7 @@ impl Outputs {
     }
 
     fn stride(&self) -> usize {
-        self.block.div_ceil(STEPS).min(WIDTH)
+        self.block.div_ceil(Tuning::ROW_STEPS).min(WIDTH)
     }
 
     /// The rows of as many blocks as fill a panel at each step.
@@ -109,7 +104,11 @@ impl Block {
         let mean = gram.diagonal().column_vector().sum() / size as f32;
         let damped = lower_from(size, |row, column| {
             let entry = gram[(order[row], order[column])] / mean;
-            if row == column { (1.0 + OWN_DAMPING) * entry + FLAT_DAMPING } else { entry }
+            if row == column {
+                (1.0 + Tuning::ROW_OWN_DAMPING) * entry + Tuning::ROW_FLAT_DAMPING
+            } else {
+                entry
+            }
         });
         let factor = Some(damped).filter(|damped| view(damped).is_all_finite()).and_then(cholesky);
         Self {

@@ -7,6 +7,7 @@ use super::lattice::Codebook;
 use super::numbers::nearest_f16;
 use super::pack::Block;
 use super::search::{Extent, lanes};
+use crate::tuning::Tuning;
 
 /// Rows of a power of two would all meet in the same sets of the cache.
 const ROW_PADDING: usize = 16;
@@ -53,7 +54,6 @@ pub fn units_of(grid: &Grid, weights: &[Lanes]) -> Vec<[Lanes; 2]> {
 /// In a deep model that bias adds up, so the coarse types are stretched to undo part of it. `felt` is the
 /// share of the loss that error feedback leaves.
 pub fn stretch(encoding: Encoding, felt: f32) -> f32 {
-    const UNDONE: f32 = 0.6;
     let lost = match encoding {
         Encoding::IQ2_XXS => 0.108,
         Encoding::IQ2_XS => 0.083,
@@ -63,7 +63,7 @@ pub fn stretch(encoding: Encoding, felt: f32) -> f32 {
         Encoding::Q3_K | Encoding::IQ3_S => 0.020,
         _ => 0.0,
     };
-    1.0 + UNDONE * lost * felt
+    1.0 + Tuning::STRETCH * lost * felt
 }
 
 /// What is needed to write a rounded panel's rows.

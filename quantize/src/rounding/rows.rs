@@ -39,3 +39,7 @@ pub fn row_peaks(tensor: &Tensor) -> impl IndexedParallelIterator<Item = f32> {
         },
     )
 }
+
+pub fn peak(tensor: &Tensor) -> f32 {
+    row_peaks(tensor).reduce(|| 0.0, f32::max)
+}

@@ -4,9 +4,10 @@ use denforge_formats::{Encoding, Tensor};
 use denforge_kernels::rounding::Grid;
 use faer::{Mat, MatRef};
 
-use super::calibrated::MAX_MOVE;
 use super::factor::view;
+use super::rows::peak;
 use super::*;
+use crate::tuning::Tuning;
 
 const INPUTS: usize = 256;
 const TOKENS: usize = 6000;
@@ -31,8 +32,9 @@ fn miss(inputs: &Mat<f32>, encoded: &Tensor, wanted: &Mat<f32>) -> f32 {
 fn ordered(inputs: MatRef<f32>, firsts: usize, encoding: Encoding) -> Option<OrderedInputs> {
     let (firsts, rest) = inputs.split_at_row(firsts);
     let gram = rest.transpose() * rest;
-    let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), kind: InputKind::Plain };
-    OrderedInputs::new(inputs, inputs, Grouping::of(&Grid::of(encoding)?))
+    let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), damping: Tuning::REGRESSION };
+    let felt = Inputs { damping: Tuning::FEEDBACK, ..inputs };
+    OrderedInputs::new(inputs, felt, Grouping::of(&Grid::of(encoding)?), Tuning::PASSES)
 }
 
 fn solved(
@@ -157,7 +159,7 @@ fn a_huge_drift_cannot_swamp_the_weights() {
     let (inputs, weights, tensor) = problem();
     let drift = inputs.transpose() * &inputs * &weights * -1000.0;
     let encoded = compensated(&inputs, &tensor, Encoding::NVFP4, &drift).to_f32();
-    let limit = (MAX_MOVE + 0.5) * peak(&tensor);
+    let limit = (Tuning::MAX_MOVE + 0.5) * peak(&tensor);
     assert!(encoded.iter().zip(tensor.to_f32()).all(|(a, b)| (a - b).abs() < limit));
 }
 

@@ -1,17 +1,14 @@
 //! Finds the static scale of one layer's FP4 activations.
 
-use denforge_formats::Result;
+use denforge_formats::{Fp4Scale, InputMark, Result};
 use denforge_kernels::Backend;
 
 use crate::encode::power_of_two_above;
 use crate::rounding::rows::largest_magnitude;
+use crate::tuning::Tuning;
 
 /// What the largest value and the largest group scale of NVFP4 multiply to.
 const LARGEST: f32 = 6.0 * 448.0;
-/// Other texts have larger values than calibration saw, which the runtime would clip.
-const HEADROOM: f32 = 3.0;
-/// Past this many times a usual token's largest value, headroom would push its group scales out of range.
-const MOST_OVER_USUAL: f32 = 256.0;
 
 /// Of each token's largest input.
 #[derive(Default)]
@@ -35,10 +32,10 @@ impl InputRange {
         Ok(())
     }
 
-    /// A power of two, so that its reciprocal is exact.
-    pub fn scale(&self) -> f32 {
+    /// Its scale is a power of two, so that its reciprocal is exact.
+    pub fn mark(&self) -> InputMark {
         let usual = (self.log_sum / self.tokens.max(1) as f64).exp() as f32;
-        let range = (HEADROOM * self.peak).min(MOST_OVER_USUAL * usual).max(self.peak);
-        power_of_two_above((range / LARGEST).max(1e-20))
+        let range = (Tuning::HEADROOM * self.peak).min(Tuning::MOST_OVER_USUAL * usual).max(self.peak);
+        InputMark::Fp4(Fp4Scale::Static(power_of_two_above((range / LARGEST).max(1e-20))))
     }
 }

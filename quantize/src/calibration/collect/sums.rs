@@ -9,9 +9,8 @@ use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::{Activations, Backend};
 
-pub struct Statistics<'a, B: Backend> {
+pub struct RunningSums<'a, B: Backend> {
     backend: &'a B,
-    inputs: usize,
     tokens: usize,
     layers: Vec<B::Matrix>,
     /// `Σ x̃ x̃ᵀ`, on and above the diagonal.
@@ -19,7 +18,7 @@ pub struct Statistics<'a, B: Backend> {
     /// `Σ x̃ eᵀ`. For a layer that adds to the stream, `e = W (x − x̃) + r`. For others it is
     /// `x − x̃`, from which all their drifts follow.
     cross: Option<B::Buf>,
-    adds_to_stream: bool,
+    writes_stream: bool,
     /// `x̃` of each sequence's first token. Attention rests there, and its activations can be thousands of
     /// times the others', so it is kept out of the sums.
     firsts: Vec<f32>,
@@ -28,27 +27,18 @@ pub struct Statistics<'a, B: Backend> {
 /// The sums on the host, row by row.
 pub struct Sums {
     pub tokens: usize,
-    pub adds_to_stream: bool,
     pub gram: Vec<f32>,
     pub firsts: Vec<f32>,
     /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
     pub drifts: Vec<Vec<f32>>,
 }
 
-impl<'a, B: Backend> Statistics<'a, B> {
-    pub fn new(backend: &'a B, weights: &[Tensor]) -> Result<Self> {
+impl<'a, B: Backend> RunningSums<'a, B> {
+    pub fn new(backend: &'a B, weights: &[Tensor], writes_stream: bool) -> Result<Self> {
         let inputs = weights[0].columns();
         let layers = weights.iter().map(|weight| backend.matrix(weight.clone())).collect::<Result<_>>()?;
-        Ok(Self {
-            backend,
-            inputs,
-            tokens: 0,
-            layers,
-            gram: backend.zeros(inputs, inputs)?,
-            cross: None,
-            adds_to_stream: false,
-            firsts: Vec::new(),
-        })
+        let gram = backend.zeros(inputs, inputs)?;
+        Ok(Self { backend, tokens: 0, layers, gram, cross: None, writes_stream, firsts: Vec::new() })
     }
 
     /// `positions` has each row's place in its sequence, or is empty if the rows are not a batch's tokens.
@@ -56,52 +46,40 @@ impl<'a, B: Backend> Statistics<'a, B> {
         let backend = self.backend;
         let mut error = backend.copy(&expected.input)?;
         let rows = backend.shape(&found.input).0;
-        self.tokens += rows;
         backend.add(&mut error, &found.input, -1.0)?;
         if let Some((expected, found)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
             [error] = backend.matmul(&error, [&self.layers[0]])?;
             backend.add(&mut error, &expected.stream, 1.0 / found.scale)?;
             backend.add(&mut error, &found.stream, -1.0 / found.scale)?;
-            self.adds_to_stream = true;
         }
         let (firsts, others): (Vec<_>, Vec<_>) = (0..positions.len()).partition(|&row| positions[row] == 0);
         if positions.len() != rows || firsts.is_empty() || others.is_empty() {
-            return self.sum(&found.input, &error);
+            return self.add_errors(&found.input, &error, rows);
         }
         self.firsts.extend_from_slice(&backend.download(&backend.select_rows(&found.input, &firsts)?)?);
         // Other tokens fill their places, since whole blocks of rows multiply faster.
         let others: Vec<_> = others.iter().rev().cycle().take(rows).copied().collect();
-        self.sum(&backend.select_rows(&found.input, &others)?, &backend.select_rows(&error, &others)?)
+        let input = backend.select_rows(&found.input, &others)?;
+        self.add_errors(&input, &backend.select_rows(&error, &others)?, rows)
     }
 
     /// Takes `x̃` and `e` of so many tokens. Any further rows are zeros.
-    pub fn add_errors(
-        &mut self,
-        input: &B::Buf,
-        error: &B::Buf,
-        tokens: usize,
-        adds_to_stream: bool,
-    ) -> Result<()> {
+    pub fn add_errors(&mut self, input: &B::Buf, error: &B::Buf, tokens: usize) -> Result<()> {
         self.tokens += tokens;
-        self.adds_to_stream = adds_to_stream;
-        self.sum(input, error)
-    }
-
-    fn sum(&mut self, input: &B::Buf, error: &B::Buf) -> Result<()> {
         let backend = self.backend.with_activations(Activations::Int8);
         let seen = backend.transpose(input)?;
         backend.add_product(&mut self.gram, &seen, input, true)?;
         let cross = match &mut self.cross {
             Some(cross) => cross,
-            none => none.insert(backend.zeros(self.inputs, backend.shape(error).1)?),
+            none => none.insert(backend.zeros(backend.shape(input).1, backend.shape(error).1)?),
         };
         backend.add_product(cross, &seen, error, false)
     }
 
     pub fn finish(self) -> Result<Sums> {
-        let Self { backend, tokens, layers, gram, cross, adds_to_stream, firsts, .. } = self;
+        let Self { backend, tokens, layers, gram, cross, writes_stream, firsts } = self;
         let drifts: Vec<_> = match cross {
-            Some(cross) if !adds_to_stream => {
+            Some(cross) if !writes_stream => {
                 // Solving would amplify any rounding of the sums.
                 let exact = backend.with_activations(Activations::F32);
                 let drift = |weight| exact.matmul(&cross, [weight]).map(|[drift]| drift);
@@ -112,6 +90,6 @@ impl<'a, B: Backend> Statistics<'a, B> {
         let download = |sums: B::Buf| backend.download(&sums).map(Cow::into_owned);
         let gram = download(gram)?;
         let drifts = drifts.into_iter().map(download).collect::<Result<_>>()?;
-        Ok(Sums { tokens, adds_to_stream, gram, firsts, drifts })
+        Ok(Sums { tokens, gram, firsts, drifts })
     }
 }

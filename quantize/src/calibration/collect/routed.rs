@@ -8,16 +8,15 @@ use denforge_formats::{Q8_BLOCK, Result, Tensor};
 use denforge_kernels::Backend;
 use rayon::prelude::*;
 
-use super::statistics::{Statistics, Sums};
+use super::sums::{RunningSums, Sums};
 use crate::WorkFiles;
+use crate::calibration::job::Group;
 use crate::work_files::Spool;
 
 pub const ROWS_PER_PRODUCT: usize = 1024;
-/// What is held for each token that a matrix sees.
-pub const VISIT_BYTES: usize = size_of::<Visit>();
 
 /// One token's visit to one matrix.
-struct Visit {
+pub struct Visit {
     batch: usize,
     /// The row of its input.
     input: usize,
@@ -38,20 +37,20 @@ pub struct RoutedRecorder {
     spool: Spool,
     batches: usize,
     visits: Vec<Vec<Visit>>,
-    adds_to_stream: bool,
+    writes_stream: bool,
 }
 
 pub struct RoutedInputs {
     rows: Vec<Tensor>,
     visits: Vec<Vec<Visit>>,
     /// If so, the inputs are compared with the stream's errors, and otherwise with the source's inputs.
-    adds_to_stream: bool,
+    writes_stream: bool,
 }
 
 impl RoutedRecorder {
-    pub fn new(work_files: &WorkFiles, matrices: usize, width: usize) -> Result<Self> {
-        let visits = (0..matrices).map(|_| Vec::new()).collect();
-        Ok(Self { width, spool: work_files.spool()?, batches: 0, visits, adds_to_stream: false })
+    pub fn new(work_files: &WorkFiles, group: &Group, writes_stream: bool) -> Result<Self> {
+        let visits = (0..group.spec().matrices()).map(|_| Vec::new()).collect();
+        Ok(Self { width: group.columns(), spool: work_files.spool()?, batches: 0, visits, writes_stream })
     }
 
     pub fn add<B: Backend>(
@@ -69,7 +68,6 @@ impl RoutedRecorder {
             backend.add(&mut errors, &own.stream, -1.0)?;
             backend.scale(&mut errors, 1.0 / own.scale)?;
             self.spool.push_rows(backend, &errors, backend.shape(&errors).1)?;
-            self.adds_to_stream = true;
         } else {
             self.spool.push_rows(backend, &expected.input, self.width)?;
         }
@@ -96,7 +94,7 @@ impl RoutedRecorder {
             let squares: f32 = weights[slots.clone()].iter().map(|weight| weight * weight).sum();
             let blame = weight * weight / squares.max(f32::MIN_POSITIVE);
             let input = if has_row_for_each_slot { slot } else { token };
-            let other = if has_row_for_each_slot && !self.adds_to_stream {
+            let other = if has_row_for_each_slot && !self.writes_stream {
                 slots.find(|&other| source[other] == expert)
             } else {
                 Some(token)
@@ -111,7 +109,7 @@ impl RoutedRecorder {
         Ok(RoutedInputs {
             rows: self.spool.finish()?,
             visits: self.visits,
-            adds_to_stream: self.adds_to_stream,
+            writes_stream: self.writes_stream,
         })
     }
 }
@@ -141,7 +139,7 @@ impl RoutedInputs {
     fn fill_error(&self, visit: &Visit, row: &mut [f32]) {
         let Some(other) = visit.other.filter(|_| !visit.is_first) else { return };
         let pairs = row.iter_mut().zip(values_of(&self.rows[2 * visit.batch + 1], other));
-        if self.adds_to_stream {
+        if self.writes_stream {
             pairs.for_each(|(out, error)| *out = visit.blame * error);
         } else {
             let input = values_of(&self.rows[2 * visit.batch], visit.input);
@@ -150,7 +148,7 @@ impl RoutedInputs {
     }
 
     pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums> {
-        let mut statistics = Statistics::new(backend, weights)?;
+        let mut sums = RunningSums::new(backend, weights, self.writes_stream)?;
         let [input_width, error_width] = [0, 1].map(|side| self.rows[side].columns());
         let (mut firsts, mut others): (Vec<_>, Vec<_>) =
             self.visits[matrix].iter().partition(|visit| visit.is_first);
@@ -162,12 +160,12 @@ impl RoutedInputs {
             let input = backend.upload(&input, input_width)?;
             let error = gather(visits, error_width, |visit, row| self.fill_error(visit, row));
             let error = backend.upload(&error, error_width)?;
-            statistics.add_errors(&input, &error, visits.len(), self.adds_to_stream)?;
+            sums.add_errors(&input, &error, visits.len())?;
             let read = 2 * visits[0].batch..2 * (visits[visits.len() - 1].batch + 1);
             self.rows[read].iter().for_each(Tensor::release);
         }
         let mut rows = gather(&firsts, input_width, |visit, row| self.fill_input(visit, row));
         rows.truncate(firsts.len() * input_width);
-        Ok(Sums { firsts: rows, ..statistics.finish()? })
+        Ok(Sums { firsts: rows, ..sums.finish()? })
     }
 }

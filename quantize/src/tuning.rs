@@ -1,0 +1,81 @@
+//! The numbers that were found by experiment. To change one changes the files that are written.
+
+/// What is added to each entry of a Gram matrix's diagonal. Some of it grows with the *scarcity* of tokens,
+/// which is the number of inputs over the number of tokens.
+#[derive(Clone, Copy)]
+pub struct Damping {
+    /// A share of the mean entry: the first number, plus the second times the scarcity.
+    pub flat: [f32; 2],
+    /// A share of the entry itself, which weakens chance correlations of the strongest inputs too: the larger
+    /// of the first number, and the second times the scarcity.
+    pub own: [f32; 2],
+}
+
+pub struct Tuning;
+
+impl Tuning {
+    /// For pushing rounding errors into other weights. Correlations of few tokens do not hold on other texts.
+    pub const FEEDBACK: Damping = Damping { flat: [0.04, 0.0], own: [0.15, 2.0] };
+    /// The same for attention's values. Damping would hide the errors that averaging cancels.
+    pub const AVERAGED_FEEDBACK: Damping = Damping { flat: [0.0, 0.0], own: [0.05, 1.0] };
+    /// For an expert's gate and up, whose tokens differ from text to text.
+    pub const EXPERT_FEEDBACK: Damping = Damping { flat: [0.2, 0.0], own: [0.15, 2.0] };
+    /// For its down. A neuron that slept through calibration may be the one that another text wakes.
+    pub const EXPERT_DOWN_FEEDBACK: Damping = Damping { flat: [1.0, 2.0], own: [0.15, 2.0] };
+    /// For regressing the error from upstream on the inputs. With a weaker ridge, noise is fitted.
+    pub const REGRESSION: Damping = Damping { flat: [0.0, 12.0], own: [0.0, 4.0] };
+    /// The same for the stream's error, of which the inputs explain half as much: only a few percent.
+    pub const STREAM_REGRESSION: Damping = Damping { flat: [0.0, 24.0], own: [0.0, 8.0] };
+    /// Shares of the mean entry that are added besides, tried in turn until the matrix factors.
+    pub const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
+    /// Each pass of descent costs about twice the first rounding, and gains half as much as the one before.
+    pub const PASSES: usize = 3;
+    /// Experts have most of the weights, and statistics too rough to be worth fitting closely.
+    pub const EXPERT_PASSES: usize = 1;
+    /// Share of its own diagonal added to the first tokens' part, which is much the same in any text.
+    pub const FIRST_SHRINKAGE: f32 = 0.01;
+    /// The most that first tokens may outweigh the rest. Past that, every weight would be bent to serve them.
+    pub const MAX_FIRST_SHARE: f32 = 4.0;
+    /// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
+    /// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
+    pub const MAX_MOVE: f32 = 0.5;
+    /// The share of a coarse type's shrinkage that stretching undoes. All of it would add more error than it saves.
+    pub const STRETCH: f32 = 0.6;
+
+    /// Probes concern one head at a time, for which few tokens are enough.
+    pub const PROBED_BATCHES: usize = 4;
+    /// How much the plain inputs count beside the averaged ones, which are few and see only some heads.
+    pub const PLAIN_SHARE: f32 = 0.5;
+    /// A head is rounded in so many steps. The rows of one step do not help each other, but go side by side.
+    pub const ROW_STEPS: usize = 16;
+    /// A head has few rows, so tokens are ample, and small shares of each entry and of their mean will do.
+    pub const ROW_OWN_DAMPING: f32 = 0.02;
+    pub const ROW_FLAT_DAMPING: f32 = 0.005;
+
+    /// Any hotter, and the model's own text soon turns into gibberish, which leaves much of the model idle.
+    pub const TEMPERATURE: f32 = 1.0;
+    /// It cuts off the tokens that would derail a run.
+    pub const TOP_P: f32 = 0.99;
+    /// The embedded text gives this share. It has kinds and languages that a model may write badly.
+    pub const EMBEDDED_ONE_IN: usize = 4;
+
+    /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
+    pub const CALIBRATED_SHARE: f64 = 0.35;
+    /// The same for queries and keys whose errors are also fed across rows.
+    pub const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
+
+    /// A channel's scale is its inputs' energy to the first power, over its weights' energy to the second. For
+    /// noise that is even within a group both would be a quarter, but a group's largest value is nearly exact.
+    pub const INPUT_POWER: f32 = 0.2;
+    pub const WEIGHT_POWER: f32 = 0.25;
+    /// The share of the mean energy that is added to each channel's, so that a silent one gets no extreme scale.
+    pub const CHANNEL_FLOOR: f32 = 1e-3;
+    /// The same for an expert, whose neuron that slept here may be the one that another text wakes.
+    pub const EXPERT_CHANNEL_FLOOR: f32 = 0.25;
+    /// So many tokens count as much as the guess that all of an expert's channels are alike.
+    pub const PRIOR_TOKENS: f32 = 32.0;
+    /// For a static scale. Other texts have larger values than calibration saw, which the runtime would clip.
+    pub const HEADROOM: f32 = 3.0;
+    /// Past this many times a usual token's largest value, headroom would push its group scales out of range.
+    pub const MOST_OVER_USUAL: f32 = 256.0;
+}
