@@ -14,10 +14,8 @@ use crate::Recipe;
 pub const FP8: Encoding = Encoding::Fp8 { fits_bf16: true };
 
 pub fn parse_type(name: &str) -> Result<Encoding> {
-    let found = Encoding::SUPPORTED
-        .into_iter()
-        .chain([FP8])
-        .find(|encoding| encoding.name().eq_ignore_ascii_case(name));
+    let mut types = Encoding::SUPPORTED.into_iter().chain([FP8]);
+    let found = types.find(|encoding| encoding.name().eq_ignore_ascii_case(name));
     let names = Encoding::SUPPORTED.map(Encoding::name).join(", ").to_lowercase();
     found.ok_or_else(|| invalid!("{name:?} is not a type; use one of {names}"))
 }
@@ -194,15 +192,13 @@ impl Fp4Inputs {
     /// A draft head is neither calibrated nor gated, so it keeps wider ones.
     pub fn covers(&self, spec: &TensorSpec, choice: &Choice) -> bool {
         let is_multiplied = spec.input().is_some() || spec.role == Role::Head;
+        let is_draft = spec.stage == TensorSpec::DRAFT;
         let is_asked = match self {
             Self::None => false,
             Self::Experts => spec.is_routed(),
             Self::All => true,
             Self::Named(names) => names.contains(&spec.name),
         };
-        is_asked
-            && is_multiplied
-            && spec.stage != TensorSpec::DRAFT
-            && choice.target.encoding == Encoding::NVFP4
+        is_asked && is_multiplied && !is_draft && choice.target.encoding == Encoding::NVFP4
     }
 }

@@ -115,10 +115,8 @@ impl<'a> Mix<'a> {
             ensure!(kld.is_finite(), "{path}: the logits are not finite; check it with `denforge verify`");
             let probed = noises[candidates.len()].max(f64::MIN_POSITIVE);
             let klds = noises.iter().map(|noise| kld.max(1e-12) * (noise / probed).min(1e6));
-            measured.insert(
-                spec.name.clone(),
-                types.iter().map(|encoding| encoding.ggml_id()).zip(klds).collect(),
-            );
+            let ids = types.iter().map(|encoding| encoding.ggml_id());
+            measured.insert(spec.name.clone(), ids.zip(klds).collect());
             progress.step(0)?;
         }
         Ok(Sensitivity(measured))
@@ -127,10 +125,9 @@ impl<'a> Mix<'a> {
     /// From shapes alone: every matrix matters alike, and each bit quarters its error.
     pub fn guess(&self) -> Sensitivity {
         let klds = |(spec, candidates): &(&TensorSpec, Vec<Candidate>)| {
-            let kld = |candidate: &Candidate| {
-                (candidate.encoding.ggml_id(), 0.25_f64.powf(candidate.encoding.bits()))
-            };
-            (spec.name.clone(), candidates.iter().map(kld).collect())
+            let types = candidates.iter().map(|candidate| candidate.encoding);
+            let klds = types.map(|encoding| (encoding.ggml_id(), 0.25_f64.powf(encoding.bits())));
+            (spec.name.clone(), klds.collect())
         };
         Sensitivity(self.free.iter().map(klds).collect())
     }
@@ -160,9 +157,8 @@ impl<'a> Mix<'a> {
 }
 
 fn smallest(candidates: &[Candidate]) -> Candidate {
-    candidates.iter().fold(candidates[0], |best, &next| {
-        if (next.bytes, next.kld) < (best.bytes, best.kld) { next } else { best }
-    })
+    let is_smaller = |a: Candidate, b: Candidate| (a.bytes, a.kld) < (b.bytes, b.kld);
+    candidates.iter().fold(candidates[0], |best, &next| if is_smaller(next, best) { next } else { best })
 }
 
 /// Again and again takes the change that fits and saves the most KLD for each byte.

@@ -13,10 +13,12 @@ use crate::{Choice, WorkFiles};
 
 const MIN_SPILLED_BYTES: usize = 1 << 20;
 
+/// Each tensor's parts, by its name.
+pub type Replaced = HashMap<String, Vec<Tensor>>;
+
 pub struct Overlay<'a> {
     pub model: &'a Model,
-    /// Each tensor's parts.
-    pub finished: HashMap<String, Vec<Tensor>>,
+    pub finished: Replaced,
 }
 
 impl<'a> Overlay<'a> {

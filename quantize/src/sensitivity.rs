@@ -16,7 +16,7 @@ use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 
-use crate::overlay::Overlay;
+use crate::overlay::{Overlay, Replaced};
 use crate::texts::{WINDOW_TOKENS, embedded_windows};
 use crate::{Choice, encode};
 
@@ -127,9 +127,6 @@ pub enum Change {
     Fp4Inputs,
 }
 
-/// Tensors that stand in for the source's.
-type Replaced = HashMap<String, Vec<Tensor>>;
-
 /// The model with one band changed.
 struct Trial<B: Backend> {
     stream: B::Buf,
@@ -142,10 +139,13 @@ struct Probe<'a, B: Backend> {
     model: &'a Model,
     batch: &'a Batch,
     change: Change,
+    units: &'a [Vec<&'a TensorSpec>],
+    /// By band.
+    trials: BTreeMap<usize, Trial<B>>,
 }
 
 impl<B: Backend> Probe<'_, B> {
-    fn rounded<'s>(&self, specs: impl Iterator<Item = &'s TensorSpec>) -> Result<Replaced> {
+    fn rounded(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
         let parts = |spec: &TensorSpec| {
             let round = |index: usize| {
                 let part = self.model.part(spec, index)?;
@@ -153,16 +153,7 @@ impl<B: Backend> Probe<'_, B> {
             };
             Ok((spec.name.clone(), (0..spec.parts()).into_par_iter().map(round).collect::<Result<_>>()?))
         };
-        specs.map(parts).collect()
-    }
-
-    /// What every trial has outside its own band.
-    fn unchanged(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
-        if self.change == Change::Restored {
-            self.rounded(specs.iter().copied())
-        } else {
-            Ok(Replaced::new())
-        }
+        specs.iter().copied().map(parts).collect()
     }
 
     fn changed(&self, mut tensors: Replaced, specs: &[&TensorSpec]) -> Result<Replaced> {
@@ -194,24 +185,19 @@ impl<B: Backend> Probe<'_, B> {
     }
 
     /// Takes the unchanged model's stream and the trials through one stage.
-    fn advance(
-        &self,
-        index: usize,
-        band: usize,
-        units: &[Vec<&TensorSpec>],
-        x: &B::Buf,
-        trials: &mut BTreeMap<usize, Trial<B>>,
-    ) -> Result<B::Buf> {
-        let units = || units.iter().filter(|unit| unit[0].stage == index);
+    fn advance(&mut self, index: usize, band: usize, x: &B::Buf) -> Result<B::Buf> {
+        let units = || self.units.iter().filter(|unit| unit[0].stage == index);
         let specs: Vec<_> = units().flatten().copied().collect();
-        let unchanged = self.unchanged(&specs)?;
+        // What every trial has outside its own band.
+        let unchanged = self.rounded(if self.change == Change::Restored { &specs } else { &[] })?;
         let stage = self.stage(index, unchanged.clone())?;
         let output = self.run(&*stage, x)?;
-        for (_, trial) in trials.iter_mut().filter(|(other, _)| **other != band) {
-            trial.stream = self.run(&*stage, &trial.stream)?;
+        for (_, trial) in self.trials.iter_mut().filter(|(other, _)| **other != band) {
+            trial.stream =
+                sweep::forward(self.backend, &*stage, self.batch, self.backend.copy(&trial.stream)?)?;
         }
         drop(stage);
-        let begun = trials.remove(&band);
+        let begun = self.trials.remove(&band);
         if begun.is_none() && specs.is_empty() {
             return Ok(output);
         }
@@ -222,7 +208,7 @@ impl<B: Backend> Probe<'_, B> {
             let stage = self.stage(index, self.changed(unchanged.clone(), unit)?)?;
             shares.push((unit[0].name.clone(), self.distance(&self.run(&*stage, x)?, &output)?));
         }
-        trials.insert(band, Trial { stream, shares });
+        self.trials.insert(band, Trial { stream, shares });
         Ok(output)
     }
 }
@@ -239,16 +225,15 @@ pub fn measure<B: Backend>(
     let rules = InputRules { activations: Activations::Int16, follows_marks: change == Change::Fp4Inputs };
     let backend = &backend.with_input_rules(rules);
     let mut batch = Batch::default();
-    embedded_windows(model, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS)?
-        .iter()
-        .for_each(|window| batch.push(window, 0));
-    let probe = Probe { backend, model, batch: &batch, change };
+    for window in embedded_windows(model, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS)? {
+        batch.push(&window, 0);
+    }
+    let mut probe = Probe { backend, model, batch: &batch, change, units, trials: BTreeMap::new() };
     let bands = bands(model);
     progress.begin("measuring sensitivity", bands.len() as u64 + 1);
-    let mut trials = BTreeMap::new();
     let mut x = sweep::no_input(backend)?;
     for (index, &band) in bands.iter().enumerate() {
-        x = probe.advance(index, band, units, &x, &mut trials)?;
+        x = probe.advance(index, band, &x)?;
         model.release_stage(index);
         progress.step(1)?;
     }
@@ -259,8 +244,8 @@ pub fn measure<B: Backend>(
     let table =
         units.iter().flatten().copied().find(|spec| spec.role == table && (own_head || spec.stage == 0));
     let head = Head::load(backend, model)?;
-    let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.into_iter())? })?;
-    let mut klds = vec![0.0; trials.len()];
+    let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.as_slice())? })?;
+    let mut klds = vec![0.0; probe.trials.len()];
     let mut head_kld = 0.0;
     // Every other row halves the heads' cost, and the rows left out still act through attention.
     let scored: Vec<usize> = (1..batch.tokens.len()).step_by(2).collect();
@@ -270,7 +255,7 @@ pub fn measure<B: Backend>(
             let tokens = backend.divergence(&expected, &found, &vec![0; rows.len()])?;
             Ok(tokens.iter().map(|token| token.kld).sum::<f64>() / scored.len() as f64)
         };
-        for (sum, trial) in klds.iter_mut().zip(trials.values()) {
+        for (sum, trial) in klds.iter_mut().zip(probe.trials.values()) {
             *sum += kld(head.logits(&trial.stream, rows)?)?;
         }
         head_kld += kld(rough_head.logits(&x, rows)?)?;
@@ -279,7 +264,7 @@ pub fn measure<B: Backend>(
     progress.step(1)?;
 
     let mut added = HashMap::new();
-    for (kld, Trial { shares, .. }) in klds.into_iter().zip(trials.into_values()) {
+    for (kld, Trial { shares, .. }) in klds.into_iter().zip(probe.trials.into_values()) {
         let total = shares.iter().map(|(_, share)| share).sum::<f64>().max(f64::MIN_POSITIVE);
         added.extend(shares.into_iter().map(|(name, share)| (name, kld * share / total)));
     }

@@ -106,12 +106,8 @@ impl Spool {
 
     pub fn push_rows<B: Backend>(&mut self, backend: &B, rows: &B::Buf, width: usize) -> Result<()> {
         let values = backend.download(rows)?;
-        self.append(
-            Encoding::F32,
-            vec![values.len() / width, width],
-            Vec::new(),
-            bytemuck::cast_slice(&values),
-        )
+        let shape = vec![values.len() / width, width];
+        self.append(Encoding::F32, shape, Vec::new(), bytemuck::cast_slice(&values))
     }
 
     fn append(&mut self, encoding: Encoding, shape: Vec<usize>, scales: Vec<f32>, data: &[u8]) -> Result<()> {

@@ -1,15 +1,12 @@
 //! Seeded property tests of the data-free encoders.
 
-use denforge_formats::{Encoding, Tensor, check_values, fp4};
+use denforge_formats::{Encoding, Tensor, TensorInfo, check_values, fp4};
 use denforge_quantize::{Choice, encode};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
-    let mut target = tensor.info("w");
-    target.encoding = encoding;
-    target.scaled = scaled;
-    Choice::new(target, tensor.encoding())
+    Choice::new(TensorInfo { encoding, scaled, ..tensor.info("w") }, tensor.encoding())
 }
 
 fn round_trip(values: &[f32], encoding: Encoding, scaled: bool) -> Tensor {

@@ -1,7 +1,6 @@
 //! Takes the calibration text through one model, a stage at a time. Its residual stream lies on disk.
 
 use std::cell::Cell;
-use std::ops::Range;
 
 use denforge_archs::{Batch, Joins, Pass, Stage, Tapped};
 use denforge_formats::{Result, Source, invalid};
@@ -43,10 +42,6 @@ impl<B: Backend> Runner<'_, B> {
         format!("{}-{index}-{batch}", self.name)
     }
 
-    fn batches(&self) -> Range<usize> {
-        0..self.batches.len()
-    }
-
     pub fn stage(&self) -> Result<Box<dyn Stage<B>>> {
         sweep::load_stage(&self.backend, &self.weights, self.index)
     }
@@ -69,15 +64,15 @@ impl<B: Backend> Runner<'_, B> {
 
     /// Whether the input of this stage is on disk.
     pub fn has(&self, index: usize) -> bool {
-        self.batches().all(|batch| self.work_files.is_intact(&self.file(index, batch)))
+        (0..self.batches.len()).all(|batch| self.work_files.is_intact(&self.file(index, batch)))
     }
 
     pub fn discard(&self, index: usize) {
-        self.batches().for_each(|batch| self.work_files.discard(&self.file(index, batch)));
+        (0..self.batches.len()).for_each(|batch| self.work_files.discard(&self.file(index, batch)));
     }
 
     pub fn copy(&self, other: &Self) -> Result<()> {
-        self.batches().try_for_each(|batch| self.put(other.index, batch, &other.input(batch)?))
+        (0..self.batches.len()).try_for_each(|batch| self.put(other.index, batch, &other.input(batch)?))
     }
 
     /// What the layer with this weight is given. Unless it `halts` there, the stage's output is kept.
@@ -119,7 +114,8 @@ impl<B: Backend> Runner<'_, B> {
     }
 
     fn run(&self, stage: &dyn Stage<B>) -> Result<()> {
-        self.batches().try_for_each(|batch| self.put(self.index + 1, batch, &self.through(batch, stage)?))
+        (0..self.batches.len())
+            .try_for_each(|batch| self.put(self.index + 1, batch, &self.through(batch, stage)?))
     }
 
     /// It is enough if the stage ends by adding this layer's product to the stream, which the first batch shows.
@@ -127,7 +123,7 @@ impl<B: Backend> Runner<'_, B> {
         let backend = &self.backend;
         let stage = self.stage()?;
         let weight = backend.matrix(self.weights.tensor(weight)?)?;
-        for batch in self.batches() {
+        for batch in 0..self.batches.len() {
             let names = last_tap_names(batch);
             let [product] = backend.matmul(&self.work_files.rows(&names[0], backend)?, [&weight])?;
             let mut stream = self.work_files.rows(&names[1], backend)?;

@@ -1,6 +1,6 @@
 //! Where calibration tokens come from.
 
-use denforge_archs::{Role, TensorSpec};
+use denforge_archs::TensorSpec;
 use denforge_formats::{Result, ensure};
 use denforge_kernels::Backend;
 use denforge_runtime::gate::{Text, windows_of};
@@ -25,13 +25,9 @@ pub struct CalibrationText {
 
 /// The tokens after which every matrix has seen as many as it has inputs, if experts are chosen evenly.
 fn demand(model: &Model) -> usize {
-    let of = |spec: &TensorSpec| match (spec.role, spec.shape.last()) {
-        (Role::Linear { .. } | Role::Experts { .. } | Role::Grouped { .. }, Some(&columns)) => {
-            (columns as f64 / model.arch.share_of_tokens(spec)) as usize
-        }
-        _ => 0,
-    };
-    model.specs.iter().map(of).max().unwrap_or(0)
+    let of = |spec: &TensorSpec| spec.shape[spec.shape.len() - 1] as f64 / model.arch.share_of_tokens(spec);
+    let matrices = model.specs.iter().filter(|spec| spec.input().is_some());
+    matrices.map(|spec| of(spec) as usize).max().unwrap_or(0)
 }
 
 /// The correction for earlier layers gains up to about 32 tokens an input. A CPU has time for that

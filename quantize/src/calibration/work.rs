@@ -63,9 +63,8 @@ impl<'a, B: Backend> Work<'a, B> {
         let mut source = runner("source", Activations::Int16, files[0].work_files);
         let mut followers = Vec::new();
         for file in files {
-            let Some(last_stage) = job.calibrated(file.choices).map(|(spec, _)| spec.stage).max() else {
-                continue;
-            };
+            let stages = job.calibrated(file.choices).map(|(spec, _)| spec.stage);
+            let Some(last_stage) = stages.max() else { continue };
             if let Some(coverage) = recall(job, file, last_stage) {
                 *file.coverage = coverage;
                 continue;

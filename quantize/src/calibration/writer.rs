@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use denforge_archs::{Role, TensorSpec};
-use denforge_formats::{Encoding, Error, Result, TensorInfo};
+use denforge_formats::{Encoding, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::tokenizer::Tokenizer;
@@ -50,9 +50,8 @@ impl SamplingNeeds {
     pub fn of(model: &Model, tokens: usize) -> Self {
         let mut stages = vec![0; 1 + sweep::steps_per_token(model) as usize];
         let mut least_share = 1.0_f64;
-        for spec in
-            model.specs.iter().filter(|spec| spec.stage != TensorSpec::DRAFT && spec.role != Role::Table)
-        {
+        let is_loaded = |spec: &&TensorSpec| spec.stage != TensorSpec::DRAFT && spec.role != Role::Table;
+        for spec in model.specs.iter().filter(is_loaded) {
             let held = stand_in(model, spec).map(|choice| choice.target).or(model.info(spec).ok());
             stages[spec.stage] += held.and_then(|info| info.byte_len().ok()).unwrap_or(0);
             least_share = least_share.min(model.arch.share_of_tokens(spec));
@@ -91,12 +90,8 @@ impl SamplingNeeds {
     }
 
     fn stages_within(&self, bytes: usize) -> usize {
-        let mut sum = 0;
-        let fits = |stage: &&usize| {
-            sum += **stage;
-            sum <= bytes
-        };
-        self.stages.iter().take_while(fits).count()
+        let fits = |&count: &usize| self.stages[..count].iter().sum::<usize>() <= bytes;
+        (1..=self.stages.len()).take_while(fits).count()
     }
 }
 
@@ -110,14 +105,6 @@ fn stand_in(model: &Model, spec: &TensorSpec) -> Option<Choice> {
     let target =
         if shrinks { TensorInfo { encoding: Encoding::NVFP4, scaled: true, ..stored } } else { stored };
     (shrinks || model.is_copied(spec)).then(|| Choice::new(target, source))
-}
-
-fn shrink<'a>(model: &'a Model, work_files: &WorkFiles, progress: &dyn Progress) -> Result<Overlay<'a>> {
-    let mut overlay = Overlay::of(model);
-    for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, stand_in(model, spec)?))) {
-        overlay.encode(spec, &choice, progress, work_files)?;
-    }
-    Ok(overlay)
 }
 
 /// Cuts runs into as few even groups of up to `most` as will do.
@@ -142,7 +129,10 @@ pub fn write<B: Backend>(
 
     let needs = SamplingNeeds::of(model, count);
     let sampling = backend.usage()?.free_bytes.map_or(sampling, |free| needs.on_card(free as usize));
-    let weights = shrink(model, work_files, progress)?;
+    let mut weights = Overlay::of(model);
+    for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, stand_in(model, spec)?))) {
+        weights.encode(spec, &choice, progress, work_files)?;
+    }
     let coarse = backend.with_activations(Activations::Int8);
     let mut decoder = Decoder::new(&coarse, &weights, needs.stages_within(sampling.kept_bytes), RUN_TOKENS)?;
     let fine = backend.with_activations(Activations::Int16);
@@ -162,14 +152,10 @@ pub fn write<B: Backend>(
             let hidden = decoder.step(&runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
             let logits = head.logits(&hidden, &rows)?;
             let logits = backend.download(&logits)?;
-            runs.par_iter_mut().zip(logits.par_chunks(vocabulary)).try_for_each(
-                |((sampler, run), logits)| {
-                    if run.len() == step + 1 {
-                        run.push(sampler.sample(logits)?);
-                    }
-                    Ok::<_, Error>(())
-                },
-            )?;
+            let rows = runs.par_iter_mut().zip(logits.par_chunks(vocabulary));
+            let past_opening = rows.filter(|((_, run), _)| run.len() == step + 1);
+            past_opening
+                .try_for_each(|((sampler, run), row)| sampler.sample(row).map(|next| run.push(next)))?;
             progress.step(runs.len() as u64)?;
         }
         // The line break moves to the end, so that windows start on tokens of all sorts.

@@ -1,6 +1,6 @@
 //! Runs the source on the built-in text, to find how large each input of its matrices is.
 
-use denforge_archs::{Batch, Pass, Stage, Tapped, TensorSpec};
+use denforge_archs::{Batch, Pass, Tapped, TensorSpec};
 use denforge_formats::{Result, invalid};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::{Model, Progress, sweep};
@@ -56,19 +56,6 @@ impl<'a> Listener<'a> {
         }
         Ok(())
     }
-
-    fn listen<B: Backend>(
-        &mut self,
-        backend: &B,
-        stage: &dyn Stage<B>,
-        batch: &Batch,
-        x: &B::Buf,
-    ) -> Result<()> {
-        let name = &self.spec.name;
-        let mut pass = Pass::new(backend, batch).tapping(name, true);
-        pass.run_fresh(stage, backend.copy(x)?)?;
-        self.add(backend, &pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {name}"))?, batch)
-    }
 }
 
 pub fn run<B: Backend>(
@@ -87,7 +74,11 @@ pub fn run<B: Backend>(
         let stage = model.stage(index, backend)?;
         for (batch, x) in batches.iter().zip(&mut streams) {
             for listener in listeners.iter_mut().filter(|listener| listener.spec.stage == index) {
-                listener.listen(backend, &*stage, batch, x)?;
+                let name = &listener.spec.name;
+                let mut pass = Pass::new(backend, batch).tapping(name, true);
+                pass.run_fresh(&*stage, backend.copy(x)?)?;
+                let tapped = pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {name}"))?;
+                listener.add(backend, &tapped, batch)?;
             }
             *x = sweep::forward(backend, &*stage, batch, backend.copy(x)?)?;
         }

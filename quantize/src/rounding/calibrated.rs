@@ -8,11 +8,11 @@ use faer::MatRef;
 use rayon::prelude::*;
 
 use super::host::{matrix, matrix_mut};
+use super::numbers::lanes;
 use super::ordered::OrderedInputs;
 use super::outputs::{Outputs, RowFeedback};
 use super::panel::{Packer, read_columns, stretch, units_of};
 use super::rows::peak;
-use super::search::lanes;
 use super::target::Target;
 use crate::tuning::Tuning;
 
@@ -54,18 +54,10 @@ impl<'a> Task<'a> {
         let drift_of = |&column: &usize| {
             lanes(|lane| self.in_panel.get(lane).map_or(0.0, |&row| gain * drift[(column, row)]))
         };
-        Panel {
-            factors: &inputs.factors,
-            weights,
-            drift: inputs.order.iter().map(drift_of).collect(),
-            max_move: self.max_move,
-            units: inputs
-                .order
-                .iter()
-                .step_by(grid.group)
-                .map(|column| self.units[column / grid.block])
-                .collect(),
-        }
+        let drift = inputs.order.iter().map(drift_of).collect();
+        let group_starts = inputs.order.iter().step_by(grid.group);
+        let units = group_starts.map(|column| self.units[column / grid.block]).collect();
+        Panel { factors: &inputs.factors, weights, drift, max_move: self.max_move, units }
     }
 
     fn keep(&mut self, encoding: Encoding, grid: &Grid, rounded: &RoundedPanel) {

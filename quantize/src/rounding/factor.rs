@@ -120,9 +120,7 @@ mod tests {
     #[test]
     fn a_matrix_that_is_not_positive_has_none() {
         let diagonal = |row: usize| if row == 290 { -1.0 } else { 1.0 };
-        assert!(
-            cholesky(lower_from(300, |row, column| if row == column { diagonal(row) } else { 0.0 }))
-                .is_none()
-        );
+        let matrix = lower_from(300, |row, column| if row == column { diagonal(row) } else { 0.0 });
+        assert!(cholesky(matrix).is_none());
     }
 }

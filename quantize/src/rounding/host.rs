@@ -11,7 +11,8 @@ use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_uppe
 use faer::{Accum, MatMut, MatRef, Par};
 
 use super::factor::view;
-use super::search::{Costs, Search, blend, lanes};
+use super::numbers::lanes;
+use super::search::{Costs, Search, blend};
 
 pub struct HostSolver;
 
@@ -52,10 +53,8 @@ fn correct(panel: &mut Panel) {
     solve_upper_triangular_in_place(factor.transpose(), matrix_mut(moves).transpose_mut(), Par::Seq);
     let widen = |largest: Lanes, moves: &Lanes| lanes(|lane| largest[lane].max(moves[lane].abs()));
     let limit = panel.max_move;
-    let shares = moves
-        .iter()
-        .fold([0.0; WIDTH], widen)
-        .map(|largest| if largest > limit { limit / largest } else { 1.0 });
+    let largest = moves.iter().fold([0.0; WIDTH], widen);
+    let shares = largest.map(|largest| if largest > limit { limit / largest } else { 1.0 });
     for (weights, moves) in panel.weights.iter_mut().zip(moves) {
         *weights = lanes(|lane| weights[lane] + moves[lane] * shares[lane]);
     }
@@ -120,22 +119,12 @@ impl Passes<'_> {
             let within = |range: &Range<usize>| range.start - span.start..range.end - span.start;
             let known = if descends { 0 } else { span.end }..columns;
             let errors = matrix(&self.found.errors[known.clone()]);
-            matmul(
-                matrix_mut(&mut felt[..span.len()]),
-                Accum::Replace,
-                errors,
-                entries(&known, &span),
-                1.0,
-                Par::Seq,
-            );
+            let to_span = entries(&known, &span);
+            matmul(matrix_mut(&mut felt[..span.len()]), Accum::Replace, errors, to_span, 1.0, Par::Seq);
             for group in runs(span.clone(), self.group, descends) {
                 changes.copy_from_slice(&felt[within(&group)]);
-                self.round_group(
-                    group.start,
-                    &coupling.feedback[group.start / self.group],
-                    changes,
-                    descends,
-                );
+                let feedback = &coupling.feedback[group.start / self.group];
+                self.round_group(group.start, feedback, changes, descends);
                 let rest = if descends { group.end..span.end } else { span.start..group.start };
                 let felt = matrix_mut(&mut felt[within(&rest)]);
                 matmul(felt, Accum::Add, matrix(changes), entries(&group, &rest), 1.0, Par::Seq);
@@ -162,11 +151,8 @@ impl Passes<'_> {
                 let best = search.best(values, &panel.units[first / *group], costs);
                 let mut kept = [0; WIDTH];
                 for lane in 0..WIDTH {
-                    kept[lane] = if !descends || best.losses[lane] < CLEARLY_BELOW * falls[lane] {
-                        u32::MAX
-                    } else {
-                        0
-                    };
+                    let is_better = !descends || best.losses[lane] < CLEARLY_BELOW * falls[lane];
+                    kept[lane] = if is_better { u32::MAX } else { 0 };
                 }
                 let [steps, offsets] = &best.scales;
                 blend(&mut scales[0], steps, &kept);

@@ -12,7 +12,7 @@ use denforge_formats::Encoding;
 use denforge_kernels::Isa;
 use denforge_kernels::rounding::{Grid, Lanes, Lattice, Levels, SIGN_RUN, WIDTH};
 
-use super::search::lanes;
+use super::numbers::lanes;
 
 const MAX_HALVES: usize = 81;
 /// A half's number replaces so many of the last bits of a loss. Losses are positive, so their bits sort.
@@ -203,9 +203,8 @@ mod tests {
                 [[0.0; WIDTH]; SIGN_RUN].map(|row| row.map(|_| top * (random.f32() + random.f32() - 1.0)));
             let mut found = run;
             codebook.snap(Isa::best(), &mut found, &costs);
-            for (lane, first) in
-                (0..WIDTH).flat_map(|lane| (0..SIGN_RUN).step_by(width).map(move |at| (lane, at)))
-            {
+            let firsts = (0..SIGN_RUN).step_by(width);
+            for (lane, first) in (0..WIDTH).flat_map(|lane| firsts.clone().map(move |at| (lane, at))) {
                 let levels = found.map(|levels| levels[lane]);
                 let loss = |point: &[i8]| -> f32 {
                     let miss = |at: usize| {

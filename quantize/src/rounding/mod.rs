@@ -54,6 +54,7 @@ pub fn round(
     let grid = &target.grid;
     let costs = importance.map_or_else(|| vec![1.0; tensor.columns()], costs_of);
     let places = Vec::from_iter(0..tensor.columns());
+    let stretch = stretch(encoding, 1.0);
     let tasks = target.data.par_chunks_mut(WIDTH * target.row_bytes).with_max_len(1);
     tasks.enumerate().for_each(|(task, out)| {
         let rows = Vec::from_iter(task * WIDTH..tensor.rows().min((task + 1) * WIDTH));
@@ -62,20 +63,14 @@ pub fn round(
         let mut search = Search::new(grid);
         let mut scales = Vec::new();
         for (group, each) in levels.chunks_exact_mut(grid.group).zip(costs.chunks_exact(grid.group)) {
-            let best = search.best(
-                group,
-                &units[scales.len() * grid.group / grid.block],
-                Costs { each, carry: None },
-            );
+            let units = &units[scales.len() * grid.group / grid.block];
+            let best = search.best(group, units, Costs { each, carry: None });
             group.copy_from_slice(&best.levels[..grid.group]);
             scales.push(best.scales);
         }
         let rounded = RoundedPanel { levels, scales, errors: Vec::new() };
-        Packer { encoding, grid, places: &places, units: &units, stretch: stretch(encoding, 1.0) }.pack(
-            &rounded,
-            0..rows.len(),
-            out,
-        );
+        let packer = Packer { encoding, grid, places: &places, units: &units, stretch };
+        packer.pack(&rounded, 0..rows.len(), out);
     });
     target.finish()
 }

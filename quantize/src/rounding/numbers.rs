@@ -2,6 +2,18 @@
 
 use denforge_formats::codebooks::IQ4_LEVELS;
 use denforge_formats::fp4::MAX_SCALE_CODE;
+use denforge_kernels::rounding::{Lanes, WIDTH};
+
+/// A closure for the compiler to unroll.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "a plain loop of a fixed length unrolls")]
+pub fn lanes(value: impl Fn(usize) -> f32) -> Lanes {
+    let mut lanes = [0.0; WIDTH];
+    for lane in 0..WIDTH {
+        lanes[lane] = value(lane);
+    }
+    lanes
+}
 
 /// The nearest whole number from `low` to `high`.
 #[inline(always)]

@@ -4,9 +4,9 @@ use denforge_formats::{Encoding, Tensor};
 use denforge_kernels::rounding::{Grid, Lanes, RoundedPanel, Size, Steps, WIDTH};
 
 use super::lattice::Codebook;
-use super::numbers::nearest_f16;
+use super::numbers::{lanes, nearest_f16};
 use super::pack::Block;
-use super::search::{Extent, lanes};
+use super::search::Extent;
 use crate::tuning::Tuning;
 
 /// Rows of a power of two would all meet in the same sets of the cache.
@@ -87,10 +87,9 @@ impl Packer<'_> {
         let scales = &mut [[0.0; 2]; MAX_BLOCK / 16][..block / group];
         for (index, (places, units)) in self.places.chunks_exact(block).zip(self.units).enumerate() {
             for (lane, row) in (0..WIDTH).zip(rows.clone()) {
-                levels
-                    .iter_mut()
-                    .zip(places)
-                    .for_each(|(level, &place)| *level = rounded.levels[place][lane]);
+                for (level, &place) in levels.iter_mut().zip(places) {
+                    *level = rounded.levels[place][lane];
+                }
                 for (scale, places) in scales.iter_mut().zip(places.chunks_exact(group)) {
                     let [steps, offsets] = &rounded.scales[places[0] / group];
                     *scale = [self.stretch * steps[lane], self.stretch * offsets[lane]];

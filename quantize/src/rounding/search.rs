@@ -9,7 +9,7 @@ use denforge_kernels::rounding::{
 
 use super::lattice::Codebook;
 use super::numbers::{
-    e4m3_code, e4m3_of, e8m0_code, e8m0_of, nearest_e2m1, nearest_f16, nearest_iq4, reciprocal, whole,
+    e4m3_code, e4m3_of, e8m0_code, e8m0_of, lanes, nearest_e2m1, nearest_f16, nearest_iq4, reciprocal, whole,
 };
 
 /// `[weight within the group][row]`. A type with smaller groups uses the first ones.
@@ -29,16 +29,6 @@ pub struct Rounded {
     pub scales: [Lanes; 2],
     pub levels: Group,
     pub losses: Lanes,
-}
-
-/// A closure for the compiler to unroll.
-#[inline(always)]
-pub fn lanes(value: impl Fn(usize) -> f32) -> Lanes {
-    let mut lanes = [0.0; WIDTH];
-    for lane in 0..WIDTH {
-        lanes[lane] = value(lane);
-    }
-    lanes
 }
 
 /// The least and the greatest weight of a group, with zero between them, and its [`Size`].

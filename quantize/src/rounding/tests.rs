@@ -96,10 +96,8 @@ fn descent_lowers_the_loss_of_the_packed_bytes() {
             let errors = Mat::from_fn(OUTPUTS, INPUTS, |row, at| {
                 weights[(ordered.order[at], row)] - found[row * INPUTS + ordered.order[at]]
             });
-            (&errors * view(&ordered.factors.descent.matrix) * errors.transpose())
-                .diagonal()
-                .column_vector()
-                .sum()
+            let losses = &errors * view(&ordered.factors.descent.matrix) * errors.transpose();
+            losses.diagonal().column_vector().sum()
         });
         assert!(after < 0.99 * before, "{encoding}: {before}, {after}");
     }

@@ -25,6 +25,7 @@ pub use sums::Sums;
 
 /// What one output's group saw.
 pub struct Statistics<'a, B: Backend> {
+    backend: &'a B,
     pub seen: Seen<'a, B>,
     /// Only for a static scale.
     pub range: Option<InputRange>,
@@ -32,7 +33,7 @@ pub struct Statistics<'a, B: Backend> {
 
 pub enum Seen<'a, B: Backend> {
     Shared(RunningSums<'a, B>),
-    Routed(RoutedRecorder),
+    Routed(RoutedRecorder<'a, B>),
 }
 
 /// How the source feels errors in the outputs of a group's layers, by weight.
@@ -89,9 +90,9 @@ impl<'a, B: Backend> Collector<'a, B> {
                 if group.is_last && runner.goes_on() {
                     runner.keep_last_tap(number, weight, &found)?;
                 }
-                statistics.add(&source.backend, &expected, found, &batch.positions)?;
-                progress
-                    .step(group.members.iter().map(|(_, choice)| choice.target.elements() as u64).sum())?;
+                statistics.add(&expected, found, &batch.positions)?;
+                let weights = group.members.iter().map(|(_, choice)| choice.target.elements() as u64);
+                progress.step(weights.sum())?;
             }
         }
         Ok(all)
@@ -99,33 +100,27 @@ impl<'a, B: Backend> Collector<'a, B> {
 
     fn begin(&self, Side { runner, group }: &Side<B>) -> Result<Statistics<'a, B>> {
         let (spec, choice) = group.members[0];
+        let backend = &self.source.backend;
         let writes_stream = spec.place == Place::WritesStream;
         let seen = if let Role::Experts { .. } | Role::Grouped { .. } = spec.role {
-            Seen::Routed(RoutedRecorder::new(runner.work_files, group, writes_stream)?)
+            Seen::Routed(RoutedRecorder::new(backend, runner.work_files, group, writes_stream)?)
         } else {
-            let weights = group.weights(self.job.model, 0)?;
-            Seen::Shared(RunningSums::new(&self.source.backend, &weights, writes_stream)?)
+            Seen::Shared(RunningSums::new(backend, &group.weights(self.job.model, 0)?, writes_stream)?)
         };
         let range = (self.job.has_static_scales && choice.fp4_inputs).then(InputRange::default);
-        Ok(Statistics { seen, range })
+        Ok(Statistics { backend, seen, range })
     }
 }
 
 impl<B: Backend> Statistics<'_, B> {
-    fn add(
-        &mut self,
-        backend: &B,
-        expected: &Tapped<B>,
-        mut found: Tapped<B>,
-        positions: &[u32],
-    ) -> Result<()> {
+    fn add(&mut self, expected: &Tapped<B>, mut found: Tapped<B>, positions: &[u32]) -> Result<()> {
         if let Some(range) = &mut self.range {
-            range.add(backend, &found.input)?;
+            range.add(self.backend, &found.input)?;
         }
-        found.apply_gates(backend)?;
+        found.apply_gates(self.backend)?;
         match &mut self.seen {
             Seen::Shared(sums) => sums.add(expected, &found, positions),
-            Seen::Routed(recorder) => recorder.add(backend, expected, &found, positions),
+            Seen::Routed(recorder) => recorder.add(expected, &found, positions),
         }
     }
 }

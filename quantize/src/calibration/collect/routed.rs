@@ -31,7 +31,8 @@ pub struct Visit {
 }
 
 /// Takes the inputs batch by batch.
-pub struct RoutedRecorder {
+pub struct RoutedRecorder<'a, B: Backend> {
+    backend: &'a B,
     width: usize,
     /// For each batch, the quantized model's inputs, and then the rows that they are compared with.
     spool: Spool,
@@ -47,20 +48,15 @@ pub struct RoutedInputs {
     writes_stream: bool,
 }
 
-impl RoutedRecorder {
-    pub fn new(work_files: &WorkFiles, group: &Group, writes_stream: bool) -> Result<Self> {
+impl<'a, B: Backend> RoutedRecorder<'a, B> {
+    pub fn new(backend: &'a B, work_files: &WorkFiles, group: &Group, writes_stream: bool) -> Result<Self> {
         let visits = (0..group.spec().matrices()).map(|_| Vec::new()).collect();
-        Ok(Self { width: group.columns(), spool: work_files.spool()?, batches: 0, visits, writes_stream })
+        let width = group.columns();
+        Ok(Self { backend, width, spool: work_files.spool()?, batches: 0, visits, writes_stream })
     }
 
-    pub fn add<B: Backend>(
-        &mut self,
-        backend: &B,
-        expected: &Tapped<B>,
-        found: &Tapped<B>,
-        positions: &[u32],
-    ) -> Result<()> {
-        let batch = self.batches;
+    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
+        let Self { backend, batches: batch, .. } = *self;
         self.batches += 1;
         self.spool.push_rows(backend, &found.input, self.width)?;
         if let Some((source, own)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
@@ -74,11 +70,10 @@ impl RoutedRecorder {
         let (rows, columns) = backend.shape(&found.input);
         let Some((source, routes)) = expected.routes.as_ref().zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
-            let matrices = self.visits.len();
-            for row in 0..rows * columns / self.width {
+            for (row, matrix) in (0..rows * columns / self.width).zip((0..self.visits.len()).cycle()) {
                 let visit =
                     Visit { batch, input: row, other: Some(row), weight: 1.0, blame: 1.0, is_first: false };
-                self.visits[row % matrices].push(visit);
+                self.visits[matrix].push(visit);
             }
             return Ok(());
         };
@@ -106,11 +101,8 @@ impl RoutedRecorder {
     }
 
     pub fn finish(self) -> Result<RoutedInputs> {
-        Ok(RoutedInputs {
-            rows: self.spool.finish()?,
-            visits: self.visits,
-            writes_stream: self.writes_stream,
-        })
+        let Self { spool, visits, writes_stream, .. } = self;
+        Ok(RoutedInputs { rows: spool.finish()?, visits, writes_stream })
     }
 }
 

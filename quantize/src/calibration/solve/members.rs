@@ -101,21 +101,18 @@ impl Members<'_> {
             tokens: sums.tokens,
             damping: if is_dense_writer { Tuning::STREAM_REGRESSION } else { Tuning::REGRESSION },
         };
-        let keys = (0..self.group.members.len())
-            .map(|member| self.key_of(member))
-            .collect::<Option<BTreeSet<_>>>()?;
+        let members = 0..self.group.members.len();
+        let keys: Option<BTreeSet<_>> = members.map(|member| self.key_of(member)).collect();
         let factor = |key @ (grouping, averaged): FactorKey| {
             let averages = averaged.map(|member| &self.probes.averages[&self.group.members[member].0.name]);
             let mixed = averages.map(|averages| with_averages(inputs.gram, averages));
-            let felt = match &mixed {
-                Some(mixed) => {
-                    Inputs { gram: mixed.transpose(), damping: Tuning::AVERAGED_FEEDBACK, ..inputs }
-                }
-                None => Inputs { damping: feedback, ..inputs },
-            };
+            let mut felt = Inputs { damping: feedback, ..inputs };
+            if let Some(mixed) = &mixed {
+                felt = Inputs { gram: mixed.transpose(), damping: Tuning::AVERAGED_FEEDBACK, ..inputs };
+            }
             Some((key, OrderedInputs::new(inputs, felt, grouping, passes)?))
         };
-        keys.into_iter().map(factor).collect()
+        keys?.into_iter().map(factor).collect()
     }
 }
 

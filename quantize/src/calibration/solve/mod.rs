@@ -2,7 +2,6 @@
 
 mod members;
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use denforge_archs::{ProbeKind, Role, TensorSpec};
@@ -11,10 +10,11 @@ use denforge_kernels::Backend;
 use denforge_runtime::Progress;
 use rayon::prelude::*;
 
-use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics, Sums};
+use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics};
 use super::job::{CalibratedFile, CalibrationJob, Coverage, Group};
+use crate::Choice;
+use crate::overlay::Replaced;
 use crate::rounding::{HostSolver, MIN_TOKENS};
-use crate::{Choice, WorkFiles};
 use members::{Members, Prepared, Rounded};
 
 pub struct Solver<'a, B: Backend> {
@@ -25,14 +25,6 @@ pub struct Solver<'a, B: Backend> {
     pub progress: &'a dyn Progress,
 }
 
-struct Solved {
-    /// For each member.
-    parts: Vec<Vec<Tensor>>,
-    /// As in [`Coverage`].
-    tokens: Vec<usize>,
-    data_free: Vec<usize>,
-}
-
 /// What one matrix takes beside its sums: three factors and its result, and for averages four squares more.
 pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize {
     let squares = if spec.probes == Some(ProbeKind::Averages) { 7 } else { 3 };
@@ -40,25 +32,48 @@ pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize
 }
 
 impl<B: Backend> Solver<'_, B> {
-    /// Each member's parts, by its name. The file gets the coverage of experts.
-    pub fn solve(
-        &self,
-        statistics: Statistics<B>,
-        file: &mut CalibratedFile,
-    ) -> Result<HashMap<String, Vec<Tensor>>> {
+    /// The members' tensors, which lie on disk. The file gets the coverage of experts.
+    pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
         let mark = statistics.range.map_or(InputMark::Unmarked, |range| range.mark());
-        let Solved { parts, tokens, data_free } = match statistics.seen {
-            Seen::Shared(sums) => self.shared(sums.finish()?)?,
-            Seen::Routed(recorder) => self.routed(&recorder.finish()?, file.work_files)?,
+        let Self { backend, job, group, probes, progress } = *self;
+        let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
+        let mut tokens = Vec::new();
+        let mut data_free = Vec::new();
+        let mut keep = |first: usize, wave: Vec<Rounded>| {
+            for (matrix, rounded) in (first..).zip(wave) {
+                data_free.extend(rounded.is_data_free.then_some(matrix));
+                spools.iter_mut().zip(&rounded.matrices).try_for_each(|(spool, part)| spool.push(part))?;
+            }
+            group.members.iter().for_each(|(spec, _)| job.model.release(spec));
+            progress.step(0)
         };
-        let mut tensors = HashMap::new();
-        for ((spec, _), mut parts) in self.group.members.iter().zip(parts) {
+        match statistics.seen {
+            Seen::Shared(sums) => {
+                let sums = Some(sums.finish()?);
+                let prepared = Prepared { matrix: 0, weights: group.weights(job.model, 0)?, sums };
+                let solver = backend.solver().unwrap_or(&HostSolver);
+                keep(0, Members { group, probes }.round(solver, &[prepared])?)?;
+            }
+            Seen::Routed(recorder) => {
+                let inputs = recorder.finish()?;
+                tokens = inputs.tokens();
+                for first in (0..tokens.len()).step_by(job.experts_at_once) {
+                    keep(
+                        first,
+                        self.together(&inputs, first..tokens.len().min(first + job.experts_at_once))?,
+                    )?;
+                }
+            }
+        }
+        let mut tensors = Replaced::new();
+        for ((spec, _), spool) in group.members.iter().zip(spools) {
+            let mut parts = spool.finish()?;
             let name = &spec.name;
             if spec.is_routed() {
                 let tensor = name.clone();
                 file.coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
             } else if !data_free.is_empty() {
-                self.progress.warn(&format!(
+                progress.warn(&format!(
                     "{name}: calibration gave it no usable input, so it is rounded without data"
                 ));
             }
@@ -69,38 +84,6 @@ impl<B: Backend> Solver<'_, B> {
             tensors.insert(name.clone(), parts.into_iter().map(|part| part.with_mark(mark)).collect());
         }
         Ok(tensors)
-    }
-
-    fn release(&self) {
-        self.group.members.iter().for_each(|(spec, _)| self.job.model.release(spec));
-    }
-
-    fn shared(&self, sums: Sums) -> Result<Solved> {
-        let Self { backend, job, group, probes, .. } = *self;
-        let prepared = Prepared { matrix: 0, weights: group.weights(job.model, 0)?, sums: Some(sums) };
-        let solver = backend.solver().unwrap_or(&HostSolver);
-        let rounded = Members { group, probes }.round(solver, &[prepared])?.remove(0);
-        self.release();
-        let parts = rounded.matrices.into_iter().map(|matrix| vec![matrix]).collect();
-        Ok(Solved { parts, tokens: Vec::new(), data_free: Vec::from_iter(rounded.is_data_free.then_some(0)) })
-    }
-
-    /// A few matrices at a time, whose results go to disk.
-    fn routed(&self, inputs: &RoutedInputs, work_files: &WorkFiles) -> Result<Solved> {
-        let tokens = inputs.tokens();
-        let mut data_free = Vec::new();
-        let mut spools = self.group.members.iter().map(|_| work_files.spool()).collect::<Result<Vec<_>>>()?;
-        for first in (0..tokens.len()).step_by(self.job.experts_at_once) {
-            let wave = first..tokens.len().min(first + self.job.experts_at_once);
-            for (matrix, rounded) in wave.clone().zip(self.together(inputs, wave)?) {
-                data_free.extend(rounded.is_data_free.then_some(matrix));
-                spools.iter_mut().zip(&rounded.matrices).try_for_each(|(spool, part)| spool.push(part))?;
-            }
-            self.release();
-            self.progress.step(0)?;
-        }
-        let parts = spools.into_iter().map(|spool| spool.finish()).collect::<Result<_>>()?;
-        Ok(Solved { parts, tokens, data_free })
     }
 
     fn together(&self, inputs: &RoutedInputs, wave: Range<usize>) -> Result<Vec<Rounded>> {
