@@ -16,6 +16,8 @@ TRAINING_TEXT = ROOT / "quantize/texts/calibration.txt"
 EVALUATION_TEXT = ROOT / "runtime/texts/evaluation.txt"
 VOCABULARY = 2048
 TOLERANCE = 2e-3
+# A relative change of the embedding. It moves the logits about ten times as far as rounding errors do.
+NUDGE = 5e-6
 # llama.cpp's kernels for AMX crash on some tiny models. The benchmarks leave them on.
 os.environ["LLAMA_ARG_REPACK"] = "0"
 
@@ -39,6 +41,32 @@ def train_byte_level(folder, splitter, settings=None, **model_options):
     return tokenizer
 
 
+def reference_model(checkpoint):
+    return AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def without_near_ties(embedding, judge):
+    """For models with an indexer. Gives `judge()`'s logits, with the rows masked that hang on a near tie.
+
+    Where two scores differ by a rounding error, implementations choose different entries. So the judge runs
+    again with its `embedding` nudged one way and then the other. Smooth changes cancel, while a near tie
+    flips in one of the two runs. The program under test has no say in which rows are left out.
+    """
+    expected, original = judge(), embedding.copy()
+    nudge = NUDGE * original * np.random.default_rng(0).standard_normal(original.shape, np.float32)
+    jumps = -2 * expected
+    for nudged in (original + nudge, original - nudge):
+        embedding[:] = nudged
+        jumps += judge()
+    tied = np.abs(jumps).max(axis=1, keepdims=True) > TOLERANCE / 2
+    print(f"{tied.sum()} of {len(tied)} rows hang on a near tie")
+    # One tie can move most later rows of its window, through attention.
+    assert tied.mean() < 0.5
+    return np.ma.masked_array(expected, np.broadcast_to(tied, expected.shape))
+
+
 class Logits:
     """Logits of the same tokens, in the same windows, from each implementation."""
 
@@ -51,10 +79,7 @@ class Logits:
         return np.fromfile(self.out, np.float32).reshape(len(self.ids), -1)
 
     def transformers(self, checkpoint):
-        model = AutoModelForCausalLM.from_pretrained(
-            checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-        )
-        return self.of_model(model)
+        return self.of_model(reference_model(checkpoint))
 
     def of_model(self, model):
         with torch.no_grad():
@@ -69,6 +94,24 @@ class Logits:
     def llama(self, gguf):
         llama("llama_logits", gguf, self.tokens, self.window, self.out)
         return self.read()
+
+    def transformers_without_near_ties(self, checkpoint):
+        model = reference_model(checkpoint)
+        embedding = model.get_input_embeddings().weight.detach().numpy()
+        return without_near_ties(embedding, lambda: self.of_model(model))
+
+    def llama_without_near_ties(self, file):
+        from gguf import GGUFReader  # judges puts it on the path
+
+        copy = shutil.copyfile(file, self.out.with_name("nudged.gguf"))
+        tensors = {tensor.name: tensor.data for tensor in GGUFReader(copy, "r+").tensors}
+        return without_near_ties(tensors["token_embd.weight"], lambda: self.llama(copy))
+
+
+@pytest.fixture
+def short_logits(tmp_path):
+    """Fewer tokens have fewer near ties."""
+    return Logits(tmp_path, np.random.default_rng(0).integers(0, VOCABULARY, 400), 300)
 
 
 @pytest.fixture
@@ -204,21 +247,6 @@ def converted_by_llama_cpp(checkpoint, folder):
         edit_config(copy, model_type="llama", rms_norm_eps=config["layer_norm_epsilon"])
     llama_convert(copy, folder / "theirs.gguf", "f32", splitter="gpt-2")
     return folder / "theirs.gguf"
-
-
-def on_any_tokens(folder, check):
-    """For models with an indexer. Where two scores differ by a rounding error, implementations choose
-    different entries. That is chance, and is gone with other tokens, while a fault stays."""
-    for seed in range(3):
-        attempt = folder / f"attempt_{seed}"
-        attempt.mkdir()
-        try:
-            return check(
-                Logits(attempt, np.random.default_rng(seed).integers(0, VOCABULARY, 400), 300), attempt
-            )
-        except AssertionError:
-            if seed == 2:
-                raise
 
 
 def check_their_file(theirs, checkpoint, logits, expected):

@@ -9,7 +9,6 @@ from conftest import (
     check_refused_for_gguf_only,
     check_their_file,
     converted_by_llama_cpp,
-    on_any_tokens,
 )
 from judges import denforge
 from make_tiny import DEEPSEEK3, DEEPSEEK32, GLM_DSA
@@ -29,39 +28,41 @@ SHAPES = {
 }
 
 
+def expected_of(checkpoint, shape, logits):
+    has_indexer = "index_topk" in SHAPES[shape]
+    return (
+        logits.transformers_without_near_ties(checkpoint) if has_indexer else logits.transformers(checkpoint)
+    )
+
+
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
-def test_logits(tiny, tmp_path, seed, shape):
+def test_logits(tiny, short_logits, tmp_path, seed, shape):
     checkpoint = tiny(base=SHAPES[shape], seed=seed)
-    on_any_tokens(tmp_path, lambda logits, folder: check_everywhere(checkpoint, logits, folder))
+    check_everywhere(checkpoint, short_logits, tmp_path, expected_of(checkpoint, shape, short_logits))
 
 
 @pytest.mark.parametrize("shape", ["v3", "v32", "glm"])
-def test_llama_cpps_own_file_and_what_transformers_saves(tiny, glm_tokenizer, tmp_path, shape):
+def test_llama_cpps_own_file_and_what_transformers_saves(tiny, glm_tokenizer, short_logits, tmp_path, shape):
     checkpoint = tiny(glm_tokenizer, base=SHAPES[shape])
     theirs = converted_by_llama_cpp(checkpoint, tmp_path)
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     model.save_pretrained(tmp_path / "saved")
     model.save_pretrained(tmp_path / "in_memory", save_original_format=False)
-
-    def check(logits, _):
-        expected = logits.transformers(checkpoint)
-        assert_close(expected, {name: logits.denforge(tmp_path / name) for name in ("saved", "in_memory")})
-        check_their_file(theirs, checkpoint, logits, expected)
-
-    on_any_tokens(tmp_path, check)
+    expected = expected_of(checkpoint, shape, short_logits)
+    assert_close(expected, {name: short_logits.denforge(tmp_path / name) for name in ("saved", "in_memory")})
+    check_their_file(theirs, checkpoint, short_logits, expected)
 
 
-def test_fp8_blocks_as_released(tiny, tmp_path):
+def test_fp8_blocks_as_released(tiny, short_logits, tmp_path):
     twin = tiny(base=DEEPSEEK32, dtype="float32")
     source = quantized_copy(
         twin, tmp_path / "source", "fp8_block", "fp8_block", r"(proj|mqa|wq_b|wk)\.weight"
     )
-    on_any_tokens(
-        tmp_path, lambda logits, folder: check_everywhere(source, logits, folder, logits.transformers(twin))
-    )
+    check_everywhere(source, short_logits, tmp_path, short_logits.transformers_without_near_ties(twin))
     denforge("quantize", source, "-o", tmp_path / "small.gguf", "--calib-tokens", 512, "--no-verify")
 
 
-def test_an_indexer_that_llama_cpp_cannot_rotate(tiny, tmp_path):
+def test_an_indexer_that_llama_cpp_cannot_rotate(tiny, short_logits, tmp_path):
     checkpoint = tiny(base=DEEPSEEK32, index_head_dim=48)
-    on_any_tokens(tmp_path, lambda *both: check_refused_for_gguf_only(checkpoint, *both, "index_head_dim"))
+    expected = short_logits.transformers_without_near_ties(checkpoint)
+    check_refused_for_gguf_only(checkpoint, short_logits, tmp_path, "index_head_dim", expected)

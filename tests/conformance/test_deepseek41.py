@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from conftest import VOCABULARY, assert_close, check_everywhere, check_their_file, on_any_tokens
+from conftest import VOCABULARY, assert_close, check_everywhere, check_their_file
 from judges import denforge, llama, llama_convert
 from make_dsv41 import DEEPSEEK41, make_dsv41
 
@@ -41,30 +41,22 @@ def checkpoint_of(shape, folder, tokenizer):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_logits(small_tokenizer, tmp_path, shape):
+def test_logits(small_tokenizer, short_logits, tmp_path, shape):
     checkpoint = checkpoint_of(shape, tmp_path, small_tokenizer)
     theirs, widened = tmp_path / "theirs.gguf", tmp_path / "widened.gguf"
     llama_convert(checkpoint, theirs, "f32", splitter="gpt-2")
     # With the experts in MXFP4, llama.cpp would round their inputs.
     llama("llama-quantize", "--allow-requantize", "--pure", theirs, widened, "F32")
-
-    def check(logits, folder):
-        expected = logits.llama(widened)
-        check_everywhere(checkpoint, logits, folder, expected)
-        check_their_file(theirs, checkpoint, logits, expected)
-
-    on_any_tokens(tmp_path, check)
+    expected = short_logits.llama_without_near_ties(widened)
+    check_everywhere(checkpoint, short_logits, tmp_path, expected)
+    check_their_file(theirs, checkpoint, short_logits, expected)
 
 
-def test_the_table_is_quantized_and_llama_cpp_reads_its_rows(small_tokenizer, tmp_path):
+def test_the_table_is_quantized_and_llama_cpp_reads_its_rows(small_tokenizer, short_logits, tmp_path):
     checkpoint, ours = checkpoint_of("longer_ngrams", tmp_path, small_tokenizer), tmp_path / "ours.gguf"
     denforge("convert", checkpoint, "-o", ours, "--type", "f32", "--tensor-type", "per_layer=q8_0")
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(ours).tensors}
     assert types["per_layer_token_embd.weight"] == "Q8_0"
-
-    def check(logits, _):
-        found = logits.denforge(ours)
-        assert_close(logits.llama(ours), {"ours": found})
-        assert np.abs(found - logits.denforge(checkpoint)).max() > 0.01
-
-    on_any_tokens(tmp_path, check)
+    found = short_logits.denforge(ours)
+    assert_close(short_logits.llama_without_near_ties(ours), {"ours": found})
+    assert np.abs(found - short_logits.denforge(checkpoint)).max() > 0.01

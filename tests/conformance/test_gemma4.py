@@ -1,5 +1,7 @@
 """Gemma 4, dense and with experts, against transformers and llama.cpp."""
 
+from contextlib import ExitStack
+
 import gguf
 import numpy as np
 import pytest
@@ -7,10 +9,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from conftest import assert_close, check_refused_for_gguf_only, check_their_file, logits_everywhere
+from conftest import (
+    assert_close,
+    check_refused_for_gguf_only,
+    check_their_file,
+    logits_everywhere,
+    reference_model,
+)
 from judges import denforge, llama_convert
 from make_tiny import FULL, GEMMA4, GEMMA4_SMALL, GEMMA4MOE, SLIDING
 
+# What is left of llama.cpp's error once GELU is rounded as there: a few values still round the other way.
+GELU_TOLERANCE = 0.02
+# That error may swap two experts whose scores are this close.
+NEAR_TIE = 5e-3
 SHAPES = {
     "dense": GEMMA4,
     "experts": GEMMA4MOE,
@@ -53,11 +65,48 @@ def fuse_experts(checkpoint):
     save_file(tensors, checkpoint / "model.safetensors")
 
 
-def assert_close_but_for_gelu(expected, found, has_experts):
-    """ggml looks GELU up in F16 on a CPU, and that can flip a choice between two experts."""
-    errors = np.abs(found - expected).max(axis=1)
-    print(f"llama.cpp's largest error: {errors.max():.1e}, in the median row {np.median(errors):.1e}")
-    assert np.median(errors) < 0.03 and np.quantile(errors, 0.75 if has_experts else 1) < 0.1
+def round_as_ggml(gelu, inputs, output):
+    """On a CPU, it looks GELU up in F16."""
+    return torch.where(inputs[0].abs() < 10, gelu.forward(inputs[0].half().float()).half().float(), output)
+
+
+def logits_with_swaps(model, logits, swaps):
+    """Each of `swaps` is a router and a row, where the best expert not chosen wins a near tie."""
+
+    def favour(router):
+        windows = iter(range(0, len(logits.ids), logits.window))
+
+        def hook(_module, _inputs, scores):
+            first = next(windows)
+            for row in (row - first for own, row in swaps if own is router):
+                if 0 <= row < len(scores):
+                    scores[row, scores[row].topk(router.config.top_k_experts + 1).indices[-1]] += NEAR_TIE
+
+        return router.proj.register_forward_hook(hook)
+
+    with ExitStack() as hooks:
+        for router in {router for router, _ in swaps}:
+            hooks.enter_context(favour(router))
+        return logits.of_model(model)
+
+
+def assert_close_to_llama_cpp(checkpoint, logits, found, tolerance=GELU_TOLERANCE):
+    """In every row. Where the first one that is off has a near tie, transformers settles it the other way."""
+    model = reference_model(checkpoint)
+    for gelu in {module.act_fn for module in model.modules() if hasattr(module, "act_fn")}:
+        gelu.register_forward_hook(round_as_ggml)
+    routers = [module.router for module in model.modules() if hasattr(module, "router")]
+
+    def errors(swaps):
+        return np.abs(found - logits_with_swaps(model, logits, swaps)).max(axis=1)
+
+    swaps = []
+    while not (is_close := errors(swaps) < tolerance).all():
+        row = int(is_close.argmin())
+        mending = [router for router in routers if errors([*swaps, (router, row)])[row] < tolerance]
+        assert mending, f"row {row} is off by {errors(swaps)[row]}, and no near tie explains it"
+        swaps.append((mending[0], row))
+    print(f"llama.cpp's largest error: {errors(swaps).max():.1e}, with {len(swaps)} near ties swapped")
 
 
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
@@ -65,9 +114,8 @@ def test_logits(tiny, logits, tmp_path, seed, shape):
     checkpoint = tiny(base=SHAPES[shape], seed=seed)
     found = logits_everywhere(checkpoint, logits, tmp_path)
     fuse_experts(checkpoint)
-    expected = logits.transformers(checkpoint)
-    assert_close_but_for_gelu(expected, found.pop("llama.cpp"), "num_experts" in SHAPES[shape])
-    assert_close(expected, found)
+    assert_close_to_llama_cpp(checkpoint, logits, found.pop("llama.cpp"))
+    assert_close(logits.transformers(checkpoint), found)
 
 
 def test_sharing_that_llama_cpp_would_get_wrong_is_refused_for_gguf(tiny, logits, tmp_path):
@@ -97,7 +145,8 @@ def test_llama_cpp_applies_the_scales_of_experts_that_keep_their_type(tiny, logi
     )
     denforge("convert", checkpoint, "-o", ours, "--type", "f32", "--tensor-type", "ffn_down_exps=bf16")
     assert "blk.0.ffn_down_exps.scale" in {tensor.name for tensor in gguf.GGUFReader(ours).tensors}
-    assert_close_but_for_gelu(logits.transformers(checkpoint), logits.llama(ours), has_experts=True)
+    # ggml also rounds the inputs of a BF16 matrix.
+    assert_close_to_llama_cpp(checkpoint, logits, logits.llama(ours), tolerance=0.05)
 
 
 def test_save_pretrained(tiny, logits, tmp_path):

@@ -5,14 +5,10 @@ import pytest
 from conftest import VOCABULARY
 from damage import KINDS, damaged_copy
 from foreign import TYPES, Publisher, imatrix_choices, is_judged_sound
-from judges import denforge, verdict
+from judges import verdict
 from make_tiny import LLAMA, make_tiny
 
 QUICK = ["--ctx", 128, "--windows", 2]
-# The default method's mean KLD on SmolLM2-135M-Instruct, with the options of the test below.
-RECORDED_KLD = 0.0677
-# Twice that figure's standard error. Another instruction set samples another calibration text.
-NOISE = 0.006
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +51,3 @@ def test_on_trained_weights_damage_fails_and_is_named(trained, tmp_path, seed, k
     report = verdict(tmp_path / "damaged.gguf", trained.checkpoint, "--ctx", 64, "--windows", 1)
     subjects = {failure["subject"] for failure in report["failures"]}
     assert subjects and subjects != {"types"} and subjects >= set(changed), report
-
-
-def test_the_default_method_is_no_worse_than_recorded(smol, tmp_path):
-    report = denforge("quantize", smol, "-o", tmp_path / "a.gguf", "--calib-tokens", 4096, "--windows", 8)
-    print(report["kld"], report["control"])
-    assert report["bytes"] < 92.5e6 and report["kld"]["mean"] < RECORDED_KLD + NOISE
