@@ -16,10 +16,9 @@ use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::{Model, Progress};
 use rayon::prelude::*;
 
-use crate::overlay::Overlay;
-use crate::recipe::block_and_kind;
+use crate::overlay::{Overlay, Replaced};
 use crate::texts::{WINDOW_TOKENS, embedded_windows};
-use crate::{Choice, Mix, encode};
+use crate::{Choice, encode};
 
 /// Rows on which a type's error is measured.
 const SAMPLE_ROWS: usize = 64;
@@ -27,6 +26,9 @@ const SAMPLE_ROWS: usize = 64;
 const SINGLE_AT_START: usize = 2;
 /// For the stages between them. It is fixed, so the measurement grows only in step with the depth.
 const INNER_BANDS: usize = 6;
+const WINDOWS: usize = 8;
+/// Values of residual stream that the measurement may hold, over all its trials.
+const STREAM_FLOATS: usize = 256 << 20;
 
 fn choice(tensor: &Tensor, encoding: Encoding, scaled: bool) -> Choice {
     let target = TensorInfo { encoding, scaled: scaled && encoding == Encoding::NVFP4, ..tensor.info("") };
@@ -80,14 +82,15 @@ fn cut(count: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The band of each stage before the head. Stages are of a kind if they have the same matrices.
-pub fn bands(model: &Model) -> Vec<usize> {
+/// The band of each stage before the head. Stages are of a kind if their matrices differ only in their block.
+fn bands(model: &Model) -> Vec<usize> {
     let mut kinds = vec![Vec::new(); sweep::steps_per_token(model) as usize];
     let is_matrix =
         |spec: &&TensorSpec| !matches!(spec.role, Role::Float | Role::Lookup { .. } | Role::Table);
     for spec in model.specs.iter().filter(is_matrix) {
         if let Some(kind) = kinds.get_mut(spec.stage) {
-            kind.push(block_and_kind(&spec.name).map_or(spec.name.as_str(), |(_, kind)| kind));
+            let number = spec.block().map_or(String::new(), |block| block.to_string());
+            kind.push(spec.name.replacen(&number, "", 1));
         }
     }
     let mut stages_of: BTreeMap<_, Vec<usize>> = BTreeMap::new();
@@ -101,6 +104,20 @@ pub fn bands(model: &Model) -> Vec<usize> {
     bands
 }
 
+/// The most that the measurement holds: so many residual streams, of so many tokens.
+pub struct SensitivityNeeds {
+    pub streams: usize,
+    pub tokens: usize,
+}
+
+impl SensitivityNeeds {
+    pub fn of(model: &Model) -> Self {
+        let streams = bands(model).into_iter().max().map_or(0, |last| last + 1) + 3;
+        let floats = streams * model.arch.dimensions().stream_width * WINDOW_TOKENS;
+        Self { streams, tokens: WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(2, WINDOWS) }
+    }
+}
+
 /// What a trial does to its band.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Change {
@@ -109,9 +126,6 @@ pub enum Change {
     /// In the source.
     Fp4Inputs,
 }
-
-/// Tensors that stand in for the source's.
-type Replaced = HashMap<String, Vec<Tensor>>;
 
 /// The model with one band changed.
 struct Trial<B: Backend> {
@@ -125,10 +139,13 @@ struct Probe<'a, B: Backend> {
     model: &'a Model,
     batch: &'a Batch,
     change: Change,
+    units: &'a [Vec<&'a TensorSpec>],
+    /// By band.
+    trials: BTreeMap<usize, Trial<B>>,
 }
 
 impl<B: Backend> Probe<'_, B> {
-    fn rounded<'s>(&self, specs: impl Iterator<Item = &'s TensorSpec>) -> Result<Replaced> {
+    fn rounded(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
         let parts = |spec: &TensorSpec| {
             let round = |index: usize| {
                 let part = self.model.part(spec, index)?;
@@ -136,16 +153,7 @@ impl<B: Backend> Probe<'_, B> {
             };
             Ok((spec.name.clone(), (0..spec.parts()).into_par_iter().map(round).collect::<Result<_>>()?))
         };
-        specs.map(parts).collect()
-    }
-
-    /// What every trial has outside its own band.
-    fn unchanged(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
-        if self.change == Change::Restored {
-            self.rounded(specs.iter().copied())
-        } else {
-            Ok(Replaced::new())
-        }
+        specs.iter().copied().map(parts).collect()
     }
 
     fn changed(&self, mut tensors: Replaced, specs: &[&TensorSpec]) -> Result<Replaced> {
@@ -177,24 +185,19 @@ impl<B: Backend> Probe<'_, B> {
     }
 
     /// Takes the unchanged model's stream and the trials through one stage.
-    fn advance(
-        &self,
-        index: usize,
-        band: usize,
-        units: &[Vec<&TensorSpec>],
-        x: &B::Buf,
-        trials: &mut BTreeMap<usize, Trial<B>>,
-    ) -> Result<B::Buf> {
-        let units = || units.iter().filter(|unit| unit[0].stage == index);
+    fn advance(&mut self, index: usize, band: usize, x: &B::Buf) -> Result<B::Buf> {
+        let units = || self.units.iter().filter(|unit| unit[0].stage == index);
         let specs: Vec<_> = units().flatten().copied().collect();
-        let unchanged = self.unchanged(&specs)?;
+        // What every trial has outside its own band.
+        let unchanged = self.rounded(if self.change == Change::Restored { &specs } else { &[] })?;
         let stage = self.stage(index, unchanged.clone())?;
         let output = self.run(&*stage, x)?;
-        for (_, trial) in trials.iter_mut().filter(|(other, _)| **other != band) {
-            trial.stream = self.run(&*stage, &trial.stream)?;
+        for (_, trial) in self.trials.iter_mut().filter(|(other, _)| **other != band) {
+            trial.stream =
+                sweep::forward(self.backend, &*stage, self.batch, self.backend.copy(&trial.stream)?)?;
         }
         drop(stage);
-        let begun = trials.remove(&band);
+        let begun = self.trials.remove(&band);
         if begun.is_none() && specs.is_empty() {
             return Ok(output);
         }
@@ -205,7 +208,7 @@ impl<B: Backend> Probe<'_, B> {
             let stage = self.stage(index, self.changed(unchanged.clone(), unit)?)?;
             shares.push((unit[0].name.clone(), self.distance(&self.run(&*stage, x)?, &output)?));
         }
-        trials.insert(band, Trial { stream, shares });
+        self.trials.insert(band, Trial { stream, shares });
         Ok(output)
     }
 }
@@ -222,16 +225,15 @@ pub fn measure<B: Backend>(
     let rules = InputRules { activations: Activations::Int16, follows_marks: change == Change::Fp4Inputs };
     let backend = &backend.with_input_rules(rules);
     let mut batch = Batch::default();
-    embedded_windows(model, Mix::tokens(model) / WINDOW_TOKENS)?
-        .iter()
-        .for_each(|window| batch.push(window, 0));
-    let probe = Probe { backend, model, batch: &batch, change };
+    for window in embedded_windows(model, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS)? {
+        batch.push(&window, 0);
+    }
+    let mut probe = Probe { backend, model, batch: &batch, change, units, trials: BTreeMap::new() };
     let bands = bands(model);
     progress.begin("measuring sensitivity", bands.len() as u64 + 1);
-    let mut trials = BTreeMap::new();
     let mut x = sweep::no_input(backend)?;
     for (index, &band) in bands.iter().enumerate() {
-        x = probe.advance(index, band, units, &x, &mut trials)?;
+        x = probe.advance(index, band, &x)?;
         model.release_stage(index);
         progress.step(1)?;
     }
@@ -242,8 +244,8 @@ pub fn measure<B: Backend>(
     let table =
         units.iter().flatten().copied().find(|spec| spec.role == table && (own_head || spec.stage == 0));
     let head = Head::load(backend, model)?;
-    let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.into_iter())? })?;
-    let mut klds = vec![0.0; trials.len()];
+    let rough_head = Head::load(backend, &Overlay { model, finished: probe.rounded(table.as_slice())? })?;
+    let mut klds = vec![0.0; probe.trials.len()];
     let mut head_kld = 0.0;
     // Every other row halves the heads' cost, and the rows left out still act through attention.
     let scored: Vec<usize> = (1..batch.tokens.len()).step_by(2).collect();
@@ -253,7 +255,7 @@ pub fn measure<B: Backend>(
             let tokens = backend.divergence(&expected, &found, &vec![0; rows.len()])?;
             Ok(tokens.iter().map(|token| token.kld).sum::<f64>() / scored.len() as f64)
         };
-        for (sum, trial) in klds.iter_mut().zip(trials.values()) {
+        for (sum, trial) in klds.iter_mut().zip(probe.trials.values()) {
             *sum += kld(head.logits(&trial.stream, rows)?)?;
         }
         head_kld += kld(rough_head.logits(&x, rows)?)?;
@@ -262,7 +264,7 @@ pub fn measure<B: Backend>(
     progress.step(1)?;
 
     let mut added = HashMap::new();
-    for (kld, Trial { shares, .. }) in klds.into_iter().zip(trials.into_values()) {
+    for (kld, Trial { shares, .. }) in klds.into_iter().zip(probe.trials.into_values()) {
         let total = shares.iter().map(|(_, share)| share).sum::<f64>().max(f64::MIN_POSITIVE);
         added.extend(shares.into_iter().map(|(name, share)| (name, kld * share / total)));
     }

@@ -1,6 +1,6 @@
 //! Where calibration tokens come from.
 
-use denforge_archs::{Role, TensorSpec};
+use denforge_archs::TensorSpec;
 use denforge_formats::{Result, ensure};
 use denforge_kernels::Backend;
 use denforge_runtime::gate::{Text, windows_of};
@@ -10,10 +10,9 @@ use denforge_runtime::{Model, Progress, sweep};
 use super::writer::{self, RUN_TOKENS, Sampling};
 use crate::WorkFiles;
 use crate::texts::embedded_text;
+use crate::tuning::Tuning;
 
 const WINDOW_TOKENS: usize = 512;
-/// The embedded text gives this share. It has kinds and languages that a model may write badly.
-const EMBEDDED_ONE_IN: usize = 4;
 
 /// Up to half of the tokens come from a given text, so that a narrow one cannot spoil the model elsewhere.
 /// The model writes most of the rest.
@@ -26,13 +25,9 @@ pub struct CalibrationText {
 
 /// The tokens after which every matrix has seen as many as it has inputs, if experts are chosen evenly.
 fn demand(model: &Model) -> usize {
-    let of = |spec: &TensorSpec| match (spec.role, spec.shape.last()) {
-        (Role::Linear { .. } | Role::Experts { .. } | Role::Grouped { .. }, Some(&columns)) => {
-            (columns as f64 / model.arch.share_of_tokens(spec)) as usize
-        }
-        _ => 0,
-    };
-    model.specs.iter().map(of).max().unwrap_or(0)
+    let of = |spec: &TensorSpec| spec.shape[spec.shape.len() - 1] as f64 / model.arch.share_of_tokens(spec);
+    let matrices = model.specs.iter().filter(|spec| spec.input().is_some());
+    matrices.map(|spec| of(spec) as usize).max().unwrap_or(0)
 }
 
 /// The correction for earlier layers gains up to about 32 tokens an input. A CPU has time for that
@@ -79,7 +74,7 @@ impl CalibrationText {
     ) -> Result<Vec<Vec<u32>>> {
         let mut windows = self.given_windows(model, tokenizer)?;
         let count = self.tokens(model).saturating_sub(windows.iter().map(Vec::len).sum());
-        let mut tokens = embedded_runs(tokenizer, count / EMBEDDED_ONE_IN)?;
+        let mut tokens = embedded_runs(tokenizer, count / Tuning::EMBEDDED_ONE_IN)?;
         let rest = count - tokens.len();
         tokens.extend(writer::write(backend, model, tokenizer, rest, sampling, work_files, progress)?);
         windows.extend(in_windows(&tokens, model, tokenizer));

@@ -8,15 +8,13 @@ use faer::MatRef;
 use rayon::prelude::*;
 
 use super::host::{matrix, matrix_mut};
+use super::numbers::lanes;
 use super::ordered::OrderedInputs;
 use super::outputs::{Outputs, RowFeedback};
 use super::panel::{Packer, read_columns, stretch, units_of};
-use super::search::lanes;
-use super::{Target, peak};
-
-/// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
-/// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
-pub(super) const MAX_MOVE: f32 = 0.5;
+use super::rows::peak;
+use super::target::Target;
+use crate::tuning::Tuning;
 
 /// One matrix, and what calibration saw of it.
 pub struct Calibrated<'a> {
@@ -56,18 +54,10 @@ impl<'a> Task<'a> {
         let drift_of = |&column: &usize| {
             lanes(|lane| self.in_panel.get(lane).map_or(0.0, |&row| gain * drift[(column, row)]))
         };
-        Panel {
-            factors: &inputs.factors,
-            weights,
-            drift: inputs.order.iter().map(drift_of).collect(),
-            max_move: self.max_move,
-            units: inputs
-                .order
-                .iter()
-                .step_by(grid.group)
-                .map(|column| self.units[column / grid.block])
-                .collect(),
-        }
+        let drift = inputs.order.iter().map(drift_of).collect();
+        let group_starts = inputs.order.iter().step_by(grid.group);
+        let units = group_starts.map(|column| self.units[column / grid.block]).collect();
+        Panel { factors: &inputs.factors, weights, drift, max_move: self.max_move, units }
     }
 
     fn keep(&mut self, encoding: Encoding, grid: &Grid, rounded: &RoundedPanel) {
@@ -112,7 +102,7 @@ pub fn round_calibrated(
     let mut tasks = Vec::new();
     for (matrix, target) in matrices.iter().zip(&mut targets) {
         let gain = target.gain();
-        let max_move = MAX_MOVE * gain * peak(matrix.weights);
+        let max_move = Tuning::MAX_MOVE * gain * peak(matrix.weights);
         let task_rows = matrix.outputs.map_or(WIDTH, Outputs::rows_per_task);
         for (number, out) in target.data.chunks_mut(task_rows * target.row_bytes).enumerate() {
             let rows = number * task_rows..matrix.weights.rows().min((number + 1) * task_rows);

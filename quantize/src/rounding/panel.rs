@@ -4,9 +4,10 @@ use denforge_formats::{Encoding, Tensor};
 use denforge_kernels::rounding::{Grid, Lanes, RoundedPanel, Size, Steps, WIDTH};
 
 use super::lattice::Codebook;
-use super::numbers::nearest_f16;
+use super::numbers::{lanes, nearest_f16};
 use super::pack::Block;
-use super::search::{Extent, lanes};
+use super::search::Extent;
+use crate::tuning::Tuning;
 
 /// Rows of a power of two would all meet in the same sets of the cache.
 const ROW_PADDING: usize = 16;
@@ -53,7 +54,6 @@ pub fn units_of(grid: &Grid, weights: &[Lanes]) -> Vec<[Lanes; 2]> {
 /// In a deep model that bias adds up, so the coarse types are stretched to undo part of it. `felt` is the
 /// share of the loss that error feedback leaves.
 pub fn stretch(encoding: Encoding, felt: f32) -> f32 {
-    const UNDONE: f32 = 0.6;
     let lost = match encoding {
         Encoding::IQ2_XXS => 0.108,
         Encoding::IQ2_XS => 0.083,
@@ -63,7 +63,7 @@ pub fn stretch(encoding: Encoding, felt: f32) -> f32 {
         Encoding::Q3_K | Encoding::IQ3_S => 0.020,
         _ => 0.0,
     };
-    1.0 + UNDONE * lost * felt
+    1.0 + Tuning::STRETCH * lost * felt
 }
 
 /// What is needed to write a rounded panel's rows.
@@ -87,10 +87,9 @@ impl Packer<'_> {
         let scales = &mut [[0.0; 2]; MAX_BLOCK / 16][..block / group];
         for (index, (places, units)) in self.places.chunks_exact(block).zip(self.units).enumerate() {
             for (lane, row) in (0..WIDTH).zip(rows.clone()) {
-                levels
-                    .iter_mut()
-                    .zip(places)
-                    .for_each(|(level, &place)| *level = rounded.levels[place][lane]);
+                for (level, &place) in levels.iter_mut().zip(places) {
+                    *level = rounded.levels[place][lane];
+                }
                 for (scale, places) in scales.iter_mut().zip(places.chunks_exact(group)) {
                     let [steps, offsets] = &rounded.scales[places[0] / group];
                     *scale = [self.stretch * steps[lane], self.stretch * offsets[lane]];

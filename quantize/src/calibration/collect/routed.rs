@@ -8,16 +8,15 @@ use denforge_formats::{Q8_BLOCK, Result, Tensor};
 use denforge_kernels::Backend;
 use rayon::prelude::*;
 
-use super::statistics::{Statistics, Sums};
+use super::sums::{RunningSums, Sums};
 use crate::WorkFiles;
+use crate::calibration::job::Group;
 use crate::work_files::Spool;
 
 pub const ROWS_PER_PRODUCT: usize = 1024;
-/// What is held for each token that a matrix sees.
-pub const VISIT_BYTES: usize = size_of::<Visit>();
 
 /// One token's visit to one matrix.
-struct Visit {
+pub struct Visit {
     batch: usize,
     /// The row of its input.
     input: usize,
@@ -32,36 +31,32 @@ struct Visit {
 }
 
 /// Takes the inputs batch by batch.
-pub struct RoutedRecorder {
+pub struct RoutedRecorder<'a, B: Backend> {
+    backend: &'a B,
     width: usize,
     /// For each batch, the quantized model's inputs, and then the rows that they are compared with.
     spool: Spool,
     batches: usize,
     visits: Vec<Vec<Visit>>,
-    adds_to_stream: bool,
+    writes_stream: bool,
 }
 
 pub struct RoutedInputs {
     rows: Vec<Tensor>,
     visits: Vec<Vec<Visit>>,
     /// If so, the inputs are compared with the stream's errors, and otherwise with the source's inputs.
-    adds_to_stream: bool,
+    writes_stream: bool,
 }
 
-impl RoutedRecorder {
-    pub fn new(work_files: &WorkFiles, matrices: usize, width: usize) -> Result<Self> {
-        let visits = (0..matrices).map(|_| Vec::new()).collect();
-        Ok(Self { width, spool: work_files.spool()?, batches: 0, visits, adds_to_stream: false })
+impl<'a, B: Backend> RoutedRecorder<'a, B> {
+    pub fn new(backend: &'a B, work_files: &WorkFiles, group: &Group, writes_stream: bool) -> Result<Self> {
+        let visits = (0..group.spec().matrices()).map(|_| Vec::new()).collect();
+        let width = group.columns();
+        Ok(Self { backend, width, spool: work_files.spool()?, batches: 0, visits, writes_stream })
     }
 
-    pub fn add<B: Backend>(
-        &mut self,
-        backend: &B,
-        expected: &Tapped<B>,
-        found: &Tapped<B>,
-        positions: &[u32],
-    ) -> Result<()> {
-        let batch = self.batches;
+    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
+        let Self { backend, batches: batch, .. } = *self;
         self.batches += 1;
         self.spool.push_rows(backend, &found.input, self.width)?;
         if let Some((source, own)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
@@ -69,18 +64,16 @@ impl RoutedRecorder {
             backend.add(&mut errors, &own.stream, -1.0)?;
             backend.scale(&mut errors, 1.0 / own.scale)?;
             self.spool.push_rows(backend, &errors, backend.shape(&errors).1)?;
-            self.adds_to_stream = true;
         } else {
             self.spool.push_rows(backend, &expected.input, self.width)?;
         }
         let (rows, columns) = backend.shape(&found.input);
         let Some((source, routes)) = expected.routes.as_ref().zip(found.routes.as_ref()) else {
             // With no router, the slices of each row go to the matrices in turn.
-            let matrices = self.visits.len();
-            for row in 0..rows * columns / self.width {
+            for (row, matrix) in (0..rows * columns / self.width).zip((0..self.visits.len()).cycle()) {
                 let visit =
                     Visit { batch, input: row, other: Some(row), weight: 1.0, blame: 1.0, is_first: false };
-                self.visits[row % matrices].push(visit);
+                self.visits[matrix].push(visit);
             }
             return Ok(());
         };
@@ -96,7 +89,7 @@ impl RoutedRecorder {
             let squares: f32 = weights[slots.clone()].iter().map(|weight| weight * weight).sum();
             let blame = weight * weight / squares.max(f32::MIN_POSITIVE);
             let input = if has_row_for_each_slot { slot } else { token };
-            let other = if has_row_for_each_slot && !self.adds_to_stream {
+            let other = if has_row_for_each_slot && !self.writes_stream {
                 slots.find(|&other| source[other] == expert)
             } else {
                 Some(token)
@@ -108,11 +101,8 @@ impl RoutedRecorder {
     }
 
     pub fn finish(self) -> Result<RoutedInputs> {
-        Ok(RoutedInputs {
-            rows: self.spool.finish()?,
-            visits: self.visits,
-            adds_to_stream: self.adds_to_stream,
-        })
+        let Self { spool, visits, writes_stream, .. } = self;
+        Ok(RoutedInputs { rows: spool.finish()?, visits, writes_stream })
     }
 }
 
@@ -141,7 +131,7 @@ impl RoutedInputs {
     fn fill_error(&self, visit: &Visit, row: &mut [f32]) {
         let Some(other) = visit.other.filter(|_| !visit.is_first) else { return };
         let pairs = row.iter_mut().zip(values_of(&self.rows[2 * visit.batch + 1], other));
-        if self.adds_to_stream {
+        if self.writes_stream {
             pairs.for_each(|(out, error)| *out = visit.blame * error);
         } else {
             let input = values_of(&self.rows[2 * visit.batch], visit.input);
@@ -150,7 +140,7 @@ impl RoutedInputs {
     }
 
     pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums> {
-        let mut statistics = Statistics::new(backend, weights)?;
+        let mut sums = RunningSums::new(backend, weights, self.writes_stream)?;
         let [input_width, error_width] = [0, 1].map(|side| self.rows[side].columns());
         let (mut firsts, mut others): (Vec<_>, Vec<_>) =
             self.visits[matrix].iter().partition(|visit| visit.is_first);
@@ -162,12 +152,12 @@ impl RoutedInputs {
             let input = backend.upload(&input, input_width)?;
             let error = gather(visits, error_width, |visit, row| self.fill_error(visit, row));
             let error = backend.upload(&error, error_width)?;
-            statistics.add_errors(&input, &error, visits.len(), self.adds_to_stream)?;
+            sums.add_errors(&input, &error, visits.len())?;
             let read = 2 * visits[0].batch..2 * (visits[visits.len() - 1].batch + 1);
             self.rows[read].iter().for_each(Tensor::release);
         }
         let mut rows = gather(&firsts, input_width, |visit, row| self.fill_input(visit, row));
         rows.truncate(firsts.len() * input_width);
-        Ok(Sums { firsts: rows, ..statistics.finish()? })
+        Ok(Sums { firsts: rows, ..sums.finish()? })
     }
 }
