@@ -87,6 +87,11 @@ impl Precision {
         peak * peak / (12.0 * steps * steps)
     }
 
+    /// Whether it takes several weights at a time from a codebook.
+    pub fn has_codebook(self) -> bool {
+        ["IQ1", "IQ2", "IQ3"].iter().any(|start| self.encoding.name().starts_with(start))
+    }
+
     /// Whether it has at most one step on each side of zero.
     pub fn is_ternary(self) -> bool {
         matches!(self.grid, Grid::Steps(1.0))

@@ -1,6 +1,6 @@
 """Seeded damage to a checkpoint before it is rounded, so that the file's checksums and records are valid.
 
-Each kind is plainly beyond the error of any type from Q2_K up. It returns whether the model has what it needs.
+Each kind is plainly beyond the error of any type from Q2_K up. It returns whether it could be done.
 """
 
 from collections.abc import Callable

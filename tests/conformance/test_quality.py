@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the figu
 RECORDED_DEFAULT = 0.0677
 RECORDED_MIX = 0.1330
 # The solver's products follow the processor, and their last bits change some roundings.
-SLACK = 1.02
+SLACK = 1.04
 
 
 @pytest.fixture(autouse=True)

@@ -9,17 +9,21 @@ import gguf
 import numpy as np
 import pytest
 
-from conftest import TOLERANCE, VOCABULARY, Logits, assert_close
+from conftest import EVALUATION_TEXT, TOLERANCE, VOCABULARY, Logits, assert_close
 from judges import DENFORGE, LLAMA_SOURCE, denforge, llama, llama_convert, run
 from make_dsv4 import make_dsv4
 from make_dsv41 import make_dsv41
-from make_tiny import make_tiny
+from make_tiny import make_gemma3_tokenizer, make_tiny
 from test_keys import CONFIGS
 
 SOURCE = LLAMA_SOURCE / "src"
 FILES = {"granitemoe": "granite-moe", "granitehybrid": "granite-hybrid", "nemotron_h_moe": "nemotron-h"}
 # One model for each of llama.cpp's architectures.
-MODELS = [name for name in CONFIGS if name not in ("mistral", "granite_shared", "gemma4", "gemma4_small")]
+MODELS = [
+    name
+    for name in CONFIGS
+    if name not in ("mistral", "granite_shared", "gemma3_with_tower", "gemma4", "gemma4_small")
+]
 NEW_VALUES = {
     "bool": ["bool:true", "bool:false"],
     "float": ["f32:0.5"],
@@ -73,6 +77,10 @@ def other_values(field, kind):
 
 def checkpoint_of(request, folder, name):
     tokenizer = request.getfixturevalue("gemma4_tokenizer" if "gemma4" in name else "small_tokenizer")
+    if name == "gemma3":
+        tokenizer = make_gemma3_tokenizer(
+            request.getfixturevalue("tmp_path_factory").mktemp("words"), EVALUATION_TEXT, VOCABULARY
+        )
     config = CONFIGS[name] | {"vocab_size": VOCABULARY}
     if name == "deepseek4":
         return make_dsv4(folder, config, tokenizer, "mxfp4")
@@ -137,7 +145,7 @@ def test_no_key_changes_llama_cpps_logits_and_passes(request, tmp_path, name):
             "qwen35",
             "qwen35moe",
             "gemma3",
-"gemma4",
+            "gemma4",
             "cohere2moe",
             "deepseek2",
             "deepseek32",
@@ -196,7 +204,9 @@ def test_latent_attention_in_one_piece_passes(request, tmp_path, kind):
 
     old = tmp_path / "rounded.gguf"
     llama("llama-quantize", tmp_path / "old.gguf", old, kind)
-    assert denforge("verify", old, "--reference", checkpoint, "--ctx", 64, "--windows", 2, "--max-kld", 9)["passed"]
+    assert denforge("verify", old, "--reference", checkpoint, "--ctx", 64, "--windows", 2, "--max-kld", 9)[
+        "passed"
+    ]
     if kind == "F32":
         logits = Logits(tmp_path, np.arange(40) * 37, window=40)
         assert_close(logits.llama(old), {"denforge": logits.denforge(old)})

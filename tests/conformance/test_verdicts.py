@@ -1,11 +1,15 @@
 """Files from llama.cpp's tools: every sound one passes, and damage does not. benchmark_gate.py does more."""
 
+import shutil
+
+import gguf
+import numpy as np
 import pytest
 
 from conftest import VOCABULARY
 from damage import KINDS, damaged_copy
 from foreign import TYPES, Publisher, imatrix_choices, is_judged_sound
-from judges import verdict
+from judges import llama, verdict
 from make_tiny import LLAMA, make_tiny
 
 QUICK = ["--ctx", 128, "--windows", 2]
@@ -51,3 +55,19 @@ def test_on_trained_weights_damage_fails_and_is_named(trained, tmp_path, seed, k
     report = verdict(tmp_path / "damaged.gguf", trained.checkpoint, "--ctx", 64, "--windows", 1)
     subjects = {failure["subject"] for failure in report["failures"]}
     assert subjects and subjects != {"types"} and subjects >= set(changed), report
+
+
+@pytest.mark.parametrize("kind", ["IQ3_XXS", "IQ2_XXS", "IQ3_S", "Q2_K"])
+def test_columns_that_an_importance_matrix_neglects_or_serves_pass(wide, tmp_path, kind):
+    """An expert that saw one token has such importances, and so has a layer with a massive activation."""
+    imatrix = shutil.copyfile(wide.imatrix(), tmp_path / "imatrix.gguf")
+    reader = gguf.GGUFReader(imatrix, "r+")
+    random = np.random.default_rng(0)
+    for tensor in reader.tensors:
+        if tensor.name.endswith("in_sum2"):
+            tensor.data[:] = random.normal(size=tensor.data.shape) ** 2
+            tensor.data[..., 40] = 1e5
+    reader.data.flush()
+    llama("llama-quantize", "--imatrix", imatrix, wide.unquantized(), tmp_path / "a.gguf", kind)
+    report = verdict(tmp_path / "a.gguf", wide.checkpoint, *QUICK, "--max-kld", 1e9)
+    assert report["passed"], report["failures"]

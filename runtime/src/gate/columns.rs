@@ -18,6 +18,8 @@ const OUTLIER: f32 = 2.0;
 const SERVED: f32 = 0.1;
 /// A clipped column keeps its signs, and so some of its gain.
 const MOST_CLIPPED: f32 = 0.97;
+/// The weights that share their signs' parity, or an entry of a codebook.
+const CODEBOOK_GROUP: usize = 8;
 
 /// Sums down each column. A row's noise grows with the row, so each is first scaled to the same noise.
 #[derive(Clone)]
@@ -82,28 +84,49 @@ impl Columns {
         columns.any(|(&error, &energy)| error < SERVED * self.noises[block] && error < MOST_NOISE * energy)
     }
 
+    /// How a column's gain differs from one, if that is more than rounding and clipping explain.
+    fn odd_change(&self, column: usize, usual_energy: f32, precision: Precision) -> Option<f32> {
+        let rows = self.rows as f32;
+        let energy = self.source_energies[column];
+        let noise_share = self.noises[column / Q8_BLOCK].max(rows) / energy;
+        if noise_share > MOST_NOISE {
+            return None;
+        }
+        let change = self.products[column] / energy;
+        let left = (self.error_energies[column] / energy - change * change).max(0.0);
+        let slack = gain_tolerance(precision, noise_share) + SIGNIFICANCE as f32 * (left / rows).sqrt();
+        let is_clipped = || {
+            let has_cause = energy > OUTLIER * usual_energy || self.serves_one_column(column / Q8_BLOCK);
+            has_cause && precision.encoding.bits() < 8.0 && -change < MOST_CLIPPED
+        };
+        (change > slack || (-change > slack + noise_share && !is_clipped()) || self.is_zero(column))
+            .then_some(change)
+    }
+
+    fn is_zero(&self, column: usize) -> bool {
+        let energy = self.source_energies[column];
+        self.products[column] == -energy && self.error_energies[column] == energy
+    }
+
     pub fn problem(&self, precision: Precision) -> Option<String> {
         if self.rows < LEAST_ROWS {
             return None;
         }
-        let rows = self.rows as f32;
-        let usual_energy = self.source_energies.iter().sum::<f32>() / self.source_energies.len() as f32;
+        let count = self.source_energies.len();
+        let usual_energy = self.source_energies.iter().sum::<f32>() / count as f32;
+        let changes: Vec<Option<f32>> =
+            (0..count).map(|column| self.odd_change(column, usual_energy, precision)).collect();
         let mut lost = Tally::default();
         let mut scaled = Tally::default();
-        for (column, &energy) in self.source_energies.iter().enumerate() {
-            let noise_share = self.noises[column / Q8_BLOCK].max(rows) / energy;
-            if noise_share > MOST_NOISE {
-                continue;
-            }
-            let change = self.products[column] / energy;
-            let left = (self.error_energies[column] / energy - change * change).max(0.0);
-            let slack = gain_tolerance(precision, noise_share) + SIGNIFICANCE as f32 * (left / rows).sqrt();
-            let is_clipped = || {
-                let has_cause = energy > OUTLIER * usual_energy || self.serves_one_column(column / Q8_BLOCK);
-                has_cause && precision.encoding.bits() < 8.0 && -change < MOST_CLIPPED
-            };
-            lost.note(change == -1.0 && left == 0.0, column);
-            scaled.note(change > slack || (-change > slack + noise_share && !is_clipped()), column);
+        for (column, change) in changes.iter().enumerate() {
+            let Some(change) = change else { continue };
+            // A codebook's entry fits the important columns of its group, and may give the others any size and sign.
+            let group = changes.iter().skip(column / CODEBOOK_GROUP * CODEBOOK_GROUP).take(CODEBOOK_GROUP);
+            let is_neglected = precision.has_codebook()
+                && change.abs() < 1.25
+                && 2 * group.flatten().count() < CODEBOOK_GROUP;
+            lost.note(self.is_zero(column), column);
+            scaled.note(!is_neglected, column);
         }
         lost.describe("column", "all zeros")
             .or_else(|| scaled.describe("column", "larger or smaller than the source's"))
