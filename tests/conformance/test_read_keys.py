@@ -37,7 +37,7 @@ OPTIONAL_TENSORS = {
     r"\w+\.bias|rope_freqs|attn_v|ffn_gate_(inp|exps)|ffn_latent_\w+|layer_out_scale|indexer_\w+": (
         "it changes what is computed, so a file must have it just if the source does"
     ),
-    r"cls_out|dense_2_out|rope_factors_\w+": "it is for a model that denforge refuses as a source",
+    r"cls_out|dense_[23]_out|rope_factors_\w+": "it is for a model that denforge refuses as a source",
 }
 
 

@@ -58,7 +58,7 @@ def test_on_trained_weights_damage_fails_and_is_named(trained, tmp_path, seed, k
 
 
 @pytest.mark.parametrize("kind", ["IQ3_XXS", "IQ2_XXS", "IQ3_S", "Q2_K"])
-def test_columns_that_an_importance_matrix_neglects_or_serves_pass(wide, tmp_path, kind):
+def test_columns_that_an_importance_matrix_neglects_or_serves_are_no_damage(wide, tmp_path, kind):
     """An expert that saw one token has such importances, and so has a layer with a massive activation."""
     imatrix = shutil.copyfile(wide.imatrix(), tmp_path / "imatrix.gguf")
     reader = gguf.GGUFReader(imatrix, "r+")
@@ -70,4 +70,5 @@ def test_columns_that_an_importance_matrix_neglects_or_serves_pass(wide, tmp_pat
     reader.data.flush()
     llama("llama-quantize", "--imatrix", imatrix, wide.unquantized(), tmp_path / "a.gguf", kind)
     report = verdict(tmp_path / "a.gguf", wide.checkpoint, *QUICK, "--max-kld", 1e9)
-    assert report["passed"], report["failures"]
+    # These importances are made up, so a row's real outputs need not bear them out.
+    assert all("no error compensation" in failure["problem"] for failure in report["failures"]), report

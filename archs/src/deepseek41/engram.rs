@@ -20,8 +20,9 @@ pub struct Engram<B: Backend> {
     /// Gives a key for each stream, and then one value for all.
     keys_and_value: Linear<B>,
     gate_weight: B::Buf,
-    /// Sums a stream's channels, over the root of their number.
-    sum: B::Matrix,
+    /// Sums each stream's channels, over the root of their number. With a row for each token, and not for each
+    /// stream, a few tokens get the bits that each would get alone.
+    sums: B::Stack,
     norm: Norm,
 }
 
@@ -48,7 +49,7 @@ impl<B: Backend> Engram<B> {
             row_width: hashing.row_width,
             keys_and_value,
             gate_weight: build.vector("engram_gate.weight", "engram.q_weight", &[STREAMS, width], origin)?,
-            sum: build.backend.matrix(sum)?,
+            sums: build.backend.stack(vec![sum; STREAMS])?,
             norm: build.norm_over(width),
         })
     }
@@ -88,7 +89,7 @@ impl<B: Backend> Engram<B> {
 
         let mut products = backend.norm(streams, Some(&self.gate_weight), self.norm)?;
         backend.gate(&mut products, &backend.norm(&keys, None, self.norm)?, Gate::Linear)?;
-        let [gates] = backend.matmul(&backend.reshape(products, width), [&self.sum])?;
+        let gates = backend.reshape(backend.grouped_matmul(&products, &self.sums)?, 1);
         let mut values = backend.reshape(backend.join_columns(&[&value; STREAMS])?, width);
         backend.gate(&mut values, &gates, Gate::RootSigmoid)?;
         Ok(backend.add(streams, &backend.reshape(values, all), 1.0)?)

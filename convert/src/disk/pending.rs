@@ -37,11 +37,24 @@ pub fn kept_note(folder: &Path) -> String {
     format!("the same command goes on from the work kept in {}", folder.display())
 }
 
+/// The target's own name might leave no room for the rest.
+fn draft_prefix(target: &Path) -> String {
+    format!(".denforge-{:08x}-", crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes()))
+}
+
+/// Removes what [`write_whole`] left of this file when it was killed. No other job may be writing it.
+pub fn remove_drafts_of(target: &Path) {
+    let folder = folder_of(target);
+    for name in file::names_in(folder).iter().filter(|name| name.starts_with(&draft_prefix(target))) {
+        let _ = std::fs::remove_file(folder.join(name));
+    }
+}
+
 /// Writes a small file, which appears only once it is whole.
 pub fn write_whole(target: &Path, bytes: &[u8]) -> Result<()> {
     // An interrupt waits for it, and so never leaves it behind.
     let _started = started();
-    let file = denforge_platform::files::draft_in(folder_of(target), ".denforge-", ".partial");
+    let file = denforge_platform::files::draft_in(folder_of(target), &draft_prefix(target), ".partial");
     let mut file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
     file.as_file_mut().write_all(bytes).map_err(|error| Error::writing(target, &error))?;
     if file::is_present(target) {

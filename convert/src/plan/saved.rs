@@ -10,7 +10,7 @@ use denforge_runtime::Model;
 use serde_json::json;
 
 use super::Plan;
-use crate::disk::write_whole;
+use crate::disk::{remove_drafts_of, write_whole};
 use crate::work::WorkFolder;
 
 const VERSION: u32 = 1;
@@ -45,7 +45,10 @@ pub fn save(path: &Path, model: &Model, plan: &Plan, work: Option<&WorkFolder>) 
         "{{\n  \"version\": {VERSION},\n{label}  \"types\": {{\n{}\n  }}{in_fp4}\n}}\n",
         lines.join(",\n")
     );
-    work.map(|work| work.files.remember(SAVED, &text)).transpose()?;
+    if let Some(work) = work {
+        work.files.remember(SAVED, &text)?;
+        remove_drafts_of(path);
+    }
     write_whole(path, text.as_bytes())
 }
 
