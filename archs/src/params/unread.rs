@@ -4,7 +4,7 @@
 
 use denforge_formats::{Metadata, Value};
 
-use super::Keys;
+use super::{FEED_FORWARD, Keys};
 
 /// The value with which a key changes nothing.
 enum Neutral {
@@ -103,7 +103,8 @@ pub fn changing_llama_cpp(keys: Keys, implemented: &Metadata) -> Metadata {
                 && keys.metadata.value(TOKENIZER) != Some(&Value::from("llama"));
         }
         let Some(own) = key.strip_prefix(&keys.full("")) else { return key.starts_with(HADAMARD_PREFIX) };
-        if keys.asked.borrow().contains(own) {
+        // A model that does not ask for a dense layer's width has no such layer.
+        if keys.asked.borrow().contains(own) || own == FEED_FORWARD.key {
             return false;
         }
         if let Some(expected) = implemented.value(key) {
