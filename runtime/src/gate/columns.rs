@@ -20,6 +20,7 @@ const SERVED: f32 = 0.1;
 const MOST_CLIPPED: f32 = 0.97;
 /// The weights that share their signs' parity, or an entry of a codebook.
 const CODEBOOK_GROUP: usize = 8;
+const COLUMNS_PER_HUGE_CHANNEL: usize = 256;
 
 /// Sums down each column. A row's noise grows with the row, so each is first scaled to the same noise.
 #[derive(Clone)]
@@ -116,6 +117,7 @@ impl Columns {
         let usual_energy = self.source_energies.iter().sum::<f32>() / count as f32;
         let changes: Vec<Option<f32>> =
             (0..count).map(|column| self.odd_change(column, usual_energy, precision)).collect();
+        let few_are_odd = changes.iter().flatten().count() <= count.div_ceil(COLUMNS_PER_HUGE_CHANNEL);
         let mut lost = Tally::default();
         let mut scaled = Tally::default();
         for (column, change) in changes.iter().enumerate() {
@@ -125,8 +127,10 @@ impl Columns {
             let is_neglected = precision.has_codebook()
                 && change.abs() < 1.25
                 && 2 * group.flatten().count() < CODEBOOK_GROUP;
+            // A correction of earlier layers may rescale the column of one of the stream's huge channels.
+            let is_corrected = precision.encoding.bits() < 8.0 && change.abs() < 1.25 && few_are_odd;
             lost.note(self.is_zero(column), column);
-            scaled.note(!is_neglected, column);
+            scaled.note(!is_neglected && !is_corrected, column);
         }
         lost.describe("column", "all zeros")
             .or_else(|| scaled.describe("column", "larger or smaller than the source's"))

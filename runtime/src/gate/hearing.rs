@@ -16,12 +16,17 @@ const SAMPLE_ROWS: usize = 256;
 /// A matrix, and a head as attention feels it, may add this many times plain rounding's error to its outputs.
 const HEARD_MATRIX_MARGIN: f64 = 1.5;
 const HEAD_MARGIN: f64 = 1.0;
-/// The same for a row whose error is hardly felt: in such a head, or in one of the stream's huge channels.
+/// The same for a row whose error is hardly felt, in such a head.
 const UNFELT_ROW_MARGIN: f64 = 8.0;
 /// A huge channel has this many times the energy of the median one.
 const HUGE: f32 = 25.0;
 /// A correction that was fitted on another text may add this share to the error that it is meant to lower.
 const MISFIT: f64 = 0.1;
+/// A correction moves the outputs of a matrix and of a row by at most these shares of the error that they
+/// inherit, and leaves the matrix with hardly more error than that.
+const MOST_CORRECTED: f64 = 0.5;
+const MOST_CORRECTED_IN_ROW: f64 = 2.0;
+const CORRECTION_MISFIT: f64 = 0.05;
 
 /// Of some rows, each with a value for each token.
 #[derive(Default)]
@@ -60,6 +65,13 @@ impl Outputs {
             .enumerate()
             .map(|(row, plain)| f64::from(plain * directions.col(row).squared_norm_l2()));
         excess(&felt(&self.inherited), &felt(&self.errors), plain.sum())
+    }
+
+    /// The energy by which the file's weights move the outputs, over that of the error that they inherit.
+    fn moved_share(&self) -> f64 {
+        let moves: Vec<f32> =
+            self.errors.iter().zip(&self.inherited).map(|(error, inherited)| error - inherited).collect();
+        dot(&moves, &moves) / dot(&self.inherited, &self.inherited)
     }
 
     /// Whether weights that are `gain` times the source's bring the outputs nearer to their true size.
@@ -131,16 +143,20 @@ impl Hearing<'_> {
         all.felt_excess(directions) <= HEAD_MARGIN && rows.iter().all(is_bounded)
     }
 
+    /// Such a row is corrected for a few tokens with huge values, which the text may lack.
     fn is_huge_channel(&self, row: usize) -> bool {
         let energies = &self.tapped.channel_energies;
         let Some(&own) = energies.get(row) else { return false };
         2 * energies.iter().filter(|&&energy| HUGE * energy < own).count() > energies.len()
     }
 
-    fn upholds_rows(&self, rows: &[DistantRow]) -> bool {
+    fn upholds_rows(&self, rows: &[DistantRow], is_correction: bool) -> bool {
         let is_upheld = |row: usize| {
-            let excess = self.outputs(&[row]).excess();
-            excess <= ROW_MARGIN || (excess <= UNFELT_ROW_MARGIN && self.is_huge_channel(row))
+            let outputs = self.outputs(&[row]);
+            let excess = outputs.excess();
+            excess <= ROW_MARGIN
+                || (is_correction && outputs.moved_share() <= MOST_CORRECTED_IN_ROW)
+                || self.is_huge_channel(row)
         };
         let left: Vec<usize> = rows.iter().map(|row| row.index).filter(|&row| !is_upheld(row)).collect();
         let Some(size) = self.found.rows().checked_div(self.tapped.directions.len()) else {
@@ -149,18 +165,20 @@ impl Hearing<'_> {
         left.chunk_by(|a, b| a / size == b / size).all(|rows| self.upholds_in_head(rows[0] / size, rows))
     }
 
-    fn upholds_matrix(&self, difference: &Difference) -> bool {
-        let is_distant = difference.sums.excess() > MATRIX_MARGIN;
-        if !is_distant && !difference.has_odd_gain {
-            return true;
-        }
+    pub fn upholds(&self, difference: &Difference) -> bool {
         let rows = self.found.rows();
         let sample = self.outputs(&Vec::from_iter((0..rows).step_by(rows.div_ceil(SAMPLE_ROWS) | 1)));
-        (!is_distant || sample.excess() <= HEARD_MATRIX_MARGIN)
-            && (!difference.has_odd_gain || sample.calls_for(difference.sums.gain()))
-    }
-
-    pub fn upholds(&self, difference: &Difference) -> bool {
-        self.upholds_matrix(difference) && self.upholds_rows(&difference.distant_rows)
+        let sums = &difference.sums;
+        let allowed = sums.allowed_gains();
+        let gain_beyond = (sums.gain() - sums.gain().clamp(*allowed.start(), *allowed.end())).abs();
+        // After coarse layers, a whole matrix moves far to correct them. On another text that lowers its error,
+        // but not every row's.
+        let is_correction = gain_beyond < sums.correction()
+            && sample.moved_share() <= MOST_CORRECTED
+            && dot(&sample.errors, &sample.errors)
+                <= (1.0 + CORRECTION_MISFIT) * dot(&sample.inherited, &sample.inherited);
+        let is_near = sums.excess() <= MATRIX_MARGIN || sample.excess() <= HEARD_MATRIX_MARGIN;
+        let has_its_gain = !difference.has_odd_gain || is_correction || sample.calls_for(sums.gain());
+        is_near && has_its_gain && self.upholds_rows(&difference.distant_rows, is_correction)
     }
 }

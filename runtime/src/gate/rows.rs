@@ -205,7 +205,12 @@ impl Comparer {
         let damage = (!sums.error_energy.is_finite())
             .then(|| "its weights are not numbers, or far too large".to_owned())
             .or(empty)
-            .or_else(|| self.wrong_gain(&sums, if may_compensate { COMPENSATED_GAIN } else { 0.0 }))
+            .or_else(|| {
+                self.wrong_gain(
+                    &sums,
+                    if may_compensate { COMPENSATED_GAIN + sums.correction() } else { 0.0 },
+                )
+            })
             .or(unrelated)
             .or_else(|| (error > self.rules.outer_bounds()[0] && sums.excess() > 1.0).then(too_large))
             .or(scaled)

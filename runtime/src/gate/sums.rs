@@ -60,6 +60,12 @@ impl Sums {
         SIGNIFICANCE * (self.noise_energy() / self.source_energy / self.weights as f64).sqrt()
     }
 
+    /// The noise beyond plain rounding's, relative to the source. Scaling a matrix adds none, but a correction of
+    /// earlier layers' errors does, and changes the gain by less than that.
+    pub fn correction(&self) -> f64 {
+        ((self.noise_energy() - self.expected_energy).max(0.0) / self.source_energy).sqrt()
+    }
+
     /// The gains that rounding a whole matrix explains.
     pub fn allowed_gains(&self) -> RangeInclusive<f64> {
         let expected = (self.expected_energy / self.source_energy).sqrt();
