@@ -1,4 +1,4 @@
-// KL divergence between rows of logits, over the whole vocabulary and summed in F64.
+// Kernels over rows of logits: their KL divergence, summed in F64, and drawing a token from each.
 #include "device.cuh"
 
 struct Divergence {
@@ -35,4 +35,48 @@ KERNEL(divergence, REDUCING, const float* reference, const float* candidate, con
                            double(reference_top == candidate_top),
                            log(reference_mass) - (reference[next[blockIdx.x]] - reference_peak),
                            log(candidate_mass) - (candidate[next[blockIdx.x]] - candidate_peak)};
+}
+
+// Nucleus sampling with no sorting: a draw from all tokens counts if those likelier than it stay under
+// `top_p`. A row has `draws` chances, and gives -1 unless its logits are finite.
+KERNEL(draw_token, (Shape{THREADS, sizeof(float[THREADS])}), const float* logits, const float* chances,
+       int* tokens, int vocabulary, int draws, float top_p) {
+    wait_for_inputs();
+    logits += i64(blockIdx.x) * vocabulary, chances += blockIdx.x * draws;
+    int top = top_token(logits, vocabulary);
+    float peak = logits[top];
+    auto weight = [&](int token) { return expf(logits[token] - peak); };
+    // Each thread has a run of tokens.
+    int run = (vocabulary + THREADS - 1) / THREADS;
+    int first = min(int(threadIdx.x) * run, vocabulary), end = min(first + run, vocabulary);
+    float own = 0;
+    for (int token = first; token < end; token++) own += weight(token) + logits[token] * 0.0f;
+    float (&runs)[THREADS] = shared<float[THREADS]>();
+    runs[threadIdx.x] = own;
+    __syncthreads();
+    float before = 0, total = 0;
+    for (int thread = 0; thread < THREADS; thread++) {
+        if (thread == threadIdx.x) before = total;
+        total += runs[thread];
+    }
+    __syncthreads();  // The reductions use the same memory.
+
+    int drawn = total == total ? top : -1;
+    for (int draw = 0; drawn >= 0 && draw < draws; draw++) {
+        float left = chances[draw] * total - before;
+        int token = left >= 0 && first < end ? first : 0;
+        // The last run that starts at or before the chance holds it.
+        bool holds = block_reduce(token, Largest()) == first;
+        for (; holds && token + 1 < end && left >= weight(token); token++) left -= weight(token);
+        token = block_reduce(holds ? token : 0, Largest());
+        float logit = logits[token], likelier = 0;
+#pragma unroll 4
+        for (int other = threadIdx.x; other < vocabulary; other += THREADS)
+            likelier += logits[other] > logit ? weight(other) : 0;
+        if (block_reduce(likelier, Sum()) < top_p * total) {
+            drawn = token;
+            break;
+        }
+    }
+    if (threadIdx.x == 0) tokens[blockIdx.x] = drawn;
 }

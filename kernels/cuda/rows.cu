@@ -9,6 +9,18 @@ KERNEL(copy_rows, ELEMENTWISE, const float* x, const int* rows, float* out, int 
     for_own_columns(columns, [&](int column) { out[column] = x[column]; });
 }
 
+struct Pick {
+    const float* row;
+    float weight;
+};
+
+KERNEL(pick_rows, ELEMENTWISE, const Pick* picks, float* out, int columns) {
+    wait_for_inputs();
+    Pick pick = picks[blockIdx.x];
+    out += i64(blockIdx.x) * columns;
+    for_own_columns(columns, [&](int column) { out[column] = pick.weight * pick.row[column]; });
+}
+
 KERNEL(copy_columns, ELEMENTWISE, const float* x, float* out, int columns, int x_stride, int out_stride) {
     wait_for_inputs();
     x += i64(blockIdx.x) * x_stride, out += i64(blockIdx.x) * out_stride;

@@ -19,8 +19,11 @@ pub enum Activations {
     Fp4,
     /// `Fp4` for routed experts, and `Half` for the rest.
     Fp4Experts,
-    /// Both sides of a large product rounded to 12 bits, where that is faster than F32. For calibration.
+    /// Both sides of a large product rounded to 12 bits, where that is faster than F32. For measuring
+    /// small changes.
     Int16,
+    /// The device's fastest product that is within about one percent. For calibration.
+    Rough,
 }
 
 impl Activations {
@@ -33,7 +36,7 @@ impl Activations {
 
     /// Whether a GPU may round operands to 16 bits for its tensor cores.
     pub(crate) fn allows_half(self) -> bool {
-        self == Self::Half || self.has_fp4()
+        matches!(self, Self::Half | Self::Rough) || self.has_fp4()
     }
 
     /// What routed experts, or the other weights, get. Never `Fp4Experts`.
@@ -55,6 +58,7 @@ impl fmt::Display for Activations {
             Self::Fp4 => "fp4",
             Self::Fp4Experts => "fp4-experts",
             Self::Int16 => "int16",
+            Self::Rough => "rough",
         })
     }
 }

@@ -7,9 +7,9 @@ use denforge_formats::{Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
-    Activations, Batch, Candidates, Compressor, Convolution, DeltaRule, Gate, HeadShape, HyperConnection,
-    Indexer, InputRules, Norm, Placement, Rope, Router, Routes, Scan, SharedAttention, SharedCache, Softmax,
-    Usage,
+    Activations, Batch, Candidates, Compressor, Convolution, Counts, CrossSum, DeltaRule, Gate, HeadShape,
+    HyperConnection, Indexer, InputRules, Norm, Parking, Pick, Placement, Rope, Router, Routes, Scan,
+    SharedAttention, SharedCache, Softmax, Usage,
 };
 
 /// How two rows of logits differ.
@@ -27,7 +27,7 @@ pub struct Divergence {
 ///
 /// An operation with a memory takes one cache or state for each sequence of the batch. Caches keep no
 /// length: the batch's positions say what is valid, so going back to an earlier position overwrites.
-pub trait Backend: Sync + Sized + 'static {
+pub trait Backend: Send + Sync + Sized + 'static {
     /// F32 rows on the device, one for each token.
     type Buf: Send + Sync;
     /// A weight matrix, `[outputs, inputs]`, in its stored type.
@@ -58,6 +58,14 @@ pub trait Backend: Sync + Sized + 'static {
     /// The same device, for caches and experts that are yet to be made. A budget binds the whole device.
     fn with_placement(&self, placement: Placement) -> Self;
     fn usage(&self) -> Result<Usage>;
+    /// `None` for the CPU.
+    fn counts(&self) -> Option<Counts> {
+        None
+    }
+    /// `None` unless it has memory of its own.
+    fn parking(&self) -> Option<&dyn Parking<Self::Buf>> {
+        None
+    }
     /// What rounds weights on this device. With `None`, the host does.
     fn solver(&self) -> Option<&dyn RowSolver> {
         None
@@ -86,6 +94,8 @@ pub trait Backend: Sync + Sized + 'static {
     /// Lengthens `x` with zeros, to at least `rows`.
     fn grow(&self, x: &mut Self::Buf, rows: usize) -> Result<()>;
     fn select_rows(&self, x: &Self::Buf, rows: &[usize]) -> Result<Self::Buf>;
+    /// A row for each pick. The parts have rows of one length.
+    fn pick_rows(&self, parts: &[&Self::Buf], picks: &[Pick]) -> Result<Self::Buf>;
     /// Cuts each row into runs of `period` values, and keeps the `columns` of each.
     fn select_columns(&self, x: &Self::Buf, columns: Range<usize>, period: usize) -> Result<Self::Buf>;
     /// The parts side by side.
@@ -120,15 +130,10 @@ pub trait Backend: Sync + Sized + 'static {
     fn add(&self, x: &mut Self::Buf, y: &Self::Buf, factor: f32) -> Result<()>;
     fn scale(&self, x: &mut Self::Buf, factor: f32) -> Result<()>;
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
-    /// `sum += left · right`. With `upper_only`, what lies below the diagonal is left unspecified.
-    /// With int8 activations, each term may be a few percent off.
-    fn add_product(
-        &self,
-        sum: &mut Self::Buf,
-        left: &Self::Buf,
-        right: &Self::Buf,
-        upper_only: bool,
-    ) -> Result<()>;
+    /// Sums over the rows of `x`: `gram += xᵀ x`, whose part below the diagonal is left unspecified, and
+    /// `sum += xᵀ errors`. Unless the activations are F32, each term may be a few percent off.
+    fn add_sums(&self, x: &Self::Buf, gram: &mut Self::Buf, cross: Option<CrossSum<Self::Buf>>)
+    -> Result<()>;
     /// `gate = silu(min(gate, limit)) ⊙ clamp(up, ±limit)`. The limit may be infinite; NaN stays NaN.
     fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, limit: f32) -> Result<()>;
     /// `x ⊙= gate(gates)`, where a single column of `gates` serves every column of `x`.
@@ -233,6 +238,8 @@ pub trait Backend: Sync + Sized + 'static {
         caches: &mut [SharedCache<Self::Buf>],
     ) -> Result<Self::Buf>;
 
+    /// For each row of logits and its seed, one of the likeliest tokens that together reach `top_p`.
+    fn draw_tokens(&self, logits: &Self::Buf, top_p: f32, seeds: &[u64]) -> Result<Vec<u32>>;
     /// Compares logits row by row; `next` holds the token that follows each.
     fn divergence(
         &self,

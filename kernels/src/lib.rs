@@ -3,6 +3,8 @@
 mod activations;
 mod backend;
 mod batch;
+mod calibration;
+mod counts;
 pub mod cpu;
 pub mod cuda;
 mod layers;
@@ -13,6 +15,8 @@ pub mod rounding;
 pub use activations::{Activations, InputRules, Multiplication};
 pub use backend::{Backend, Divergence};
 pub use batch::{Batch, Run};
+pub use calibration::{CrossSum, Parking, Pick};
+pub use counts::Counts;
 pub use cpu::{Cpu, Isa};
 pub use cuda::Cuda;
 pub use layers::*;

@@ -17,7 +17,7 @@ mod tuning;
 mod work_files;
 
 pub use calibration::{
-    CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, KEPT_STREAMS, Output,
+    CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, Effort, KEPT_STREAMS, Output,
     Sampling, SamplingNeeds, encode_calibrated, estimate_seconds, solving_bytes,
 };
 pub use choice::{Choice, FP8, Fp4Inputs, TypeRules, kept_type, parse_type};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use denforge_formats::Result;
-use denforge_quantize::{CalibrationText, Imatrix};
+use denforge_quantize::{CalibrationText, Effort, Imatrix};
 use denforge_runtime::gate::Text;
 use serde::Serialize;
 
@@ -31,16 +31,22 @@ pub enum CalibrationData {
 }
 
 impl CalibrationData {
-    pub fn read(calibration: Option<&Calibration>, is_on_card: bool) -> Result<Self> {
-        let Some(Calibration { file, tokens }) = calibration else { return Ok(Self::Nothing) };
+    pub fn read(calibration: Option<&Calibration>) -> Result<Self> {
+        let Some(Calibration { file, .. }) = calibration else { return Ok(Self::Nothing) };
         if let Some(imatrix) = file.as_deref().map(Imatrix::read).transpose()?.flatten() {
             return Ok(Self::Imatrix(imatrix));
         }
         Ok(Self::Text(CalibrationText {
             given: file.as_deref().map(Text::read).transpose()?,
-            tokens: *tokens,
-            is_on_card,
+            effort: Effort::default(),
         }))
+    }
+
+    /// It depends on the model, which is opened after the data is read.
+    pub fn set_effort(&mut self, effort: Effort) {
+        if let Self::Text(text) = self {
+            text.effort = effort;
+        }
     }
 
     pub fn method(&self) -> Method {
@@ -56,7 +62,7 @@ impl CalibrationData {
     }
 
     /// For the file's record of how it was made.
-    pub fn describe(&self, model: &denforge_runtime::Model) -> Option<String> {
+    pub fn describe(&self) -> Option<String> {
         let own = "the model's own and the embedded text";
         match self {
             Self::Nothing => None,
@@ -64,10 +70,10 @@ impl CalibrationData {
                 Some(format!("an importance matrix with CRC-32 {:08x}", imatrix.checksum))
             }
             Self::Text(calibration @ CalibrationText { given: None, .. }) => {
-                Some(format!("up to {} tokens of {own}", calibration.tokens(model)))
+                Some(format!("up to {} tokens of {own}", calibration.effort.tokens))
             }
             Self::Text(calibration @ CalibrationText { given: Some(text), .. }) => {
-                let tokens = calibration.tokens(model);
+                let tokens = calibration.effort.tokens;
                 let checksum = crc32fast::hash(text.content.as_bytes());
                 Some(format!("up to {tokens} tokens, from a text with CRC-32 {checksum:08x} and from {own}"))
             }

@@ -160,7 +160,7 @@ impl Planner<'_> {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || choices.iter().any(|choice| !choice.is_copy() || choice.fp4_inputs)
         {
-            let calibration = self.calibration.describe(model);
+            let calibration = self.calibration.describe();
             provenance::record(
                 &mut metadata,
                 self.source,
@@ -253,7 +253,7 @@ impl Planner<'_> {
         let bytes = layout.bytes();
         let mut calibration = None;
         if let Some(text) = self.calibration.text().filter(|_| method.is_some()) {
-            let tokens = text.tokens(self.model);
+            let tokens = text.effort.tokens;
             let own = self.model.specs.iter().zip(&choices).filter(|(spec, _)| stages.contains(&spec.stage));
             let seconds = estimate_seconds(backend, self.model, own, tokens)?;
             calibration = Some(CalibrationPlan { tokens, seconds });

@@ -7,6 +7,7 @@ mod cache;
 mod compressor;
 mod delta;
 mod divergence;
+mod drawing;
 mod heads;
 pub mod indexer;
 mod matmul;
@@ -30,9 +31,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use denforge_formats::{Fp4Scale, Result, Tensor, ensure};
 
 use crate::{
-    Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, Gate, HeadShape,
-    HyperConnection, Indexer, InputRules, Multiplication, Norm, Placement, Rope, Router, Routes, Scan,
-    SharedAttention, SharedCache, Softmax, Usage,
+    Activations, Backend, Batch, Candidates, Compressor, Convolution, CrossSum, DeltaRule, Divergence, Gate,
+    HeadShape, HyperConnection, Indexer, InputRules, Multiplication, Norm, Pick, Placement, Rope, Router,
+    Routes, Scan, SharedAttention, SharedCache, Softmax, Usage,
 };
 pub use cache::KvCache;
 use matmul::fp4_rounding;
@@ -159,6 +160,21 @@ impl Backend for Cpu {
         Ok(out)
     }
 
+    fn pick_rows(&self, parts: &[&Buffer], picks: &[Pick]) -> Result<Buffer> {
+        let mut out = Buffer::new(picks.len(), parts[0].columns());
+        out.for_each_row(
+            self.isa,
+            #[inline(always)]
+            |index, out| {
+                let Pick { part, row, weight } = picks[index];
+                for (out, value) in out.iter_mut().zip(parts[part].row(row)) {
+                    *out = weight * value;
+                }
+            },
+        );
+        Ok(out)
+    }
+
     fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
         Ok(rowwise::select_columns(self.isa, x, columns, period))
     }
@@ -259,8 +275,14 @@ impl Backend for Cpu {
         Ok(matmul::dense::transpose(x))
     }
 
-    fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
-        matmul::dense::add_product(self.isa, self.activations(), sum, left, right, upper_only);
+    fn add_sums(&self, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) -> Result<()> {
+        let activations =
+            if self.activations() == Activations::F32 { Activations::F32 } else { Activations::Int8 };
+        let turned = matmul::dense::transpose(x);
+        matmul::dense::add_product(self.isa, activations, gram, &turned, x, true);
+        if let Some(CrossSum { errors, sum }) = cross {
+            matmul::dense::add_product(self.isa, activations, sum, &turned, errors, false);
+        }
         Ok(())
     }
 
@@ -412,6 +434,10 @@ impl Backend for Cpu {
         caches: &mut [SharedCache<Buffer>],
     ) -> Result<Buffer> {
         Ok(shared_attention::attend(self.isa, inputs, attention, selected, batch, caches))
+    }
+
+    fn draw_tokens(&self, logits: &Buffer, top_p: f32, seeds: &[u64]) -> Result<Vec<u32>> {
+        drawing::draw_tokens(self.isa, logits, top_p, seeds)
     }
 
     fn divergence(&self, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Result<Vec<Divergence>> {

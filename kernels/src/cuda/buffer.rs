@@ -5,7 +5,7 @@ use std::sync::Arc;
 use denforge_formats::Result;
 
 use super::Cuda;
-use super::memory::{Allocation, Pool};
+use super::memory::{Allocation, Pool, size_class};
 use super::reservation::Reservation;
 
 /// Rows of four-byte values, which are F32 wherever a caller sees them. Aligned to 16 bytes.
@@ -58,8 +58,7 @@ impl Pool {
             Buffer { pool, allocation: None, reservation: None, address: 0, rows, columns, planned: rows };
         let bytes = rows.saturating_mul(columns).min(1 << 56).next_multiple_of(4) * size_of::<f32>();
         if bytes > 0 {
-            // Eight sizes to a doubling keep both the waste and the number of sizes small.
-            let size = bytes.next_multiple_of(1 << bytes.ilog2().saturating_sub(3).max(9));
+            let size = size_class(bytes);
             let allocation = self.take(size)?;
             // It ends where the allocation does, so that a memory checker sees any overrun.
             buffer.address = allocation.address + (size - bytes) as u64;

@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicUsize;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use denforge_formats::{Error, Result};
 
+use crate::counts::Counters;
+
 /// The PTX comes from CUDA 12.8, which older drivers cannot compile.
 const MIN_DRIVER: i32 = 12080;
 const MIN_CAPABILITY: (i32, i32) = (8, 0);
@@ -56,6 +58,7 @@ pub struct Card {
     pub multiprocessors: usize,
     /// All the memory that denforge has on it.
     pub held_bytes: AtomicUsize,
+    pub counters: Counters,
     context: Handle<sys::CUctx_st>,
 }
 
@@ -97,7 +100,15 @@ impl Card {
         // SAFETY: as above.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) }, "opening the card")?;
         let held_bytes = AtomicUsize::new(0);
-        Ok(Self { index, name, capability, multiprocessors, held_bytes, context: Handle(context) })
+        Ok(Self {
+            index,
+            name,
+            capability,
+            multiprocessors,
+            held_bytes,
+            counters: Counters::default(),
+            context: Handle(context),
+        })
     }
 
     /// Its free bytes, and all of them.

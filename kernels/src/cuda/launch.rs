@@ -162,6 +162,7 @@ impl Cuda {
             ptr::null_mut(),
         ];
         kernel.launches.fetch_add(1, Ordering::Relaxed);
+        self.device.card.counters.launches.add(1);
         // SAFETY: the driver copies the arguments during the call, and they point at no host memory.
         self.device.card.call("starting a kernel", || unsafe {
             sys::cuLaunchKernelEx(&config, kernel.function.0, ptr::null_mut(), extra.as_mut_ptr())

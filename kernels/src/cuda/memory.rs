@@ -20,12 +20,18 @@ pub struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.card.held_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.card.counters.waits.add(1);
         // SAFETY: this is the only owner, and no queued work outlives the wait.
         let _ = self.card.call("freeing memory", || unsafe {
             sys::cuCtxSynchronize();
             sys::cuMemFree_v2(self.address)
         });
     }
+}
+
+/// What is allocated for so many bytes. Eight sizes to a doubling keep both the waste and their number small.
+pub fn size_class(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(1 << bytes.max(1).ilog2().saturating_sub(3).max(9))
 }
 
 /// By size.
@@ -93,6 +99,11 @@ impl Pool {
             )));
         }
         outcome.map(|()| _ = held.fetch_add(bytes, Ordering::Relaxed))
+    }
+
+    /// What waits to be used again, and is given back to the driver when that runs short.
+    pub fn idle_bytes(&self) -> usize {
+        lock(&self.lists).idle.iter().map(|(bytes, list)| bytes * list.len()).sum()
     }
 
     /// Returns whether there was any to release. Nothing may wait for the card during a capture.

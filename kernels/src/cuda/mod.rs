@@ -15,6 +15,8 @@ mod memory;
 mod modules;
 mod offload;
 mod overflow;
+mod parking;
+mod pinned;
 mod recurrent;
 mod reservation;
 mod rows;
@@ -22,6 +24,7 @@ pub mod selftest;
 mod sequences;
 mod solver;
 mod stream;
+mod sums;
 mod transfer;
 mod uploader;
 mod weights;
@@ -36,9 +39,10 @@ use denforge_formats::{Encoding, Error, Result, Tensor};
 
 use crate::rounding::RowSolver;
 use crate::{
-    Activations, Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Divergence, ExpertHits,
-    Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Placement, Rope, Router, Routes,
-    STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache, Softmax, Usage,
+    Activations, Backend, Batch, Candidates, Compressor, Convolution, Counts, CrossSum, DeltaRule,
+    Divergence, ExpertHits, Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Parking,
+    Pick, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache,
+    Softmax, Usage,
 };
 use buffer::Buffer;
 use cache::KvCache;
@@ -49,6 +53,8 @@ use launch::Argument;
 use memory::Pool;
 use modules::{Kernel, Kernels, Target};
 use offload::Waves;
+use parking::Lot;
+pub use parking::Parked;
 use stream::Stream;
 use transfer::SentBatch;
 use uploader::Uploader;
@@ -68,6 +74,7 @@ struct Device {
     /// The unit that reserved addresses get memory in.
     granule: Option<usize>,
     uploader: Mutex<Uploader>,
+    lot: Mutex<Lot>,
     codebooks: Mutex<HashMap<Encoding, Buffer>>,
     waves: Mutex<Waves>,
     hits: Mutex<ExpertHits>,
@@ -102,6 +109,7 @@ impl Cuda {
             kernels,
             granule: reservation::granule(card),
             uploader: Mutex::new(Uploader::new(card)?),
+            lot: Mutex::new(Lot::new(card)?),
             codebooks: Mutex::default(),
             waves: Mutex::default(),
             hits: Mutex::default(),
@@ -191,11 +199,19 @@ impl Backend for Cuda {
         let bytes = Some((total - free) as u64);
         Ok(Usage {
             bytes,
-            free_bytes: Some(free as u64),
+            free_bytes: Some((free + self.device.pool.idle_bytes()) as u64),
             held_bytes: self.device.card.held_bytes.load(Ordering::Relaxed) as u64,
             packed_entries_read,
             experts: *lock(&self.device.hits),
         })
+    }
+
+    fn counts(&self) -> Option<Counts> {
+        Some(self.device.card.counters.read())
+    }
+
+    fn parking(&self) -> Option<&dyn Parking<Buffer>> {
+        Some(self)
     }
 
     fn solver(&self) -> Option<&dyn RowSolver> {
@@ -248,6 +264,10 @@ impl Backend for Cuda {
 
     fn select_rows(&self, x: &Buffer, rows: &[usize]) -> Result<Buffer> {
         self.gather(x, rows)
+    }
+
+    fn pick_rows(&self, parts: &[&Buffer], picks: &[Pick]) -> Result<Buffer> {
+        self.picked(parts, picks)
     }
 
     fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
@@ -352,8 +372,8 @@ impl Backend for Cuda {
         self.transposed(x, x.rows)
     }
 
-    fn add_product(&self, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) -> Result<()> {
-        self.accumulate(sum, left, right, upper_only)
+    fn add_sums(&self, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) -> Result<()> {
+        self.sum_over_rows(x, gram, cross)
     }
 
     fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
@@ -508,6 +528,10 @@ impl Backend for Cuda {
         caches: &mut [SharedCache<Buffer>],
     ) -> Result<Buffer> {
         self.attend_shared(inputs, attention, selected, batch, caches)
+    }
+
+    fn draw_tokens(&self, logits: &Buffer, top_p: f32, seeds: &[u64]) -> Result<Vec<u32>> {
+        self.drawn(logits, top_p, seeds)
     }
 
     fn divergence(&self, reference: &Buffer, candidate: &Buffer, next: &[u32]) -> Result<Vec<Divergence>> {

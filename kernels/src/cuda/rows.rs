@@ -4,7 +4,8 @@ use denforge_formats::Result;
 
 use super::launch::{Argument, Arguments};
 use super::{Buffer, Cuda};
-use crate::{ExpertGroups, Gating, Rope, Router, Routes};
+use crate::calibration::{DRAWS, all_drawn, chances};
+use crate::{ExpertGroups, Gating, Pick, Rope, Router, Routes};
 
 /// `MAX_PAIRS` in sequences.cuh.
 const MAX_PAIRS: usize = 256;
@@ -29,7 +30,36 @@ impl Cuda {
     /// Fills the start of `out` with `count` rows of `x`, from `first` on.
     pub(super) fn copy_rows(&self, x: &Buffer, first: usize, count: usize, out: &Buffer) -> Result<()> {
         assert!(first + count <= x.rows && count <= out.rows && x.columns == out.columns);
-        self.by_rows("copy_rows", [count, x.columns], &[&x.at(first * x.columns), &None, out, &x.columns])
+        self.copy_values(x.at(first * x.columns), out.address, [count, x.columns])
+    }
+
+    /// So many rows and columns, from one address to another.
+    pub(super) fn copy_values(&self, from: u64, to: u64, size: [usize; 2]) -> Result<()> {
+        self.by_rows("copy_rows", size, &[&from, &None, &to, &size[1]])
+    }
+
+    pub(super) fn picked(&self, parts: &[&Buffer], picks: &[Pick]) -> Result<Buffer> {
+        let out = self.buffer(picks.len(), parts[0].columns)?;
+        // `Pick` in rows.cu.
+        let words = picks.iter().flat_map(|&Pick { part, row, weight }| {
+            assert!(row < parts[part].rows && parts[part].columns == out.columns);
+            let address = parts[part].at(row * out.columns);
+            [address as u32, (address >> 32) as u32, weight.to_bits(), 0]
+        });
+        let picks = self.send(&words.collect::<Vec<_>>(), 4)?;
+        self.elementwise("pick_rows", &out, &[&picks, &out, &out.columns]).map(|()| out)
+    }
+
+    pub(super) fn drawn(&self, logits: &Buffer, top_p: f32, seeds: &[u64]) -> Result<Vec<u32>> {
+        assert_eq!(logits.rows, seeds.len());
+        let chances = self.send(&seeds.iter().flat_map(|&seed| chances(seed)).collect::<Vec<_>>(), DRAWS)?;
+        let tokens = self.buffer(seeds.len(), 1)?;
+        self.for_each(
+            "draw_token",
+            seeds.len(),
+            &[logits, &chances, &tokens, &logits.columns, &DRAWS, &top_p],
+        )?;
+        all_drawn(self.receive::<i32>(&tokens)?.into_iter().map(|token| token.try_into().ok()).collect())
     }
 
     /// Copies all of `x` into `out`, with its corner at the `first` value there.

@@ -58,6 +58,7 @@ impl Cuda {
                 "this model's step cannot be captured for CUDA; use --device cpu",
             ));
         }
+        self.device.card.counters.bytes_to_card.add(size_of_val(values));
         // SAFETY: the values fit, and the driver has read pageable memory by the time that it returns.
         self.device.card.call("uploading", || unsafe {
             let stream = self.device.stream.handle.0;
@@ -69,6 +70,8 @@ impl Cuda {
         let mut values = vec![T::zeroed(); buffer.len() * size_of::<f32>() / size_of::<T>()];
         let bytes = size_of_val(&*values);
         let stream = &self.device.stream;
+        self.device.card.counters.bytes_from_card.add(bytes);
+        self.device.card.counters.waits.add(1);
         if bytes > 0 {
             // SAFETY: `values` has room for `bytes`, and a copy to pageable memory ends within the call.
             self.device.card.call("computing", || unsafe {

@@ -284,20 +284,26 @@ fn check_products(tokens: usize, width: usize) {
     let random = &mut Rng::with_seed(6);
     let a = values(random, tokens * width);
     let b = values(random, tokens * width);
-    let entry = |at: usize| {
-        (0..tokens)
-            .map(|t| 2.0 * f64::from(a[t * width + at / width]) * f64::from(b[t * width + at % width]))
-            .sum()
-    };
     for upper_only in [false, true] {
+        let right = if upper_only { &a } else { &b };
+        let entry = |at: usize| {
+            (0..tokens)
+                .map(|t| {
+                    2.0 * f64::from(a[t * width + at / width]) * f64::from(right[t * width + at % width])
+                })
+                .sum()
+        };
         let wanted = || (0..width * width).filter(|at| !upper_only || at % width >= at / width);
         let expected: Vec<f64> = wanted().map(entry).collect();
-        for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Int8)) {
+        for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Rough)) {
             let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 0.05 };
-            let left = cpu.transpose(&cpu.upload(&a, width).unwrap()).unwrap();
-            let right = cpu.upload(&b, width).unwrap();
-            let mut sum = cpu.zeros(width, width).unwrap();
-            (0..2).for_each(|_| cpu.add_product(&mut sum, &left, &right, upper_only).unwrap());
+            let [x, errors] = [&a, &b].map(|values| cpu.upload(values, width).unwrap());
+            let [mut gram, mut cross] = [(); 2].map(|()| cpu.zeros(width, width).unwrap());
+            for _ in 0..2 {
+                let cross = denforge_kernels::CrossSum { errors: &errors, sum: &mut cross };
+                cpu.add_sums(&x, &mut gram, Some(cross)).unwrap();
+            }
+            let sum = if upper_only { gram } else { cross };
             let found: Vec<_> = wanted().map(|at| sum[at]).collect();
             assert_close(&found, &expected, tolerance, &isa.to_string());
         }

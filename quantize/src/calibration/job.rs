@@ -8,6 +8,7 @@ use denforge_formats::{Result, Tensor};
 use denforge_runtime::Model;
 use serde::{Deserialize, Serialize};
 
+use super::effort::Effort;
 use crate::{Choice, WorkFiles};
 
 /// Where encoded tensors go.
@@ -42,6 +43,7 @@ pub struct CalibrationJob<'a> {
     pub model: &'a Model,
     pub stages: RangeInclusive<usize>,
     pub windows: &'a [Vec<u32>],
+    pub effort: Effort,
     /// How many experts there is memory to solve side by side. It changes no result.
     pub experts_at_once: usize,
     /// Whether FP4 activations get a static scale, which then comes with each tensor as its mark.

@@ -6,6 +6,7 @@
 mod collect;
 mod cost;
 mod decoder;
+mod effort;
 mod job;
 mod openings;
 mod runner;
@@ -23,6 +24,7 @@ use denforge_runtime::{Progress, sweep};
 pub use collect::CollectingNeeds;
 use collect::{Collector, Side};
 pub use cost::estimate_seconds;
+pub use effort::Effort;
 pub use job::{CalibratedFile, CalibrationJob, Coverage, Output};
 use solve::Solver;
 pub use solve::solving_bytes;

@@ -184,7 +184,7 @@ impl Conversion {
         let work = Work {
             files: files.collect(),
             gate: (gated && self.part.is_none()).then_some(gate_tokens),
-            calibration_tokens: text.map_or(0, |text| text.tokens(model)),
+            calibration_tokens: text.map_or(0, |text| text.effort.tokens),
             mixes: mixes || self.fp4_share().is_some(),
             tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
             ..Work::default()
@@ -314,7 +314,7 @@ impl Checked<'_> {
         let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
         let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
         Ok(source
-            .with("the calibration (--method, --calib or --calib-tokens)", calibration.describe(model))
+            .with("the calibration (--method, --calib or --calib-tokens)", calibration.describe())
             .with("the tokenizer", keys))
     }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
-use denforge_quantize::Coverage;
+use denforge_quantize::{Coverage, Effort};
 use denforge_runtime::{Model, Progress, Silent, gate};
 
 use super::mmproj::MmprojFile;
@@ -28,7 +28,7 @@ use rung::Rung;
 use steps::Steps;
 use writing::{Unfinished, Writing};
 
-const STARTED_ON_CARD: &str = "started-on-card";
+const EFFORT: &str = "effort";
 /// A dry run of a larger model guesses its mix, unless the plan is to be saved.
 const MOST_MEASURED_IN_DRY_RUN: usize = 4_000_000_000;
 
@@ -91,12 +91,13 @@ impl Conversion {
         announce: &dyn Fn(&Path, &Plan),
     ) -> Result<Outputs> {
         self.check_options()?;
-        let mut data = CalibrationData::read(self.calibration.as_ref(), B::HAS_OWN_MEMORY)?;
+        let mut data = CalibrationData::read(self.calibration.as_ref())?;
         let rules = backend.input_rules();
         let mut source = Located::find_headers(&self.source, self.base.as_deref(), !self.dry_run, progress)?;
         if source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
             let check = |model: Model| {
+                data.set_effort(self.effort(&model, B::HAS_OWN_MEMORY));
                 let (checked, _) = self.check(&source, &model, &data, rules, &Silent)?;
                 let measures = checked.mixes || self.fp4_share().is_some();
                 Ok(!self.dry_run || (measures && !self.guesses(&model)))
@@ -108,9 +109,11 @@ impl Conversion {
             }
         }
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
+        data.set_effort(self.effort(&model, B::HAS_OWN_MEMORY));
         let first = data.text().and_then(|_| self.first_output(&source, &model, &data, rules).ok());
-        if let CalibrationData::Text(text) = &mut data {
-            text.is_on_card = first.and_then(|path| self.started_on_card(&path)).unwrap_or(text.is_on_card);
+        let is_asked_for = self.calibration.as_ref().is_some_and(|calibration| calibration.tokens.is_some());
+        if let Some(effort) = first.filter(|_| !is_asked_for).and_then(|path| self.started_with(&path)) {
+            data.set_effort(effort);
         }
         let checked = self.check(&source, &model, &data, rules, progress);
         let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
@@ -166,10 +169,17 @@ impl Conversion {
         crc32fast::hash(self.source.as_os_str().as_encoded_bytes())
     }
 
-    /// The default number of tokens follows the device. A stopped job keeps its own, so that it can go on anywhere.
-    fn started_on_card(&self, first_output: &Path) -> Option<bool> {
-        let (source, on_card): (u32, bool) = WorkFolder::files_for(first_output).recall(STARTED_ON_CARD)?;
-        (source == self.source_checksum()).then_some(on_card)
+    fn effort(&self, model: &Model, is_on_card: bool) -> Effort {
+        match self.calibration.as_ref().and_then(|calibration| calibration.tokens) {
+            Some(tokens) => Effort::with_tokens(model, tokens),
+            None => Effort::usual(model, is_on_card),
+        }
+    }
+
+    /// The usual effort follows the device. A stopped job keeps its own, so that it can go on anywhere.
+    fn started_with(&self, first_output: &Path) -> Option<Effort> {
+        let (source, effort): (u32, Effort) = WorkFolder::files_for(first_output).recall(EFFORT)?;
+        (source == self.source_checksum()).then_some(effort)
     }
 
     /// `folders` has one for each rung. The first also keeps the text and the measurement.
@@ -213,8 +223,9 @@ impl Conversion {
         };
         let begun = drafts.into_iter().zip(folders).zip(&checked.destinations).map(begin);
         let mut outputs = begun.collect::<Result<Vec<_>>>()?;
-        if let Some(text) = checked.planner.calibration.text() {
-            shared.files.remember(STARTED_ON_CARD, &(self.source_checksum(), text.is_on_card))?;
+        let is_usual = self.calibration.as_ref().is_some_and(|calibration| calibration.tokens.is_none());
+        if let Some(text) = checked.planner.calibration.text().filter(|_| is_usual) {
+            shared.files.remember(EFFORT, &(self.source_checksum(), text.effort))?;
         }
         outputs
             .iter()

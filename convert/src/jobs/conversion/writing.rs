@@ -71,6 +71,7 @@ impl Writing<'_> {
                 has_static_scales: format == Format::CompressedTensors,
                 stages,
                 windows: &windows,
+                effort: text.effort,
                 experts_at_once: checked.allotment.experts_at_once,
             };
             let mut files = Vec::new();

@@ -73,6 +73,11 @@ enum Route {
 impl Route {
     fn choose(isa: Isa, activations: Activations, few: bool, weight: &Tensor) -> Self {
         let columns = weight.columns();
+        let activations = match activations {
+            Activations::Rough if weight.encoding().is_float() => Activations::Int16,
+            Activations::Rough => Activations::Int8,
+            other => other,
+        };
         match weight.encoding() {
             _ if activations == Activations::Int16 && !few && isa.gains_from_int16() => Self::Int16,
             // FP8 is a source's type, which no runtime multiplies with int8.

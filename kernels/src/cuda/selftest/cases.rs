@@ -179,6 +179,7 @@ pub fn ragged() -> Vec<Case> {
         ("stream weights", Sinkhorn([5, STREAMS])),
         ("streams", Streams([3, 1031])),
         ("kld", Divergence([9, 1031])),
+        ("sampling", Draw([9, 1031])),
         ("attention", attention(6, 2, 70, None, MIXED)),
         ("attention, window", attention(3, 3, 10, Some(19), MIXED)),
         ("attention, many sequences", attention(2, 1, 8, None, MANY)),

@@ -6,7 +6,7 @@ use super::inputs::{Inputs, batches, rope};
 use super::operations::{Job, Operation, TOP_K};
 use super::{with_memory, with_weights};
 use crate::{
-    Backend, Batch, Gate, Gating, HyperConnection, Norm, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
+    Backend, Batch, Gate, Gating, HyperConnection, Norm, Pick, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
 };
 
 /// A job that uploads nothing, if it has one batch, and takes its `copies` of the weights in turn.
@@ -33,6 +33,12 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
                 if results.values.is_some() {
                     results.keep(&backend.select_rows(&x, &[rows - 1, 0, 1])?)?;
                     results.keep(&backend.select_rows(&x, &[1, 2])?)?;
+                    let picks =
+                        [Pick { part: 1, row: 2, weight: -0.5 }, Pick { part: 0, row: 0, weight: 2.0 }];
+                    results.keep(&backend.pick_rows(&[&x, &copy], &picks)?)?;
+                    if let Some(parking) = backend.parking() {
+                        copy = parking.fetch(&parking.park(&copy)?)?;
+                    }
                     backend.grow(&mut copy, rows + 3)?;
                     copy = backend.select_rows(&copy, &Vec::from_iter(0..rows + 3))?;
                 }
@@ -137,6 +143,15 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             Ok(Box::new(move |results| {
                 let y = backend.read_streams(&streams, &weights)?;
                 results.keep(&y).and_then(|()| results.keep(&backend.write_streams(&streams, &y, &weights)?))
+            }))
+        }
+        Operation::Draw([rows, vocabulary]) => {
+            let logits = inputs.shaped(rows, vocabulary, |value| 20.0 * value)?;
+            Ok(Box::new(move |results| {
+                let tokens = backend.draw_tokens(&logits, 0.7, &Vec::from_iter(0..rows as u64))?;
+                let tokens: Vec<f32> = tokens.into_iter().map(|token| token as f32).collect();
+                results.values.iter_mut().for_each(|values| values.push(tokens.clone()));
+                Ok(())
             }))
         }
         Operation::Divergence([tokens, vocabulary]) => {

@@ -66,6 +66,7 @@ pub enum Operation {
     Sinkhorn(Size),
     Streams(Size),
     Divergence(Size),
+    Draw(Size),
     Attention {
         shape: HeadShape,
         window: Option<usize>,

@@ -64,10 +64,11 @@ pub fn prepare<'a, B: Backend>(
         Operation::Hessian { size: [tokens, width], upper_only } => {
             let x = inputs.values(tokens, width)?;
             let mut sum = inputs.values(width, width)?;
-            let turned = inputs.values(width, tokens)?;
+            let mut gram = inputs.values(width, width)?;
+            let errors = inputs.values(tokens, width)?;
             Box::new(move |results| {
-                backend.add_product(&mut sum, &turned, &x, upper_only)?;
-                results.keep(&sum)?;
+                backend.add_sums(&x, &mut gram, Some(crate::CrossSum { errors: &errors, sum: &mut sum }))?;
+                results.keep(if upper_only { &gram } else { &sum })?;
                 for values in results.values.iter_mut().flatten().filter(|_| upper_only) {
                     values.chunks_mut(width).enumerate().for_each(|(row, values)| values[..row].fill(0.0));
                 }

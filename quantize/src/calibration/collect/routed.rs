@@ -139,7 +139,7 @@ impl RoutedInputs {
         }
     }
 
-    pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums> {
+    pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums<B>> {
         let mut sums = RunningSums::new(backend, weights, self.writes_stream)?;
         let [input_width, error_width] = [0, 1].map(|side| self.rows[side].columns());
         let (mut firsts, mut others): (Vec<_>, Vec<_>) =

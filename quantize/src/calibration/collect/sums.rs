@@ -3,11 +3,9 @@
 //! Below, `x` is a token's input in the source, `x̃` its input in the quantized model, and `r` the
 //! residual stream's error where the layer adds to it, over the multiplier of the layer's output.
 
-use std::borrow::Cow;
-
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
-use denforge_kernels::{Activations, Backend};
+use denforge_kernels::{Activations, Backend, CrossSum};
 
 pub struct RunningSums<'a, B: Backend> {
     backend: &'a B,
@@ -24,13 +22,14 @@ pub struct RunningSums<'a, B: Backend> {
     firsts: Vec<f32>,
 }
 
-/// The sums on the host, row by row.
-pub struct Sums {
+pub struct Sums<B: Backend> {
     pub tokens: usize,
-    pub gram: Vec<f32>,
+    /// On and above the diagonal.
+    pub gram: B::Buf,
+    /// On the host, row by row.
     pub firsts: Vec<f32>,
-    /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input.
-    pub drifts: Vec<Vec<f32>>,
+    /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input. There are none unless the effort corrects.
+    pub drifts: Vec<B::Buf>,
 }
 
 impl<'a, B: Backend> RunningSums<'a, B> {
@@ -66,17 +65,15 @@ impl<'a, B: Backend> RunningSums<'a, B> {
     /// Takes `x̃` and `e` of so many tokens. Any further rows are zeros.
     pub fn add_errors(&mut self, input: &B::Buf, error: &B::Buf, tokens: usize) -> Result<()> {
         self.tokens += tokens;
-        let backend = self.backend.with_activations(Activations::Int8);
-        let seen = backend.transpose(input)?;
-        backend.add_product(&mut self.gram, &seen, input, true)?;
+        let backend = self.backend.with_activations(Activations::Rough);
         let cross = match &mut self.cross {
             Some(cross) => cross,
             none => none.insert(backend.zeros(backend.shape(input).1, backend.shape(error).1)?),
         };
-        backend.add_product(cross, &seen, error, false)
+        backend.add_sums(input, &mut self.gram, Some(CrossSum { errors: error, sum: cross }))
     }
 
-    pub fn finish(self) -> Result<Sums> {
+    pub fn finish(self) -> Result<Sums<B>> {
         let Self { backend, tokens, layers, gram, cross, writes_stream, firsts } = self;
         let drifts: Vec<_> = match cross {
             Some(cross) if !writes_stream => {
@@ -87,9 +84,6 @@ impl<'a, B: Backend> RunningSums<'a, B> {
             }
             drift => drift.into_iter().collect(),
         };
-        let download = |sums: B::Buf| backend.download(&sums).map(Cow::into_owned);
-        let gram = download(gram)?;
-        let drifts = drifts.into_iter().map(download).collect::<Result<_>>()?;
         Ok(Sums { tokens, gram, firsts, drifts })
     }
 }

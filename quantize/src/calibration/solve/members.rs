@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use denforge_archs::Place;
 use denforge_formats::{Result, Tensor};
+use denforge_kernels::Backend;
 use denforge_kernels::rounding::{Grid, RowSolver};
 use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
-use crate::calibration::collect::{ProbeSums, Sums};
+use crate::calibration::collect::{self, ProbeSums};
+use crate::calibration::effort::Effort;
 use crate::calibration::job::Group;
 use crate::encode::encode_part;
 use crate::rounding::{Calibrated, Grouping, Inputs, OrderedInputs, round_calibrated};
@@ -17,6 +19,23 @@ use crate::tuning::Tuning;
 pub struct Members<'a> {
     pub group: &'a Group<'a>,
     pub probes: &'a ProbeSums,
+    pub effort: Effort,
+}
+
+/// The sums on the host, row by row.
+pub struct Sums {
+    tokens: usize,
+    gram: Vec<f32>,
+    firsts: Vec<f32>,
+    drifts: Vec<Vec<f32>>,
+}
+
+impl Sums {
+    pub fn of<B: Backend>(backend: &B, sums: collect::Sums<B>) -> Result<Self> {
+        let download = |sums: B::Buf| backend.download(&sums).map(std::borrow::Cow::into_owned);
+        let drifts = sums.drifts.into_iter().map(download).collect::<Result<_>>()?;
+        Ok(Self { tokens: sums.tokens, gram: download(sums.gram)?, firsts: sums.firsts, drifts })
+    }
 }
 
 /// One matrix of each member, ready to be rounded.
@@ -93,7 +112,7 @@ impl Members<'_> {
             true => Tuning::EXPERT_FEEDBACK,
             false => Tuning::FEEDBACK,
         };
-        let passes = if spec.is_routed() { Tuning::EXPERT_PASSES } else { Tuning::PASSES };
+        let passes = self.effort.passes_for(spec);
         let is_dense_writer = spec.place == Place::WritesStream && !spec.is_routed();
         let inputs = Inputs {
             gram: MatRef::from_row_major_slice(&sums.gram, size, size),

@@ -15,7 +15,7 @@ use super::job::{CalibratedFile, CalibrationJob, Coverage, Group};
 use crate::Choice;
 use crate::overlay::Replaced;
 use crate::rounding::{HostSolver, MIN_TOKENS};
-use members::{Members, Prepared, Rounded};
+use members::{Members, Prepared, Rounded, Sums};
 
 pub struct Solver<'a, B: Backend> {
     pub backend: &'a B,
@@ -49,10 +49,10 @@ impl<B: Backend> Solver<'_, B> {
         };
         match statistics.seen {
             Seen::Shared(sums) => {
-                let sums = Some(sums.finish()?);
+                let sums = Some(Sums::of(backend, sums.finish()?)?);
                 let prepared = Prepared { matrix: 0, weights: group.weights(job.model, 0)?, sums };
                 let solver = backend.solver().unwrap_or(&HostSolver);
-                keep(0, Members { group, probes }.round(solver, &[prepared])?)?;
+                keep(0, Members { group, probes, effort: job.effort }.round(solver, &[prepared])?)?;
             }
             Seen::Routed(recorder) => {
                 let inputs = recorder.finish()?;
@@ -88,11 +88,12 @@ impl<B: Backend> Solver<'_, B> {
 
     fn together(&self, inputs: &RoutedInputs, wave: Range<usize>) -> Result<Vec<Rounded>> {
         let Self { backend, job, group, probes, .. } = *self;
-        let members = Members { group, probes };
+        let members = Members { group, probes, effort: job.effort };
         let tokens = inputs.tokens();
         let prepare = |matrix: usize| -> Result<Prepared> {
             let weights = group.weights(job.model, matrix)?;
-            let sums = (tokens[matrix] >= MIN_TOKENS).then(|| inputs.sums(backend, matrix, &weights));
+            let sums = (tokens[matrix] >= MIN_TOKENS)
+                .then(|| Sums::of(backend, inputs.sums(backend, matrix, &weights)?));
             Ok(Prepared { matrix, sums: sums.transpose()?, weights })
         };
         match backend.solver() {
