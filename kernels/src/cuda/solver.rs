@@ -103,7 +103,8 @@ impl Work<'_> {
 
     fn correct(&self, panels: &[Panel]) -> Result<()> {
         let cuda = self.cuda;
-        let factors = self.send_each(|factors| &factors.regression.values)?;
+        let factors =
+            self.send_each(|factors| factors.regression.as_ref().map_or(&[], |factor| &factor.values))?;
         let moves = cuda.send_parts(&panels.iter().map(|panel| &panel.drift[..]).collect::<Vec<_>>())?;
         for upwards in [true, false] {
             for span in self.spans(upwards) {
@@ -128,8 +129,11 @@ impl Work<'_> {
 
     /// The first pass, or all those of descent.
     fn round(&self, grid: &GridOnCard, units: &Buffer, found: &Found, descends: bool) -> Result<()> {
-        let coupling: fn(&Factors) -> &Coupling =
-            if descends { |factors| &factors.descent } else { |factors| &factors.first_pass };
+        let coupling: fn(&Factors) -> &Coupling = if descends {
+            |factors| factors.descent.as_ref().unwrap_or(&factors.first_pass)
+        } else {
+            |factors| &factors.first_pass
+        };
         let matrices = self.send_each(|factors| &coupling(factors).matrix.values)?;
         let feedback = self.send_each(|factors| &coupling(factors).feedback)?;
         let kernel = self.cuda.kernel("round_span")?;
@@ -194,7 +198,9 @@ impl RowSolver for Cuda {
             weights: self.send_parts(&panels.iter().map(|panel| &panel.weights[..]).collect::<Vec<_>>())?,
             felt: self.buffer(panels.len(), SPAN * WIDTH)?,
         };
-        work.correct(&panels)?;
+        if work.factors[0].regression.is_some() {
+            work.correct(&panels)?;
+        }
 
         let units = self.send_parts(&panels.iter().map(|panel| &panel.units[..]).collect::<Vec<_>>())?;
         let found = Found {
@@ -205,7 +211,9 @@ impl RowSolver for Cuda {
         self.clear(&found.errors, 0)?;
         let grid = self.send_grid(grid)?;
         work.round(&grid, &units, &found, false)?;
-        work.round(&grid, &units, &found, true)?;
+        if work.factors[0].descent.is_some() {
+            work.round(&grid, &units, &found, true)?;
+        }
 
         let errors = self.receive::<Lanes>(&found.errors)?;
         let levels = self.receive::<Lanes>(&found.levels)?;

@@ -100,10 +100,11 @@ impl Coupling {
 /// What is known of one matrix's inputs.
 pub struct Factors {
     pub first_pass: Coupling,
-    pub descent: Coupling,
+    /// `None` without passes.
+    pub descent: Option<Coupling>,
     pub descent_passes: usize,
-    /// The lower factor under the much stronger damping that the correction needs.
-    pub regression: Square,
+    /// The lower factor under the much stronger damping that the correction needs, if there is one.
+    pub regression: Option<Square>,
 }
 
 /// Some rows of a matrix, with their columns in the order of the factors. Lanes with no row hold zeros.

@@ -23,7 +23,7 @@ pub struct Calibrated<'a> {
     pub scaled_peak: Option<f32>,
     pub inputs: &'a OrderedInputs,
     /// `inputs × outputs`: each quantized-side input times the output error that it comes with.
-    pub drift: MatRef<'a, f32>,
+    pub drift: Option<MatRef<'a, f32>>,
     pub outputs: Option<&'a Outputs>,
 }
 
@@ -51,10 +51,10 @@ impl<'a> Task<'a> {
             feedback.shift(matrix_mut(&mut weights));
         }
         let gain = self.gain / inputs.mean;
-        let drift_of = |&column: &usize| {
+        let drift_of = |drift: MatRef<f32>, column: usize| {
             lanes(|lane| self.in_panel.get(lane).map_or(0.0, |&row| gain * drift[(column, row)]))
         };
-        let drift = inputs.order.iter().map(drift_of).collect();
+        let drift = inputs.order.iter().filter_map(|&column| Some(drift_of(drift?, column))).collect();
         let group_starts = inputs.order.iter().step_by(grid.group);
         let units = group_starts.map(|column| self.units[column / grid.block]).collect();
         Panel { factors: &inputs.factors, weights, drift, max_move: self.max_move, units }

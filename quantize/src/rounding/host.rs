@@ -38,7 +38,9 @@ impl RowSolver for HostSolver {
             let found = RoundedPanel { levels: zeros.clone(), scales, errors: zeros };
             let mut passes = Passes { search: Search::new(grid), group: grid.group, panel: &panel, found };
             passes.pass(&panel.factors.first_pass, false);
-            (0..panel.factors.descent_passes).for_each(|_| passes.pass(&panel.factors.descent, true));
+            if let Some(descent) = &panel.factors.descent {
+                (0..panel.factors.descent_passes).for_each(|_| passes.pass(descent, true));
+            }
             passes.found
         };
         Ok(panels.into_iter().map(solve).collect())
@@ -47,7 +49,7 @@ impl RowSolver for HostSolver {
 
 /// Regresses the error from upstream on the inputs, and moves the weights by the result.
 fn correct(panel: &mut Panel) {
-    let factor = view(&panel.factors.regression);
+    let Some(factor) = panel.factors.regression.as_ref().map(view) else { return };
     let moves = &mut panel.drift;
     solve_lower_triangular_in_place(factor, matrix_mut(moves).transpose_mut(), Par::Seq);
     solve_upper_triangular_in_place(factor.transpose(), matrix_mut(moves).transpose_mut(), Par::Seq);

@@ -47,7 +47,13 @@ pub struct OrderedInputs {
 impl OrderedInputs {
     /// The error from upstream is regressed on `inputs`, and that of rounding is judged on `felt`. It gives
     /// `None` if they were all zero or not finite.
-    pub fn new(inputs: Inputs, felt: Inputs, grouping: Grouping, descent_passes: usize) -> Option<Self> {
+    pub fn new(
+        inputs: Inputs,
+        felt: Inputs,
+        grouping: Grouping,
+        descent_passes: usize,
+        corrects: bool,
+    ) -> Option<Self> {
         let strengths = felt.strengths();
         let mean = inputs.mean_diagonal();
         if !mean.is_normal() || !strengths.iter().all(|strength| strength.is_finite()) {
@@ -58,15 +64,25 @@ impl OrderedInputs {
         order.iter().enumerate().for_each(|(place, &column)| places[column] = place);
 
         let couplings = |lower: Square| {
-            let descent = Coupling::of_gram(mirrored(&lower), grouping.group)?;
-            Some((descent, Coupling::of_factor(cholesky(lower)?, grouping.group)?))
+            let descent = match descent_passes {
+                0 => None,
+                _ => Some(Coupling::of_gram(mirrored(&lower), grouping.group)?),
+            };
+            let trace: f32 = lower.values.iter().step_by(order.len() + 1).sum();
+            Some((descent, trace, Coupling::of_factor(cholesky(lower)?, grouping.group)?))
         };
-        let (couplings, regression) =
-            rayon::join(|| felt.factored(&order, couplings), || inputs.factored(&order, cholesky));
-        let (descent, first_pass) = couplings?;
+        let (couplings, regression) = rayon::join(
+            || felt.factored(&order, couplings),
+            || corrects.then(|| inputs.factored(&order, cholesky)),
+        );
+        let (descent, trace, first_pass) = couplings?;
         let left: f32 = first_pass.feedback.iter().flat_map(|feedback| feedback.cost).sum();
-        let felt_share = left / descent.matrix.values.iter().step_by(order.len() + 1).sum::<f32>();
-        let factors = Factors { first_pass, descent, descent_passes, regression: regression? };
+        let felt_share = left / trace;
+        let regression = match regression {
+            Some(factor) => Some(factor?),
+            None => None,
+        };
+        let factors = Factors { first_pass, descent, descent_passes, regression };
         Some(Self { order, places, factors, mean, felt_share })
     }
 }

@@ -34,7 +34,7 @@ fn ordered(inputs: MatRef<f32>, firsts: usize, encoding: Encoding) -> Option<Ord
     let gram = rest.transpose() * rest;
     let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), damping: Tuning::REGRESSION };
     let felt = Inputs { damping: Tuning::FEEDBACK, ..inputs };
-    OrderedInputs::new(inputs, felt, Grouping::of(&Grid::of(encoding)?), Tuning::PASSES)
+    OrderedInputs::new(inputs, felt, Grouping::of(&Grid::of(encoding)?), Tuning::PASSES, true)
 }
 
 fn solved(
@@ -44,7 +44,7 @@ fn solved(
     drift: &Mat<f32>,
     outputs: Option<&Outputs>,
 ) -> Tensor {
-    let matrix = Calibrated { weights, scaled_peak: None, inputs, drift: drift.as_ref(), outputs };
+    let matrix = Calibrated { weights, scaled_peak: None, inputs, drift: Some(drift.as_ref()), outputs };
     round_calibrated(&HostSolver, encoding, &[matrix]).unwrap().remove(0)
 }
 
@@ -96,7 +96,8 @@ fn descent_lowers_the_loss_of_the_packed_bytes() {
             let errors = Mat::from_fn(OUTPUTS, INPUTS, |row, at| {
                 weights[(ordered.order[at], row)] - found[row * INPUTS + ordered.order[at]]
             });
-            let losses = &errors * view(&ordered.factors.descent.matrix) * errors.transpose();
+            let losses =
+                &errors * view(&ordered.factors.descent.as_ref().unwrap().matrix) * errors.transpose();
             losses.diagonal().column_vector().sum()
         });
         assert!(after < 0.99 * before, "{encoding}: {before}, {after}");

@@ -24,16 +24,16 @@ fn random_factors(size: usize, group: usize, random: &mut fastrand::Rng) -> Opti
         |at: usize| factor.values.chunks(size).map(|column| column[at % size] * column[at / size]).sum();
     let gram = Square { size, values: (0..size * size).map(entry).collect() };
     Some(Factors {
-        descent: Coupling::of_gram(gram, group)?,
+        descent: Some(Coupling::of_gram(gram, group)?),
         first_pass: Coupling::of_factor(factor, group)?,
         descent_passes: 2,
-        regression: random_factor(size, random),
+        regression: Some(random_factor(size, random)),
     })
 }
 
 fn random_panel<'a>(factors: &'a Factors, grid: &Grid, seed: u64) -> Panel<'a> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let columns = factors.regression.size;
+    let columns = factors.first_pass.matrix.size;
     let mut values = |size: f32| -> Vec<Lanes> {
         (0..columns).map(|_| [0.0; WIDTH].map(|_| size * (random.f32() + random.f32() - 1.0))).collect()
     };

@@ -64,12 +64,13 @@ impl Members<'_> {
             let (spec, choice) = self.group.members[member];
             let calibrated = wave.iter().zip(&factored).filter_map(|(prepared, factored)| {
                 let weights = &prepared.weights[member];
-                let drift = &prepared.sums.as_ref()?.drifts[member];
+                let drift = prepared.sums.as_ref()?.drifts.get(member);
                 Some(Calibrated {
                     weights,
                     inputs: factored.as_ref()?.get(&self.key_of(member)?)?,
                     scaled_peak: choice.scaled_peak(weights, prepared.matrix),
-                    drift: MatRef::from_row_major_slice(drift, weights.columns(), weights.rows()),
+                    drift: drift
+                        .map(|drift| MatRef::from_row_major_slice(drift, weights.columns(), weights.rows())),
                     outputs: self.probes.outputs.get(&spec.name),
                 })
             });
@@ -129,7 +130,7 @@ impl Members<'_> {
             if let Some(mixed) = &mixed {
                 felt = Inputs { gram: mixed.transpose(), damping: Tuning::AVERAGED_FEEDBACK, ..inputs };
             }
-            Some((key, OrderedInputs::new(inputs, felt, grouping, passes)?))
+            Some((key, OrderedInputs::new(inputs, felt, grouping, passes, !sums.drifts.is_empty())?))
         };
         keys?.into_iter().map(factor).collect()
     }
