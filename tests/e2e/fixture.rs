@@ -166,7 +166,9 @@ impl Scratch {
 
     /// Words are split at spaces. Cards are hidden and the hub is off, unless a test says otherwise.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_denforge-under-test"));
+        // Tests that were built on another machine are told where the program is.
+        let program = std::env::var_os("DENFORGE_UNDER_TEST");
+        let mut command = Command::new(program.unwrap_or(env!("CARGO_BIN_EXE_denforge-under-test").into()));
         command.args(line.split(' ')).current_dir(self.0.path());
         command
             .env("CUDA_VISIBLE_DEVICES", "")
