@@ -31,9 +31,10 @@ mod terminal;
 mod text;
 
 pub use denforge_convert::{CalibrationPlan, Format, Method, Mmproj, Part, Size};
-pub use denforge_kernels::{Activations, Isa};
+pub use denforge_kernels::{Activations, Counts, Isa};
 pub use denforge_quantize::{Coverage, Recipe};
 pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
+pub use denforge_runtime::{Costs, Phase, PhaseCost};
 pub use device::Device;
 #[doc(hidden)]
 pub use exit::ExitOnExhaustion;

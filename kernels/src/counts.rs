@@ -1,9 +1,12 @@
 //! Counts of a card's work. Unlike times, they are the same under the emulator.
 
+use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde::Serialize;
+
 /// Since the card was opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counts {
     pub bytes_to_card: u64,
     pub bytes_from_card: u64,
@@ -26,6 +29,17 @@ impl Counts {
                 - earlier.tensor_core_multiplications,
             other_multiplications: self.other_multiplications - earlier.other_multiplications,
         }
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        self.bytes_to_card += more.bytes_to_card;
+        self.bytes_from_card += more.bytes_from_card;
+        self.waits += more.waits;
+        self.launches += more.launches;
+        self.tensor_core_multiplications += more.tensor_core_multiplications;
+        self.other_multiplications += more.other_multiplications;
     }
 }
 

@@ -2,6 +2,8 @@
 
 use denforge_formats::{Error, Result};
 
+use crate::Phase;
+
 pub trait Progress: Sync {
     /// Starts a phase of `total` steps, which ends the one before.
     fn begin(&self, label: &str, total: u64);
@@ -10,6 +12,9 @@ pub trait Progress: Sync {
 
     /// Says that the phases from here on belong to a job's step with this number, counted from one.
     fn number(&self, _step: usize, _steps: usize) {}
+
+    /// Says which phase the work from here on counts for. Unlike `begin`, it shows nothing.
+    fn enter(&self, _phase: Phase) {}
 
     fn is_cancelled(&self) -> bool {
         false

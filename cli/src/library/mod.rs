@@ -6,6 +6,7 @@ mod events;
 mod job;
 mod outcome;
 mod running;
+mod stopwatch;
 
 pub use error::Error;
 pub use events::{Cancellation, Event};

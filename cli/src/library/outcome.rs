@@ -8,6 +8,7 @@ use denforge_convert::{CalibrationPlan, Conversion, Judged, Method, Part, Plan};
 use denforge_formats::{Fault, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
+use denforge_runtime::Costs;
 use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
 use serde::Serialize;
 
@@ -59,6 +60,16 @@ impl Outcome {
             Self::Written(WriteReport { file, .. }) | Self::Verified(file) => &file.warnings,
             Self::Compared(comparison) => &comparison.warnings,
             Self::Ladder(ladder) => &ladder.warnings,
+        }
+    }
+
+    /// The seconds of each phase, and a card's counts. A dry run of one file has none.
+    pub fn costs(&self) -> Option<&Costs> {
+        match self {
+            Self::Planned(_) => None,
+            Self::Written(WriteReport { file, .. }) | Self::Verified(file) => file.costs.as_ref(),
+            Self::Compared(comparison) => Some(&comparison.costs),
+            Self::Ladder(ladder) => Some(&ladder.costs),
         }
     }
 
@@ -115,6 +126,9 @@ pub struct FileReport {
     /// The `mmproj` file that was written with it. Its failures are this file's too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mmproj: Option<Box<FileReport>>,
+    /// Of the job, if this is its only model.
+    #[serde(flatten)]
+    pub costs: Option<Costs>,
 }
 
 /// How closely a file's draft head follows the source's.
@@ -173,6 +187,7 @@ impl FileReport {
             warnings,
             checksummed: verdict.checksummed,
             mmproj: None,
+            costs: None,
         }
     }
 
@@ -213,6 +228,9 @@ pub struct Comparison {
     pub files: Vec<FileReport>,
     /// Those of the job and of every file.
     pub warnings: Vec<String>,
+    /// Of the whole job.
+    #[serde(flatten)]
+    pub costs: Costs,
 }
 
 /// Several files, quantized together.
@@ -229,6 +247,9 @@ pub struct Ladder {
     pub warnings: Vec<String>,
     /// Of the whole job.
     pub seconds: f64,
+    /// The same, by phase.
+    #[serde(flatten)]
+    pub costs: Costs,
 }
 
 /// An `mmproj` file that is to be written.

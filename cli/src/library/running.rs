@@ -14,6 +14,7 @@ use denforge_quantize::{Fp4Inputs, TypeRules};
 
 use super::events::{Event, Listener};
 use super::job::{Job, Kind, Quantizing, Rung, Writing};
+use super::stopwatch::Stopwatch;
 use super::{Comparison, Error, FileReport, Ladder, Outcome, PlanReport, WriteReport};
 use crate::device::{Backends, Work, measured_on};
 use crate::page::{Findings, Pages, Subject};
@@ -240,12 +241,13 @@ impl Running<'_> {
 
     fn write(&self, backend: &impl Backend) -> Result<Outcome> {
         let started = Instant::now();
+        let stopwatch = Stopwatch::start(backend, self.listener);
         let conversion = self.job.conversion(self.claims.clone())?;
         let report_of = |output: &Path, plan: &_| {
             PlanReport::new(&conversion, output, plan, started, self.listener.warnings())
         };
         let announce = |output: &Path, plan: &_| self.listener.tell(Event::Planned(&report_of(output, plan)));
-        let Outputs { models: mut all, mmproj } = conversion.run(backend, self.listener, &announce)?;
+        let Outputs { models: mut all, mmproj } = conversion.run(backend, &stopwatch, &announce)?;
         let mut subjects = Vec::new();
         for Converted { written, coverage, plan, .. } in &all {
             subjects.extend(written.iter().map(|judged| Subject {
@@ -259,6 +261,7 @@ impl Running<'_> {
             self.write_page(backend, &subjects.iter().copied().chain(beside).collect::<Vec<_>>())?;
         }
         let warnings = self.listener.warnings();
+        let costs = stopwatch.costs();
         let seconds = started.elapsed().as_secs_f64();
         if conversion.is_ladder() {
             let report = |judged: &Judged| {
@@ -269,12 +272,13 @@ impl Running<'_> {
             let planned = all.iter().filter(|converted| converted.written.is_none());
             let plans = planned.map(|converted| report_of(&converted.output, &converted.plan)).collect();
             let passed = files.iter().all(|file| file.passed);
-            return Ok(Outcome::Ladder(Ladder { passed, files, plans, warnings, seconds }));
+            return Ok(Outcome::Ladder(Ladder { passed, files, plans, warnings, seconds, costs }));
         }
         let Converted { output, plan, written, coverage } = all.remove(0);
         let Some(judged) = written else { return Ok(Outcome::Planned(report_of(&output, &plan))) };
+        let file = FileReport::new(backend, &judged, warnings).with_mmproj(backend, mmproj.as_ref());
         Ok(Outcome::Written(WriteReport {
-            file: FileReport::new(backend, &judged, warnings).with_mmproj(backend, mmproj.as_ref()),
+            file: FileReport { costs: Some(costs), ..file },
             method: plan.method,
             shards: plan.shards,
             expert_coverage: coverage,
@@ -294,14 +298,18 @@ impl Running<'_> {
             max_memory: job.max_memory,
             claims: self.claims.clone(),
         };
-        let all = verification.run(backend, self.listener)?;
+        let stopwatch = Stopwatch::start(backend, self.listener);
+        let all = verification.run(backend, &stopwatch)?;
         self.write_page(backend, &Vec::from_iter(all.iter().map(Subject::of)))?;
         let warnings = self.listener.warnings();
+        let costs = stopwatch.costs();
         if let [only] = &all[..] {
-            return Ok(Outcome::Verified(FileReport::new(backend, only, warnings)));
+            let file = FileReport::new(backend, only, warnings);
+            return Ok(Outcome::Verified(FileReport { costs: Some(costs), ..file }));
         }
         let report = |judged: &Judged| FileReport::new(backend, judged, judged.verdict.warnings.clone());
         let files: Vec<FileReport> = all.iter().map(report).collect();
-        Ok(Outcome::Compared(Comparison { passed: files.iter().all(|file| file.passed), files, warnings }))
+        let passed = files.iter().all(|file| file.passed);
+        Ok(Outcome::Compared(Comparison { passed, files, warnings, costs }))
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use denforge_formats::{Container, Result, companion_path};
 use denforge_kernels::{Backend, InputRules};
-use denforge_runtime::{Model, Progress, gate};
+use denforge_runtime::{Model, Phase, Progress, gate};
 
 use super::{Evaluation, GateOptions, Judged};
 use crate::disk::Claims;
@@ -48,6 +48,7 @@ impl Verification {
                 let evaluation =
                     Evaluation::prepare(&reference, &reference.tokenizer()?, &self.gate_options)?;
                 let trial = evaluation.trial_of(&reference, &paths, self.max_memory)?;
+                progress.enter(Phase::Checking);
                 reference.check_values()?;
                 gate::verify(backend, &paths, Some(&trial), progress)?
             }

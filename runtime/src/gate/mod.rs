@@ -32,7 +32,7 @@ use std::path::Path;
 use denforge_formats::{Fault, Result};
 use denforge_kernels::{Activations, Backend};
 
-use crate::{Model, Progress};
+use crate::{Model, Phase, Progress};
 use control::Control;
 pub use details::{Details, WorstToken};
 pub(crate) use divergence::summarise;
@@ -79,6 +79,7 @@ pub fn verify<B: Backend>(
     trial: Option<&Trial>,
     progress: &dyn Progress,
 ) -> Result<Vec<Verdict>> {
+    progress.enter(Phase::Comparing);
     let opened = paths.iter().map(|path| opening::open(path, trial.map(|trial| trial.reference)));
     let (mut verdicts, models): (Vec<Verdict>, Vec<Option<Model>>) = opened.collect::<Result<_>>()?;
     if let Some(trial) = trial {
@@ -100,6 +101,7 @@ pub fn verify<B: Backend>(
 
 /// For files whose source is not known. Beyond [`verify`] with no trial, it refuses what no sound source has.
 pub fn verify_alone(paths: &[&Path], progress: &dyn Progress) -> Result<Vec<Verdict>> {
+    progress.enter(Phase::Comparing);
     let verdicts = paths.iter().map(|path| opening::open_alone(path)).collect::<Result<Vec<_>>>()?;
     show_warnings(paths, &verdicts, progress);
     Ok(verdicts)
@@ -171,6 +173,7 @@ impl<B: Backend> Gate<'_, B> {
             held_tokens: self.trial.held_tokens,
             progress: self.progress,
         };
+        self.progress.enter(Phase::Scoring);
         let scored = measurement.run(windows)?;
         for (candidate, scored) in candidates.iter_mut().zip(scored) {
             self.conclude(candidate, &scored, windows)?;

@@ -7,7 +7,7 @@ use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::{Backend, InputRules};
 use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
 use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
-use denforge_runtime::{Model, Progress, Silent, gate};
+use denforge_runtime::{Model, Phase, Progress, Silent, gate};
 
 use super::rung::Rung;
 use super::{Conversion, Gate};
@@ -293,17 +293,19 @@ impl Checked<'_> {
         mix: &Mix,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
-        self.check_weights(progress)?;
+        self.begin_measuring(progress)?;
         mix.measure(backend, progress)
     }
 
     /// Damage is best reported before it shows as strange measurements.
-    pub fn check_weights(&self, progress: &dyn Progress) -> Result<()> {
+    pub fn begin_measuring(&self, progress: &dyn Progress) -> Result<()> {
         if !self.is_sound.get() {
+            progress.enter(Phase::Checking);
             progress.begin("checking the weights", 0);
             self.planner.model.check_values()?;
             self.is_sound.set(true);
         }
+        progress.enter(Phase::Measuring);
         Ok(())
     }
 

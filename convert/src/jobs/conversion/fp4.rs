@@ -76,7 +76,7 @@ impl Conversion {
         let mut scales = ChannelSteps::default();
         if folds {
             let measure = || {
-                checked.check_weights(progress)?;
+                checked.begin_measuring(progress)?;
                 Smoothing::measure(backend, planner.model, &draft.choices, progress)
             };
             let smoothing =
@@ -87,7 +87,7 @@ impl Conversion {
         if self.fp4_share().is_some() {
             let units = self.units(folded.as_ref().unwrap_or(planner.model), draft);
             let measure = || {
-                checked.check_weights(progress)?;
+                checked.begin_measuring(progress)?;
                 units.measure(backend, progress)
             };
             let costs =

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::{Coverage, Effort};
-use denforge_runtime::{Model, Progress, Silent, gate};
+use denforge_runtime::{Model, Phase, Progress, Silent, gate};
 
 use super::mmproj::MmprojFile;
 use super::verification::following_own_marks;
@@ -203,6 +203,7 @@ impl Conversion {
                 Dependencies::new("quantize or convert").with("the model's config", model.arch.metadata());
             if is_slow { config.with_contents_of(files, progress) } else { Ok(config.with_status_of(files)) }
         };
+        progress.enter(Phase::Checking);
         let source = identify_source()?;
         let steps = Steps::of(checked, progress);
         let mut drafts = checked.settle(rungs, |mix, rules| {
@@ -217,6 +218,7 @@ impl Conversion {
         let memo = Memo { folder: shared, source: &source };
         let folded = self.prepare_fp4(backend, checked, &mut drafts[0], Some(memo), progress)?;
 
+        progress.enter(Phase::Preparing);
         let calibration = checked.calibration_dependencies(source.clone())?;
         let begin = |((draft, work), destination)| {
             self.begin(backend, checked, draft, &calibration, work, destination)
@@ -252,6 +254,7 @@ impl Conversion {
         let trial = checked.evaluation.as_ref().map(|evaluation| evaluation.trial(model, held_tokens));
         let paths: Vec<&Path> = written.iter().map(Written::path).collect();
         let verdicts = gate::verify(&following_own_marks(backend), &paths, trial.as_ref(), progress)?;
+        progress.enter(Phase::Writing);
         // A file that was removed stays mapped as it was.
         let is_changed = |(before, now): (&Option<Stamp>, &Option<Stamp>)| now.is_some() && now != before;
         if let Some(index) = stamps_before.iter().zip(&stamps()).position(is_changed)

@@ -7,7 +7,7 @@ use denforge_kernels::Backend;
 use denforge_quantize::{
     CalibratedFile, CalibrationJob, Choice, Coverage, Output, encode_calibrated, encode_runs, share_scales,
 };
-use denforge_runtime::{Model, Progress};
+use denforge_runtime::{Model, Phase, Progress};
 
 use super::checks::Checked;
 use super::steps::Steps;
@@ -45,6 +45,7 @@ impl Writing<'_> {
     ) -> Result<()> {
         let Self { checked, weights, shared, progress, steps } = *self;
         steps.next();
+        progress.enter(Phase::Checking);
         let Planner { model, calibration, format, .. } = checked.planner;
         // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
         let checks_first = checked.tokenizer.is_some() || format == Format::CompressedTensors;
@@ -61,6 +62,7 @@ impl Writing<'_> {
             }
         }
         if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
+            progress.enter(Phase::Sampling);
             let windows = shared.once("windows", text_dependencies, || {
                 text.windows(backend, model, tokenizer, checked.allotment.sampling, &shared.files, progress)
                     .within(model.path.display())
@@ -84,9 +86,11 @@ impl Writing<'_> {
                 });
             }
             steps.next();
+            progress.enter(Phase::Passes);
             encode_calibrated(backend, &job, &mut files, progress)?;
             steps.next();
         }
+        progress.enter(Phase::Writing);
         outputs
             .iter_mut()
             .try_for_each(|output| self.write_the_rest(&output.plan, checks_first, &mut output.pending))

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use denforge_archs::{Place, ProbeKind, Probes, Role, Stage, Tapped, TensorSpec};
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Progress};
+use denforge_runtime::{Model, Phase, Progress};
 use faer::{Mat, MatRef};
 
 use super::job::{CalibrationJob, Group, input_of};
@@ -90,7 +90,9 @@ impl<'a, B: Backend> Collector<'a, B> {
                 if group.is_last && runner.goes_on() {
                     runner.keep_last_tap(number, weight, &found)?;
                 }
+                progress.enter(Phase::Sums);
                 statistics.add(&expected, found, &batch.positions)?;
+                progress.enter(Phase::Passes);
                 let weights = group.members.iter().map(|(_, choice)| choice.target.elements() as u64);
                 progress.step(weights.sum())?;
             }

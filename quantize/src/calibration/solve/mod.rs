@@ -7,7 +7,7 @@ use std::ops::Range;
 use denforge_archs::{ProbeKind, Role, TensorSpec};
 use denforge_formats::{InputMark, Result, Tensor};
 use denforge_kernels::Backend;
-use denforge_runtime::Progress;
+use denforge_runtime::{Phase, Progress};
 use rayon::prelude::*;
 
 use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics};
@@ -36,6 +36,7 @@ impl<B: Backend> Solver<'_, B> {
     pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
         let mark = statistics.range.map_or(InputMark::Unmarked, |range| range.mark());
         let Self { backend, job, group, probes, progress } = *self;
+        progress.enter(Phase::Solving);
         let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
         let mut tokens = Vec::new();
         let mut data_free = Vec::new();
@@ -83,6 +84,7 @@ impl<B: Backend> Solver<'_, B> {
             }
             tensors.insert(name.clone(), parts.into_iter().map(|part| part.with_mark(mark)).collect());
         }
+        progress.enter(Phase::Passes);
         Ok(tensors)
     }
 
