@@ -6,7 +6,8 @@ use super::buffer::Window;
 use crate::cpu::simd::{MAX_PANEL_VECTORS, Simd};
 
 pub const TILE_ROWS: usize = 6;
-const UNROLL: usize = 8;
+/// Steps between prefetches of the left side: one cache line.
+const STRETCH: usize = 16;
 
 /// Rows that start every `stride` values.
 #[derive(Clone, Copy)]
@@ -53,23 +54,25 @@ impl Product<'_> {
                 simd.prefetch(at(row, vector).cast());
             }
         }
-        let mut from_left = left.values.as_ptr();
+        let mut lefts = [left.values.as_ptr(); ROWS];
+        for row in 0..ROWS {
+            lefts[row] = lefts[row].wrapping_add(row * left.stride);
+        }
+        // The barrier keeps a pointer for each row, where the compiler would work them out at every step.
+        let lefts = std::hint::black_box(lefts);
         let mut from_right = right.values.as_ptr();
         // SAFETY: the assertions and `raw` bound every address that these loops read or write.
         unsafe {
-            for _ in 0..depth / UNROLL {
+            for stretch in spans(0..depth, STRETCH) {
                 for row in 0..ROWS {
                     // The rows of the next tile, which would otherwise come from the last cache or beyond.
-                    simd.prefetch_far(from_left.wrapping_add((ROWS + row) * left.stride).cast());
+                    simd.prefetch_far(lefts[row].wrapping_add(ROWS * left.stride + stretch.start).cast());
                 }
-                for k in 0..UNROLL {
-                    step(simd, &mut sums, from_left.add(k), left.stride, from_right);
+                // Unrolled, this loop would spill a sum from AVX2's sixteen registers, and take twice as long.
+                for k in stretch {
+                    step(simd, &mut sums, &lefts, k, from_right);
                     from_right = from_right.wrapping_add(right.stride);
                 }
-                from_left = from_left.add(UNROLL);
-            }
-            for k in 0..depth % UNROLL {
-                step(simd, &mut sums, from_left.add(k), left.stride, from_right.add(k * right.stride));
             }
             for row in 0..ROWS {
                 for vector in 0..S::PANEL_VECTORS {
@@ -85,14 +88,14 @@ impl Product<'_> {
 /// Adds one column of the left side times one row of the right.
 ///
 /// # Safety
-/// `left` has a value for each row at that stride, and `right` a whole panel's width.
+/// Each row on the left has a `k`th value, and `right` a whole panel's width.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 unsafe fn step<S: Simd, const ROWS: usize>(
     simd: S,
     sums: &mut [[S::Floats; MAX_PANEL_VECTORS]; ROWS],
-    left: *const f32,
-    stride: usize,
+    lefts: &[*const f32; ROWS],
+    k: usize,
     right: *const f32,
 ) {
     let mut columns = [simd.splat(0.0); MAX_PANEL_VECTORS];
@@ -105,7 +108,7 @@ unsafe fn step<S: Simd, const ROWS: usize>(
             columns[vector] = simd.load(right.add(vector * S::LANES));
         }
         for row in 0..ROWS {
-            let value = simd.splat(*left.add(row * stride));
+            let value = simd.splat(*lefts[row].add(k));
             for vector in 0..S::PANEL_VECTORS {
                 sums[row][vector] = simd.mul_add(value, columns[vector], sums[row][vector]);
             }
