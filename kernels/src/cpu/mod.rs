@@ -36,6 +36,7 @@ use crate::{
     Routes, Scan, SharedAttention, SharedCache, Softmax, Usage,
 };
 pub use cache::KvCache;
+use matmul::experts::Slots;
 use matmul::fp4_rounding;
 pub use matmul::fp4_rounding::nearest_scale_code;
 pub use primitives::buffer::{Buffer, limit_idle_bytes};
@@ -81,14 +82,9 @@ impl Cpu {
         let slots = routes.experts.len();
         let input = |slot| x.row(slot / (slots / x.rows()));
         let expert = |slot: usize| routes.experts[slot] as usize;
-        matmul::experts::multiply(
-            self.isa,
-            self.activations(),
-            slots,
-            input,
-            expert,
-            experts.map(Vec::as_slice),
-        )
+        let slots =
+            Slots { tokens: routes.experts.rows(), per_token: routes.experts.columns(), input, expert };
+        matmul::experts::multiply(self.isa, self.activations(), slots, experts.map(Vec::as_slice))
     }
 }
 
@@ -251,9 +247,8 @@ impl Backend for Cpu {
         assert_eq!(x.columns(), groups * width);
         let x = self.rounded(x, width, self.fp4(&weights[0], false, x.rows()));
         let input = |slot: usize| &x[slot * width..][..width];
-        let slots = x.rows() * groups;
-        let group = |slot| slot % groups;
-        let [out] = matmul::experts::multiply(self.isa, self.activations(), slots, input, group, [weights]);
+        let slots = Slots { tokens: x.rows(), per_token: groups, input, expert: |slot| slot % groups };
+        let [out] = matmul::experts::multiply(self.isa, self.activations(), slots, [weights]);
         Ok(out.reshaped(groups * weights[0].rows()))
     }
 
@@ -276,13 +271,7 @@ impl Backend for Cpu {
     }
 
     fn add_sums(&self, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) -> Result<()> {
-        let activations =
-            if self.activations() == Activations::F32 { Activations::F32 } else { Activations::Int8 };
-        let turned = matmul::dense::transpose(x);
-        matmul::dense::add_product(self.isa, activations, gram, &turned, x, true);
-        if let Some(CrossSum { errors, sum }) = cross {
-            matmul::dense::add_product(self.isa, activations, sum, &turned, errors, false);
-        }
+        matmul::dense::add_sums(self.isa, self.activations(), x, gram, cross);
         Ok(())
     }
 

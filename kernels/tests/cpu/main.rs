@@ -1,6 +1,7 @@
 //! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
 
 mod attention;
+mod rough;
 
 use denforge_formats::{Encoding, Layout, Tensor, decode_row};
 use denforge_kernels::{Activations, Backend, Batch, Cpu, Isa, Norm, Pairing, Rope, Routes};
@@ -277,7 +278,9 @@ fn divergence_is_kl_from_the_reference_and_lets_nan_through() {
 
 #[test]
 fn products_accumulate_whole_or_above_the_diagonal() {
-    [(401, 300), (96, 403)].into_iter().for_each(|(tokens, width)| check_products(tokens, width));
+    [(401, 300), (96, 403), (30, 7), (1100, 50)]
+        .into_iter()
+        .for_each(|(tokens, width)| check_products(tokens, width));
 }
 
 fn check_products(tokens: usize, width: usize) {
@@ -296,7 +299,7 @@ fn check_products(tokens: usize, width: usize) {
         let wanted = || (0..width * width).filter(|at| !upper_only || at % width >= at / width);
         let expected: Vec<f64> = wanted().map(entry).collect();
         for (isa, cpu) in each_cpu(Activations::F32).chain(each_cpu(Activations::Rough)) {
-            let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 0.05 };
+            let tolerance = if cpu.activations() == Activations::F32 { 1e-5 } else { 0.025 };
             let [x, errors] = [&a, &b].map(|values| cpu.upload(values, width).unwrap());
             let [mut gram, mut cross] = [(); 2].map(|()| cpu.zeros(width, width).unwrap());
             for _ in 0..2 {

@@ -2,16 +2,15 @@
 
 use std::ops::Range;
 
-use denforge_formats::Q8_BLOCK;
 use rayon::prelude::*;
 
 use super::float::MAX_DEPTH;
 use super::tiles::Tiles;
-use super::{ROW_UNIT, int8_sums};
-use crate::Activations;
+use super::{ROW_UNIT, rough};
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::tile::spans;
 use crate::cpu::simd::{Isa, Kernel, Simd};
+use crate::{Activations, CrossSum};
 
 const COLUMNS_PER_TASK: usize = 3 * ROW_UNIT;
 const ROWS_PER_TASK: usize = 288;
@@ -36,18 +35,31 @@ pub fn transpose(x: &Buffer) -> Buffer {
     out
 }
 
-pub fn add_product(
+pub fn add_sums(
     isa: Isa,
     activations: Activations,
-    sum: &mut Buffer,
-    left: &Buffer,
-    right: &Buffer,
-    upper_only: bool,
+    x: &Buffer,
+    gram: &mut Buffer,
+    cross: Option<CrossSum<Buffer>>,
 ) {
-    assert!(left.columns() == right.rows() && sum.rows() == left.rows() && sum.columns() == right.columns());
-    if activations == Activations::Int8 && isa.has_int_kernels() && left.columns().is_multiple_of(Q8_BLOCK) {
-        return int8_sums::add_product(isa, sum, left, right, upper_only);
+    assert!(gram.rows() == x.columns() && gram.columns() == x.columns());
+    if let Some(CrossSum { errors, sum }) = &cross {
+        assert!(errors.rows() == x.rows() && sum.rows() == x.columns() && sum.columns() == errors.columns());
     }
+    if x.is_empty() {
+        return;
+    }
+    if activations != Activations::F32 && isa.has_int_kernels() {
+        return rough::add_sums(isa, x, gram, cross);
+    }
+    let turned = transpose(x);
+    add_product(isa, gram, &turned, x, true);
+    if let Some(CrossSum { errors, sum }) = cross {
+        add_product(isa, sum, &turned, errors, false);
+    }
+}
+
+fn add_product(isa: Isa, sum: &mut Buffer, left: &Buffer, right: &Buffer, upper_only: bool) {
     let rows_for = |columns: Range<usize>| {
         let height = if upper_only { columns.end.min(left.rows()) } else { left.rows() };
         spans(0..height, ROWS_PER_TASK).map(move |rows| (rows, columns.clone()))

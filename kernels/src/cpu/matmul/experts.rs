@@ -8,15 +8,26 @@ use crate::Activations;
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::simd::Isa;
 
-/// A row for each of `slots`: its `input` times the matrix that `expert` names, from each stack.
+pub struct Slots<Input, Expert> {
+    pub tokens: usize,
+    pub per_token: usize,
+    /// Gives a slot's row.
+    pub input: Input,
+    /// Gives a slot's place in the stacks.
+    pub expert: Expert,
+}
+
+/// A row for each slot: its input times its expert, from each stack.
 pub fn multiply<'a, const N: usize>(
     isa: Isa,
     activations: Activations,
-    slots: usize,
-    input: impl Fn(usize) -> &'a [f32] + Sync,
-    expert: impl Fn(usize) -> usize,
+    Slots { tokens, per_token, input, expert }: Slots<
+        impl Fn(usize) -> &'a [f32] + Sync,
+        impl Fn(usize) -> usize,
+    >,
     stacks: [&[Tensor]; N],
 ) -> [Buffer; N] {
+    let slots = tokens * per_token;
     // Sorts the slots by expert, so that each matrix is read once.
     let mut scratch = Buffer::new(3, slots);
     let (order, rest) = cast_slice_mut::<f32, u32>(&mut scratch).split_at_mut(slots);
@@ -40,7 +51,9 @@ pub fn multiply<'a, const N: usize>(
     let columns = stacks[0][0].columns();
     let mut x = Buffer::new(slots, columns);
     x.for_each_row(isa, |place, row| row.copy_from_slice(input(order[place] as usize)));
-    let few = slots <= FEW_TOKENS * count;
+    // Rough kernels round otherwise than streaming ones, so the other tokens' experts must not decide.
+    let few =
+        if activations == Activations::Rough { tokens <= FEW_TOKENS } else { slots <= FEW_TOKENS * count };
     let rows = count * stacks.iter().map(|stack| stack[0].rows()).sum::<usize>();
     let rows_per_task = if few { rows_per_streaming_task(rows, columns) } else { ROWS_PER_BATCH_TASK };
     let part = |index: usize| {

@@ -1,4 +1,4 @@
-//! Any stored type times F32 activations.
+//! Any stored type, loaded as F32, times activations that are F32 or were rounded from it.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use denforge_formats::{Encoding, Layout, decode_row};
 
 use super::stored::{self, PREFETCH_BYTES, Stored};
 use super::tiles::Tiles;
-use super::{ROW_UNIT, Share, even_depth, int16};
+use super::{ROW_UNIT, Share, even_depth, int16, rough};
 use crate::cpu::primitives::buffer::{Buffer, Window};
 use crate::cpu::primitives::tile::{Product, Strided, TILE_ROWS, spans};
 use crate::cpu::simd::{Isa, Kernel, MAX_LANES, Simd};
@@ -16,11 +16,12 @@ use crate::cpu::simd::{Isa, Kernel, MAX_LANES, Simd};
 /// Columns unpacked at a time: a task's rows of them fill about half of a 512 kB level 2 cache.
 pub const MAX_DEPTH: usize = 384;
 
+/// The activations. The weights are rounded as they are.
 #[derive(Clone, Copy)]
-struct Left<'a> {
-    x: &'a Buffer,
-    /// Its rounded copy, if the product is to be taken in integers.
-    rounded: Option<&'a int16::Input>,
+pub enum Left<'a> {
+    Floats(&'a Buffer),
+    Int16(&'a int16::Input),
+    Rough(&'a rough::Input),
 }
 
 /// The rows of a weight that one task multiplies.
@@ -29,6 +30,7 @@ struct Rows<'a> {
     encoding: Encoding,
     data: &'a [u8],
     row_bytes: usize,
+    columns: usize,
     scale: f32,
 }
 
@@ -39,11 +41,11 @@ impl Rows<'_> {
     }
 }
 
-pub fn multiply(isa: Isa, x: &Buffer, rounded: Option<&int16::Input>, share: Share) {
-    let left = Left { x, rounded };
+pub fn multiply(isa: Isa, left: Left, share: Share) {
     let Share { weight, rows, tokens, few, mut out } = share;
     let encoding = weight.encoding();
     let row_bytes = weight.row_bytes();
+    let columns = weight.columns();
     let scale = weight.scale_of_row(0);
     let kernel = match encoding {
         Encoding::F32 => multiply_as::<stored::F32>,
@@ -56,22 +58,23 @@ pub fn multiply(isa: Isa, x: &Buffer, rounded: Option<&int16::Input>, share: Sha
         Encoding::Nvfp4(Layout::TilesN) => multiply_as::<stored::Fp4TilesN>,
         // These have no vector loads, so a few rows at a time are decoded first.
         Encoding::Fp8 { .. } | Encoding::Other(_) => {
-            let mut decoded = Buffer::new(if few { 1 } else { ROW_UNIT }, x.columns());
+            let mut decoded = Buffer::new(if few { 1 } else { ROW_UNIT }, columns);
             for part in spans(0..rows.len(), decoded.rows()) {
-                let values = &mut decoded[..part.len() * x.columns()];
+                let values = &mut decoded[..part.len() * columns];
                 weight.decode_rows(rows.start + part.start, values);
                 let data = cast_slice(values);
-                let rows = Rows { encoding: Encoding::F32, data, row_bytes: 4 * x.columns(), scale: 1.0 };
+                let rows =
+                    Rows { encoding: Encoding::F32, data, row_bytes: 4 * columns, columns, scale: 1.0 };
                 multiply_as::<stored::F32>(isa, left, tokens.clone(), rows, few, out.narrowed(part));
             }
             return;
         }
     };
     let data = &weight.data()[rows.start * row_bytes..rows.end * row_bytes];
-    kernel(isa, left, tokens, Rows { encoding, data, row_bytes, scale }, few, out);
+    kernel(isa, left, tokens, Rows { encoding, data, row_bytes, columns, scale }, few, out);
 }
 
-/// `W` must be the rows' own type, and they as long as those of `x`; the kernels' loads rely on it.
+/// `W` must be the rows' own type, and they as long as the activations; the kernels' loads rely on it.
 fn multiply_as<W: Stored>(
     isa: Isa,
     left: Left,
@@ -80,13 +83,25 @@ fn multiply_as<W: Stored>(
     few: bool,
     mut out: Window,
 ) {
-    let Left { x, rounded } = left;
-    let length = x.columns();
+    let length = rows.columns;
     let stored = PhantomData::<W>;
-    if few && length.is_multiple_of(MAX_LANES) {
-        return isa.run(Dots { stored, x, tokens, rows, out });
-    }
-    let depth = rounded.map_or_else(|| even_depth(length, MAX_DEPTH), int16::Input::depth);
+    let depth = match left {
+        Left::Floats(x) if few && length.is_multiple_of(MAX_LANES) => {
+            return isa.run(Dots { stored, x, tokens, rows, out });
+        }
+        Left::Rough(x) => {
+            // SAFETY: `W` is the rows' own type.
+            let right = unsafe { rough::StoredRows::<W>::new(rows.data, rows.row_bytes, length, rows.scale) };
+            let write = rough::Write::Replace;
+            return x.multiply(
+                isa,
+                &right,
+                rough::Task { left_lines: tokens, right_lines: 0..rows.len(), write, out },
+            );
+        }
+        Left::Floats(_) => even_depth(length, MAX_DEPTH),
+        Left::Int16(x) => x.depth(),
+    };
     let width = rows.len();
     let panels = &mut *Buffer::new(width.next_multiple_of(ROW_UNIT), depth);
     let out = &mut out;
@@ -94,9 +109,10 @@ fn multiply_as<W: Stored>(
         isa.run(Unpack { stored, rows, columns: columns.clone(), panels });
         let tokens = tokens.clone();
         let accumulate = columns.start > 0;
-        match rounded {
-            None => isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out }),
-            Some(x) => isa.run_int(Tiles { x, tokens, columns, panels, width, accumulate, out }),
+        if let Left::Floats(x) = left {
+            isa.run(Tiles { x, tokens, columns, panels, width, accumulate, out });
+        } else if let Left::Int16(x) = left {
+            isa.run_int(Tiles { x, tokens, columns, panels, width, accumulate, out });
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::cpu::simd::{BYTE_OFFSET, IntKernel, IntSimd, Isa, MAX_LANES};
 
 pub const TOKEN_TILE: usize = 64;
 /// Vectors for 32 columns: eight of elements, two of scales, and one that cancels the codes' offset.
-pub const SLAB_VECTORS: usize = 11;
+const SLAB_VECTORS: usize = 11;
 const MAX_SLABS: usize = 2;
 
 /// Thirty-two activations, with [`BYTE_OFFSET`] added.
@@ -62,7 +62,7 @@ impl Input {
 
     /// Sets a row of `sums` for each of `tokens`, which lie in one tile.
     #[inline(always)]
-    pub fn sum_tile<S: IntSimd>(&self, simd: S, tokens: Range<usize>, panel: &[f32], sums: &mut [f32]) {
+    fn sum_tile<S: IntSimd>(&self, simd: S, tokens: Range<usize>, panel: &[f32], sums: &mut [f32]) {
         let width = S::RUNS * S::LANES;
         sums[..tokens.len() * width].fill(0.0);
         let blocks = cast_slice::<f32, Block>(self.0.row(tokens.start / TOKEN_TILE)).chunks_exact(TOKEN_TILE);

@@ -2,7 +2,7 @@
 //!
 //! Weights are never repacked in memory. Up to eight tokens stream the stored rows. More tokens run past a
 //! few rows that are unpacked to bytes, or past a cache-sized block that is decoded to F32. The portable
-//! kernels take the F32 routes throughout, and so does calibration on Arm, where NEON's 16-bit products are
+//! kernels take the F32 routes throughout, and so does `Int16` on Arm, where NEON's 16-bit products are
 //! no faster.
 
 pub mod dense;
@@ -15,10 +15,10 @@ mod int8_single;
 #[cfg(target_arch = "x86_64")]
 mod int8_single_avx2;
 mod int8_steps;
-mod int8_sums;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod packed;
+mod rough;
 mod rounding;
 mod stored;
 mod tiles;
@@ -32,6 +32,7 @@ use crate::cpu::primitives::buffer::{Buffer, Window};
 
 use crate::Activations;
 use crate::cpu::simd::Isa;
+use float::Left;
 
 /// Up to this many tokens, weights are streamed as stored, and each token gets the bits that it would alone.
 const FEW_TOKENS: usize = 1 + crate::MAX_GUESSES;
@@ -56,6 +57,7 @@ struct Share<'a> {
 enum Route {
     Float,
     Int16,
+    Rough,
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
     Fp4Single(Layout),
@@ -74,8 +76,10 @@ impl Route {
     fn choose(isa: Isa, activations: Activations, few: bool, weight: &Tensor) -> Self {
         let columns = weight.columns();
         let activations = match activations {
-            Activations::Rough if weight.encoding().is_float() => Activations::Int16,
-            Activations::Rough => Activations::Int8,
+            // Such weights are bytes already, and multiply as fast without being rounded again.
+            Activations::Rough if has_byte_kernels(isa, weight) => Activations::Int8,
+            Activations::Rough if !few && rough::takes(isa, columns) => return Self::Rough,
+            Activations::Rough => Activations::Int16,
             other => other,
         };
         match weight.encoding() {
@@ -98,6 +102,11 @@ impl Route {
             _ => Self::RoundedFloat,
         }
     }
+}
+
+/// Whether many tokens' int8 activations meet the weight in integers.
+fn has_byte_kernels(isa: Isa, weight: &Tensor) -> bool {
+    !matches!(Route::choose(isa, Activations::Int8, false, weight), Route::Float | Route::RoundedFloat)
 }
 
 /// The length of blocks that cut a row evenly, in whole 64s and none over `most`.
@@ -153,6 +162,7 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
         let q8 = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
         let int16 = needs(|route| *route == Route::Int16).then(|| int16::Input::new(isa, x));
+        let rough = needs(|route| *route == Route::Rough).then(|| rough::Input::of_rows(isa, x));
         let batch = needs(|route| *route == Route::IntBatch).then(|| int8_batch::Input::new(isa, x));
         let packed_single =
             needs(|route| *route == Route::PackedSingle).then(|| packed::SingleInput::new(isa, x));
@@ -183,9 +193,12 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
             let share = Share { weight, rows, tokens, few: *few, out };
             const PREPARED: &str = "every route's input is prepared";
             match routes[index] {
-                Route::Float => float::multiply(isa, x, None, share),
-                Route::Int16 => float::multiply(isa, x, int16.as_ref(), share),
-                Route::RoundedFloat => float::multiply(isa, rounded.as_ref().expect(PREPARED), None, share),
+                Route::Float => float::multiply(isa, Left::Floats(x), share),
+                Route::Int16 => float::multiply(isa, Left::Int16(int16.as_ref().expect(PREPARED)), share),
+                Route::Rough => float::multiply(isa, Left::Rough(rough.as_ref().expect(PREPARED)), share),
+                Route::RoundedFloat => {
+                    float::multiply(isa, Left::Floats(rounded.as_ref().expect(PREPARED)), share)
+                }
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),
                 Route::Q8Single => q8.as_ref().expect(PREPARED).multiply(isa, share),

@@ -91,9 +91,16 @@ impl Simd for Avx2 {
 }
 
 impl IntSimd for Avx2 {
+    const HAS_WIDE_BYTE_SUMS: bool = false;
     type Ints = __m256i;
 
     intrinsics! {
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn abs(a: __m256) -> __m256 { _mm256_andnot_ps(_mm256_set1_ps(-0.0), a) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn add_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi8(a, b) }
+        fn negate_byte_sums(sums: __m256i) -> __m256i { _mm256_sub_epi16(_mm256_setzero_si256(), sums) }
+        fn byte_sums_to_floats(sums: __m256i) -> __m256 { _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))) }
         fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn sub_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
@@ -104,6 +111,17 @@ impl IntSimd for Avx2 {
         unsafe fn load_ints(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         unsafe fn store_ints(to: *mut u8, a: __m256i) { _mm256_storeu_si256(to.cast(), a) }
         unsafe fn load_runs(from: [*const u8; 2]) -> __m256i { _mm256_loadu_si256(from[0].cast()) }
+
+        fn add_byte_products(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(unsigned, signed))
+        }
+
+        fn round_to_bytes(values: [__m256; 4]) -> __m256i {
+            let front = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
+            let back = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2]), _mm256_cvtps_epi32(values[3]));
+            let by_lane = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm256_shuffle_epi8(_mm256_packs_epi16(front, back), _mm256_broadcastsi128_si256(by_lane))
+        }
 
         // Block `b`'s scale is byte `b` of the `b`th sixteen, where a shuffle can reach it.
         unsafe fn load_mx_blocks(from: *const u8) -> (__m256i, __m256) {
@@ -146,7 +164,6 @@ impl ByteSimd for Avx2 {
         fn longs(longs: [u64; 4]) -> __m256i { _mm256_setr_epi64x(longs[0] as i64, longs[1] as i64, longs[2] as i64, longs[3] as i64) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn add_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi8(a, b) }
         fn equal_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_cmpeq_epi8(a, b) }
         fn with_signs(a: __m256i, signs: __m256i) -> __m256i { _mm256_sign_epi8(a, signs) }
         fn shift_left(a: __m256i, counts: [u32; 8]) -> __m256i { _mm256_sllv_epi32(a, Avx2(()).words(counts)) }

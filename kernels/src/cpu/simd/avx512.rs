@@ -111,9 +111,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 }
 
 impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
+    const HAS_WIDE_BYTE_SUMS: bool = VNNI;
     type Ints = __m512i;
 
     intrinsics! {
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn abs(a: __m512) -> __m512 { _mm512_abs_ps(a) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn add_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi8(a, b) }
         fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn add_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn sub_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
@@ -134,6 +139,25 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
             let exponents = _mm512_maskz_shuffle_epi8(0x8888_8888_8888_8888, _mm512_loadu_si512(from.cast()), picks);
             let elements = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(front), back);
             (elements, _mm512_castsi512_ps(_mm512_srli_epi32::<1>(exponents)))
+        }
+
+        fn round_to_bytes(values: [__m512; 4]) -> __m512i {
+            let front = _mm512_packs_epi32(_mm512_cvtps_epi32(values[0]), _mm512_cvtps_epi32(values[1]));
+            let back = _mm512_packs_epi32(_mm512_cvtps_epi32(values[2]), _mm512_cvtps_epi32(values[3]));
+            let by_lane = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm512_shuffle_epi8(_mm512_packs_epi16(front, back), _mm512_broadcast_i32x4(by_lane))
+        }
+
+        fn add_byte_products(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+            if VNNI { _mm512_dpbusd_epi32(sums, unsigned, signed) } else { _mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned, signed)) }
+        }
+
+        fn negate_byte_sums(sums: __m512i) -> __m512i {
+            if VNNI { _mm512_sub_epi32(_mm512_setzero_si512(), sums) } else { _mm512_sub_epi16(_mm512_setzero_si512(), sums) }
+        }
+
+        fn byte_sums_to_floats(sums: __m512i) -> __m512 {
+            _mm512_cvtepi32_ps(if VNNI { sums } else { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) })
         }
 
         fn add_pairs(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
@@ -170,11 +194,7 @@ impl<const VNNI: bool> IntSimd for Avx512<VNNI> {
         unsafe {
             let mut sums = _mm512_setzero_si512();
             for index in 0..N {
-                sums = if VNNI {
-                    _mm512_dpbusd_epi32(sums, unsigned[index], signed[index])
-                } else {
-                    _mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned[index], signed[index]))
-                };
+                sums = self.add_byte_products(sums, unsigned[index], signed[index]);
             }
             if VNNI { sums } else { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) }
         }

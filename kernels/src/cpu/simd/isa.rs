@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 #[cfg(target_arch = "aarch64")]
 use super::neon::{Dotprod, I8mm, Neon};
 use super::portable::Portable;
-use super::{ByteKernel, IntKernel, Kernel};
+use super::{ByteKernel, IntKernel, Kernel, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
 
@@ -104,6 +104,13 @@ impl Isa {
 
     pub(crate) fn run(self, kernel: impl Kernel) {
         with_simd!(self, simd => kernel.run(simd), portable => kernel.run(Portable), neon _ => kernel.run(Neon::PLAIN));
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        fn lanes_of<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        with_simd!(self, simd => lanes_of(simd), portable => lanes_of(Portable), neon _ => lanes_of(Neon::PLAIN))
     }
 
     pub(crate) fn has_int_kernels(self) -> bool {

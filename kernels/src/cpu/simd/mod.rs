@@ -58,8 +58,17 @@ pub trait Simd: Copy {
 /// Arithmetic for integer activations. A vector is `4 * LANES` bytes: one run of 32, or two.
 pub trait IntSimd: Simd {
     const RUNS: usize = Self::LANES / 8;
+    /// Whether products of bytes are summed in 32 bits, and so may be of any bytes.
+    const HAS_WIDE_BYTE_SUMS: bool;
     type Ints: Copy;
 
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn abs(self, a: Self::Floats) -> Self::Floats;
+    /// NaN wherever `b` is.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Each lane's four values as its four signed bytes. They must be in range.
+    fn round_to_bytes(self, values: [Self::Floats; 4]) -> Self::Ints;
+    fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn splat_i32(self, value: i32) -> Self::Ints;
     fn add_i32(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn sub_i32(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -70,6 +79,11 @@ pub trait IntSimd: Simd {
     fn move_signs(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
     /// For each lane, its `4 * N` byte products summed. Any `2 * N` of them must sum within an `i16`.
     fn dot_bytes<const N: usize>(self, unsigned: [Self::Ints; N], signed: [Self::Ints; N]) -> Self::Ints;
+    /// Adds each lane's four byte products to its *byte sums*. Unless those are wide, they are two `i16`s that
+    /// wrap, and each takes two products, whose own sum must fit.
+    fn add_byte_products(self, sums: Self::Ints, unsigned: Self::Ints, signed: Self::Ints) -> Self::Ints;
+    fn negate_byte_sums(self, sums: Self::Ints) -> Self::Ints;
+    fn byte_sums_to_floats(self, sums: Self::Ints) -> Self::Floats;
     /// Adds to each lane the products of its two `i16`s.
     fn add_pairs(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Four E4M3 bytes for each run, each filling two lanes with 1/256 of its value.
@@ -91,7 +105,6 @@ pub trait ByteSimd: IntSimd {
     fn longs(self, longs: [u64; 4]) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// All ones where they are equal.
     fn equal_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// `a`, negated where `signs` is -1. Every other sign is 1.

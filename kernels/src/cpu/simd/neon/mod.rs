@@ -100,9 +100,16 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
 }
 
 impl IntSimd for Dotprod {
+    const HAS_WIDE_BYTE_SUMS: bool = true;
     type Ints = Ints;
 
     intrinsics! {
+        fn sub(a: Floats, b: Floats) -> Floats { both!(vsubq_f32, a, b) }
+        fn abs(a: Floats) -> Floats { both!(vabsq_f32, a) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(vmaxq_f32, a, b) }
+        fn add_bytes(a: Ints, b: Ints) -> Ints { both!(vaddq_s8, a, b) }
+        fn negate_byte_sums(sums: Ints) -> Ints { both!(vnegq_s32, sums) }
+        fn byte_sums_to_floats(sums: Ints) -> Floats { both!(vcvtq_f32_s32, sums) }
         fn splat_i32(value: i32) -> Ints { [must_cast(vdupq_n_s32(value)); 2] }
         fn add_i32(a: Ints, b: Ints) -> Ints { both!(vaddq_s32, a, b) }
         fn sub_i32(a: Ints, b: Ints) -> Ints { both!(vsubq_s32, a, b) }
@@ -111,6 +118,14 @@ impl IntSimd for Dotprod {
         unsafe fn load_ints(from: *const u8) -> Ints { from.cast::<Ints>().read_unaligned() }
         unsafe fn store_ints(to: *mut u8, a: Ints) { to.cast::<Ints>().write_unaligned(a) }
         unsafe fn load_runs(from: [*const u8; 2]) -> Ints { from[0].cast::<Ints>().read_unaligned() }
+
+        // Each shift keeps the bits below those that it inserts.
+        fn round_to_bytes(values: [Floats; 4]) -> Ints {
+            let [a, b, c, d] = values.map(|floats| [vcvtnq_s32_f32(floats[0]), vcvtnq_s32_f32(floats[1])]);
+            let front: Ints = both!(vsliq_n_s32::<8>, a, b);
+            let back: Ints = both!(vsliq_n_s32::<8>, c, d);
+            both!(vsliq_n_s32::<16>, front, back)
+        }
 
         fn add_pairs(sums: Ints, a: Ints, b: Ints) -> Ints {
             let pairs = |a, b| vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
@@ -144,12 +159,17 @@ impl IntSimd for Dotprod {
 
     #[inline(always)]
     fn dot_bytes<const N: usize>(self, first: [Ints; N], second: [Ints; N]) -> Ints {
-        let mut sums: [int32x4_t; 2] = must_cast([0; 8]);
+        let mut sums = self.splat_i32(0);
         for index in 0..N {
-            sums[0] = self.sdot(sums[0], first[index][0], second[index][0]);
-            sums[1] = self.sdot(sums[1], first[index][1], second[index][1]);
+            sums = self.add_byte_products(sums, first[index], second[index]);
         }
-        must_cast(sums)
+        sums
+    }
+
+    #[inline(always)]
+    fn add_byte_products(self, sums: Ints, first: Ints, second: Ints) -> Ints {
+        let sums: [int32x4_t; 2] = must_cast(sums);
+        must_cast([self.sdot(sums[0], first[0], second[0]), self.sdot(sums[1], first[1], second[1])])
     }
 }
 
@@ -157,7 +177,6 @@ impl ByteSimd for Dotprod {
     intrinsics! {
         fn and(a: Ints, b: Ints) -> Ints { both!(vandq_s8, a, b) }
         fn or(a: Ints, b: Ints) -> Ints { both!(vorrq_s8, a, b) }
-        fn add_bytes(a: Ints, b: Ints) -> Ints { both!(vaddq_s8, a, b) }
         fn equal_bytes(a: Ints, b: Ints) -> Ints { both!(vceqq_s8, a, b) }
         fn with_signs(a: Ints, signs: Ints) -> Ints { both!(vmulq_s8, a, signs) }
         fn pick_bytes(table: Ints, indices: Ints) -> Ints { both!(vqtbl1q_s8, table, indices) }
