@@ -13,6 +13,12 @@ DEVICE float largest_magnitude(const float* row, int columns) {
     return __uint_as_float(block_reduce(largest, Largest()));
 }
 
+KERNEL(row_peaks, REDUCING, const float* x, float* out, int columns) {
+    wait_for_inputs();
+    float peak = largest_magnitude(x + i64(blockIdx.x) * columns, columns);
+    if (threadIdx.x == 0) out[blockIdx.x] = peak;
+}
+
 // The input of this block's place in the tiles. What an empty place holds reaches no result.
 struct PackedToken {
     const float* row;
@@ -66,6 +72,33 @@ KERNEL(pack_halves, REDUCING, IN_PLACE Product product, int tokens, int brain, u
             write(to, uint4{pairs[next][0], pairs[next][1], pairs[next][2], pairs[next][3]});
         }
     }
+}
+
+// For a sum over tokens, each column of `x` becomes a row in BF16, with zeros up to whole blocks. It is
+// stored as a row of `weights`. If there is a `packed`, it goes there too, as `pack_halves` would put it in
+// tiles of `tile_rows`, and `ones` gets its scale.
+KERNEL(turn_to_halves, (Shape{THREADS, sizeof(float[BLOCK][33]), 32, BLOCK}), const float* x, int rows,
+       int columns, u8* weights, u8* packed, int tile_rows, float* ones) {
+    wait_for_inputs();
+    float (&values)[BLOCK][33] = shared<float[BLOCK][33]>();
+    int block = blockIdx.y, blocks = gridDim.y, first_column = blockIdx.x * 32;
+#pragma unroll
+    for (int line = warp_index(); line < BLOCK; line += WARPS) {
+        int row = block * BLOCK + line, column = first_column + lane_index();
+        values[line][lane_index()] = row < rows && column < columns ? x[i64(row) * columns + column] : 0;
+    }
+    __syncthreads();
+    int own = threadIdx.x / 8, chunk = threadIdx.x % 8, column = first_column + own;
+    if (column >= columns) return;
+    auto pair = [&](int row) { return round_pair<Half::BF16>(values[row][own], values[row + 1][own]); };
+    auto pairs = [&](int first, int step) {
+        return uint4{pair(first), pair(first + step), pair(first + 2 * step), pair(first + 3 * step)};
+    };
+    write(weights + (i64(column) * blocks + block) * HALF_BLOCK_BYTES + 16 * chunk, pairs(8 * chunk, 2));
+    if (!packed) return;
+    u8* tile = packed + (i64(column / tile_rows) * blocks + block) * tile_rows * HALF_BLOCK_BYTES;
+    write(tile + swizzled(column % tile_rows, chunk), pairs(2 * chunk, GROUP));
+    if (block == 0 && chunk == 0) ones[column] = 1;
 }
 
 // With a scale for each token, each group tries the five E4M3 scales around the one that maps its largest

@@ -98,7 +98,7 @@ template <class Engine> struct Pipeline {
     }
 
     static DEVICE void store(const float (&sums)[BANDS][TOKENS / 2], const Memory& memory, float* out,
-                             int first_row, int rows) {
+                             int first_row, int rows, bool adds) {
         constexpr int OWN = 2 * BANDS;
         struct alignas(4 * OWN) Adjacent {
             float values[OWN];
@@ -109,11 +109,14 @@ template <class Engine> struct Pipeline {
         for (int index = 0; index < TOKENS / 4; index++) {
             int token = index / 2 * 8 + lane_index() % 4 * 2 + index % 2, slot = memory.slots[token];
             float* to = out + i64(slot) * rows + row;
-            Adjacent own;
+            Adjacent own, before = {};
+            if (adds & slot >= 0 & whole) before = read<Adjacent>(to);
 #pragma unroll
             for (int at = 0; at < OWN; at++) {
                 own.values[at] = sums[at / 2][index / 2 * 4 + at % 2 * 2 + index % 2] * memory.factors[token];
-                if (slot >= 0 & !whole & row + at < rows) to[at] = own.values[at];
+                if (adds) own.values[at] += before.values[at];
+                if (slot >= 0 & !whole & row + at < rows)
+                    to[at] = adds ? to[at] + own.values[at] : own.values[at];
             }
             if (slot >= 0 & whole) write(to, own);
         }
@@ -121,7 +124,8 @@ template <class Engine> struct Pipeline {
 
     // The grid is tiles, by blocks of rows, by shares of the columns. No share is empty, and each has an
     // `out` of its own.
-    static DEVICE void run(const Product& product, const u8* packed, const float* token_scales) {
+    static DEVICE void run(const Product& product, const u8* packed, const float* token_scales,
+                           bool adds = false) {
         wait_for_inputs();
         const Weights& weights = product.weights;
         int tile = blockIdx.x, matrix = product.matrix_of_tile(tile);
@@ -181,7 +185,7 @@ template <class Engine> struct Pipeline {
         while (step()) {}
 #endif
         store(sums, memory, product.out + i64(blockIdx.z) * product.slots * weights.rows, first_row,
-              weights.rows);
+              weights.rows, adds);
     }
 };
 

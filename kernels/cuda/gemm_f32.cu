@@ -1,4 +1,4 @@
-// Matrix products in true F32, for the reference and for calibration's sums. No tensor core is used.
+// Matrix products in true F32, for the reference. No tensor core is used.
 #include "product.cuh"
 
 constexpr int ROWS = 128;
@@ -9,9 +9,6 @@ template <int TOKENS> struct Tiles {
     float inputs[DEPTH][TOKENS];
     int slots[TOKENS];
 };
-
-// The same numbers as `Summing` in the host code.
-enum Summing { REPLACE, ADD, ADD_UPPER };
 
 // The threads form a square. Each has two runs of four rows, for TOKENS / 16 tokens.
 template <int TOKENS> DEVICE void gemm_f32(const Product& product, int summing) {

@@ -71,3 +71,12 @@ HALF_GEMMS(nvfp4_tiles, Nvfp4<true>)
 // Without warpgroups, unpacking needs the registers that half a tile leaves free.
 GEMM(gemm_wide_packed, HalfEngine<AnyPacked, BANDS == 1 ? WIDE : WIDE / 2>)
 GEMM(gemm_narrow_packed, HalfEngine<AnyPacked, NARROW>)
+
+// Calibration's sums over tokens, which add to `out`.
+typedef Pipeline<HalfEngine<Halves<Half::BF16>, WIDE>> SumsPipeline;
+KERNEL(add_sums, SumsPipeline::SHAPE, IN_PLACE Product product, const u8* packed, const float* scales,
+       int summing) {
+    bool is_below = (blockIdx.y + 1) * BLOCK_WARPS * WARP_ROWS <= blockIdx.x * WIDE;
+    if (summing == ADD_UPPER && is_below) return wait_for_inputs();
+    SumsPipeline::run(product, packed, scales, true);
+}

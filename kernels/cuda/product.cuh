@@ -25,6 +25,9 @@ struct Product {
     DEVICE const float* input(int slot) const { return x + i64(slot / slots_per_input) * weights.columns; }
 };
 
+// What becomes of `out`. The same numbers as `Summing` in the host code.
+enum Summing { REPLACE, ADD, ADD_UPPER };
+
 // Runs of four values, with zeros past the row's end. `column_of` gives each run's first column, a multiple
 // of four. No load sits behind a branch of its own, so all are in flight together.
 template <int COUNT, class ColumnOf>

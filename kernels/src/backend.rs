@@ -129,6 +129,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// `x += factor * y`, where a single row of `y` serves every row of `x`.
     fn add(&self, x: &mut Self::Buf, y: &Self::Buf, factor: f32) -> Result<()>;
     fn scale(&self, x: &mut Self::Buf, factor: f32) -> Result<()>;
+    /// One column, with the largest magnitude in each row. NaN is the largest of all.
+    fn row_peaks(&self, x: &Self::Buf) -> Result<Self::Buf>;
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// Sums over the rows of `x`: `gram += xᵀ x`, whose part below the diagonal is left unspecified, and
     /// `sum += xᵀ errors`. Unless the activations are F32, each term may be a few percent off.

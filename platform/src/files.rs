@@ -1,4 +1,4 @@
-//! Writing, linking and replacing files.
+//! Reading, writing, linking and replacing files.
 
 use std::fmt::Debug;
 use std::fs::{self, File};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-pub use system::{change_time, disk_of, make_sparse, write_at};
+pub use system::{change_time, disk_of, make_sparse, read_at, write_at};
 
 /// A symbolic link, or else a hard one, which Windows allows anyone to make. A relative `original` starts
 /// from the link's folder.
@@ -57,6 +57,10 @@ mod system {
 
     use super::{Debug, File, Path, io};
 
+    pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        file.read_exact_at(bytes, offset)
+    }
+
     pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         file.write_all_at(bytes, offset)
     }
@@ -90,6 +94,18 @@ mod system {
     use windows_sys::Win32::System::Ioctl::FSCTL_SET_SPARSE;
 
     use super::{Debug, File, Path, io};
+
+    pub fn read_at(file: &File, mut bytes: &mut [u8], mut offset: u64) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let read = file.seek_read(bytes, offset)?;
+            if read == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            bytes = &mut bytes[read..];
+            offset += read as u64;
+        }
+        Ok(())
+    }
 
     pub fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
         while !bytes.is_empty() {

@@ -44,6 +44,8 @@ impl Tuning {
 
     /// Probes concern one head at a time, for which few tokens are enough.
     pub const PROBED_BATCHES: usize = 4;
+    /// A short job probes no more than one batch of so many, since a probe costs more than a pass.
+    pub const PROBED_ONE_IN: usize = 4;
     /// How much the plain inputs count beside the averaged ones, which are few and see only some heads.
     pub const PLAIN_SHARE: f32 = 0.5;
     /// A head is rounded in so many steps. The rows of one step do not help each other, but go side by side.
@@ -52,9 +54,8 @@ impl Tuning {
     pub const ROW_OWN_DAMPING: f32 = 0.02;
     pub const ROW_FLAT_DAMPING: f32 = 0.005;
 
-    /// Any hotter, and the model's own text soon turns into gibberish, which leaves much of the model idle.
-    pub const TEMPERATURE: f32 = 1.0;
-    /// It cuts off the tokens that would derail a run.
+    /// It cuts off the tokens that would derail a run. The temperature is 1: any hotter, and the model's own text
+    /// soon turns into gibberish, which leaves much of the model idle.
     pub const TOP_P: f32 = 0.99;
     /// The embedded text gives this share. It has kinds and languages that a model may write badly.
     pub const EMBEDDED_ONE_IN: usize = 4;

@@ -1,19 +1,14 @@
 //! A job's folder on disk: what would not fit in memory, and what the next run needs if this one is stopped.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
 use denforge_formats::{Encoding, Error, Result, Tensor, file, invalid};
-use denforge_kernels::Backend;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
-
-/// Each file ends in a number of the caller's, and then in the CRC-32 of all before it.
-const TRAILER_BYTES: usize = 8;
 
 #[derive(Clone)]
 pub struct WorkFiles(PathBuf);
@@ -23,37 +18,20 @@ impl WorkFiles {
         Self(folder.to_owned())
     }
 
-    /// The file is replaced whole and never changed, so a mapping of an older one stays valid.
-    fn store(&self, name: &str, bytes: &[u8], number: u32) -> Result<()> {
-        let draft = self.0.join("draft");
-        let mut crc = crc32fast::Hasher::new();
-        crc.update(bytes);
-        crc.update(&number.to_le_bytes());
-        let trailer = [number, crc.finalize()].map(u32::to_le_bytes);
-        let write = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(bytes)?;
-            file.write_all(trailer.as_flattened())?;
-            // Renaming over a file makes some file systems write it out at once.
-            self.discard(name);
-            fs::rename(&draft, self.0.join(name))
-        };
-        write().map_err(|error| Error::writing(&self.0, &error))
+    pub(crate) fn folder(&self) -> &Path {
+        &self.0
     }
 
-    fn map(&self, name: &str) -> Result<(Bytes, usize)> {
-        let bytes = file::map(&self.0.join(name))?;
-        let &[a, b, c, d, ..] =
-            bytes.last_chunk::<TRAILER_BYTES>().ok_or_else(|| invalid!("{name} is cut short"))?;
-        Ok((bytes.slice(..bytes.len() - TRAILER_BYTES), u32::from_le_bytes([a, b, c, d]) as usize))
+    pub(crate) fn create(&self, name: &str) -> Result<Draft<'_>> {
+        let path = self.0.join(format!("draft-{name}"));
+        let file = File::create(&path).map_err(|error| Error::writing(&self.0, &error))?;
+        Ok(Draft { files: self, name: name.to_owned(), path, file, crc: crc32fast::Hasher::new() })
     }
 
-    /// Whether an earlier run left this file whole.
-    pub(crate) fn is_intact(&self, name: &str) -> bool {
-        let matches = |bytes: Bytes| {
-            bytes.split_last_chunk().is_some_and(|(rest, crc)| crc32fast::hash(rest).to_le_bytes() == *crc)
-        };
-        file::map(&self.0.join(name)).is_ok_and(matches)
+    pub(crate) fn open(&self, name: &str) -> Option<Saved> {
+        let file = File::open(self.0.join(name)).ok()?;
+        let bytes = usize::try_from(file.metadata().ok()?.len()).ok()?.checked_sub(size_of::<u32>())?;
+        Some(Saved { file, bytes, crc: crc32fast::Hasher::new() })
     }
 
     pub(crate) fn discard(&self, name: &str) {
@@ -61,26 +39,67 @@ impl WorkFiles {
     }
 
     pub fn remember(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.store(name, &serde_json::to_vec(value).map_err(|error| invalid!("{name}: {error}"))?, 0)
+        let mut draft = self.create(name)?;
+        draft.write(&serde_json::to_vec(value).map_err(|error| invalid!("{name}: {error}"))?)?;
+        draft.finish()
     }
 
     /// `None` if it is absent or damaged.
     pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_slice(&self.map(name).ok().filter(|_| self.is_intact(name))?.0).ok()
-    }
-
-    pub(crate) fn put_rows<B: Backend>(&self, name: &str, backend: &B, rows: &B::Buf) -> Result<()> {
-        self.store(name, bytemuck::cast_slice(&backend.download(rows)?), backend.shape(rows).1 as u32)
-    }
-
-    pub(crate) fn rows<B: Backend>(&self, name: &str, backend: &B) -> Result<B::Buf> {
-        let (bytes, width) = self.map(name)?;
-        backend.upload(bytemuck::try_cast_slice(&bytes).map_err(|_| invalid!("{name} is cut short"))?, width)
+        let mut saved = self.open(name)?;
+        let mut bytes = vec![0; saved.bytes];
+        saved.read(&mut bytes)?;
+        serde_json::from_slice(&bytes).ok().filter(|_| saved.was_intact())
     }
 
     pub(crate) fn spool(&self) -> Result<Spool> {
         let file = NamedTempFile::new_in(&self.0).map_err(|error| Error::writing(&self.0, &error))?;
         Ok(Spool { file, folder: self.0.clone(), length: 0, pieces: Vec::new() })
+    }
+}
+
+/// A file that gets its name once it is whole. It then ends in the CRC-32 of all before.
+pub(crate) struct Draft<'a> {
+    files: &'a WorkFiles,
+    name: String,
+    path: PathBuf,
+    file: File,
+    crc: crc32fast::Hasher,
+}
+
+impl Draft<'_> {
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.crc.update(bytes);
+        self.file.write_all(bytes).map_err(|error| Error::writing(&self.files.0, &error))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.write(&self.crc.clone().finalize().to_le_bytes())?;
+        let Self { files, name, path, file, .. } = self;
+        drop(file);
+        // Renaming over a file makes some file systems write it out at once.
+        files.discard(&name);
+        fs::rename(path, files.0.join(name)).map_err(|error| Error::writing(&files.0, &error))
+    }
+}
+
+/// A finished [`Draft`], to be read from its start to its end.
+pub(crate) struct Saved {
+    file: File,
+    /// Without the checksum.
+    pub bytes: usize,
+    crc: crc32fast::Hasher,
+}
+
+impl Saved {
+    pub fn read(&mut self, bytes: &mut [u8]) -> Option<()> {
+        self.file.read_exact(bytes).ok().map(|()| self.crc.update(bytes))
+    }
+
+    /// Whether the checksum follows what was read, and matches it.
+    pub fn was_intact(mut self) -> bool {
+        let mut crc = [0; size_of::<u32>()];
+        self.file.read_exact(&mut crc).is_ok() && crc == self.crc.finalize().to_le_bytes()
     }
 }
 
@@ -101,18 +120,14 @@ struct Piece {
 
 impl Spool {
     pub fn push(&mut self, tensor: &Tensor) -> Result<()> {
-        self.append(tensor.encoding(), tensor.shape().to_vec(), tensor.scales().to_vec(), tensor.data())
-    }
-
-    pub fn push_rows<B: Backend>(&mut self, backend: &B, rows: &B::Buf, width: usize) -> Result<()> {
-        let values = backend.download(rows)?;
-        let shape = vec![values.len() / width, width];
-        self.append(Encoding::F32, shape, Vec::new(), bytemuck::cast_slice(&values))
-    }
-
-    fn append(&mut self, encoding: Encoding, shape: Vec<usize>, scales: Vec<f32>, data: &[u8]) -> Result<()> {
+        let data = tensor.data();
         self.file.as_file().write_all(data).map_err(|error| Error::writing(&self.folder, &error))?;
-        self.pieces.push(Piece { encoding, shape, scales, bytes: self.length..self.length + data.len() });
+        self.pieces.push(Piece {
+            encoding: tensor.encoding(),
+            shape: tensor.shape().to_vec(),
+            scales: tensor.scales().to_vec(),
+            bytes: self.length..self.length + data.len(),
+        });
         self.length += data.len();
         Ok(())
     }

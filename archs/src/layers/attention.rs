@@ -238,14 +238,14 @@ impl<B: Backend> LoadedLayer<B> for Attention<B> {
         })
     }
 
-    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes<B::Buf>>> {
         let Some((k, v)) = self.projected() else { return Ok(Vec::new()) };
         let [queries, keys] = Pass::new(backend, batch).multiply(x, [&self.q.linear, &k.linear])?;
         let queries = self.unrotated_queries(backend, queries)?;
         let keys = k.normalised(backend, keys)?;
         let averages = self.averages(backend, batch, x, [&queries, &keys])?;
         let mut probes = self.directions(backend, batch, k, [queries, keys])?;
-        probes.extend(averages.map(|rows| Probes::Averages { weight: v.name.clone(), rows }));
+        probes.extend(averages.map(|heads| Probes::Averages { weight: v.name.clone(), heads }));
         Ok(probes)
     }
 

@@ -88,7 +88,7 @@ impl Residual {
         let norm = build.norm(self.norm.stem, self.norm.source)?;
         let terms = self.terms.iter().map(|term| term.load(build)).collect::<Result<Vec<_>>>()?;
         build.table.declare_channels(&norm.name, &Vec::from_iter(terms.iter().map(|term| &*term.layer)));
-        Ok(Box::new(LoadedResidual { norm, terms }))
+        Ok(Box::new(LoadedResidual { norm, readers: build.table.input_readers(), terms }))
     }
 }
 
@@ -106,6 +106,8 @@ impl Term {
 
 struct LoadedResidual<B: Backend> {
     norm: Normalization<B>,
+    /// The dense weights that read the norm's output.
+    readers: Vec<String>,
     terms: Vec<LoadedTerm<B>>,
 }
 
@@ -118,6 +120,7 @@ struct LoadedTerm<B: Backend> {
 impl<B: Backend> Stage<B> for LoadedResidual<B> {
     fn forward(&self, pass: &mut Pass<B>, mut x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
         let normed = self.norm.apply(pass.backend, &x)?;
+        pass.offer(&self.readers, &normed)?;
         for term in &self.terms {
             let mut update = term.layer.forward(pass, &normed, states)?;
             if let Some(norm) = &term.post_norm {
@@ -129,7 +132,7 @@ impl<B: Backend> Stage<B> for LoadedResidual<B> {
         Ok(x)
     }
 
-    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes<B::Buf>>> {
         let normed = self.norm.apply(backend, x)?;
         let mut probes = Vec::new();
         for term in &self.terms {

@@ -46,7 +46,7 @@ impl<B: Backend> Attention<B> {
         batch: &Batch,
         k: &HeadProjection<B>,
         [mut queries, keys]: [B::Buf; 2],
-    ) -> Result<Vec<Probes>> {
+    ) -> Result<Vec<Probes<B::Buf>>> {
         let mut keys = key_differences(backend, keys)?;
         if let Some(rope) = &self.rope {
             let batch = at_distances(batch);
@@ -97,7 +97,7 @@ impl<B: Backend> Attention<B> {
         batch: &Batch,
         x: &B::Buf,
         [queries, keys]: [&B::Buf; 2],
-    ) -> Result<Option<Vec<f32>>> {
+    ) -> Result<Option<Vec<B::Buf>>> {
         let HeadShape { heads, kv_heads, head_dim } = self.heads;
         let width = backend.shape(x).1;
         if !width.is_multiple_of(head_dim) {
@@ -121,9 +121,12 @@ impl<B: Backend> Attention<B> {
             let caches = batch.lengths.iter().map(|&length| backend.kv_cache(shape, None, length));
             let mut caches = caches.collect::<Result<Vec<_>>>()?;
             let mut caches: Vec<_> = caches.iter_mut().collect();
-            let averaged =
-                backend.attention([&query, &key, x], &Softmax::plain(self.scale), batch, &mut caches)?;
-            rows.extend_from_slice(&backend.download(&averaged)?);
+            rows.push(backend.attention(
+                [&query, &key, x],
+                &Softmax::plain(self.scale),
+                batch,
+                &mut caches,
+            )?);
         }
         Ok(Some(rows))
     }
@@ -198,7 +201,7 @@ mod tests {
         let x = heads(3);
         let keys = cpu.zeros(ROWS, 4).unwrap();
         let rows = attention.averages(&cpu, &batch, &x, [&heads(4), &keys]).unwrap().unwrap();
-        assert_eq!(rows.len(), 4 * ROWS * 6);
-        assert!(near(&rows[3 * ROWS * 6 + 6..], &[4.5, 0.0, 8.5, 0.0, 14.5, 0.0]));
+        assert!(rows.len() == 4 && rows[3].len() == ROWS * 6);
+        assert!(near(&rows[3][6..], &[4.5, 0.0, 8.5, 0.0, 14.5, 0.0]));
     }
 }

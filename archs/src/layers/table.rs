@@ -106,6 +106,12 @@ impl Table {
         Role::Linear { group }.at(Place::ReadsStream)
     }
 
+    /// The weights that were declared with [`Self::stage_input`].
+    pub(super) fn input_readers(&self) -> Vec<String> {
+        let role = self.input_group.map(|group| Role::Linear { group });
+        self.specs.iter().filter(|spec| Some(spec.role) == role).map(|spec| spec.name.clone()).collect()
+    }
+
     /// Gives a stage the state that its layers declared.
     pub fn finish<B: Backend>(&mut self, stage: BoxedStage<B>) -> BoxedStage<B> {
         self.input_group = None;
@@ -127,7 +133,7 @@ impl<B: Backend> Stage<B> for Stateful<B> {
         self.stage.forward(pass, x, states)
     }
 
-    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes>> {
+    fn probes(&self, backend: &B, batch: &Batch, x: &B::Buf) -> Result<Vec<Probes<B::Buf>>> {
         self.stage.probes(backend, batch, x)
     }
 }

@@ -12,7 +12,7 @@ pub trait LoadedLayer<B: Backend>: Sync {
     fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, states: &mut [&mut State<B>]) -> Flow<Update<'_, B>>;
 
     /// Those that its weights declare, for whole sequences.
-    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes>> {
+    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes<B::Buf>>> {
         Ok(Vec::new())
     }
 

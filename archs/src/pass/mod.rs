@@ -47,7 +47,7 @@ pub trait Stage<B: Backend>: Sync {
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf>;
 
     /// Those that its tensors' specs declare, for the stage's input `x`. The batch holds whole sequences.
-    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes>> {
+    fn probes(&self, _backend: &B, _batch: &Batch, _x: &B::Buf) -> Result<Vec<Probes<B::Buf>>> {
         Ok(Vec::new())
     }
 }
@@ -79,7 +79,7 @@ pub struct Joins<Rows> {
 }
 
 /// What shows how errors in a linear layer's outputs are felt.
-pub enum Probes {
+pub enum Probes<Rows> {
     /// They count as far as they point along some directions.
     Directions {
         weight: String,
@@ -89,7 +89,11 @@ pub enum Probes {
         directions: Vec<Vec<f32>>,
     },
     /// Attention averages the outputs, so what counts is their error on inputs that are averaged likewise.
-    Averages { weight: String, rows: Vec<f32> },
+    Averages {
+        weight: String,
+        /// The inputs as each of a few heads averages them.
+        heads: Vec<Rows>,
+    },
 }
 
 /// Ready for a cache.
@@ -155,6 +159,14 @@ impl<'a, B: Backend> Pass<'a, B> {
         };
         self.tapped = Some(Tapped { input: copy(input)?, gates: None, joins, routes });
         if self.halts_at_tap { Err(Halt::Tapped) } else { Ok(()) }
+    }
+
+    /// Gives a tap the input of these weights ahead of their turn, which spares it the layers before them.
+    pub(crate) fn offer(&mut self, weights: &[String], input: &B::Buf) -> Flow<()> {
+        match weights.iter().find(|weight| self.halts_at_tap && self.taps(&[weight])) {
+            Some(weight) => self.listen(&[weight], input, None, None),
+            None => Ok(()),
+        }
     }
 
     fn products<const N: usize>(

@@ -9,6 +9,8 @@ use denforge_kernels::cpu;
 use denforge_quantize::{Choice, Sampling};
 use denforge_runtime::Model;
 
+use phases::Granted;
+
 /// One of the files that a job writes.
 #[derive(Clone, Copy)]
 pub(crate) struct PlannedFile<'a> {
@@ -43,6 +45,8 @@ pub(crate) struct Allotment {
     /// Of the gate's models together.
     pub held_tokens: usize,
     pub experts_at_once: usize,
+    /// Of calibration's streams and inputs. The rest lie on disk.
+    pub held_row_bytes: usize,
     pub sampling: Sampling,
 }
 
@@ -57,7 +61,7 @@ pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool)
         let mapped = phase.mapped as u64;
         let [fewest, most] = phase.units;
         let spare = limit.unwrap_or(u64::MAX).saturating_sub(mapped + held);
-        // Weights that stay mapped get what the units leave, and at least half.
+        // What may stay in memory gets what the units leave, and at least half.
         let beyond_fewest = spare.saturating_sub((fewest * phase.unit_bytes) as u64);
         let beyond_most = spare.saturating_sub((most * phase.unit_bytes) as u64);
         let kept = (phase.keepable as u64).min(beyond_most.max(beyond_fewest / 2));
@@ -83,8 +87,7 @@ pub(crate) fn allot(model: &Model, work: &Work, limit: Option<u64>, binds: bool)
             )));
         }
         allotment.peak = allotment.peak.max(held + mapped + kept);
-        allotment.sampling.kept_bytes += kept as usize;
-        (phase.set)(&mut allotment, units);
+        (phase.set)(&mut allotment, Granted { units, kept_bytes: kept as usize });
     }
     Ok(allotment)
 }

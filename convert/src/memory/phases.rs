@@ -1,11 +1,11 @@
 //! What each phase of a job holds, by the shapes of the tensors.
 
 use denforge_archs::TensorSpec;
-use denforge_quantize::{SamplingNeeds, SensitivityNeeds};
+use denforge_quantize::{Sampling, SamplingNeeds, SensitivityNeeds};
 use denforge_runtime::{Model, sweep};
 
 use super::stages::{FLOAT, Stage, stages, stored_bytes, target_bytes};
-use super::{Allotment, Work};
+use super::{Allotment, Work, scratch};
 
 const PROGRAM_BYTES: usize = 48 << 20;
 const THREAD_BYTES: usize = 3 << 20;
@@ -14,18 +14,29 @@ const TOKEN_BYTES: [usize; 2] = [800, 2000];
 /// The same, in the keys of each file after the first.
 const TOKEN_BYTES_IN_FILE: usize = 400;
 
+/// A model with more rows of calibration than this computes for so long that the disk's time does not show.
+const MOST_HELD_ROW_BYTES: usize = 1 << 30;
+/// They take no more than this share of the machine's memory.
+const HELD_ROWS_ONE_IN: usize = 8;
+
 pub struct Phase {
     pub name: &'static str,
     /// The rest of a remedy.
     pub way_out: &'static str,
     pub held: usize,
     pub mapped: usize,
-    /// More that it leaves mapped if there is room.
+    /// More that it leaves in memory if there is room.
     pub keepable: usize,
     /// The fewest and the most of something that it takes at once, the bytes of each, and where to note it.
     pub units: [usize; 2],
     pub unit_bytes: usize,
-    pub set: fn(&mut Allotment, usize),
+    pub set: fn(&mut Allotment, Granted),
+}
+
+/// What a phase is allowed of its units, and of what it may keep.
+pub struct Granted {
+    pub units: usize,
+    pub kept_bytes: usize,
 }
 
 /// The most that one run of rows takes: in the source's type and the target's, and twice over in between.
@@ -98,7 +109,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         phases.push(Phase {
             units: [models * window, most],
             unit_bytes: stream,
-            set: |allotment, tokens| allotment.held_tokens = tokens,
+            set: |allotment, granted| allotment.held_tokens = granted.units,
             ..phase("the gate", way_out, worst(&need))
         });
     }
@@ -115,6 +126,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     }
     if work.calibration_tokens > 0 {
         const WAY_OUT: &str = ", or use --method fast";
+        let machine = denforge_platform::memory::limit().unwrap_or(u64::MAX) as usize;
         let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
         let need = |stage: &Stage| {
             (
@@ -130,7 +142,13 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             // These come on top of the first expert. Twice the threads even out the experts' sizes.
             units: [0, 2 * rayon::current_num_threads() - 1],
             unit_bytes: stages.iter().map(|stage| stage.expert).max().unwrap_or(0),
-            set: |allotment, more| allotment.experts_at_once = 1 + more,
+            keepable: scratch::row_bytes(model, work)
+                .min(MOST_HELD_ROW_BYTES)
+                .min(machine / HELD_ROWS_ONE_IN),
+            set: |allotment, granted| {
+                allotment.experts_at_once = 1 + granted.units;
+                allotment.held_row_bytes = granted.kept_bytes;
+            },
             ..phase("calibration", WAY_OUT, worst(&need))
         });
         let needs = SamplingNeeds::of(model, work.calibration_tokens);
@@ -139,7 +157,9 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             keepable: needs.keepable(),
             units: needs.runs,
             unit_bytes: needs.for_each_run,
-            set: |allotment, runs| allotment.sampling.runs = runs,
+            set: |allotment, Granted { units, kept_bytes }| {
+                allotment.sampling = Sampling { runs: units, kept_bytes }
+            },
             ..phase("writing calibration text", WAY_OUT, (shrinking, needs.passing()))
         });
     }

@@ -1,22 +1,31 @@
 //! The disk that calibration takes beside the output: streams, one layer's inputs, and rounded weights.
 
-use denforge_quantize::{CollectingNeeds, KEPT_STREAMS, SamplingNeeds};
+use denforge_quantize::{CollectingNeeds, STREAM_COPIES, SamplingNeeds};
 use denforge_runtime::Model;
 
 use super::stages::{FLOAT, stages};
 use super::{PlannedFile, Work};
 
+/// Of the source and of each file.
+fn stream_bytes(model: &Model, work: &Work) -> usize {
+    (1 + work.files.len()) * work.calibration_tokens * FLOAT * model.arch.dimensions().stream_width
+}
+
+/// The streams, and the most that is kept of one layer's inputs.
+pub fn row_bytes(model: &Model, work: &Work) -> usize {
+    let per_token = |file: &PlannedFile| {
+        let chosen = model.specs.iter().zip(file.choices);
+        let needs = chosen.filter_map(|(spec, choice)| CollectingNeeds::of(model, spec, choice));
+        needs.map(|needs| needs.kept_for_each_token).max().unwrap_or(0)
+    };
+    stream_bytes(model, work) + work.calibration_tokens * work.files.iter().map(per_token).sum::<usize>()
+}
+
 pub fn bytes(model: &Model, work: &Work) -> u64 {
     if work.calibration_tokens == 0 {
         return 0;
     }
-    let per_token = |file: &PlannedFile| {
-        let chosen = model.specs.iter().zip(file.choices);
-        let needs = chosen.filter_map(|(spec, choice)| CollectingNeeds::of(model, spec, choice));
-        let inputs = needs.map(|needs| needs.disk_for_each_token).max().unwrap_or(0);
-        KEPT_STREAMS * FLOAT * model.arch.dimensions().stream_width + inputs
-    };
-    let rows = work.calibration_tokens * work.files.iter().map(per_token).sum::<usize>();
+    let rows = row_bytes(model, work) + (STREAM_COPIES - 1) * stream_bytes(model, work);
     let stage = stages(model, work).iter().map(|stage| stage.targets.all).max().unwrap_or(0);
     let sampling = SamplingNeeds::of(model, work.calibration_tokens).weights();
     sampling.max(rows + stage) as u64

@@ -171,6 +171,19 @@ impl Backend for Cpu {
         Ok(out)
     }
 
+    fn row_peaks(&self, x: &Buffer) -> Result<Buffer> {
+        let mut out = Buffer::new(x.rows(), 1);
+        out.for_each_row(
+            self.isa,
+            #[inline(always)]
+            |row, out| {
+                let bits = x.row(row).iter().map(|value| value.abs().to_bits());
+                out[0] = f32::from_bits(bits.fold(0, u32::max));
+            },
+        );
+        Ok(out)
+    }
+
     fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {
         Ok(rowwise::select_columns(self.isa, x, columns, period))
     }

@@ -29,6 +29,8 @@ struct Keys<'a> {
     packed: &'a [&'a dyn Argument],
     /// The most that a sequence's memory can hold. Grids follow from this, never from positions.
     remembered: usize,
+    /// The keys that all of the batch's tokens meet in one head.
+    met: usize,
 }
 
 impl Cuda {
@@ -63,6 +65,7 @@ impl Cuda {
                 selected: None,
                 packed,
                 remembered: caches.iter().map(rows).max().unwrap_or(0),
+                met: batch.positions.iter().map(|&position| window.min(position as usize + 1)).sum(),
             };
             let out = self.attend(q, &keys, softmax.scale, &groups)?;
             self.remember(RingRows::of(k, Some(v)), 2 * k.columns, &groups).map(|()| out)
@@ -123,7 +126,13 @@ impl Cuda {
             self.sequences(batch, caches.iter().map(|cache| [cache.recent.as_deref(), cache.entries]))?;
         let entries =
             caches.iter().filter_map(|cache| cache.entries).map(|entries| entries.rows).max().unwrap_or(0);
+        let met = |&position: &u32| {
+            let seen = position as usize + 1;
+            let entries = seen.checked_div(attention.ratio).unwrap_or(0);
+            attention.window.min(seen) + selected.map_or(entries, |selected| entries.min(selected.columns))
+        };
         let keys = Keys {
+            met: batch.positions.iter().map(met).sum(),
             shape: HeadShape { heads: attention.sinks.len(), kv_heads: 1, head_dim: k.columns },
             fresh: [k, k],
             ring_columns,
@@ -154,6 +163,13 @@ impl Cuda {
             [] => "attend",
             _ => "attend_packed",
         };
+        let counters = &self.device.card.counters;
+        let counter = if stem == "attend_half" {
+            &counters.tensor_core_multiplications
+        } else {
+            &counters.other_multiplications
+        };
+        counter.add(2 * keys.met * heads * head_dim);
         let queries = if is_few { "few" } else { "many" };
         let width = match head_dim {
             ..=128 => "128",

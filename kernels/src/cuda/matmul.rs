@@ -19,9 +19,9 @@ const MIN_BAND_ROWS: usize = 4;
 /// A share of a product's columns is at least this many blocks, to pay for its own sums.
 const MIN_SHARE_BLOCKS: usize = 8;
 
-/// `Summing` in gemm_f32.cu.
-#[derive(Clone, Copy)]
-enum Summing {
+/// `Summing` in product.cuh.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Summing {
     Replace,
     Add,
     AddUpper,
@@ -29,7 +29,7 @@ enum Summing {
 
 /// `Product` in product.cuh.
 #[derive(Clone, Copy)]
-struct Product<'a> {
+pub(super) struct Product<'a> {
     weights: View,
     x: &'a Buffer,
     out: &'a Buffer,
@@ -58,9 +58,14 @@ impl Argument for Fp4Scale {
 }
 
 impl<'a> Product<'a> {
-    fn new(weights: View, x: &'a Buffer, out: &'a Buffer, experts: Option<&'a Buffer>) -> Self {
+    pub(super) fn new(weights: View, x: &'a Buffer, out: &'a Buffer, experts: Option<&'a Buffer>) -> Self {
         let slots = out.len() / weights.rows;
         Self { weights, x, out, experts, tile_slots: None, tile_matrices: None, slots }
+    }
+
+    pub(super) fn multiplications(&self, summing: Summing) -> usize {
+        let all = self.slots * self.weights.rows * self.weights.columns;
+        if summing == Summing::AddUpper { all / 2 } else { all }
     }
 
     fn width(&self) -> &'static str {
@@ -107,32 +112,6 @@ impl Cuda {
         if few { self.by_vector(product) } else { self.in_f32(product, Summing::Replace) }.map(|()| out)
     }
 
-    pub(super) fn accumulate(
-        &self,
-        sum: &Buffer,
-        left: &Buffer,
-        right: &Buffer,
-        upper_only: bool,
-    ) -> Result<()> {
-        assert!(left.columns == right.rows && (sum.rows, sum.columns) == (left.rows, right.columns));
-        if right.len() == 0 {
-            return Ok(());
-        }
-        let turned = self.transposed(right, right.rows.next_multiple_of(fp4::GROUP))?;
-        let weights = View {
-            data: turned.address,
-            scales: 0,
-            codebook: 0,
-            format: Format::F32,
-            matrices: 1,
-            rows: right.columns,
-            columns: right.rows,
-            pitch: turned.columns * size_of::<f32>(),
-        };
-        let summing = if upper_only { Summing::AddUpper } else { Summing::Add };
-        self.in_f32(Product::new(weights, left, sum, None), summing)
-    }
-
     /// Whether the FP4 instruction computes what its software twin does.
     pub(super) fn fp4_instruction_agrees(&self) -> Result<bool> {
         let disagreements = self.buffer(1, 32)?;
@@ -149,6 +128,7 @@ impl Cuda {
     }
 
     fn by_vector(&self, product: Product) -> Result<()> {
+        self.device.card.counters.other_multiplications.add(product.multiplications(Summing::Replace));
         if let Format::Packed(encoding) = product.weights.format {
             let kernel = self.kernel(&["matvec_", encoding.name()].concat())?;
             let blocks = product.weights.rows.div_ceil(kernel.rows);
@@ -189,7 +169,8 @@ impl Cuda {
         multiply(Product { tile_slots: Some(&slots), tile_matrices: Some(&owners), ..product }, tiles)
     }
 
-    fn in_f32(&self, product: Product, summing: Summing) -> Result<()> {
+    pub(super) fn in_f32(&self, product: Product, summing: Summing) -> Result<()> {
+        self.device.card.counters.other_multiplications.add(product.multiplications(summing));
         let mut kernel = self.kernel(&["gemm_f32_", product.width()].concat())?;
         let row_blocks = product.weights.rows.div_ceil(kernel.rows);
         if 2 * row_blocks * product.slots.div_ceil(kernel.tokens) < self.device.card.multiprocessors {
@@ -201,6 +182,7 @@ impl Cuda {
     }
 
     fn on_tensor_cores(&self, product: Product, scale: Option<Fp4Scale>) -> Result<()> {
+        self.device.card.counters.tensor_core_multiplications.add(product.multiplications(Summing::Replace));
         let in_fp4 = scale.is_some();
         let View { format, rows, columns, .. } = product.weights;
         let stem = if in_fp4 { "gemm_fp4" } else { "gemm" };

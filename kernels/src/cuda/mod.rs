@@ -22,6 +22,7 @@ mod reservation;
 mod rows;
 pub mod selftest;
 mod sequences;
+mod sharing;
 mod solver;
 mod stream;
 mod sums;
@@ -55,6 +56,7 @@ use modules::{Kernel, Kernels, Target};
 use offload::Waves;
 use parking::Lot;
 pub use parking::Parked;
+use sharing::Uploads;
 use stream::Stream;
 use transfer::SentBatch;
 use uploader::Uploader;
@@ -74,6 +76,7 @@ struct Device {
     /// The unit that reserved addresses get memory in.
     granule: Option<usize>,
     uploader: Mutex<Uploader>,
+    uploads: Mutex<Uploads>,
     lot: Mutex<Lot>,
     codebooks: Mutex<HashMap<Encoding, Buffer>>,
     waves: Mutex<Waves>,
@@ -109,6 +112,7 @@ impl Cuda {
             kernels,
             granule: reservation::granule(card),
             uploader: Mutex::new(Uploader::new(card)?),
+            uploads: Mutex::default(),
             lot: Mutex::new(Lot::new(card)?),
             codebooks: Mutex::default(),
             waves: Mutex::default(),
@@ -366,6 +370,11 @@ impl Backend for Cuda {
 
     fn scale(&self, x: &mut Buffer, factor: f32) -> Result<()> {
         self.elementwise("scale", x, &[x, &x.columns, &factor])
+    }
+
+    fn row_peaks(&self, x: &Buffer) -> Result<Buffer> {
+        let out = self.buffer(x.rows, 1)?;
+        self.for_each("row_peaks", x.rows, &[x, &out, &x.columns]).map(|()| out)
     }
 
     fn transpose(&self, x: &Buffer) -> Result<Buffer> {

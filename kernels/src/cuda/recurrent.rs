@@ -48,6 +48,8 @@ impl Cuda {
         assert_eq!(convolved.columns, heads * head_dim + 2 * groups * state_size);
         assert!(states.iter().all(|state| state.len() == heads * head_dim * state_size));
         let out = self.buffer(projected.rows, heads * head_dim)?;
+        // Each entry of the state decays, is written to, and is read.
+        self.device.card.counters.other_multiplications.add(3 * out.len() * state_size);
         let sizes = [projected.columns, heads, head_dim, groups, state_size];
         let scan = Fields(&[projected, convolved, step_bias, decay, skip, &out, &sizes, step_limits]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
@@ -69,6 +71,8 @@ impl Cuda {
         assert!(states.iter().all(|state| state.len() == shape.values() * key_dim));
         let out = self.buffer(mixed.rows, shape.values())?;
         let kernel = self.kernel("delta_rule")?;
+        // Each entry of the state decays, is read for the key, is written to, and is read for the query.
+        self.device.card.counters.other_multiplications.add(4 * out.len() * key_dim);
         let sizes = [key_heads, value_heads, key_dim, value_dim];
         let rule = Fields(&[mixed, alpha, beta, &rule.step_bias, &rule.decay, &out, &sizes, &rule.epsilon]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {

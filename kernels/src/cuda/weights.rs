@@ -1,14 +1,15 @@
 //! Weights on the card, as stored.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use denforge_formats::{Encoding, InputMark, Layout, Result, Tensor, codebooks, decode_row, ensure, fp4};
 use rayon::prelude::*;
 
 use super::launch::{Argument, Arguments};
-use super::memory::Allocation;
 use super::overflow::Overflow;
+use super::sharing::{Held, can_be_shared};
 use super::uploader::{PINNED_BYTES, Uploader};
 use super::{Cuda, lock};
 
@@ -142,7 +143,7 @@ impl Argument for View {
 
 /// One or more matrices of one shape and type.
 pub struct Weights {
-    _memory: Allocation,
+    held: Arc<Held>,
     pub(super) view: View,
     /// As in the file. Types with no kernel of their own are F32 on the card.
     pub(super) encoding: Encoding,
@@ -244,7 +245,8 @@ impl Cuda {
             columns,
             pitch,
         };
-        Ok(Weights { _memory: memory, view, encoding, mark: like.mark(), overflow: None })
+        let held = Arc::new(Held { _memory: memory, view, originals: Vec::new() });
+        Ok(Weights { held, view, encoding, mark: like.mark(), overflow: None })
     }
 
     pub(super) fn fill_and_wait(&self, weights: &Weights, matrices: &[Tensor]) -> Result<()> {
@@ -256,7 +258,16 @@ impl Cuda {
 
     pub(super) fn upload_weights(&self, matrices: &[Tensor]) -> Result<Weights> {
         check_matrices(matrices)?;
-        let weights = self.room_for(&matrices[0], matrices.len())?;
-        self.fill_and_wait(&weights, matrices).map(|()| weights)
+        let like = &matrices[0];
+        if let Some((held, view)) = lock(&self.device.uploads).find(matrices) {
+            return Ok(Weights { held, view, encoding: like.encoding(), mark: like.mark(), overflow: None });
+        }
+        let mut weights = self.room_for(like, matrices.len())?;
+        self.fill_and_wait(&weights, matrices)?;
+        if let Some(held) = Arc::get_mut(&mut weights.held).filter(|_| can_be_shared(matrices)) {
+            held.originals = matrices.to_vec();
+            lock(&self.device.uploads).add(&weights.held);
+        }
+        Ok(weights)
     }
 }

@@ -19,7 +19,7 @@ pub trait Output {
 }
 
 /// How well calibration reached a stack of experts.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Coverage {
     pub tensor: String,
     /// For each expert.
@@ -46,6 +46,8 @@ pub struct CalibrationJob<'a> {
     pub effort: Effort,
     /// How many experts there is memory to solve side by side. It changes no result.
     pub experts_at_once: usize,
+    /// The bytes of rows that a CPU may keep in memory, and not on disk. It changes no result.
+    pub held_bytes: usize,
     /// Whether FP4 activations get a static scale, which then comes with each tensor as its mark.
     pub has_static_scales: bool,
 }

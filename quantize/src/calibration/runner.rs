@@ -1,139 +1,163 @@
-//! Takes the calibration text through one model, a stage at a time. Its residual stream lies on disk.
+//! Takes the calibration text through one model, a stage at a time.
 
-use std::cell::Cell;
+use std::sync::Arc;
 
-use denforge_archs::{Batch, Joins, Pass, Stage, Tapped};
-use denforge_formats::{Result, Source, invalid};
+use denforge_archs::{Batch, Joins, Pass, Stage, Tapped, TensorSpec};
+use denforge_formats::{Result, invalid};
 use denforge_kernels::Backend;
 use denforge_runtime::sweep;
 
-use crate::WorkFiles;
+use super::last_layer::{LastLayer, LastTap};
+use super::store::{Kept, Store};
 use crate::overlay::Overlay;
 
+/// A residual stream, with a part for each batch.
+pub type Stream<B> = Vec<Arc<Kept<B>>>;
+
 pub struct Runner<'a, B: Backend> {
-    pub name: &'static str,
     pub backend: B,
     /// With the tensors of the current stage that are rounded so far.
     pub weights: Overlay<'a>,
-    pub work_files: &'a WorkFiles,
+    pub store: Arc<Store<B>>,
     pub batches: &'a [Batch],
-    /// The current stage. The stream is its input.
+    /// The current stage.
     pub index: usize,
     pub last_stage: usize,
-    pub shortcut: Cell<Option<Shortcut>>,
+    /// As it was last loaded.
+    stage: Option<Box<dyn Stage<B>>>,
+    /// One for each batch.
+    places: Vec<Place<B>>,
+    /// The layer that the stage was found to end with.
+    last_layer: Option<&'a TensorSpec>,
 }
 
-/// What taps have left on disk that spares a run of the stage.
-pub enum Shortcut {
-    Output,
-    /// The input of the stage's last layer, and the stream that `scale` times its output joins.
-    LastLayer {
-        weight: String,
-        scale: f32,
-    },
+/// How far a batch has come in the current stage.
+enum Place<B: Backend> {
+    /// Before the first stage, which reads only tokens.
+    Nowhere,
+    Start(Arc<Kept<B>>),
+    LastLayer(LastTap<B>),
+    End(Arc<Kept<B>>),
 }
 
-fn last_tap_names(batch: usize) -> [String; 2] {
-    ["input", "stream"].map(|part| format!("last-{part}-{batch}"))
-}
-
-impl<B: Backend> Runner<'_, B> {
-    fn file(&self, index: usize, batch: usize) -> String {
-        format!("{}-{index}-{batch}", self.name)
-    }
-
-    pub fn stage(&self) -> Result<Box<dyn Stage<B>>> {
-        sweep::load_stage(&self.backend, &self.weights, self.index)
+impl<'a, B: Backend> Runner<'a, B> {
+    pub fn new(backend: B, weights: Overlay<'a>, store: Arc<Store<B>>, batches: &'a [Batch]) -> Self {
+        let places = batches.iter().map(|_| Place::Nowhere).collect();
+        Self {
+            backend,
+            weights,
+            store,
+            batches,
+            index: 0,
+            last_stage: 0,
+            stage: None,
+            places,
+            last_layer: None,
+        }
     }
 
     pub fn goes_on(&self) -> bool {
         self.index < self.last_stage
     }
 
+    /// Loads the stage with the weights as they now are. A card keeps those that have not changed.
+    pub fn load(&mut self) -> Result<()> {
+        if !B::HAS_OWN_MEMORY {
+            self.stage = None;
+        }
+        self.stage = Some(sweep::load_stage(&self.backend, &self.weights, self.index)?);
+        Ok(())
+    }
+
+    pub fn stage(&self) -> &dyn Stage<B> {
+        self.stage.as_deref().expect("the stage is loaded before it is used")
+    }
+
     /// What the current stage is given.
     pub fn input(&self, batch: usize) -> Result<B::Buf> {
-        if self.index == 0 {
-            return sweep::no_input(&self.backend);
+        match &self.places[batch] {
+            Place::Nowhere => sweep::no_input(&self.backend),
+            Place::Start(input) => input.fetch(),
+            Place::LastLayer(_) | Place::End(_) => unreachable!("only a stage's last tap moves a batch on"),
         }
-        self.work_files.rows(&self.file(self.index, batch), &self.backend)
     }
 
-    fn put(&self, index: usize, batch: usize, input: &B::Buf) -> Result<()> {
-        self.work_files.put_rows(&self.file(index, batch), &self.backend, input)
+    /// The input of a stage that has not begun. It is empty if the model has not run.
+    pub fn stream(&self) -> Stream<B> {
+        let start =
+            |place: &Place<B>| if let Place::Start(input) = place { Some(input.clone()) } else { None };
+        self.places.iter().filter_map(start).collect()
     }
 
-    /// Whether the input of this stage is on disk.
-    pub fn has(&self, index: usize) -> bool {
-        (0..self.batches.len()).all(|batch| self.work_files.is_intact(&self.file(index, batch)))
+    pub fn set_stream(&mut self, stream: Stream<B>) {
+        self.places = stream.into_iter().map(Place::Start).collect();
     }
 
-    pub fn discard(&self, index: usize) {
-        (0..self.batches.len()).for_each(|batch| self.work_files.discard(&self.file(index, batch)));
+    /// The batch's older rows leave the store first, so that these get their room.
+    fn keep_in_place(&mut self, batch: usize, rows: B::Buf) -> Result<Arc<Kept<B>>> {
+        self.places[batch] = Place::Nowhere;
+        self.store.keep(rows)
     }
 
-    pub fn copy(&self, other: &Self) -> Result<()> {
-        (0..self.batches.len()).try_for_each(|batch| self.put(other.index, batch, &other.input(batch)?))
-    }
-
-    /// What the layer with this weight is given. Unless it `halts` there, the stage's output is kept.
-    pub fn tap(&self, batch: usize, stage: &dyn Stage<B>, weight: &str, halts: bool) -> Result<Tapped<B>> {
+    /// What the layer with this weight is given. Unless it `halts` there, the batch goes on to the stage's end.
+    pub fn tap(&mut self, batch: usize, weight: &str, halts: bool) -> Result<Tapped<B>> {
         let mut pass = Pass::new(&self.backend, &self.batches[batch]).tapping(weight, halts);
-        if let Some(output) = pass.run_fresh(stage, self.input(batch)?)? {
-            self.put(self.index + 1, batch, &output)?;
-            self.shortcut.set(Some(Shortcut::Output));
+        let output = pass.run_fresh(self.stage(), self.input(batch)?)?;
+        let tapped = pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {weight}"))?;
+        if let Some(output) = output {
+            self.places[batch] = Place::End(self.keep_in_place(batch, output)?);
         }
-        pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {weight}"))
+        Ok(tapped)
     }
 
-    /// Keeps what the stage's last layer was given, if it is dense and adds to the stream.
-    pub fn keep_last_tap(&self, batch: usize, weight: &str, tapped: &Tapped<B>) -> Result<()> {
-        let Tapped { input, joins: Some(Joins { stream, scale }), routes: None, gates: None } = tapped else {
+    /// Finds out whether batches can wait at this layer, which is the last to be rounded.
+    pub fn try_as_last_layer(&mut self, spec: &'a TensorSpec) -> Result<()> {
+        if spec.place == denforge_archs::Place::WritesStream && self.goes_on() {
+            let layer = LastLayer::load(&self.backend, &self.weights, spec)?;
+            let ends =
+                layer.ends(&self.backend, self.stage(), &spec.name, &self.batches[0], &self.input(0)?)?;
+            self.last_layer = ends.then_some(spec);
+        }
+        Ok(())
+    }
+
+    /// Has the batch wait at the last layer, if it can. The tap's input, with its gates, may be `kept` already.
+    pub fn wait_at(&mut self, batch: usize, tapped: Tapped<B>, kept: Option<Arc<Kept<B>>>) -> Result<()> {
+        let Tapped { input, joins, routes, .. } = tapped;
+        let Some(Joins { stream, scale }) = joins.filter(|_| self.last_layer.is_some()) else {
             return Ok(());
         };
-        for (name, rows) in last_tap_names(batch).iter().zip([input, stream]) {
-            self.work_files.put_rows(name, &self.backend, rows)?;
+        // A card computes the input again in less time than the bus would take.
+        if B::HAS_OWN_MEMORY && kept.is_none() && !self.store.has_room_on_device(&input) {
+            return Ok(());
         }
-        self.shortcut.set(Some(Shortcut::LastLayer { weight: weight.to_owned(), scale: *scale }));
+        let stream = self.keep_in_place(batch, stream)?;
+        let input = kept.map_or_else(|| self.store.keep(input), Ok)?;
+        self.places[batch] = Place::LastLayer(LastTap { input, routes, joins: Joins { stream, scale } });
         Ok(())
     }
 
-    /// Moves on to the next stage. The input of this one stays on disk.
+    /// Finishes the stage with the weights as they now are, and moves on to the next.
     pub fn advance(&mut self) -> Result<()> {
-        match self.shortcut.take() {
-            Some(Shortcut::Output) => {}
-            Some(Shortcut::LastLayer { weight, scale }) => self.run_last_layer(&weight, scale)?,
-            None => self.run(&*self.stage()?)?,
+        if self.places.iter().any(|place| matches!(place, Place::Nowhere | Place::Start(_))) {
+            self.load()?;
         }
-        self.weights.finished.clear();
+        let load = |spec| LastLayer::load(&self.backend, &self.weights, spec);
+        let last_layer = self.last_layer.take().map(load).transpose()?;
+        for (number, batch) in self.batches.iter().enumerate() {
+            let run = |x| sweep::forward(&self.backend, self.stage(), batch, x);
+            let output = match (&self.places[number], &last_layer) {
+                (Place::End(output), _) => {
+                    self.places[number] = Place::Start(output.clone());
+                    continue;
+                }
+                (Place::LastLayer(tap), Some(layer)) => layer.finish(&self.backend, tap)?,
+                _ => run(self.input(number)?)?,
+            };
+            self.places[number] = Place::Start(self.keep_in_place(number, output)?);
+        }
+        self.stage = None;
         self.index += 1;
-        Ok(())
-    }
-
-    fn through(&self, batch: usize, stage: &dyn Stage<B>) -> Result<B::Buf> {
-        sweep::forward(&self.backend, stage, &self.batches[batch], self.input(batch)?)
-    }
-
-    fn run(&self, stage: &dyn Stage<B>) -> Result<()> {
-        (0..self.batches.len())
-            .try_for_each(|batch| self.put(self.index + 1, batch, &self.through(batch, stage)?))
-    }
-
-    /// It is enough if the stage ends by adding this layer's product to the stream, which the first batch shows.
-    fn run_last_layer(&self, weight: &str, scale: f32) -> Result<()> {
-        let backend = &self.backend;
-        let stage = self.stage()?;
-        let weight = backend.matrix(self.weights.tensor(weight)?)?;
-        for batch in 0..self.batches.len() {
-            let names = last_tap_names(batch);
-            let [product] = backend.matmul(&self.work_files.rows(&names[0], backend)?, [&weight])?;
-            let mut stream = self.work_files.rows(&names[1], backend)?;
-            names.iter().for_each(|name| self.work_files.discard(name));
-            backend.add(&mut stream, &product, scale)?;
-            if batch == 0 && backend.download(&self.through(0, &*stage)?)? != backend.download(&stream)? {
-                return self.run(&*stage);
-            }
-            self.put(self.index + 1, batch, &stream)?;
-        }
         Ok(())
     }
 }

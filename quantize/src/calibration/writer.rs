@@ -1,5 +1,6 @@
 //! The model writes calibration text. It does so in plain NVFP4, which is faster and smaller.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use denforge_archs::{Role, TensorSpec};
@@ -7,10 +8,9 @@ use denforge_formats::{Encoding, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::tokenizer::Tokenizer;
-use denforge_runtime::{Model, Progress, Sampler};
-use rayon::prelude::*;
+use denforge_runtime::{Model, Progress};
 
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Seat};
 use super::openings::openings;
 use crate::overlay::Overlay;
 use crate::tuning::Tuning;
@@ -81,18 +81,43 @@ impl SamplingNeeds {
         first.max(last) + layers.iter().max().unwrap_or(&0)
     }
 
-    /// Weights may take half of the free memory, and caches half of the rest.
-    fn on_card(&self, free: usize) -> Sampling {
-        let spare = free.saturating_sub(self.passing());
-        let kept_bytes = self.weights().min(spare / 2);
-        let runs = ((spare - kept_bytes) / 2 / self.for_each_run).clamp(1, MAX_RUNS);
-        Sampling { runs, kept_bytes }
+    /// The first stages stay loaded, as far as there is room.
+    fn on_cpu(&self, sampling: Sampling) -> Seating {
+        let mut bytes = 0;
+        let seat = |stage: &usize| {
+            bytes += stage;
+            if bytes <= sampling.kept_bytes { Seat::Loaded } else { Seat::OnDisk }
+        };
+        Seating {
+            seats: self.stages[..self.stages.len() - 1].iter().map(seat).collect(),
+            runs: sampling.runs,
+        }
     }
 
-    fn stages_within(&self, bytes: usize) -> usize {
-        let fits = |&count: &usize| self.stages[..count].iter().sum::<usize>() <= bytes;
-        (1..=self.stages.len()).take_while(fits).count()
+    /// Weights may take three quarters of the free memory, and caches three quarters of the rest. The largest
+    /// stages are the first to stay on the host: the embedding and experts, which compute least for their size.
+    fn on_card(&self, free: usize) -> Seating {
+        let mut seats = vec![Seat::Loaded; self.stages.len() - 1];
+        let mut by_size = Vec::from_iter(0..seats.len());
+        by_size.sort_by_key(|&stage| Reverse(self.stages[stage]));
+        // A tied head has no bytes in its own stage.
+        let head = self.stages[0].max(self.stages[seats.len()]);
+        let mut bytes = self.stages[..seats.len()].iter().sum::<usize>() + head;
+        for stage in by_size {
+            if bytes > free / 4 * 3 {
+                seats[stage] = Seat::OnHost;
+                bytes -= self.stages[stage];
+            }
+        }
+        Seating { seats, runs: (free.saturating_sub(bytes) / 4 * 3 / self.for_each_run).clamp(1, MAX_RUNS) }
     }
+}
+
+struct Seating {
+    /// One for each stage but the head.
+    seats: Vec<Seat>,
+    /// The most that are sampled together.
+    runs: usize,
 }
 
 /// What the writer keeps on disk in place of a tensor: a smaller one, or one that is slow to load.
@@ -113,7 +138,7 @@ fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
-/// Each run has its own seed, so it does not matter which are sampled together.
+/// Each run has its own seeds, so it does not matter which are sampled together.
 pub fn write<B: Backend>(
     backend: &B,
     model: &Model,
@@ -123,43 +148,40 @@ pub fn write<B: Backend>(
     work_files: &WorkFiles,
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
-    let vocabulary = model.arch.dimensions().vocabulary;
+    if count == 0 {
+        return Ok(Vec::new());
+    }
     let starts = openings(tokenizer, count.div_ceil(RUN_TOKENS), SEED)?;
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let needs = SamplingNeeds::of(model, count);
-    let sampling = backend.usage()?.free_bytes.map_or(sampling, |free| needs.on_card(free as usize));
+    let free = backend.usage()?.free_bytes;
+    let seating = free.map_or_else(|| needs.on_cpu(sampling), |free| needs.on_card(free as usize));
     let mut weights = Overlay::of(model);
     for (spec, choice) in model.specs.iter().filter_map(|spec| Some((spec, stand_in(model, spec)?))) {
         weights.encode(spec, &choice, progress, work_files)?;
     }
-    let coarse = backend.with_activations(Activations::Int8);
-    let mut decoder = Decoder::new(&coarse, &weights, needs.stages_within(sampling.kept_bytes), RUN_TOKENS)?;
-    let fine = backend.with_activations(Activations::Int16);
-    let head = Head::load(&fine, model)?;
+    let backend = &backend.with_activations(Activations::Rough);
+    let mut decoder = Decoder::new(backend, &weights, &seating.seats, RUN_TOKENS)?;
+    let head = Head::load(backend, model)?;
     let mut tokens = Vec::new();
-    for group in groups(starts.len(), sampling.runs) {
+    for group in groups(starts.len(), seating.runs) {
         decoder.restart();
         if let Some(leading) = tokenizer.leading_token() {
             decoder.step(&vec![leading; group.len()])?;
         }
         let rows = Vec::from_iter(0..group.len());
-        let begin = |run: usize| {
-            (Sampler::new(Tuning::TEMPERATURE, Tuning::TOP_P, SEED + run as u64), starts[run].clone())
-        };
-        let mut runs: Vec<_> = group.map(begin).collect();
+        let mut runs = starts[group.clone()].to_vec();
         for step in 0..RUN_TOKENS - 1 {
-            let hidden = decoder.step(&runs.iter().map(|(_, run)| run[step]).collect::<Vec<_>>())?;
-            let logits = head.logits(&hidden, &rows)?;
-            let logits = backend.download(&logits)?;
-            let rows = runs.par_iter_mut().zip(logits.par_chunks(vocabulary));
-            let past_opening = rows.filter(|((_, run), _)| run.len() == step + 1);
-            past_opening
-                .try_for_each(|((sampler, run), row)| sampler.sample(row).map(|next| run.push(next)))?;
+            let hidden = decoder.step(&runs.iter().map(|run| run[step]).collect::<Vec<_>>())?;
+            let seeds: Vec<_> = group.clone().map(|run| SEED + (run * RUN_TOKENS + step) as u64).collect();
+            let drawn = backend.draw_tokens(&head.logits(&hidden, &rows)?, Tuning::TOP_P, &seeds)?;
+            let past_opening = runs.iter_mut().zip(drawn).filter(|(run, _)| run.len() == step + 1);
+            past_opening.for_each(|(run, next)| run.push(next));
             progress.step(runs.len() as u64)?;
         }
         // The line break moves to the end, so that windows start on tokens of all sorts.
-        tokens.extend(runs.iter().flat_map(|(_, run)| run[1..RUN_TOKENS].iter().chain(&run[..1])));
+        tokens.extend(runs.iter().flat_map(|run| run[1..RUN_TOKENS].iter().chain(&run[..1])));
     }
     model.specs.iter().for_each(|spec| model.release(spec));
     tokens.truncate(count);

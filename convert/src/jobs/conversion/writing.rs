@@ -74,6 +74,7 @@ impl Writing<'_> {
                 stages,
                 windows: &windows,
                 effort: text.effort,
+                held_bytes: checked.allotment.held_row_bytes,
                 experts_at_once: checked.allotment.experts_at_once,
             };
             let mut files = Vec::new();

@@ -148,8 +148,13 @@ pub fn ragged() -> Vec<Case> {
     let groups = Some(crate::ExpertGroups { count: 5, used: 2 });
     let latent = |top_k, steps| Shared { heads: 18, head_dim: 576, window: 0, ratio: 1, top_k, steps };
     let others = [
-        ("hessian", Hessian { size: [37, 131], upper_only: true }),
-        ("sum of products", Hessian { size: [37, 132], upper_only: false }),
+        ("hessian", Hessian { size: [37, 131], upper_only: true, activations: Activations::F32 }),
+        ("sum of products", Hessian { size: [37, 132], upper_only: false, activations: Activations::F32 }),
+        ("hessian, half", Hessian { size: [137, 389], upper_only: true, activations: Activations::Half }),
+        (
+            "sum of products, half",
+            Hessian { size: [69, 132], upper_only: false, activations: Activations::Half },
+        ),
         ("copy", Copy([5, 1031])),
         ("transpose", Transpose([37, 70])),
         ("rms norm", Norm { size: [3, 4999], width: 4999, centred: false }),
@@ -262,7 +267,11 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
     let index = |steps| Index { heads: 64, head_dim: 128, top_k: 512, run: None, steps };
     let others = [
         ("embed", Embed { encoding: Encoding::Bf16, tokens: rows, size: [1024, width] }, passes(2)),
-        ("hessian", Hessian { size: [1024, width], upper_only: false }, Flops(2 * 1024 * width * width)),
+        (
+            "hessian",
+            Hessian { size: [4096, width], upper_only: false, activations: Activations::Half },
+            Flops(3 * 4096 * width * width),
+        ),
         ("copy", Copy(size), passes(2)),
         ("transpose", Transpose(size), passes(2)),
         ("rms norm", Norm { size, width, centred: false }, passes(2)),

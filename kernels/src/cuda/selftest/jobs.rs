@@ -33,6 +33,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
                 if results.values.is_some() {
                     results.keep(&backend.select_rows(&x, &[rows - 1, 0, 1])?)?;
                     results.keep(&backend.select_rows(&x, &[1, 2])?)?;
+                    results.keep(&backend.row_peaks(&x)?)?;
                     let picks =
                         [Pick { part: 1, row: 2, weight: -0.5 }, Pick { part: 0, row: 0, weight: 2.0 }];
                     results.keep(&backend.pick_rows(&[&x, &copy], &picks)?)?;

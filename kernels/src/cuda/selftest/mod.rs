@@ -118,6 +118,7 @@ fn check(cuda: &Cuda, cpu: &Cpu, case: &Case, portable: bool) -> Result<Check> {
         (Operation::Product { .. }, Some(Work::Bytes(bytes))) => (ROTATED_BYTES.div_ceil(bytes), F32_LIMIT),
         (
             Operation::Product { activations: Activations::Half, .. }
+            | Operation::Hessian { activations: Activations::Half, .. }
             | Operation::Attention { activations: Activations::Half, .. },
             _,
         ) => (1, HALF_LIMIT),

@@ -35,6 +35,7 @@ pub enum Operation {
     Hessian {
         size: Size,
         upper_only: bool,
+        activations: Activations,
     },
     Copy(Size),
     Transpose(Size),

@@ -61,13 +61,14 @@ pub fn prepare<'a, B: Backend>(
             batch.push(&(0..tokens).map(|_| inputs.below(rows) as u32).collect::<Vec<_>>(), 0);
             Box::new(move |results| results.keep(&backend.embed(&table, &batch, 2)?))
         }
-        Operation::Hessian { size: [tokens, width], upper_only } => {
+        Operation::Hessian { size: [tokens, width], upper_only, activations } => {
+            let summing = backend.with_activations(activations);
             let x = inputs.values(tokens, width)?;
             let mut sum = inputs.values(width, width)?;
             let mut gram = inputs.values(width, width)?;
             let errors = inputs.values(tokens, width)?;
             Box::new(move |results| {
-                backend.add_sums(&x, &mut gram, Some(crate::CrossSum { errors: &errors, sum: &mut sum }))?;
+                summing.add_sums(&x, &mut gram, Some(crate::CrossSum { errors: &errors, sum: &mut sum }))?;
                 results.keep(if upper_only { &gram } else { &sum })?;
                 for values in results.values.iter_mut().flatten().filter(|_| upper_only) {
                     values.chunks_mut(width).enumerate().for_each(|(row, values)| values[..row].fill(0.0));

@@ -4,38 +4,37 @@ use denforge_formats::{Fp4Scale, InputMark, Result};
 use denforge_kernels::Backend;
 
 use crate::encode::power_of_two_above;
-use crate::rounding::rows::largest_magnitude;
 use crate::tuning::Tuning;
 
 /// What the largest value and the largest group scale of NVFP4 multiply to.
 const LARGEST: f32 = 6.0 * 448.0;
 
-/// Of each token's largest input.
-#[derive(Default)]
-pub struct InputRange {
-    peak: f32,
-    log_sum: f64,
-    tokens: usize,
+pub struct InputRange<'a, B: Backend> {
+    backend: &'a B,
+    /// For each batch, each token's largest input.
+    peaks: Vec<B::Buf>,
 }
 
-impl InputRange {
-    pub fn add<B: Backend>(&mut self, backend: &B, input: &B::Buf) -> Result<()> {
-        let width = backend.shape(input).1;
-        for row in backend.download(input)?.chunks(width) {
-            let peak = largest_magnitude(row);
-            if peak.is_normal() {
-                self.peak = self.peak.max(peak);
-                self.log_sum += f64::from(peak.ln());
-                self.tokens += 1;
-            }
-        }
+impl<'a, B: Backend> InputRange<'a, B> {
+    pub fn new(backend: &'a B) -> Self {
+        Self { backend, peaks: Vec::new() }
+    }
+
+    pub fn add(&mut self, input: &B::Buf) -> Result<()> {
+        self.peaks.push(self.backend.row_peaks(input)?);
         Ok(())
     }
 
     /// Its scale is a power of two, so that its reciprocal is exact.
-    pub fn mark(&self) -> InputMark {
-        let usual = (self.log_sum / self.tokens.max(1) as f64).exp() as f32;
-        let range = (Tuning::HEADROOM * self.peak).min(Tuning::MOST_OVER_USUAL * usual).max(self.peak);
-        InputMark::Fp4(Fp4Scale::Static(power_of_two_above((range / LARGEST).max(1e-20))))
+    pub fn mark(&self) -> Result<InputMark> {
+        let mut peaks = Vec::new();
+        for batch in &self.peaks {
+            peaks.extend(self.backend.download(batch)?.iter().filter(|peak| peak.is_normal()));
+        }
+        let peak = peaks.iter().copied().fold(0.0, f32::max);
+        let log_sum: f64 = peaks.iter().map(|peak: &f32| f64::from(peak.ln())).sum();
+        let usual = (log_sum / peaks.len().max(1) as f64).exp() as f32;
+        let range = (Tuning::HEADROOM * peak).min(Tuning::MOST_OVER_USUAL * usual).max(peak);
+        Ok(InputMark::Fp4(Fp4Scale::Static(power_of_two_above((range / LARGEST).max(1e-20)))))
     }
 }

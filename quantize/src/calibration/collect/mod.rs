@@ -1,34 +1,34 @@
 //! Collects statistics of one input, as the source and each partly quantized model give it.
 
 mod input_range;
+mod probes;
 mod routed;
 mod sums;
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use denforge_archs::{Place, ProbeKind, Probes, Role, Stage, Tapped, TensorSpec};
+use denforge_archs::{Place, ProbeKind, Role, Tapped, TensorSpec};
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Phase, Progress};
-use faer::{Mat, MatRef};
+use denforge_runtime::{Model, Progress, sweep};
 
+use super::batches::Batches;
 use super::job::{CalibrationJob, Group, input_of};
 use super::runner::Runner;
+use super::store::Kept;
 use crate::Choice;
-use crate::rounding::{Outputs, add_outer};
-use crate::tuning::Tuning;
 use input_range::InputRange;
+pub use probes::ProbeSums;
 pub use routed::RoutedInputs;
-use routed::{ROWS_PER_PRODUCT, RoutedRecorder, Visit};
+use routed::{RoutedRecorder, Visit};
 use sums::RunningSums;
 pub use sums::Sums;
 
 /// What one output's group saw.
 pub struct Statistics<'a, B: Backend> {
-    backend: &'a B,
     pub seen: Seen<'a, B>,
     /// Only for a static scale.
-    pub range: Option<InputRange>,
+    pub range: Option<InputRange<'a, B>>,
 }
 
 pub enum Seen<'a, B: Backend> {
@@ -36,112 +36,98 @@ pub enum Seen<'a, B: Backend> {
     Routed(RoutedRecorder<'a, B>),
 }
 
-/// How the source feels errors in the outputs of a group's layers, by weight.
-#[derive(Default)]
-pub struct ProbeSums {
-    pub outputs: BTreeMap<String, Outputs>,
-    /// The lower triangle of the Gram matrix of the averaged inputs.
-    pub averages: BTreeMap<String, Mat<f32>>,
-}
-
 /// An output's model, and its layers on the input.
-pub struct Side<'a, B: Backend> {
-    pub runner: &'a Runner<'a, B>,
-    pub group: &'a Group<'a>,
+pub struct Side<'s, 'a, B: Backend> {
+    pub runner: &'s mut Runner<'a, B>,
+    pub group: &'s Group<'a>,
 }
 
-pub struct Collector<'a, B: Backend> {
-    pub job: &'a CalibrationJob<'a>,
-    pub source: &'a Runner<'a, B>,
-    /// The source's current one.
-    pub stage: Box<dyn Stage<B>>,
-    pub progress: &'a dyn Progress,
+pub struct Collector<'c, B: Backend> {
+    pub backend: &'c B,
+    pub job: &'c CalibrationJob<'c>,
+    pub batches: &'c Batches,
+    pub progress: &'c dyn Progress,
 }
 
-impl<'a, B: Backend> Collector<'a, B> {
+impl<'c, B: Backend> Collector<'c, B> {
     /// They follow from the model alone, so that no output's types bear on another's.
-    pub fn probes(&self, group: &Group) -> Result<ProbeSums> {
-        let Self { job, source, stage, .. } = self;
-        let mut sums = ProbeSums::default();
-        if !job.model.specs.iter().any(|spec| spec.probes.is_some() && spec.input() == group.spec().input()) {
-            return Ok(sums);
-        }
-        let step = source.batches.len().div_ceil(Tuning::PROBED_BATCHES).max(1);
-        for (number, batch) in source.batches.iter().enumerate().step_by(step) {
-            for probes in stage.probes(&source.backend, batch, &source.input(number)?)? {
-                sums.add(probes, group.columns());
-            }
-        }
-        Ok(sums)
+    pub fn probes(&self, source: &Runner<B>, group: &Group) -> Result<ProbeSums> {
+        let is_probed = |spec: &TensorSpec| {
+            spec.probes.is_some() && spec.stage == source.index && spec.input() == group.spec().input()
+        };
+        let chunks = if self.job.model.specs.iter().any(is_probed) { &self.batches.probed[..] } else { &[] };
+        ProbeSums::of(source, chunks)
     }
 
     /// One for each side. On the stage's last input, the source runs on to the stage's end.
-    pub fn statistics(&self, sides: &[Side<B>], is_last: bool) -> Result<Vec<Statistics<'a, B>>> {
-        let Self { source, stage, progress, .. } = self;
-        let stages = sides.iter().map(|side| side.runner.stage()).collect::<Result<Vec<_>>>()?;
+    pub fn statistics<'a>(
+        &self,
+        source: &mut Runner<'a, B>,
+        sides: &mut [Side<'_, 'a, B>],
+        is_last: bool,
+    ) -> Result<Vec<Statistics<'c, B>>> {
+        let corrects = self.job.effort.corrects;
+        for Side { runner, group } in sides.iter_mut().filter(|_| corrects) {
+            runner.load()?;
+            if group.is_last {
+                runner.try_as_last_layer(group.members[0].0)?;
+            }
+        }
         let mut all = sides.iter().map(|side| self.begin(side)).collect::<Result<Vec<_>>>()?;
         let halts = !(is_last && source.goes_on());
-        for (number, batch) in source.batches.iter().enumerate() {
-            let mut expected = source.tap(number, &**stage, &sides[0].group.spec().name, halts)?;
-            expected.apply_gates(&source.backend)?;
-            for ((Side { runner, group }, stage), statistics) in sides.iter().zip(&stages).zip(&mut all) {
-                let weight = &group.spec().name;
-                let found = runner.tap(number, &**stage, weight, true)?;
-                if group.is_last && runner.goes_on() {
-                    runner.keep_last_tap(number, weight, &found)?;
+        for (number, batch) in self.batches.all.iter().enumerate() {
+            let mut expected = source.tap(number, &sides[0].group.spec().name, halts)?;
+            all.iter_mut().filter(|_| !corrects).try_for_each(|statistics| statistics.measure(&expected))?;
+            expected.apply_gates(self.backend)?;
+            for (Side { runner, group }, statistics) in sides.iter_mut().zip(&mut all) {
+                if corrects {
+                    let mut found = runner.tap(number, &group.spec().name, true)?;
+                    statistics.measure(&found)?;
+                    found.apply_gates(self.backend)?;
+                    let kept = statistics.add(&found, Some(&expected), &batch.positions)?;
+                    runner.wait_at(number, found, kept)?;
+                } else {
+                    statistics.add(&expected, None, &batch.positions)?;
                 }
-                progress.enter(Phase::Sums);
-                statistics.add(&expected, found, &batch.positions)?;
-                progress.enter(Phase::Passes);
                 let weights = group.members.iter().map(|(_, choice)| choice.target.elements() as u64);
-                progress.step(weights.sum())?;
+                self.progress.step(weights.sum())?;
             }
         }
         Ok(all)
     }
 
-    fn begin(&self, Side { runner, group }: &Side<B>) -> Result<Statistics<'a, B>> {
+    fn begin(&self, Side { runner, group }: &Side<B>) -> Result<Statistics<'c, B>> {
         let (spec, choice) = group.members[0];
-        let backend = &self.source.backend;
+        let backend = self.backend;
         let writes_stream = spec.place == Place::WritesStream;
         let seen = if let Role::Experts { .. } | Role::Grouped { .. } = spec.role {
-            Seen::Routed(RoutedRecorder::new(backend, runner.work_files, group, writes_stream)?)
+            Seen::Routed(RoutedRecorder::new(backend, runner.store.clone(), group, writes_stream))
         } else {
-            Seen::Shared(RunningSums::new(backend, &group.weights(self.job.model, 0)?, writes_stream)?)
+            let corrected =
+                if self.job.effort.corrects { group.weights(self.job.model, 0)? } else { Vec::new() };
+            Seen::Shared(RunningSums::new(backend, group.columns(), &corrected, writes_stream)?)
         };
-        let range = (self.job.has_static_scales && choice.fp4_inputs).then(InputRange::default);
-        Ok(Statistics { backend, seen, range })
+        let range = (self.job.has_static_scales && choice.fp4_inputs).then(|| InputRange::new(backend));
+        Ok(Statistics { seen, range })
     }
 }
 
 impl<B: Backend> Statistics<'_, B> {
-    fn add(&mut self, expected: &Tapped<B>, mut found: Tapped<B>, positions: &[u32]) -> Result<()> {
-        if let Some(range) = &mut self.range {
-            range.add(self.backend, &found.input)?;
-        }
-        found.apply_gates(self.backend)?;
-        match &mut self.seen {
-            Seen::Shared(sums) => sums.add(expected, &found, positions),
-            Seen::Routed(recorder) => recorder.add(expected, &found, positions),
-        }
+    /// Takes a tap before its gates are applied.
+    fn measure(&mut self, found: &Tapped<B>) -> Result<()> {
+        self.range.as_mut().map_or(Ok(()), |range| range.add(&found.input))
     }
-}
 
-impl ProbeSums {
-    fn add(&mut self, probes: Probes, size: usize) {
-        match probes {
-            Probes::Directions { weight, block, directions } => {
-                let outputs = self.outputs.entry(weight);
-                outputs.or_insert_with(|| Outputs::new(directions.len(), block)).add(&directions);
-            }
-            Probes::Averages { weight, rows } => {
-                let gram = self.averages.entry(weight).or_insert_with(|| Mat::zeros(size, size));
-                add_outer(
-                    gram.as_mut(),
-                    MatRef::from_column_major_slice(&rows, size, rows.len() / size),
-                    1.0,
-                );
-            }
+    /// `expected` is the source's tap, if errors are corrected. It gives the input, if it had to keep it.
+    fn add(
+        &mut self,
+        found: &Tapped<B>,
+        expected: Option<&Tapped<B>>,
+        positions: &[u32],
+    ) -> Result<Option<Arc<Kept<B>>>> {
+        match &mut self.seen {
+            Seen::Shared(sums) => sums.add(found, expected, positions).map(|()| None),
+            Seen::Routed(recorder) => recorder.add(found, expected, positions).map(Some),
         }
     }
 }
@@ -153,7 +139,8 @@ pub struct CollectingNeeds {
     /// The rows from which an expert's sums are made.
     pub rows: usize,
     pub for_each_token: usize,
-    pub disk_for_each_token: usize,
+    /// In the store.
+    pub kept_for_each_token: usize,
 }
 
 impl CollectingNeeds {
@@ -166,16 +153,16 @@ impl CollectingNeeds {
         let squares = 2 + usize::from(spec.probes == Some(ProbeKind::Averages));
         let sums = squares * row * choice.target.columns() + 2 * matrix;
         if spec.matrices() == 1 {
-            return Some(Self { sums, rows: 0, for_each_token: 0, disk_for_each_token: row });
+            return Some(Self { sums, rows: 0, for_each_token: 0, kept_for_each_token: row });
         }
         let visits = (spec.matrices() as f64 * model.arch.share_of_tokens(spec)).ceil() as usize;
         // An expert's gate and up read the token's own row. Each row is kept with the source's.
         let inputs = if spec.is_routed() && !spec.place.is_last() { 1 } else { visits };
         Some(Self {
             sums,
-            rows: size_of::<f32>() * 6 * ROWS_PER_PRODUCT * model.arch.dimensions().stream_width,
+            rows: size_of::<f32>() * 6 * sweep::CHUNK_TOKENS * model.arch.dimensions().stream_width,
             for_each_token: visits * size_of::<Visit>(),
-            disk_for_each_token: 2 * inputs * row,
+            kept_for_each_token: 2 * inputs * row,
         })
     }
 }

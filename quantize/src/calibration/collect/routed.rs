@@ -1,19 +1,18 @@
 //! Inputs of a stack of matrices, each of which sees its own tokens.
 //!
-//! A Gram matrix for every expert would not fit in memory, so the inputs are kept on disk instead, and
-//! a few experts are solved at a time.
+//! A Gram matrix for every expert would not fit in memory, so the inputs are kept instead, and a few experts
+//! are solved at a time.
+
+use std::sync::Arc;
 
 use denforge_archs::Tapped;
-use denforge_formats::{Q8_BLOCK, Result, Tensor};
-use denforge_kernels::Backend;
-use rayon::prelude::*;
+use denforge_formats::{Result, Tensor};
+use denforge_kernels::{Backend, Pick};
 
 use super::sums::{RunningSums, Sums};
-use crate::WorkFiles;
+use crate::calibration::batches::batch_tokens;
 use crate::calibration::job::Group;
-use crate::work_files::Spool;
-
-pub const ROWS_PER_PRODUCT: usize = 1024;
+use crate::calibration::store::{Kept, Store};
 
 /// One token's visit to one matrix.
 pub struct Visit {
@@ -30,58 +29,109 @@ pub struct Visit {
     is_first: bool,
 }
 
+/// Where a batch's tokens went. It stays on the device until all batches have run, so that none is waited for.
+struct Routing<B: Backend> {
+    experts: B::Buf,
+    weights: B::Buf,
+    /// The source's choices, where each slot has an input of its own to be compared with.
+    expected: Option<B::Buf>,
+    positions: Vec<u32>,
+}
+
 /// Takes the inputs batch by batch.
 pub struct RoutedRecorder<'a, B: Backend> {
     backend: &'a B,
     width: usize,
-    /// For each batch, the quantized model's inputs, and then the rows that they are compared with.
-    spool: Spool,
-    batches: usize,
-    visits: Vec<Vec<Visit>>,
-    writes_stream: bool,
+    /// For each batch, its rows of input, and its routing if there is a router.
+    batches: Vec<(usize, Option<Routing<B>>)>,
+    inputs: RoutedInputs<B>,
 }
 
-pub struct RoutedInputs {
-    rows: Vec<Tensor>,
+pub struct RoutedInputs<B: Backend> {
+    store: Arc<Store<B>>,
+    /// For each batch.
+    inputs: Vec<Arc<Kept<B>>>,
+    /// The rows that those are compared with, if errors are corrected.
+    others: Vec<Arc<Kept<B>>>,
     visits: Vec<Vec<Visit>>,
     /// If so, the inputs are compared with the stream's errors, and otherwise with the source's inputs.
     writes_stream: bool,
 }
 
 impl<'a, B: Backend> RoutedRecorder<'a, B> {
-    pub fn new(backend: &'a B, work_files: &WorkFiles, group: &Group, writes_stream: bool) -> Result<Self> {
+    pub fn new(backend: &'a B, store: Arc<Store<B>>, group: &Group, writes_stream: bool) -> Self {
         let visits = (0..group.spec().matrices()).map(|_| Vec::new()).collect();
-        let width = group.columns();
-        Ok(Self { backend, width, spool: work_files.spool()?, batches: 0, visits, writes_stream })
+        let inputs = RoutedInputs { store, inputs: Vec::new(), others: Vec::new(), visits, writes_stream };
+        Self { backend, width: group.columns(), batches: Vec::new(), inputs }
     }
 
-    pub fn add(&mut self, expected: &Tapped<B>, found: &Tapped<B>, positions: &[u32]) -> Result<()> {
-        let Self { backend, batches: batch, .. } = *self;
-        self.batches += 1;
-        self.spool.push_rows(backend, &found.input, self.width)?;
-        if let Some((source, own)) = expected.joins.as_ref().zip(found.joins.as_ref()) {
-            let mut errors = backend.copy(&source.stream)?;
-            backend.add(&mut errors, &own.stream, -1.0)?;
-            backend.scale(&mut errors, 1.0 / own.scale)?;
-            self.spool.push_rows(backend, &errors, backend.shape(&errors).1)?;
-        } else {
-            self.spool.push_rows(backend, &expected.input, self.width)?;
+    /// Gives the input as it is kept.
+    pub fn add(
+        &mut self,
+        found: &Tapped<B>,
+        expected: Option<&Tapped<B>>,
+        positions: &[u32],
+    ) -> Result<Arc<Kept<B>>> {
+        let Self { backend, width, .. } = *self;
+        let RoutedInputs { store, inputs, others, writes_stream, .. } = &mut self.inputs;
+        let in_rows = |input| backend.copy(input).map(|input| backend.reshape(input, width));
+        if let Some(expected) = expected {
+            let other = match expected.joins.as_ref().zip(found.joins.as_ref()) {
+                Some((source, own)) => {
+                    let mut errors = backend.copy(&source.stream)?;
+                    backend.add(&mut errors, &own.stream, -1.0)?;
+                    backend.scale(&mut errors, 1.0 / own.scale)?;
+                    errors
+                }
+                None => in_rows(&expected.input)?,
+            };
+            others.push(store.keep(other)?);
         }
-        let (rows, columns) = backend.shape(&found.input);
-        let Some((source, routes)) = expected.routes.as_ref().zip(found.routes.as_ref()) else {
+        let mut routing = None;
+        if let Some(routes) = &found.routes {
+            let source = expected.and_then(|expected| expected.routes.as_ref()).filter(|_| !*writes_stream);
+            routing = Some(Routing {
+                experts: backend.copy(&routes.experts)?,
+                weights: backend.copy(&routes.weights)?,
+                expected: source.map(|routes| backend.copy(&routes.experts)).transpose()?,
+                positions: positions.to_vec(),
+            });
+        }
+        let input = in_rows(&found.input)?;
+        self.batches.push((backend.shape(&input).0, routing));
+        let input = store.keep(input)?;
+        inputs.push(input.clone());
+        Ok(input)
+    }
+
+    pub fn finish(self) -> Result<RoutedInputs<B>> {
+        let Self { backend, batches, mut inputs, .. } = self;
+        let visits = &mut inputs.visits;
+        for (batch, (rows, routing)) in batches.into_iter().enumerate() {
+            if let Some(routing) = routing {
+                routing.add_visits(backend, batch, rows, visits)?;
+                continue;
+            }
             // With no router, the slices of each row go to the matrices in turn.
-            for (row, matrix) in (0..rows * columns / self.width).zip((0..self.visits.len()).cycle()) {
+            for (row, matrix) in (0..rows).zip((0..visits.len()).cycle()) {
                 let visit =
                     Visit { batch, input: row, other: Some(row), weight: 1.0, blame: 1.0, is_first: false };
-                self.visits[matrix].push(visit);
+                visits[matrix].push(visit);
             }
-            return Ok(());
-        };
-        let (tokens, top_k) = backend.shape(&routes.experts);
+        }
+        Ok(inputs)
+    }
+}
+
+impl<B: Backend> Routing<B> {
+    /// The batch's input has so many `rows`, and `visits` a list for each expert.
+    fn add_visits(&self, backend: &B, batch: usize, rows: usize, visits: &mut [Vec<Visit>]) -> Result<()> {
+        let (tokens, top_k) = backend.shape(&self.experts);
         let has_row_for_each_slot = rows != tokens || top_k == 1;
-        let source = backend.download(&source.experts)?;
-        let weights = backend.download(&routes.weights)?;
-        for (slot, &expert) in backend.download(&routes.experts)?.iter().enumerate() {
+        let source = self.expected.as_ref().filter(|_| has_row_for_each_slot);
+        let source = source.map(|experts| backend.download(experts)).transpose()?;
+        let weights = backend.download(&self.weights)?;
+        for (slot, &expert) in backend.download(&self.experts)?.iter().enumerate() {
             let token = slot / top_k;
             let mut slots = token * top_k..(token + 1) * top_k;
             let weight = weights[slot];
@@ -89,75 +139,73 @@ impl<'a, B: Backend> RoutedRecorder<'a, B> {
             let squares: f32 = weights[slots.clone()].iter().map(|weight| weight * weight).sum();
             let blame = weight * weight / squares.max(f32::MIN_POSITIVE);
             let input = if has_row_for_each_slot { slot } else { token };
-            let other = if has_row_for_each_slot && !self.writes_stream {
-                slots.find(|&other| source[other] == expert)
-            } else {
-                Some(token)
-            };
-            let is_first = positions[token] == 0;
-            self.visits[expert as usize].push(Visit { batch, input, other, weight, blame, is_first });
+            let other =
+                source.as_ref().map_or(Some(token), |source| slots.find(|&other| source[other] == expert));
+            let is_first = self.positions[token] == 0;
+            visits[expert as usize].push(Visit { batch, input, other, weight, blame, is_first });
         }
         Ok(())
     }
+}
 
-    pub fn finish(self) -> Result<RoutedInputs> {
-        let Self { spool, visits, writes_stream, .. } = self;
-        Ok(RoutedInputs { rows: spool.finish()?, visits, writes_stream })
+impl Visit {
+    fn input(&self) -> Pick {
+        Pick { part: self.batch, row: self.input, weight: self.weight }
+    }
+
+    /// Its row among the others times `weight`, or zeros if it has no error to count.
+    fn other(&self, weight: f32) -> Pick {
+        let row = self.other.filter(|_| !self.is_first);
+        Pick { part: self.batch, row: row.unwrap_or(0), weight: if row.is_some() { weight } else { 0.0 } }
     }
 }
 
-fn values_of(rows: &Tensor, row: usize) -> impl Iterator<Item = f32> {
-    rows.row(row).as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))
-}
-
-/// A row for each visit, and then zeros up to whole blocks of rows, which multiply faster.
-fn gather(visits: &[&Visit], width: usize, fill: impl Fn(&Visit, &mut [f32]) + Sync) -> Vec<f32> {
-    let mut rows = vec![0.0; visits.len().next_multiple_of(Q8_BLOCK) * width];
-    rows.par_chunks_mut(width).zip(visits).with_min_len(Q8_BLOCK).for_each(|(row, visit)| fill(visit, row));
-    rows
-}
-
-impl RoutedInputs {
+impl<B: Backend> RoutedInputs<B> {
     /// How many tokens each matrix saw.
     pub fn tokens(&self) -> Vec<usize> {
         self.visits.iter().map(Vec::len).collect()
     }
 
-    fn fill_input(&self, visit: &Visit, row: &mut [f32]) {
-        let input = values_of(&self.rows[2 * visit.batch], visit.input);
-        row.iter_mut().zip(input).for_each(|(out, input)| *out = visit.weight * input);
+    fn rows(
+        &self,
+        parts: &[Arc<Kept<B>>],
+        visits: &[&Visit],
+        pick: impl Fn(&Visit) -> Pick,
+    ) -> Result<B::Buf> {
+        self.store.pick_rows(parts, &Vec::from_iter(visits.iter().map(|visit| pick(visit))))
     }
 
-    fn fill_error(&self, visit: &Visit, row: &mut [f32]) {
-        let Some(other) = visit.other.filter(|_| !visit.is_first) else { return };
-        let pairs = row.iter_mut().zip(values_of(&self.rows[2 * visit.batch + 1], other));
+    fn errors(&self, backend: &B, visits: &[&Visit], input: &B::Buf) -> Result<B::Buf> {
         if self.writes_stream {
-            pairs.for_each(|(out, error)| *out = visit.blame * error);
-        } else {
-            let input = values_of(&self.rows[2 * visit.batch], visit.input);
-            pairs.zip(input).for_each(|((out, expected), input)| *out = visit.weight * (expected - input));
+            return self.rows(&self.others, visits, |visit| visit.other(visit.blame));
         }
+        let mut errors = self.rows(&self.others, visits, |visit| visit.other(visit.weight))?;
+        if visits.iter().all(|visit| visit.other.is_some() && !visit.is_first) {
+            return backend.add(&mut errors, input, -1.0).map(|()| errors);
+        }
+        let counted = |(row, visit): (usize, &&Visit)| Pick { part: 0, row, ..visit.other(1.0) };
+        let input = backend.pick_rows(&[input], &Vec::from_iter(visits.iter().enumerate().map(counted)))?;
+        backend.add(&mut errors, &input, -1.0).map(|()| errors)
     }
 
-    pub fn sums<B: Backend>(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums<B>> {
-        let mut sums = RunningSums::new(backend, weights, self.writes_stream)?;
-        let [input_width, error_width] = [0, 1].map(|side| self.rows[side].columns());
+    pub fn sums(&self, backend: &B, matrix: usize, weights: &[Tensor]) -> Result<Sums<B>> {
+        let corrects = !self.others.is_empty();
+        // The stream's errors need no product with the weights.
+        let corrected = if corrects && !self.writes_stream { weights } else { &[] };
+        let mut sums = RunningSums::new(backend, weights[0].columns(), corrected, self.writes_stream)?;
         let (mut firsts, mut others): (Vec<_>, Vec<_>) =
             self.visits[matrix].iter().partition(|visit| visit.is_first);
         if others.is_empty() {
             others = std::mem::take(&mut firsts);
         }
-        for visits in others.chunks(ROWS_PER_PRODUCT) {
-            let input = gather(visits, input_width, |visit, row| self.fill_input(visit, row));
-            let input = backend.upload(&input, input_width)?;
-            let error = gather(visits, error_width, |visit, row| self.fill_error(visit, row));
-            let error = backend.upload(&error, error_width)?;
-            sums.add_errors(&input, &error, visits.len())?;
-            let read = 2 * visits[0].batch..2 * (visits[visits.len() - 1].batch + 1);
-            self.rows[read].iter().for_each(Tensor::release);
+        for visits in others.chunks(batch_tokens::<B>()) {
+            let input = self.rows(&self.inputs, visits, Visit::input)?;
+            let errors = corrects.then(|| self.errors(backend, visits, &input)).transpose()?;
+            sums.add_rows(&input, errors.as_ref())?;
         }
-        let mut rows = gather(&firsts, input_width, |visit, row| self.fill_input(visit, row));
-        rows.truncate(firsts.len() * input_width);
-        Ok(Sums { firsts: rows, ..sums.finish()? })
+        if !firsts.is_empty() {
+            sums.add_firsts(self.rows(&self.inputs, &firsts, Visit::input)?);
+        }
+        sums.finish()
     }
 }

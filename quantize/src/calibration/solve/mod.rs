@@ -34,7 +34,7 @@ pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize
 impl<B: Backend> Solver<'_, B> {
     /// The members' tensors, which lie on disk. The file gets the coverage of experts.
     pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
-        let mark = statistics.range.map_or(InputMark::Unmarked, |range| range.mark());
+        let mark = statistics.range.map_or(Ok(InputMark::Unmarked), |range| range.mark())?;
         let Self { backend, job, group, probes, progress } = *self;
         progress.enter(Phase::Solving);
         let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
@@ -88,7 +88,7 @@ impl<B: Backend> Solver<'_, B> {
         Ok(tensors)
     }
 
-    fn together(&self, inputs: &RoutedInputs, wave: Range<usize>) -> Result<Vec<Rounded>> {
+    fn together(&self, inputs: &RoutedInputs<B>, wave: Range<usize>) -> Result<Vec<Rounded>> {
         let Self { backend, job, group, probes, .. } = *self;
         let members = Members { group, probes, effort: job.effort };
         let tokens = inputs.tokens();
