@@ -34,8 +34,8 @@ pub struct Architecture {
     extras: Extras,
     export: GgufExport,
     specs: Vec<TensorSpec>,
-    /// Of all stages, without the draft blocks.
-    memories: Vec<Memory>,
+    /// For each stage, without the draft blocks.
+    memories: Vec<Vec<Memory>>,
     symmetries: Symmetries,
     unread_keys: Metadata,
 }
@@ -133,7 +133,7 @@ impl Architecture {
             table.allow_fusions(self.family.fusions);
             self.symmetries.extend(&mut table);
             self.specs.extend(table.specs);
-            self.memories.extend(table.memories);
+            self.memories.push(table.memories);
         }
         for block in layers..layers + drafts {
             let mut table = Table::new(TensorSpec::DRAFT);
@@ -219,14 +219,19 @@ impl Architecture {
         }
     }
 
+    /// What a stage keeps of a sequence.
+    pub fn memories(&self, stage: usize) -> &[Memory] {
+        &self.memories[stage]
+    }
+
     /// Values that a sequence of so many tokens keeps, over all stages.
     pub fn state_floats(&self, tokens: usize) -> usize {
-        self.memories.iter().map(|memory| memory.floats(tokens)).sum()
+        self.memories.iter().flatten().map(|memory| memory.floats(tokens)).sum()
     }
 
     /// Whether it caches keys and values for each head, which is what a `KvFormat` applies to.
     pub fn caches_heads(&self) -> bool {
-        self.memories.iter().any(|memory| matches!(memory, Memory::Cache { .. }))
+        self.memories.iter().flatten().any(|memory| matches!(memory, Memory::Cache { .. }))
     }
 
     /// The hyperparameters under their GGUF keys. Models that compute the same give the same keys.

@@ -30,7 +30,7 @@ mod program;
 mod terminal;
 mod text;
 
-pub use denforge_convert::{CalibrationPlan, Format, Method, Mmproj, Part, Size};
+pub use denforge_convert::{CalibrationPlan, CheaperChoice, Estimate, Format, Method, Mmproj, Part, Size};
 pub use denforge_kernels::{Activations, Counts, Isa};
 pub use denforge_quantize::{Coverage, Recipe};
 pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};

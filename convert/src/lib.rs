@@ -16,5 +16,7 @@ pub use jobs::{
     Update, Verification,
 };
 pub use output::{Credits, Format, write_large};
-pub use plan::{Calibration, CalibrationPlan, Method, Part, Plan, Size, Types};
+pub use plan::{
+    Amount, Calibration, CalibrationPlan, CheaperChoice, Estimate, Method, Part, Plan, Size, Types,
+};
 pub use source::{Located, files_of};

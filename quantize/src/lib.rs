@@ -17,8 +17,8 @@ mod tuning;
 mod work_files;
 
 pub use calibration::{
-    CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, Effort, Output,
-    STREAM_COPIES, Sampling, SamplingNeeds, encode_calibrated, estimate_seconds, solving_bytes,
+    CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, Effort, Estimator,
+    GateTokens, Output, STREAM_COPIES, Sampling, SamplingNeeds, Workload, encode_calibrated, solving_bytes,
 };
 pub use choice::{Choice, FP8, Fp4Inputs, TypeRules, kept_type, parse_type};
 pub use encode::{encode, encode_runs};

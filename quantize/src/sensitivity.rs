@@ -83,7 +83,7 @@ fn cut(count: usize) -> impl Iterator<Item = usize> {
 }
 
 /// The band of each stage before the head. Stages are of a kind if their matrices differ only in their block.
-fn bands(model: &Model) -> Vec<usize> {
+pub fn bands(model: &Model) -> Vec<usize> {
     let mut kinds = vec![Vec::new(); sweep::steps_per_token(model) as usize];
     let is_matrix =
         |spec: &&TensorSpec| !matches!(spec.role, Role::Float | Role::Lookup { .. } | Role::Table);

@@ -35,6 +35,7 @@ mod shards;
 mod sources;
 mod suite;
 mod texts;
+mod time;
 mod transforms;
 mod updates;
 mod verdicts;

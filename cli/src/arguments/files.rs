@@ -1,6 +1,7 @@
 //! The options of the commands that write and judge files.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use denforge_convert::{Format, GateOptions, Method, Mmproj, Part};
@@ -8,7 +9,7 @@ use denforge_convert::{Format, GateOptions, Method, Mmproj, Part};
 use super::MAX_CONTEXT;
 use super::values::{
     Sizes, TypeName, count, parse_format, parse_method, parse_mmproj, parse_non_negative, parse_part,
-    parse_probability, parse_size, parse_sizes, parse_tensor_type, parse_type_name,
+    parse_probability, parse_size, parse_sizes, parse_tensor_type, parse_time, parse_type_name,
 };
 use crate::library::Type;
 
@@ -25,6 +26,9 @@ pub struct Quantize {
     /// Calibration tokens [default: by the model's widths and the device]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
     pub calib_tokens: Option<usize>,
+    /// Calibrate as well as lets the whole job end within this time on this machine, such as 90s, 45m or 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub time: Option<Duration>,
     /// Pick each matrix's type for the least KLD within this size, such as 4.2GB or 900MiB; a list makes a file for each
     #[arg(long, value_name = "SIZE,...", value_parser = parse_sizes, conflicts_with = "bits")]
     pub target_size: Option<Sizes>,

@@ -1,11 +1,13 @@
 //! Parsers for the values of options.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use denforge_convert::{Format, Method, Mmproj, Part};
 use denforge_kernels::{Activations, Isa};
 use denforge_quantize::Recipe;
+use jiff::{Span, SpanRelativeTo};
 
 use crate::device::Device;
 use crate::library::Type;
@@ -70,6 +72,14 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
         .filter(|bytes| (1.0..1e18).contains(bytes))
         .map(|bytes| bytes as u64)
         .ok_or("use bytes, or a size such as 4.2GB or 900MiB")
+}
+
+pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    let span = text.trim().to_ascii_lowercase().parse::<Span>();
+    let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
+    let time = signed.and_then(|signed| Duration::try_from(signed).ok());
+    time.filter(|time| !time.is_zero())
+        .ok_or("use a time above zero with its unit, such as 90s, 45m or 1h30m")
 }
 
 pub fn parse_non_negative(text: &str) -> Result<f64, &'static str> {

@@ -19,6 +19,7 @@ pub fn quantize(options: &Quantize) -> Result<Job> {
     job.quantizing.calibration = options.calib.clone();
     job.quantizing.fp4_share = options.fp4_share;
     job.quantizing.calibration_tokens = options.calib_tokens;
+    job.quantizing.time = options.time;
 
     let bytes = target_size.iter().flat_map(|sizes| &sizes.0).copied().map(Size::Bytes);
     let mut rungs: Vec<Rung> = bytes.chain(bits.iter().copied().map(Size::Bits)).map(Rung::Mix).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use denforge_convert::{CalibrationPlan, Part};
+use denforge_convert::{CalibrationPlan, Estimate, Method, Part};
 use denforge_quantize::{Coverage, MIN_TOKENS};
 
 use super::{FileReport, Outcome, PlanReport, PlannedTensor};
@@ -118,6 +118,7 @@ impl fmt::Display for PlanReport {
         if self.scratch_bytes > 0 {
             text += &line("scratch disk", format!("up to {}", size(self.scratch_bytes)));
         }
+        text += &estimate(&self.estimate);
         let mut remarks = BTreeMap::<_, Vec<&str>>::new();
         for tensor in &self.tensors {
             if let Some((wanted, columns)) = tensor.instead_of.zip(tensor.shape.last()) {
@@ -140,11 +141,26 @@ impl fmt::Display for PlanReport {
 }
 
 fn rough_time(seconds: f64) -> String {
-    match seconds / 60.0 {
-        ..1.5 => "a minute or less".to_owned(),
-        minutes @ ..90.0 => format!("roughly {minutes:.0} minutes"),
-        minutes => format!("roughly {:.1} hours", minutes / 60.0),
+    match seconds {
+        ..1.5 => "a second or less".to_owned(),
+        ..120.0 => format!("roughly {seconds:.0} seconds"),
+        ..5400.0 => format!("roughly {:.0} minutes", seconds / 60.0),
+        _ => format!("roughly {:.1} hours", seconds / 3600.0),
     }
+}
+
+fn estimate(estimate: &Estimate) -> String {
+    let mut text = line("whole job", rough_time(estimate.seconds));
+    for (index, choice) in estimate.cheaper.iter().enumerate() {
+        let calibration = match choice.method {
+            Method::Best => format!("{} tokens", choice.tokens),
+            Method::Fast => "no calibration".to_owned(),
+        };
+        let label = if index == 0 { "cheaper" } else { "" };
+        text +=
+            &line(label, format!("{:<15} {calibration}, {}", choice.option(), rough_time(choice.seconds)));
+    }
+    text
 }
 
 fn tensor_row(tensor: &PlannedTensor) -> String {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use denforge_convert::{Format, GateOptions, Method, Mmproj, Part, Size};
 use denforge_formats::Encoding;
@@ -61,6 +62,7 @@ pub(crate) struct Quantizing {
     pub method: Option<Method>,
     pub calibration: Option<PathBuf>,
     pub calibration_tokens: Option<usize>,
+    pub time: Option<Duration>,
     pub size: Option<Size>,
     pub fp4_share: Option<f64>,
     /// The files after the first.
@@ -200,6 +202,8 @@ impl Job {
         calib(file: impl AsRef<Path>) => quantizing.calibration = Some(file.as_ref().to_owned());
         /// `--calib-tokens`.
         calib_tokens(count: usize) => quantizing.calibration_tokens = Some(count);
+        /// `--time`: calibrates as well as lets the whole job end within this time.
+        time(time: Duration) => quantizing.time = Some(time);
         /// `--target-size`, `--bits`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.
         size(size: Size) => quantizing.size = Some(size);
         /// `--fp4-share`: the least share of the multiplications, from 0 to 1, that get FP4 activations.

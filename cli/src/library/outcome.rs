@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use denforge_convert::{CalibrationPlan, Conversion, Judged, Method, Part, Plan};
+use denforge_convert::{CalibrationPlan, Conversion, Estimate, Judged, Method, Part, Plan};
 use denforge_formats::{Fault, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
@@ -279,6 +279,8 @@ pub struct PlanReport {
     pub method: Option<Method>,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
+    /// Of the whole job, with any other files.
+    pub estimate: Estimate,
     /// How many files it is split into.
     pub shards: usize,
     /// What the output holds.
@@ -373,6 +375,7 @@ impl PlanReport {
             bits_per_weight: plan.bits_per_weight(),
             method: plan.method,
             calibration: plan.calibration,
+            estimate: plan.estimate.clone(),
             shards: plan.shards,
             tensors: plan.tensors.iter().map(tensor).collect(),
             dropped: plan.dropped.iter().cloned().map(|(name, rule)| Dropped { name, rule }).collect(),

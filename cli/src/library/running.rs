@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use denforge_convert::{
-    Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Outputs, Size,
-    Types, Verification,
+    Amount, Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Outputs,
+    Size, Types, Verification,
 };
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::{Activations, Backend};
@@ -111,7 +111,7 @@ impl Job {
         let Self { quantizing, writing, .. } = self;
         ensure!(
             self.kind == Kind::Quantize || *quantizing == Quantizing::default(),
-            "--method, --calib, --calib-tokens, --fp4-share and a size are options of quantize; leave them out"
+            "--method, --calib, --calib-tokens, --time, --fp4-share and a size are options of quantize; leave them out"
         );
         if self.kind == Kind::Verify {
             ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
@@ -132,6 +132,7 @@ impl Job {
                 || (quantizing.calibration.is_none() && quantizing.calibration_tokens.is_none()),
             "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
         );
+        self.check_time()?;
         ensure!(
             self.reports.is_empty() || !(writing.no_verify || writing.dry_run),
             "--report shows the measured KLD; leave out --no-verify and --dry-run"
@@ -139,6 +140,27 @@ impl Job {
         ensure!(
             writing.part.is_none() || (writing.split_size.is_none() && self.reports.is_empty()),
             "a part has no shards and no report; give --split-size and --report to `denforge merge`"
+        );
+        Ok(())
+    }
+
+    fn check_time(&self) -> Result<()> {
+        let Self { quantizing, writing, .. } = self;
+        if quantizing.time.is_none() {
+            return Ok(());
+        }
+        ensure!(
+            quantizing.method != Some(Method::Fast),
+            "--method fast uses no calibration, so --time has nothing to choose; leave out one of them"
+        );
+        ensure!(
+            quantizing.calibration_tokens.is_none(),
+            "--time chooses the number of tokens; leave out --time or --calib-tokens"
+        );
+        ensure!(
+            writing.part.is_none(),
+            "--time chooses by each machine's speed, but parts must agree; give every part the same --calib-tokens, \
+             whose time --dry-run shows"
         );
         Ok(())
     }
@@ -184,8 +206,12 @@ impl Job {
     fn conversion(&self, claims: Claims) -> Result<Conversion> {
         let Self { quantizing, writing, .. } = self;
         let quantizes = self.kind == Kind::Quantize;
-        let calibration =
-            Calibration { file: quantizing.calibration.clone(), tokens: quantizing.calibration_tokens };
+        let amount = match (quantizing.calibration_tokens, quantizing.time) {
+            (Some(tokens), _) => Amount::Tokens(tokens),
+            (None, Some(time)) => Amount::Time(time),
+            (None, None) => Amount::Usual,
+        };
+        let calibration = Calibration { file: quantizing.calibration.clone(), amount };
         Ok(Conversion {
             source: self.source.clone().unwrap_or_default(),
             base: self.base.clone(),

@@ -9,6 +9,8 @@ use denforge_kernels::cpu;
 use denforge_quantize::{Choice, Sampling};
 use denforge_runtime::Model;
 
+pub(crate) use phases::MOST_HELD_ROW_BYTES;
+
 use phases::Granted;
 
 /// One of the files that a job writes.

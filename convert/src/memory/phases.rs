@@ -15,7 +15,7 @@ const TOKEN_BYTES: [usize; 2] = [800, 2000];
 const TOKEN_BYTES_IN_FILE: usize = 400;
 
 /// A model with more rows of calibration than this computes for so long that the disk's time does not show.
-const MOST_HELD_ROW_BYTES: usize = 1 << 30;
+pub const MOST_HELD_ROW_BYTES: usize = 1 << 30;
 /// They take no more than this share of the machine's memory.
 const HELD_ROWS_ONE_IN: usize = 8;
 

@@ -1,8 +1,9 @@
 //! What guides the rounding: a text, an importance matrix, or nothing.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use denforge_formats::Result;
+use denforge_formats::{Result, ensure};
 use denforge_quantize::{CalibrationText, Effort, Imatrix};
 use denforge_runtime::gate::Text;
 use serde::Serialize;
@@ -12,7 +13,16 @@ use super::Method;
 pub struct Calibration {
     /// A text or an importance matrix. `None` leaves only the model's own text.
     pub file: Option<PathBuf>,
-    pub tokens: Option<usize>,
+    pub amount: Amount,
+}
+
+/// How much calibration on text the user asks for.
+#[derive(Clone, Copy)]
+pub enum Amount {
+    Usual,
+    Tokens(usize),
+    /// As much as lets the whole job end within this time.
+    Time(Duration),
 }
 
 /// The calibration that a job will do.
@@ -20,7 +30,7 @@ pub struct Calibration {
 pub struct CalibrationPlan {
     /// From all texts together.
     pub tokens: usize,
-    /// A rough estimate for this device.
+    /// An estimate for this device, from sampling to the last calibrated tensor.
     pub seconds: f64,
 }
 
@@ -32,8 +42,14 @@ pub enum CalibrationData {
 
 impl CalibrationData {
     pub fn read(calibration: Option<&Calibration>) -> Result<Self> {
-        let Some(Calibration { file, .. }) = calibration else { return Ok(Self::Nothing) };
+        let Some(Calibration { file, amount }) = calibration else { return Ok(Self::Nothing) };
         if let Some(imatrix) = file.as_deref().map(Imatrix::read).transpose()?.flatten() {
+            ensure!(
+                !matches!(amount, Amount::Time(_)),
+                "{}: is an importance matrix, with which the model is not run, so --time has nothing to choose; \
+                 leave out one of them",
+                imatrix.name
+            );
             return Ok(Self::Imatrix(imatrix));
         }
         Ok(Self::Text(CalibrationText {

@@ -2,6 +2,7 @@
 
 mod calibration;
 pub mod compat;
+mod estimate;
 pub mod names;
 mod notes;
 pub mod part;
@@ -18,7 +19,8 @@ use denforge_formats::TensorInfo;
 use denforge_quantize::{Choice, Recipe, ShareCost};
 use serde::Serialize;
 
-pub use calibration::{Calibration, CalibrationData, CalibrationPlan};
+pub use calibration::{Amount, Calibration, CalibrationData, CalibrationPlan};
+pub use estimate::{CheaperChoice, Estimate, best_within};
 pub use part::Part;
 pub use planner::{Draft, Planner, Types};
 pub use size::Size;
@@ -60,6 +62,8 @@ pub struct Plan {
     pub is_guess: bool,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
+    /// Of the whole job, with any other files.
+    pub estimate: Estimate,
     /// The path and the size of the `mmproj` file that goes beside it.
     pub mmproj: Option<(PathBuf, u64)>,
     /// The size of the output.

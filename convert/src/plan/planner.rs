@@ -7,12 +7,14 @@ use denforge_formats::{
     CompatWriter, ContainerKind, Context, Encoding, Metadata, Result, Source, TensorInfo, Writer, bail,
     ensure,
 };
-use denforge_kernels::{Activations, Backend};
-use denforge_quantize::{Choice, FP8, ShareCost, Smoothing, TypeRules, estimate_seconds};
-use denforge_runtime::Model;
+use denforge_kernels::Activations;
+use denforge_quantize::{Choice, FP8, ShareCost, Smoothing, TypeRules};
 use denforge_runtime::transform::ChannelSteps;
+use denforge_runtime::{Model, Phase};
 
-use super::{CalibrationData, CalibrationPlan, Method, Part, Plan, Size, compat, provenance, saved};
+use super::{
+    CalibrationData, CalibrationPlan, Estimate, Method, Part, Plan, Size, compat, provenance, saved,
+};
 use crate::memory::Allotment;
 use crate::output::export::{self, Export};
 use crate::output::{Format, Layout};
@@ -160,15 +162,7 @@ impl Planner<'_> {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || choices.iter().any(|choice| !choice.is_copy() || choice.fp4_inputs)
         {
-            let calibration = self.calibration.describe();
-            provenance::record(
-                &mut metadata,
-                self.source,
-                &choices,
-                rules.label,
-                method,
-                calibration.as_deref(),
-            );
+            provenance::record(&mut metadata, self.source, &choices, rules.label, method, self.calibration);
             provenance::mark_activations(&mut metadata, &choices);
         }
         public::keys(&mut metadata);
@@ -213,11 +207,11 @@ impl Planner<'_> {
     }
 
     /// Cuts the draft to the job's part or into its shards.
-    pub fn plan<B: Backend>(
+    pub fn plan(
         &self,
-        backend: &B,
         draft: Draft,
         allotment: Allotment,
+        estimate: &Estimate,
     ) -> Result<(Plan, Box<dyn Layout>)> {
         let Draft {
             choices,
@@ -251,13 +245,11 @@ impl Planner<'_> {
         let in_fp4 = self.model.specs.iter().zip(&choices).filter(|(_, choice)| choice.fp4_inputs);
         let fp4_share = self.model.share_of(in_fp4.map(|(spec, _)| spec));
         let bytes = layout.bytes();
-        let mut calibration = None;
-        if let Some(text) = self.calibration.text().filter(|_| method.is_some()) {
-            let tokens = text.effort.tokens;
-            let own = self.model.specs.iter().zip(&choices).filter(|(spec, _)| stages.contains(&spec.stage));
-            let seconds = estimate_seconds(backend, self.model, own, tokens)?;
-            calibration = Some(CalibrationPlan { tokens, seconds });
-        }
+        let calibrating = Phase::Sampling..=Phase::Solving;
+        let phases = estimate.costs.phases.iter().filter(|phase| calibrating.contains(&phase.name));
+        let seconds = phases.map(|phase| phase.seconds).sum();
+        let text = self.calibration.text().filter(|_| method.is_some());
+        let calibration = text.map(|text| CalibrationPlan { tokens: text.effort.tokens, seconds });
         Ok((
             Plan {
                 choices,
@@ -270,6 +262,7 @@ impl Planner<'_> {
                 fp4_curve,
                 is_guess,
                 calibration,
+                estimate: estimate.clone(),
                 mmproj: None,
                 bytes,
                 peak_memory: allotment.peak,

@@ -4,8 +4,8 @@ use denforge_formats::{Encoding, Metadata, marks};
 use denforge_quantize::{Choice, Recipe};
 use denforge_runtime::gate::METHOD_KEY;
 
-use super::Method;
 use super::names::{model_name, source_name};
+use super::{CalibrationData, Method};
 use crate::source::Located;
 use crate::source::card::{BASE_KEY, RELATION_KEY, SOURCE_KEY};
 
@@ -17,7 +17,7 @@ pub fn record(
     choices: &[Choice],
     label: Option<Recipe>,
     method: Option<Method>,
-    calibration: Option<&str>,
+    calibration: &CalibrationData,
 ) {
     if metadata.value("general.name").is_none() {
         metadata.set("general.type", "model");
@@ -33,8 +33,11 @@ pub fn record(
     let was_quantized = choices.iter().any(|choice| !choice.source.is_float() && !choice.source.is_integer());
     let name = method.map_or("none".to_owned(), |method| method.to_string());
     metadata.set(METHOD_KEY, if was_quantized { format!("{name}, from a quantized file") } else { name });
-    if let Some(calibration) = calibration.filter(|_| method == Some(Method::Best)) {
-        metadata.set("denforge.calibration", calibration);
+    if let Some(description) = calibration.describe().filter(|_| method == Some(Method::Best)) {
+        metadata.set("denforge.calibration", description);
+        if let Some(text) = calibration.text() {
+            metadata.set("denforge.effort", serde_json::json!(text.effort).to_string());
+        }
     }
 }
 

@@ -96,7 +96,7 @@ impl SamplingNeeds {
 
     /// Weights may take three quarters of the free memory, and caches three quarters of the rest. The largest
     /// stages are the first to stay on the host: the embedding and experts, which compute least for their size.
-    fn on_card(&self, free: usize) -> Seating {
+    pub(super) fn on_card(&self, free: usize) -> Seating {
         let mut seats = vec![Seat::Loaded; self.stages.len() - 1];
         let mut by_size = Vec::from_iter(0..seats.len());
         by_size.sort_by_key(|&stage| Reverse(self.stages[stage]));
@@ -113,11 +113,11 @@ impl SamplingNeeds {
     }
 }
 
-struct Seating {
+pub(super) struct Seating {
     /// One for each stage but the head.
-    seats: Vec<Seat>,
+    pub seats: Vec<Seat>,
     /// The most that are sampled together.
-    runs: usize,
+    pub runs: usize,
 }
 
 /// What the writer keeps on disk in place of a tensor: a smaller one, or one that is slow to load.

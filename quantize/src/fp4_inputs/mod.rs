@@ -6,3 +6,4 @@ mod survey;
 
 pub use share::{Fp4Costs, ShareCost, Units};
 pub use smoothing::Smoothing;
+pub use survey::surveyed_windows;

@@ -58,6 +58,10 @@ impl<'a> Listener<'a> {
     }
 }
 
+pub fn surveyed_windows(model: &Model) -> usize {
+    if model.has_experts() { SPARSE_WINDOWS } else { DENSE_WINDOWS }
+}
+
 pub fn run<B: Backend>(
     backend: &B,
     model: &Model,
@@ -66,8 +70,7 @@ pub fn run<B: Backend>(
 ) -> Result<()> {
     let Some(last) = listeners.iter().map(|listener| listener.spec.stage).max() else { return Ok(()) };
     let backend = &backend.with_activations(Activations::Int16);
-    let count = if model.has_experts() { SPARSE_WINDOWS } else { DENSE_WINDOWS };
-    let batches = sweep::batches(&embedded_windows(model, count)?);
+    let batches = sweep::batches(&embedded_windows(model, surveyed_windows(model))?);
     let mut streams = batches.iter().map(|_| sweep::no_input(backend)).collect::<Result<Vec<_>>>()?;
     progress.begin("measuring activations", last as u64 + 1);
     for index in 0..=last {

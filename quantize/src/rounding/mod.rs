@@ -21,6 +21,7 @@ use denforge_kernels::rounding::{RoundedPanel, WIDTH};
 use rayon::prelude::*;
 
 pub use calibrated::{Calibrated, round_calibrated};
+pub use factor::add_outer;
 pub use host::HostSolver;
 pub use inputs::Inputs;
 use numbers::reciprocal;

@@ -10,7 +10,7 @@ use crate::sweep::{self, Head, Network};
 use crate::{Model, Progress};
 
 /// Controls run on one window in so many. The limit needs their KLD only roughly.
-const CONTROL_ONE_IN: usize = 4;
+pub const CONTROL_ONE_IN: usize = 4;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Distribution {

@@ -36,7 +36,7 @@ use crate::{Model, Phase, Progress};
 use control::Control;
 pub use details::{Details, WorstToken};
 pub(crate) use divergence::summarise;
-pub use divergence::{ControlScores, Distribution, Perplexity, Scores};
+pub use divergence::{CONTROL_ONE_IN, ControlScores, Distribution, Perplexity, Scores};
 use divergence::{Measurement, Scored};
 use explanation::{Explained, Explainer};
 pub use opening::check_structure;

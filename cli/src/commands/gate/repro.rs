@@ -1,7 +1,7 @@
 //! Quantizes twice and computes logits twice, the second time on another number of threads.
 
 use denforge_convert::{
-    Calibration, Claims, Conversion, Format, Gate, GateOptions, Method, Types, scratch_folder,
+    Amount, Calibration, Claims, Conversion, Format, Gate, GateOptions, Method, Types, scratch_folder,
 };
 use denforge_formats::{Encoding, Error, Fault, Result, file};
 use denforge_kernels::Backend;
@@ -36,7 +36,7 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         mmproj: Default::default(),
         save_plan: None,
         calibration: (options.method == Method::Best)
-            .then_some(Calibration { file: None, tokens: Some(CALIBRATION_TOKENS) }),
+            .then_some(Calibration { file: None, amount: Amount::Tokens(CALIBRATION_TOKENS) }),
         gate: Gate::Never,
         gate_options: GateOptions::default(),
         part: None,

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::{Backend, InputRules};
-use denforge_quantize::{Choice, Mix, Sensitivity, TypeRules};
-use denforge_runtime::tokenizer::{Tokenizer, check_template, keys};
-use denforge_runtime::{Model, Phase, Progress, Silent, gate};
+use denforge_quantize::{CalibrationText, Choice, GateTokens, Mix, Sensitivity, TypeRules};
+use denforge_runtime::tokenizer::{check_template, keys};
+use denforge_runtime::{Model, Phase, Progress, Silent};
 
 use super::rung::Rung;
+use super::texts::Texts;
 use super::{Conversion, Gate};
 use crate::jobs::Evaluation;
 use crate::jobs::mmproj::MmprojFile;
@@ -17,7 +18,7 @@ use crate::memory::{self, Allotment, PlannedFile, Work};
 use crate::output::Layout;
 use crate::output::{Destination, Format};
 use crate::plan::Plan;
-use crate::plan::{CalibrationData, Draft, Planner, compat};
+use crate::plan::{CalibrationData, Draft, Estimate, Planner, compat};
 use crate::source::{Located, card, files_of};
 use crate::work::{Dependencies, WorkFolder};
 
@@ -27,10 +28,14 @@ pub struct Checked<'a> {
     /// One for each rung.
     pub destinations: Vec<Destination>,
     pub allotment: Allotment,
-    pub evaluation: Option<Evaluation>,
+    pub texts: Texts,
     /// `None` unless it calibrates on text.
-    pub tokenizer: Option<Tokenizer>,
+    pub text: Option<&'a CalibrationText>,
+    /// `None` unless it measures the KLD.
+    pub gate_tokens: Option<GateTokens>,
     pub mixes: bool,
+    /// Whether only a share of the layers gets FP4 activations.
+    pub narrows_fp4: bool,
     /// Whether it measures activations, for channel scales or for a share.
     pub prepares_fp4: bool,
     /// Set once every weight has been read and found sound.
@@ -113,6 +118,7 @@ impl Conversion {
         model: &'a Model,
         data: &'a CalibrationData,
         rules: InputRules,
+        texts: Texts,
         progress: &dyn Progress,
     ) -> Result<(Checked<'a>, Vec<Rung>)> {
         let activations = rules.activations;
@@ -159,31 +165,18 @@ impl Conversion {
         let rounds = draft.choices.iter().any(Choice::rounds);
         let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && (rounds || has_fp4));
         let text = data.text().filter(|_| draft.method.is_some());
-        let tokenizer =
-            (!self.dry_run && (gated || text.is_some())).then(|| model.tokenizer()).transpose()?;
-        let evaluate = |tokenizer| self.prepare_evaluation(model, tokenizer, progress);
-        let evaluation = tokenizer.as_ref().filter(|_| gated).map(evaluate).transpose()?;
-        let tokenizer = tokenizer.filter(|_| text.is_some());
-        if let Some((text, tokenizer)) = text.zip(tokenizer.as_ref()) {
-            let windows = text.given_windows(model, tokenizer)?;
-            if let Some((given, evaluation)) = text.given.as_ref().zip(evaluation.as_ref()) {
-                ensure!(
-                    !evaluation.overlaps(&windows),
-                    "{} and {} overlap, so the KLD would flatter the file; calibrate and evaluate on different texts",
-                    given.name,
-                    evaluation.text.name
-                );
-            }
-        }
+        let texts = self.read_texts(model, texts, gated, text.is_some(), progress)?;
+        texts.check_given(model, text)?;
         // Parts are gated when they have been merged.
-        let gate_tokens = evaluation.as_ref().map_or(self.gate_options.most_tokens(), Evaluation::tokens);
-        let evaluation = evaluation.filter(|_| self.part.is_none());
+        let gate_tokens = (gated && self.part.is_none()).then(|| self.gate_tokens(&texts));
+        let most_gate_tokens =
+            texts.evaluation.as_ref().map_or(self.gate_options.most_tokens(), Evaluation::tokens);
         let files = rungs
             .iter()
             .map(|rung| PlannedFile { choices: &rung.draft.choices, is_mix: rung.budget.is_some() });
         let work = Work {
             files: files.collect(),
-            gate: (gated && self.part.is_none()).then_some(gate_tokens),
+            gate: gate_tokens.map(|_| most_gate_tokens),
             calibration_tokens: text.map_or(0, |text| text.effort.tokens),
             mixes: mixes || self.fp4_share().is_some(),
             tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
@@ -207,33 +200,17 @@ impl Conversion {
                 planner,
                 destinations,
                 allotment,
-                evaluation,
-                tokenizer,
+                texts,
+                text,
+                gate_tokens,
                 mixes,
+                narrows_fp4: self.fp4_share().is_some(),
                 prepares_fp4,
                 is_sound,
                 mmproj,
             },
             rungs,
         ))
-    }
-
-    fn prepare_evaluation(
-        &self,
-        model: &Model,
-        tokenizer: &Tokenizer,
-        progress: &dyn Progress,
-    ) -> Result<Evaluation> {
-        let evaluation = Evaluation::prepare(model, tokenizer, &self.gate_options)?;
-        if model.container().is_none() {
-            match gate::check_import(model, tokenizer, &evaluation.text.content) {
-                Err(error) if self.splitter.is_some() => {
-                    progress.warn(&format!("with this --splitter, {error}"))
-                }
-                checked => checked?,
-            }
-        }
-        Ok(evaluation)
     }
 
     /// A dry run needs no tokenizer.
@@ -279,8 +256,8 @@ impl Checked<'_> {
         rungs.into_iter().map(settle).collect()
     }
 
-    pub fn plan<B: Backend>(&self, backend: &B, draft: Draft) -> Result<(Plan, Box<dyn Layout>)> {
-        let (mut plan, layout) = self.planner.plan(backend, draft, self.allotment)?;
+    pub fn plan(&self, draft: Draft, estimate: &Estimate) -> Result<(Plan, Box<dyn Layout>)> {
+        let (mut plan, layout) = self.planner.plan(draft, self.allotment, estimate)?;
         if let Some(file) = &self.mmproj {
             plan.mmproj = Some((file.path.clone(), file.bytes()?));
         }
@@ -312,11 +289,12 @@ impl Checked<'_> {
     /// Adds what the calibration's tokens, or the importance matrix, depend on.
     pub fn calibration_dependencies(&self, source: Dependencies) -> Result<Dependencies> {
         let Planner { model, calibration, .. } = self.planner;
-        let tokenizer = self.tokenizer.as_ref().map(|_| model.vocabulary()).transpose()?;
+        let tokenizer = self.texts.tokenizer.as_ref().map(|_| model.vocabulary()).transpose()?;
         let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
         let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
+        let settings = (calibration.describe(), calibration.text().map(|text| text.effort));
         Ok(source
-            .with("the calibration (--method, --calib or --calib-tokens)", calibration.describe())
+            .with("the calibration (--method, --calib, --calib-tokens or --time)", settings)
             .with("the tokenizer", keys))
     }
 }

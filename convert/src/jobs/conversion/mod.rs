@@ -2,16 +2,19 @@
 
 mod checks;
 mod claiming;
+mod effort;
 mod fp4;
 mod rung;
 mod steps;
+mod texts;
 mod writing;
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
-use denforge_quantize::{Coverage, Effort};
+use denforge_quantize::Coverage;
 use denforge_runtime::{Model, Phase, Progress, Silent, gate};
 
 use super::mmproj::MmprojFile;
@@ -19,16 +22,17 @@ use super::verification::following_own_marks;
 use super::{GateOptions, Judged, Mmproj};
 use crate::disk::Claims;
 use crate::output::{Destination, Format, Pending, Written};
-use crate::plan::{Calibration, CalibrationData, Draft, Part, Plan, Types, saved};
+use crate::plan::{Calibration, CalibrationData, Draft, Estimate, Part, Plan, Types, saved};
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
 use checks::Checked;
+use effort::Forecast;
 use fp4::Memo;
 use rung::Rung;
 use steps::Steps;
+use texts::Texts;
 use writing::{Unfinished, Writing};
 
-const EFFORT: &str = "effort";
 /// A dry run of a larger model guesses its mix, unless the plan is to be saved.
 const MOST_MEASURED_IN_DRY_RUN: usize = 4_000_000_000;
 
@@ -92,13 +96,12 @@ impl Conversion {
     ) -> Result<Outputs> {
         self.check_options()?;
         let mut data = CalibrationData::read(self.calibration.as_ref())?;
-        let rules = backend.input_rules();
         let mut source = Located::find_headers(&self.source, self.base.as_deref(), !self.dry_run, progress)?;
         if source.lacks_weights() {
             // A job that would be refused should not wait for its weights to download.
             let check = |model: Model| {
-                data.set_effort(self.effort(&model, B::HAS_OWN_MEMORY));
-                let (checked, _) = self.check(&source, &model, &data, rules, &Silent)?;
+                let mut forecast = Forecast::new(backend, &model, Instant::now())?;
+                let (checked, _) = self.prepare(&source, &model, &mut data, &mut forecast, &Silent)?;
                 let measures = checked.mixes || self.fp4_share().is_some();
                 Ok(!self.dry_run || (measures && !self.guesses(&model)))
             };
@@ -108,23 +111,47 @@ impl Conversion {
                 source = Located::find_on(&self.source, self.base.as_deref(), progress)?;
             }
         }
+        let started = Instant::now();
         let model = self.open(&source, progress).map_err(|error| source.explain(error))?;
-        data.set_effort(self.effort(&model, B::HAS_OWN_MEMORY));
-        let first = data.text().and_then(|_| self.first_output(&source, &model, &data, rules).ok());
-        let is_asked_for = self.calibration.as_ref().is_some_and(|calibration| calibration.tokens.is_some());
-        if let Some(effort) = first.filter(|_| !is_asked_for).and_then(|path| self.started_with(&path)) {
-            data.set_effort(effort);
-        }
-        let checked = self.check(&source, &model, &data, rules, progress);
+        let mut forecast = Forecast::new(backend, &model, started)?;
+        let checked = self.prepare(&source, &model, &mut data, &mut forecast, progress);
         let (checked, rungs) = checked.map_err(|error| source.explain(error))?;
+        forecast.note_preparation();
         if self.dry_run {
-            return Ok(Outputs { models: self.plan_only(backend, &checked, rungs, progress)?, mmproj: None });
+            return Ok(Outputs {
+                models: self.plan_only(&forecast, &checked, rungs, progress)?,
+                mmproj: None,
+            });
         }
         checked.mmproj.as_ref().map(MmprojFile::check).transpose()?;
         let outputs: Vec<&Path> = checked.destinations.iter().map(|destination| &*destination.path).collect();
         WorkFolder::run_all(&outputs, progress, |folders| {
-            self.write(backend, &checked, rungs, folders, progress, announce)
+            self.write(&forecast, &checked, rungs, folders, progress, announce)
         })
+    }
+
+    /// Checks the job, and settles its effort.
+    fn prepare<'a, B: Backend>(
+        &self,
+        source: &'a Located,
+        model: &'a Model,
+        data: &'a mut CalibrationData,
+        forecast: &mut Forecast<B>,
+        progress: &dyn Progress,
+    ) -> Result<(Checked<'a>, Vec<Rung>)> {
+        let rules = forecast.backend.input_rules();
+        let mut texts = Texts::default();
+        data.set_effort(self.first_effort(model, B::HAS_OWN_MEMORY));
+        let first = data.text().and_then(|_| self.first_output(source, model, data, rules).ok());
+        if let Some(effort) = first.and_then(|path| self.effort_of_stopped_job(&path)) {
+            data.set_effort(effort);
+        } else if let Some(time) = self.time() {
+            let (checked, rungs) = self.check(source, model, data, rules, texts, progress)?;
+            let effort = forecast.best_within(time, &checked, rungs)?;
+            texts = checked.texts;
+            data.set_effort(effort);
+        }
+        self.check(source, model, data, rules, texts, progress)
     }
 
     fn guesses(&self, model: &Model) -> bool {
@@ -133,17 +160,19 @@ impl Conversion {
 
     fn plan_only<B: Backend>(
         &self,
-        backend: &B,
+        forecast: &Forecast<B>,
         checked: &Checked,
         rungs: Vec<Rung>,
         progress: &dyn Progress,
     ) -> Result<Vec<Converted>> {
         let model = checked.planner.model;
+        let backend = forecast.backend;
         let guesses = self.guesses(model);
         let mixes: Vec<bool> = rungs.iter().map(|rung| rung.budget.is_some()).collect();
         let drafts = checked.settle(rungs, |mix, _| {
             if guesses { Ok(mix.guess()) } else { checked.measure(backend, mix, progress) }
         })?;
+        let estimate = forecast.estimate(checked, &drafts)?;
         let mut planned = Vec::new();
         for ((mut draft, destination), is_mix) in drafts.into_iter().zip(&checked.destinations).zip(mixes) {
             if guesses {
@@ -152,7 +181,7 @@ impl Conversion {
                 self.prepare_fp4(backend, checked, &mut draft, None, progress)?;
             }
             draft.is_guess = guesses && (is_mix || self.fp4_share().is_some());
-            let (plan, _) = checked.plan(backend, draft)?;
+            let (plan, _) = checked.plan(draft, &estimate)?;
             self.save_plan.iter().try_for_each(|path| saved::save(path, model, &plan, None))?;
             planned.push(Converted {
                 output: destination.path.clone(),
@@ -164,28 +193,10 @@ impl Conversion {
         Ok(planned)
     }
 
-    /// Tells a stopped job's source from another. A work folder may get uploaded, so it holds no path.
-    fn source_checksum(&self) -> u32 {
-        crc32fast::hash(self.source.as_os_str().as_encoded_bytes())
-    }
-
-    fn effort(&self, model: &Model, is_on_card: bool) -> Effort {
-        match self.calibration.as_ref().and_then(|calibration| calibration.tokens) {
-            Some(tokens) => Effort::with_tokens(model, tokens),
-            None => Effort::usual(model, is_on_card),
-        }
-    }
-
-    /// The usual effort follows the device. A stopped job keeps its own, so that it can go on anywhere.
-    fn started_with(&self, first_output: &Path) -> Option<Effort> {
-        let (source, effort): (u32, Effort) = WorkFolder::files_for(first_output).recall(EFFORT)?;
-        (source == self.source_checksum()).then_some(effort)
-    }
-
     /// `folders` has one for each rung. The first also keeps the text and the measurement.
     fn write<B: Backend>(
         &self,
-        backend: &B,
+        forecast: &Forecast<B>,
         checked: &Checked,
         rungs: Vec<Rung>,
         folders: &[WorkFolder],
@@ -193,6 +204,7 @@ impl Conversion {
         announce: &dyn Fn(&Path, &Plan),
     ) -> Result<Outputs> {
         let model = checked.planner.model;
+        let backend = forecast.backend;
         let shared = &folders[0];
         let files = model.weight_files();
         let stamps = || files.iter().map(|path| Stamp::of(path)).collect::<Vec<_>>();
@@ -220,14 +232,14 @@ impl Conversion {
 
         progress.enter(Phase::Preparing);
         let calibration = checked.calibration_dependencies(source.clone())?;
+        let estimate = forecast.estimate(checked, &drafts)?;
         let begin = |((draft, work), destination)| {
-            self.begin(backend, checked, draft, &calibration, work, destination)
+            self.begin(checked, draft, &estimate, &calibration, work, destination)
         };
         let begun = drafts.into_iter().zip(folders).zip(&checked.destinations).map(begin);
         let mut outputs = begun.collect::<Result<Vec<_>>>()?;
-        let is_usual = self.calibration.as_ref().is_some_and(|calibration| calibration.tokens.is_none());
-        if let Some(text) = checked.planner.calibration.text().filter(|_| is_usual) {
-            shared.files.remember(EFFORT, &(self.source_checksum(), text.effort))?;
+        if let Some(text) = checked.text {
+            self.remember_effort(shared, text.effort)?;
         }
         outputs
             .iter()
@@ -251,7 +263,12 @@ impl Conversion {
 
         steps.next();
         let held_tokens = checked.allotment.held_tokens;
-        let trial = checked.evaluation.as_ref().map(|evaluation| evaluation.trial(model, held_tokens));
+        let trial = checked
+            .texts
+            .evaluation
+            .as_ref()
+            .filter(|_| checked.gate_tokens.is_some())
+            .map(|evaluation| evaluation.trial(model, held_tokens));
         let paths: Vec<&Path> = written.iter().map(Written::path).collect();
         let verdicts = gate::verify(&following_own_marks(backend), &paths, trial.as_ref(), progress)?;
         progress.enter(Phase::Writing);
@@ -275,16 +292,16 @@ impl Conversion {
         Ok(Outputs { models: converted, mmproj })
     }
 
-    fn begin<'a, B: Backend>(
+    fn begin<'a>(
         &self,
-        backend: &B,
         checked: &Checked,
         draft: Draft,
+        estimate: &Estimate,
         calibration: &Dependencies,
         work: &'a WorkFolder<'a>,
         destination: &'a Destination,
     ) -> Result<Unfinished<'a>> {
-        let (plan, layout) = checked.plan(backend, draft)?;
+        let (plan, layout) = checked.plan(draft, estimate)?;
         // Neither the device nor anything in the header bears on whether a finished tensor is sound.
         let mut tensors = (calibration.clone())
             .with("the types", plan.choices.iter().map(|choice| &choice.target).collect::<Vec<_>>())

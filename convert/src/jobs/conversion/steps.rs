@@ -17,7 +17,7 @@ impl<'a> Steps<'a> {
     /// text and calibrate.
     pub fn of(checked: &Checked, progress: &'a dyn Progress) -> Self {
         let measurements = usize::from(checked.mixes) + usize::from(checked.prepares_fp4);
-        let count = 2 + measurements + 2 * usize::from(checked.tokenizer.is_some());
+        let count = 2 + measurements + 2 * usize::from(checked.text.is_some());
         Self { progress, begun: Cell::new(0), count }
     }
 

@@ -46,9 +46,9 @@ impl Writing<'_> {
         let Self { checked, weights, shared, progress, steps } = *self;
         steps.next();
         progress.enter(Phase::Checking);
-        let Planner { model, calibration, format, .. } = checked.planner;
+        let Planner { model, format, .. } = checked.planner;
         // Other jobs take little longer than reading the source, so they check each tensor as they come to it.
-        let checks_first = checked.tokenizer.is_some() || format == Format::CompressedTensors;
+        let checks_first = checked.text.is_some() || format == Format::CompressedTensors;
         for Unfinished { plan, work, .. } in &mut *outputs {
             plan.carried.iter().try_for_each(|info| model.check_tensor(&info.name))?;
             if checks_first && work.files.recall(CHECKED) != Some(true) {
@@ -61,7 +61,7 @@ impl Writing<'_> {
                 share_scales(weights, &mut plan.choices)?;
             }
         }
-        if let Some((text, tokenizer)) = calibration.text().zip(checked.tokenizer.as_ref()) {
+        if let Some((text, tokenizer)) = checked.text.zip(checked.texts.tokenizer.as_ref()) {
             progress.enter(Phase::Sampling);
             let windows = shared.once("windows", text_dependencies, || {
                 text.windows(backend, model, tokenizer, checked.allotment.sampling, &shared.files, progress)

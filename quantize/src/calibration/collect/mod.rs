@@ -10,7 +10,7 @@ use std::sync::Arc;
 use denforge_archs::{Place, ProbeKind, Role, Tapped, TensorSpec};
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Progress, sweep};
+use denforge_runtime::{Model, Phase, Progress, sweep};
 
 use super::batches::Batches;
 use super::job::{CalibrationJob, Group, input_of};
@@ -84,11 +84,14 @@ impl<'c, B: Backend> Collector<'c, B> {
                     let mut found = runner.tap(number, &group.spec().name, true)?;
                     statistics.measure(&found)?;
                     found.apply_gates(self.backend)?;
+                    self.progress.enter(Phase::Sums);
                     let kept = statistics.add(&found, Some(&expected), &batch.positions)?;
                     runner.wait_at(number, found, kept)?;
                 } else {
+                    self.progress.enter(Phase::Sums);
                     statistics.add(&expected, None, &batch.positions)?;
                 }
+                self.progress.enter(Phase::Passes);
                 let weights = group.members.iter().map(|(_, choice)| choice.target.elements() as u64);
                 self.progress.step(weights.sum())?;
             }

@@ -1,0 +1,267 @@
+//! Counts the operations that make a job's tensors. It follows the order of the work itself.
+
+use std::collections::BTreeMap;
+
+use denforge_archs::{Place, ProbeKind};
+use denforge_formats::Encoding;
+use denforge_kernels::Activations;
+use denforge_kernels::rounding::WIDTH;
+use denforge_runtime::{Phase, sweep};
+
+use super::Workload;
+use super::operation::Operation;
+use super::tally::{FLOAT, Matrix, Pass, Tally, Weights};
+use crate::Choice;
+use crate::calibration::decoder::Seat;
+use crate::calibration::effort::Effort;
+use crate::calibration::job::input_of;
+use crate::calibration::writer::{RUN_TOKENS, SamplingNeeds};
+use crate::texts::WINDOW_TOKENS;
+use crate::tuning::Tuning;
+
+// What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
+/// For each weight of the source: its checksum, and the search for damage.
+const CHECKING: f64 = 1.0;
+/// For each entry of a Gram matrix: damping, ordering and mirroring it.
+const ARRANGING: f64 = 4.0;
+/// About one stage in so many ends with a checkpoint.
+const CHECKPOINT_ONE_IN: f64 = 8.0;
+/// The heads whose averages are probed.
+const AVERAGED_HEADS: f64 = 4.0;
+
+pub fn count(tally: &mut Tally, job: &Workload, effort: Option<Effort>) {
+    tally.phase = Phase::Checking;
+    tally.add(Operation::TOUCHING, CHECKING * tally.shapes.model.parameters() as f64);
+    if let Some(effort) = effort {
+        sample(tally, job, effort);
+        calibrate(tally, job, effort);
+    }
+    for choices in &job.files {
+        write(tally, job, choices, effort.is_some());
+    }
+}
+
+fn sample(tally: &mut Tally, job: &Workload, effort: Effort) {
+    tally.phase = Phase::Sampling;
+    let shapes = tally.shapes;
+    let given = job.given_tokens.min(effort.tokens / 2);
+    let written = Effort { tokens: effort.tokens - given, ..effort }.written_tokens();
+    if written == 0 {
+        return;
+    }
+    let needs = SamplingNeeds::of(shapes.model, written);
+    let runs = written.div_ceil(RUN_TOKENS);
+    let on_card = shapes.free_on_card.map(|free| needs.on_card(free));
+    let groups = runs.div_ceil(on_card.as_ref().map_or(needs.runs[1], |seating| seating.runs));
+    let pass = Pass {
+        weights: Weights::All(Encoding::NVFP4),
+        activations: Activations::Rough,
+        tokens: (runs * RUN_TOKENS) as f64,
+        in_batch: runs.div_ceil(groups),
+        in_sequence: RUN_TOKENS,
+    };
+    for (stage, matrices) in shapes.stages[..shapes.head()].iter().enumerate() {
+        tally.add(Operation::Encoding(Encoding::NVFP4), matrices.iter().map(|matrix| matrix.weights).sum());
+        tally.add(Operation::Copying, needs.stages[stage] as f64);
+        if on_card.as_ref().is_some_and(|seating| seating.seats[stage] == Seat::OnHost) {
+            tally.add(Operation::Download, FLOAT * pass.tokens * shapes.stream_width());
+            tally.add(Operation::Upload, FLOAT * pass.tokens * shapes.stream_width());
+            tally.add(Operation::Wait, pass.batches());
+            tally.is_on_host = true;
+        }
+        tally.load(stage, pass.weights, 1.0);
+        tally.run(stage, pass);
+        tally.is_on_host = false;
+    }
+    tally.load(shapes.head(), Weights::Source, 1.0);
+    tally.run(shapes.head(), Pass { weights: Weights::Source, ..pass });
+    tally.add(Operation::Drawing, pass.tokens * shapes.vocabulary());
+    tally.add(Operation::Wait, pass.batches());
+}
+
+/// A file's calibrated matrices of one stage, by their input.
+fn groups<'a>(matrices: &[Matrix<'a>], choices: &[Choice]) -> Vec<Vec<Matrix<'a>>> {
+    let mut groups: BTreeMap<usize, Vec<Matrix>> = BTreeMap::new();
+    for matrix in matrices {
+        if let Some(input) = input_of(matrix.spec, &choices[matrix.index]) {
+            groups.entry(input).or_default().push(*matrix);
+        }
+    }
+    groups.into_values().collect()
+}
+
+fn calibrate(tally: &mut Tally, job: &Workload, effort: Effort) {
+    let shapes = tally.shapes;
+    let source = Pass {
+        weights: Weights::Source,
+        activations: Activations::Rough,
+        tokens: effort.tokens as f64,
+        in_batch: shapes.batch_tokens,
+        in_sequence: WINDOW_TOKENS,
+    };
+    let streams = 1 + usize::from(effort.corrects) * job.files.len();
+    let stream_bytes = FLOAT * source.tokens * shapes.stream_width();
+    let room = shapes.free_on_card.map_or(job.held_row_bytes, |free| free / 3 * 2) as f64;
+    let rows = Rows { stream_bytes, spare: room - streams as f64 * stream_bytes };
+
+    for (stage, matrices) in shapes.stages.iter().enumerate().take(job.stages.end().saturating_add(1)) {
+        // Before a part's first stage, the source runs alone.
+        let files = if job.stages.contains(&stage) { &job.files[..] } else { &[] };
+        let mut taps = Vec::new();
+        for choices in files {
+            taps = groups(matrices, choices);
+            for group in &taps {
+                sum(tally, group, effort, rows);
+                solve(tally, group, choices, effort);
+            }
+            if effort.corrects {
+                run_stage(tally, stage, &taps, Pass { weights: Weights::File(choices), ..source }, rows);
+            }
+        }
+        run_stage(tally, stage, &taps, source, rows);
+        for matrix in taps.iter().flatten().filter(|matrix| matrix.spec.probes == Some(ProbeKind::Averages)) {
+            probe(tally, stage, matrix, source);
+        }
+    }
+}
+
+/// The rows that calibration keeps.
+#[derive(Clone, Copy)]
+struct Rows {
+    stream_bytes: f64,
+    /// The device's room beside the streams, which is negative if they do not fit.
+    spare: f64,
+}
+
+impl Rows {
+    /// Puts away so many bytes beside the streams, and reads them so many times.
+    fn keep(self, tally: &mut Tally, bytes: f64, reads: f64) {
+        Self::spill(tally, (bytes - self.spare).clamp(0.0, bytes), reads);
+    }
+
+    fn spill(tally: &mut Tally, bytes: f64, reads: f64) {
+        if tally.is_on_card() {
+            tally.add(Operation::Download, bytes);
+            tally.add(Operation::Upload, reads * bytes);
+        } else {
+            tally.add(Operation::Copying, (1.0 + reads) * bytes);
+        }
+    }
+}
+
+/// Takes one model up to each input in turn, and then through the last layer.
+fn run_stage(tally: &mut Tally, stage: usize, taps: &[Vec<Matrix>], pass: Pass, rows: Rows) {
+    tally.phase = Phase::Passes;
+    for group in taps {
+        tally.run_up_to(stage, &group[0], pass);
+    }
+    let is_head = stage == tally.shapes.head();
+    if !is_head || !taps.is_empty() {
+        tally.load(stage, pass.weights, 1.0);
+    }
+    if is_head {
+        return;
+    }
+    match taps.last().map(|group| &group[0]).filter(|last| last.spec.place == Place::WritesStream) {
+        Some(last) => {
+            tally.multiply(last, pass);
+            if matches!(pass.weights, Weights::File(_)) && last.spec.matrices() == 1 && !tally.is_on_card() {
+                rows.keep(tally, FLOAT * pass.tokens * last.columns, 1.0);
+            }
+        }
+        None if taps.is_empty() || matches!(pass.weights, Weights::File(_)) => tally.run(stage, pass),
+        None => taps[taps.len() - 1].iter().for_each(|matrix| tally.multiply(matrix, pass)),
+    }
+    Rows::spill(tally, (-rows.spare / 2.0).clamp(0.0, rows.stream_bytes), taps.len().max(1) as f64);
+    let saving = if tally.is_on_card() { Operation::Download } else { Operation::Copying };
+    tally.add(saving, rows.stream_bytes / CHECKPOINT_ONE_IN);
+}
+
+/// The source runs again on a few tokens, whose inputs some heads average.
+fn probe(tally: &mut Tally, stage: usize, values: &Matrix, source: Pass) {
+    let chunks = (source.tokens as usize).div_ceil(sweep::CHUNK_TOKENS * Tuning::PROBED_ONE_IN);
+    let tokens = source.tokens.min((chunks.min(Tuning::PROBED_BATCHES) * sweep::CHUNK_TOKENS) as f64);
+    tally.run(stage, Pass { tokens, ..source });
+    let averaged = AVERAGED_HEADS * tokens * values.columns;
+    tally.add(Operation::Attention(source.activations), averaged * WINDOW_TOKENS as f64);
+    tally.add(Operation::Sums, averaged * values.columns / 2.0);
+}
+
+fn sum(tally: &mut Tally, group: &[Matrix], effort: Effort, kept: Rows) {
+    let first = &group[0];
+    let matrices = first.spec.matrices() as f64;
+    // Experts are summed as they are solved.
+    tally.phase = if matrices > 1.0 { Phase::Solving } else { Phase::Sums };
+    let rows = effort.tokens as f64 * first.share * matrices;
+    let inputs = first.columns;
+    tally.add(Operation::Sums, rows * inputs * inputs / 2.0);
+    tally.add(Operation::Rowwise, rows * inputs);
+    if matrices > 1.0 {
+        // An expert's gate and up read the token's own row.
+        let own_rows = if first.spec.place.is_last() { rows } else { effort.tokens as f64 };
+        let sides = if effort.corrects { 2.0 } else { 1.0 };
+        kept.keep(tally, sides * FLOAT * own_rows * inputs, rows / own_rows);
+    }
+    if !effort.corrects {
+        return;
+    }
+    tally.add(Operation::Rowwise, 2.0 * rows * inputs);
+    if first.spec.place == Place::WritesStream {
+        let outputs = first.rows() / matrices;
+        tally.add(Operation::Sums, rows * inputs * outputs);
+        if matrices == 1.0 {
+            tally.add(Operation::Product(Encoding::Bf16, Activations::Rough), rows * inputs * outputs);
+        }
+    } else {
+        tally.add(Operation::Sums, rows * inputs * inputs);
+        tally.phase = Phase::Solving;
+        let weights: f64 = group.iter().map(|matrix| matrix.weights).sum();
+        tally.add(Operation::Product(Encoding::Bf16, Activations::F32), inputs * weights);
+    }
+}
+
+fn solve(tally: &mut Tally, group: &[Matrix], choices: &[Choice], effort: Effort) {
+    tally.phase = Phase::Solving;
+    let Effort { corrects, .. } = effort;
+    let first = &group[0];
+    let passes = effort.passes_for(first.spec);
+    let inputs = first.columns;
+    let entries = first.spec.matrices() as f64 * inputs * inputs;
+    let factors = if corrects { 2.0 } else { 1.0 };
+    tally.add(Operation::HostProduct, factors * entries * inputs / 6.0);
+    tally.add(Operation::TOUCHING, factors * entries * ARRANGING);
+    tally.add(Operation::Download, FLOAT * entries);
+    tally.add(Operation::Upload, FLOAT * entries * (factors + 1.0));
+
+    // Each thread takes a panel at a time, so some are idle at the end.
+    let panels = group.iter().map(Matrix::rows).sum::<f64>() / WIDTH as f64;
+    let threads = if tally.is_on_card() { 1.0 } else { rayon::current_num_threads() as f64 };
+    let idling = (panels / threads).ceil() * threads / panels;
+    // The first sweep reads half of a row's factor, each pass all of it, and the correction two halves.
+    let squares = 0.5 + passes as f64 + (factors - 1.0);
+    let feedback = match tally.is_on_card() {
+        true => Operation::Product(Encoding::F32, Activations::F32),
+        false => Operation::HostProduct,
+    };
+    for matrix in group {
+        let encoding = choices[matrix.index].target.encoding;
+        tally.add(Operation::Solving { encoding, passes, corrects }, idling * matrix.weights);
+        tally.add(feedback, idling * squares * inputs * matrix.weights);
+        tally.add(Operation::Upload, factors * FLOAT * matrix.weights);
+        tally.add(Operation::Download, factors * FLOAT * matrix.weights);
+    }
+}
+
+fn write(tally: &mut Tally, job: &Workload, choices: &[Choice], calibrates: bool) {
+    tally.phase = Phase::Writing;
+    for matrix in tally.shapes.tensors.iter().filter(|matrix| job.stages.contains(&matrix.spec.stage)) {
+        let choice = &choices[matrix.index];
+        let is_calibrated = calibrates && input_of(matrix.spec, choice).is_some();
+        if choice.is_searched() && !is_calibrated {
+            tally.add(Operation::Encoding(choice.target.encoding), matrix.weights);
+        } else if !choice.is_copy() {
+            tally.add(Operation::TOUCHING, matrix.weights);
+        }
+        tally.add(Operation::Copying, Weights::File(choices).bytes(matrix));
+    }
+}
