@@ -90,7 +90,7 @@ impl Machine {
 
     fn backends<B: Backend>(&self, device: &B, fastest: Activations, isa: Option<Isa>) -> Backends<B> {
         let with_default = |activations| {
-            let by_default = InputRules { activations, follows_marks: true };
+            let by_default = InputRules { follows_marks: true, ..InputRules::fixed(activations) };
             device.with_input_rules(self.activations.map_or(by_default, InputRules::fixed))
         };
         let exact = with_default(Activations::F32);

@@ -69,6 +69,8 @@ pub struct InputRules {
     pub activations: Activations,
     /// Whether a weight's mark outranks `activations` in the choice for or against FP4.
     pub follows_marks: bool,
+    /// Decides how `Rough` products round. Their errors cancel over batches with different seeds.
+    pub seed: u64,
 }
 
 /// What [`InputRules`] look at.
@@ -83,7 +85,7 @@ pub struct Multiplication {
 impl InputRules {
     /// Whatever the marks say.
     pub fn fixed(activations: Activations) -> Self {
-        Self { activations, follows_marks: false }
+        Self { activations, follows_marks: false, seed: 0 }
     }
 
     /// `None` unless the inputs are rounded to FP4.
@@ -111,7 +113,7 @@ mod tests {
     fn marks_count_unless_told_otherwise_and_few_tokens_stay_wide_as_in_llama_cpp() {
         let fp4 = |activations, follows_marks, mark, tokens| {
             let multiplication = Multiplication { encoding: Encoding::NVFP4, mark, is_routed: false, tokens };
-            InputRules { activations, follows_marks }.fp4(multiplication)
+            InputRules { follows_marks, ..InputRules::fixed(activations) }.fp4(multiplication)
         };
         let [per_token, fixed] = [Fp4Scale::PerToken, Fp4Scale::Static(0.5)];
         assert_eq!(fp4(Activations::F32, true, InputMark::Fp4(per_token), 9), Some(per_token));

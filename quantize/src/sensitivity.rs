@@ -222,7 +222,8 @@ pub fn measure<B: Backend>(
     progress: &dyn Progress,
 ) -> Result<HashMap<String, f64>> {
     // The noise of int8 activations would pass for sensitivity.
-    let rules = InputRules { activations: Activations::Int16, follows_marks: change == Change::Fp4Inputs };
+    let rules =
+        InputRules { follows_marks: change == Change::Fp4Inputs, ..InputRules::fixed(Activations::Int16) };
     let backend = &backend.with_input_rules(rules);
     let mut batch = Batch::default();
     for window in embedded_windows(model, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS)? {

@@ -84,7 +84,7 @@ impl Cpu {
         let expert = |slot: usize| routes.experts[slot] as usize;
         let slots =
             Slots { tokens: routes.experts.rows(), per_token: routes.experts.columns(), input, expert };
-        matmul::experts::multiply(self.isa, self.activations(), slots, experts.map(Vec::as_slice))
+        matmul::experts::multiply(self.isa, self.input_rules(), slots, experts.map(Vec::as_slice))
     }
 }
 
@@ -244,14 +244,14 @@ impl Backend for Cpu {
     fn matmul<const N: usize>(&self, x: &Buffer, weights: [&Tensor; N]) -> Result<[Buffer; N]> {
         let multiply_alone = |weight, fp4| {
             let [out] =
-                matmul::multiply(self.isa, self.activations(), &self.rounded(x, x.columns(), fp4), [weight]);
+                matmul::multiply(self.isa, self.input_rules(), &self.rounded(x, x.columns(), fp4), [weight]);
             out
         };
         let fp4 = weights.map(|weight| self.fp4(weight, false, x.rows()));
         if fp4.iter().any(|other| *other != fp4[0]) {
             return Ok(std::array::from_fn(|index| multiply_alone(weights[index], fp4[index])));
         }
-        Ok(matmul::multiply(self.isa, self.activations(), &self.rounded(x, x.columns(), fp4[0]), weights))
+        Ok(matmul::multiply(self.isa, self.input_rules(), &self.rounded(x, x.columns(), fp4[0]), weights))
     }
 
     fn grouped_matmul(&self, x: &Buffer, weights: &Vec<Tensor>) -> Result<Buffer> {
@@ -261,7 +261,7 @@ impl Backend for Cpu {
         let x = self.rounded(x, width, self.fp4(&weights[0], false, x.rows()));
         let input = |slot: usize| &x[slot * width..][..width];
         let slots = Slots { tokens: x.rows(), per_token: groups, input, expert: |slot| slot % groups };
-        let [out] = matmul::experts::multiply(self.isa, self.activations(), slots, [weights]);
+        let [out] = matmul::experts::multiply(self.isa, self.input_rules(), slots, [weights]);
         Ok(out.reshaped(groups * weights[0].rows()))
     }
 

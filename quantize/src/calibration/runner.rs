@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use denforge_archs::{Batch, Joins, Pass, Stage, Tapped, TensorSpec};
 use denforge_formats::{Result, invalid};
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, InputRules};
 use denforge_runtime::sweep;
 
 use super::last_layer::{LastLayer, LastTap};
@@ -93,6 +93,11 @@ impl<'a, B: Backend> Runner<'a, B> {
         self.places = stream.into_iter().map(Place::Start).collect();
     }
 
+    /// With one seed, rough products would stand for other weights than the model's, and layers would learn those.
+    fn backend_for(&self, batch: usize) -> B {
+        self.backend.with_input_rules(InputRules { seed: batch as u64, ..self.backend.input_rules() })
+    }
+
     /// The batch's older rows leave the store first, so that these get their room.
     fn keep_in_place(&mut self, batch: usize, rows: B::Buf) -> Result<Arc<Kept<B>>> {
         self.places[batch] = Place::Nowhere;
@@ -101,7 +106,8 @@ impl<'a, B: Backend> Runner<'a, B> {
 
     /// What the layer with this weight is given. Unless it `halts` there, the batch goes on to the stage's end.
     pub fn tap(&mut self, batch: usize, weight: &str, halts: bool) -> Result<Tapped<B>> {
-        let mut pass = Pass::new(&self.backend, &self.batches[batch]).tapping(weight, halts);
+        let backend = self.backend_for(batch);
+        let mut pass = Pass::new(&backend, &self.batches[batch]).tapping(weight, halts);
         let output = pass.run_fresh(self.stage(), self.input(batch)?)?;
         let tapped = pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {weight}"))?;
         if let Some(output) = output {
@@ -145,7 +151,7 @@ impl<'a, B: Backend> Runner<'a, B> {
         let load = |spec| LastLayer::load(&self.backend, &self.weights, spec);
         let last_layer = self.last_layer.take().map(load).transpose()?;
         for (number, batch) in self.batches.iter().enumerate() {
-            let run = |x| sweep::forward(&self.backend, self.stage(), batch, x);
+            let run = |x| sweep::forward(&self.backend_for(number), self.stage(), batch, x);
             let output = match (&self.places[number], &last_layer) {
                 (Place::End(output), _) => {
                     self.places[number] = Place::Start(output.clone());

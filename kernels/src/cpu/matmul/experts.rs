@@ -4,9 +4,9 @@ use bytemuck::cast_slice_mut;
 use denforge_formats::Tensor;
 
 use super::{FEW_TOKENS, Parts, ROWS_PER_BATCH_TASK, rows_per_streaming_task};
-use crate::Activations;
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::simd::Isa;
+use crate::{Activations, InputRules};
 
 pub struct Slots<Input, Expert> {
     pub tokens: usize,
@@ -20,7 +20,7 @@ pub struct Slots<Input, Expert> {
 /// A row for each slot: its input times its expert, from each stack.
 pub fn multiply<'a, const N: usize>(
     isa: Isa,
-    activations: Activations,
+    rules: InputRules,
     Slots { tokens, per_token, input, expert }: Slots<
         impl Fn(usize) -> &'a [f32] + Sync,
         impl Fn(usize) -> usize,
@@ -52,15 +52,18 @@ pub fn multiply<'a, const N: usize>(
     let mut x = Buffer::new(slots, columns);
     x.for_each_row(isa, |place, row| row.copy_from_slice(input(order[place] as usize)));
     // Rough kernels round otherwise than streaming ones, so the other tokens' experts must not decide.
-    let few =
-        if activations == Activations::Rough { tokens <= FEW_TOKENS } else { slots <= FEW_TOKENS * count };
+    let few = if rules.activations == Activations::Rough {
+        tokens <= FEW_TOKENS
+    } else {
+        slots <= FEW_TOKENS * count
+    };
     let rows = count * stacks.iter().map(|stack| stack[0].rows()).sum::<usize>();
     let rows_per_task = if few { rows_per_streaming_task(rows, columns) } else { ROWS_PER_BATCH_TASK };
     let part = |index: usize| {
         let tokens = starts[index] as usize..starts.get(index + 1).map_or(slots, |&end| end as usize);
         (tokens.clone(), stacks.map(|stack| &stack[experts[order[tokens.start] as usize] as usize]))
     };
-    let sorted = Parts { count, part, few, rows_per_task }.multiply(isa, activations, &x);
+    let sorted = Parts { count, part, few, rows_per_task }.multiply(isa, rules, &x);
 
     order.iter().zip(0..).for_each(|(&slot, place)| places[slot as usize] = place);
     sorted.map(|sorted| {

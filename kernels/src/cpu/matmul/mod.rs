@@ -30,8 +30,8 @@ use rayon::prelude::*;
 
 use crate::cpu::primitives::buffer::{Buffer, Window};
 
-use crate::Activations;
 use crate::cpu::simd::Isa;
+use crate::{Activations, InputRules};
 use float::Left;
 
 /// Up to this many tokens, weights are streamed as stored, and each token gets the bits that it would alone.
@@ -122,7 +122,7 @@ fn rows_per_streaming_task(rows: usize, columns: usize) -> usize {
 
 pub fn multiply<const N: usize>(
     isa: Isa,
-    activations: Activations,
+    rules: InputRules,
     x: &Buffer,
     weights: [&Tensor; N],
 ) -> [Buffer; N] {
@@ -139,7 +139,7 @@ pub fn multiply<const N: usize>(
         (ROWS_PER_BATCH_TASK, tokens.div_ceil(cuts).next_multiple_of(int8_batch::TOKEN_TILE).min(2048))
     };
     let part = |index: usize| (index * tokens_per_task..tokens.min((index + 1) * tokens_per_task), weights);
-    Parts { count: tokens.div_ceil(tokens_per_task), part, few, rows_per_task }.multiply(isa, activations, x)
+    Parts { count: tokens.div_ceil(tokens_per_task), part, few, rows_per_task }.multiply(isa, rules, x)
 }
 
 /// Disjoint runs of tokens, each with its weights. Every part's weights have the same types and shapes.
@@ -151,10 +151,10 @@ struct Parts<F> {
 }
 
 impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync> Parts<F> {
-    fn multiply(self, isa: Isa, activations: Activations, x: &Buffer) -> [Buffer; N] {
+    fn multiply(self, isa: Isa, rules: InputRules, x: &Buffer) -> [Buffer; N] {
         let Self { count, few, rows_per_task, .. } = &self;
         let first = (self.part)(0).1;
-        let routes = first.map(|weight| Route::choose(isa, activations, *few, weight));
+        let routes = first.map(|weight| Route::choose(isa, rules.activations, *few, weight));
         let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
         let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
         let fp4 =
@@ -162,7 +162,7 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
         let q8 = needs(|route| *route == Route::Q8Single).then(|| int8_single::Q8Input::new(isa, x));
         let int16 = needs(|route| *route == Route::Int16).then(|| int16::Input::new(isa, x));
-        let rough = needs(|route| *route == Route::Rough).then(|| rough::Input::of_rows(isa, x));
+        let rough = needs(|route| *route == Route::Rough).then(|| rough::Input::of_rows(isa, x, rules.seed));
         let batch = needs(|route| *route == Route::IntBatch).then(|| int8_batch::Input::new(isa, x));
         let packed_single =
             needs(|route| *route == Route::PackedSingle).then(|| packed::SingleInput::new(isa, x));

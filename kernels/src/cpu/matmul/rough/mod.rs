@@ -21,7 +21,7 @@ use crate::cpu::primitives::tile::spans;
 use crate::cpu::simd::Isa;
 use lines::Lines;
 pub use lines::StoredRows;
-use rounding::{RUN_VECTORS, RoundStrip, Side};
+use rounding::{RUN_VECTORS, RoundStrip, Side, Signs, signs_of};
 pub use sums::add_sums;
 use tile::{Block, PANEL_STRIPS};
 
@@ -39,6 +39,7 @@ pub struct Input {
     /// A row for each.
     strips: Buffer,
     runs: usize,
+    signs: Signs,
 }
 
 /// The part of a product that one task takes.
@@ -59,11 +60,12 @@ pub enum Write {
 }
 
 impl Input {
-    pub fn of_rows(isa: Isa, x: &Buffer) -> Self {
-        Self::new(isa, &StoredRows::of(x))
+    pub fn of_rows(isa: Isa, x: &Buffer, seed: u64) -> Self {
+        Self::new(isa, &StoredRows::of(x), seed)
     }
 
-    fn new(isa: Isa, lines: &impl Lines) -> Self {
+    fn new(isa: Isa, lines: &impl Lines, seed: u64) -> Self {
+        let signs = signs_of(seed);
         let lanes = isa.lanes();
         let runs = lines.length().div_ceil(RUN);
         let strip_floats = runs * RUN_VECTORS * lanes;
@@ -74,10 +76,11 @@ impl Input {
                 first_line: strip * lanes,
                 runs: 0..runs,
                 side: Side::Left,
+                signs: &signs,
                 out,
             });
         });
-        Self { strips, runs }
+        Self { strips, runs, signs }
     }
 
     pub fn multiply(&self, isa: Isa, right: &impl Lines, mut task: Task) {
@@ -96,6 +99,7 @@ impl Input {
                     first_line,
                     runs: runs.clone(),
                     side: Side::Right,
+                    signs: &self.signs,
                     out,
                 });
             }

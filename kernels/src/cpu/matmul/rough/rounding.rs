@@ -26,18 +26,13 @@ const SMALLEST_STEP: f32 = 1e-18;
 /// The rotation lengthens a run by so much.
 const ROTATION_GAIN: f32 = 8.0;
 
-/// Without these arbitrary signs, the rotation would gather a run's mean into one outlier.
-const SIGNS: [f32; RUN] = {
-    let mut signs = [1.0; RUN];
-    let mut index = 0;
-    while index < RUN {
-        if 0x9E37_79B9_7F4A_7C15_u64 >> index & 1 == 1 {
-            signs[index] = -1.0;
-        }
-        index += 1;
-    }
-    signs
-};
+/// Without random signs, the rotation would gather a run's mean into one outlier.
+pub type Signs = [f32; RUN];
+
+pub fn signs_of(seed: u64) -> Signs {
+    let mut random = fastrand::Rng::with_seed(seed);
+    std::array::from_fn(|_| if random.bool() { 1.0 } else { -1.0 })
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
@@ -51,17 +46,18 @@ pub struct RoundStrip<'a, L> {
     pub first_line: usize,
     pub runs: Range<usize>,
     pub side: Side,
+    pub signs: &'a Signs,
     pub out: &'a mut [f32],
 }
 
 impl<L: Lines> IntKernel for RoundStrip<'_, L> {
     #[inline(always)]
     fn run<S: IntSimd>(self, simd: S) {
-        let Self { lines, first_line, runs, side, out } = self;
+        let Self { lines, first_line, runs, side, signs, out } = self;
         let mut values = [simd.splat(0.0); RUN];
         for (run, out) in runs.zip(out.chunks_exact_mut(RUN_VECTORS * S::LANES)) {
             lines.load(simd, first_line, run, &mut values);
-            let steps = rotate(simd, &mut values).steps(simd);
+            let steps = rotate(simd, signs, &mut values).steps(simd);
             let mut gains = [0.0; MAX_LANES];
             for lane in 0..S::LANES {
                 gains[lane] = if steps[lane] > SMALLEST_STEP { 1.0 / steps[lane] } else { 0.0 };
@@ -106,12 +102,12 @@ fn lanes_of<S: Simd>(simd: S, vector: S::Floats) -> [f32; MAX_LANES] {
 
 /// A Hadamard transform of 64, as one of eight along each side of a square.
 #[inline(always)]
-fn rotate<S: IntSimd>(simd: S, values: &mut [S::Floats; RUN]) -> Extent<S> {
+fn rotate<S: IntSimd>(simd: S, signs: &Signs, values: &mut [S::Floats; RUN]) -> Extent<S> {
     let zero = simd.splat(0.0);
     let mut eight = [zero; 8];
     for row in 0..8 {
         for column in 0..8 {
-            eight[column] = simd.mul(values[8 * row + column], simd.splat(SIGNS[8 * row + column]));
+            eight[column] = simd.mul(values[8 * row + column], simd.splat(signs[8 * row + column]));
         }
         transform_eight(simd, &mut eight);
         for column in 0..8 {

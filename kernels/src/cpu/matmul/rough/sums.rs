@@ -14,7 +14,7 @@ use crate::cpu::simd::Isa;
 
 /// Both sides of the gram get the same codes, so it is that of rounded inputs: positive semi-definite.
 pub fn add_sums(isa: Isa, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) {
-    let left = Input::new(isa, &Columns(x));
+    let left = Input::new(isa, &Columns(x), 0);
     let add_cross = || {
         if let Some(CrossSum { errors, sum }) = cross {
             add_product(isa, &left, errors, sum, Write::Add);
