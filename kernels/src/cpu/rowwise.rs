@@ -56,28 +56,28 @@ pub fn scale(isa: Isa, x: &mut Buffer, factor: f32) {
     x.for_each_row(
         isa,
         #[inline(always)]
-        |_, row| {
-            for value in row {
-                *value *= factor;
-            }
-        },
+        |_, row| multiply(row, &[factor], |factor| factor),
     );
 }
 
 pub fn swiglu(isa: Isa, gate: &mut Buffer, up: &Buffer, limit: f32) {
     assert_eq!(gate.len(), up.len());
-    // Comparisons, because `min` and `max` would drop a NaN.
-    let capped = |value: f32| if value > limit { limit } else { value };
     gate.for_each_row(
         isa,
         #[inline(always)]
-        |index, row| {
-            for (gate, &up) in row.iter_mut().zip(up.row(index)) {
-                let value = capped(*gate);
-                *gate = value / (1.0 + lanes::exp(-value)) * -capped(-capped(up));
-            }
-        },
+        |index, row| swiglu_row(row, up.row(index), limit),
     );
+}
+
+/// A closure would read the limit through a reference, which keeps the loop from being vectorised.
+#[inline(always)]
+fn swiglu_row(gates: &mut [f32], ups: &[f32], limit: f32) {
+    // Comparisons, because `min` and `max` would drop a NaN.
+    let capped = |value: f32| if value > limit { limit } else { value };
+    for (gate, &up) in gates.iter_mut().zip(ups) {
+        let value = capped(*gate);
+        *gate = value / (1.0 + lanes::exp(-value)) * -capped(-capped(up));
+    }
 }
 
 pub fn gate(isa: Isa, x: &mut Buffer, gates: &Buffer, gate: Gate) {
@@ -119,13 +119,16 @@ pub fn soft_cap(isa: Isa, x: &mut Buffer, cap: f32) {
     x.for_each_row(
         isa,
         #[inline(always)]
-        |_, row| {
-            for value in row {
-                let growth = lanes::exp(*value * (2.0 / cap));
-                *value = cap * ((growth - 1.0) / (growth + 1.0));
-            }
-        },
+        |_, row| soft_cap_row(row, cap),
     );
+}
+
+#[inline(always)]
+fn soft_cap_row(row: &mut [f32], cap: f32) {
+    for value in row {
+        let growth = lanes::exp(*value * (2.0 / cap));
+        *value = cap * ((growth - 1.0) / (growth + 1.0));
+    }
 }
 
 pub fn select_columns(isa: Isa, x: &Buffer, columns: Range<usize>, period: usize) -> Buffer {
