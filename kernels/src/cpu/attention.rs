@@ -143,7 +143,7 @@ impl Kernel for Task<'_> {
                     let visible = within(seen_by(query).start)..within(seen_by(query).end);
                     reads += if tier.record.is_some() { visible.len() } else { 0 };
                     let row = &mut row[..span.len().next_multiple_of(PAGE)];
-                    let shrink = soften(row, visible, &mut peaks[query], &mut masses[query]);
+                    let shrink = soften::<S>(row, visible, &mut peaks[query], &mut masses[query]);
                     for value in sum {
                         *value *= shrink;
                     }
@@ -182,18 +182,18 @@ impl Kernel for Task<'_> {
 /// Turns the `visible` scores into weights and zeroes the rest. Returns the factor by which
 /// earlier weights shrink under the new peak. The row is whole pages, so no loop has a scalar tail.
 #[inline(always)]
-fn soften(row: &mut [f32], visible: Range<usize>, peak: &mut f32, mass: &mut f32) -> f32 {
+fn soften<S: Simd>(row: &mut [f32], visible: Range<usize>, peak: &mut f32, mass: &mut f32) -> f32 {
     let (scores, unseen) = row.split_at_mut(visible.end.next_multiple_of(PAGE));
     scores[..visible.start].fill(f32::MIN);
     scores[visible.end..].fill(f32::MIN);
     let new_peak = lanes::max(scores).max(*peak);
     for score in scores.iter_mut() {
-        *score = lanes::exp(*score - new_peak);
+        *score = lanes::fused_exp::<S>(*score - new_peak);
     }
     scores[..visible.start].fill(0.0);
     scores[visible.end..].fill(0.0);
     unseen.fill(0.0);
-    let shrink = lanes::exp(*peak - new_peak);
+    let shrink = lanes::fused_exp::<S>(*peak - new_peak);
     *peak = new_peak;
     *mass = *mass * shrink + lanes::sum_of(scores, |weight| weight);
     shrink

@@ -2,6 +2,8 @@
 //!
 //! Sums run in a fixed number of lanes, so every instruction set gives the same bits.
 
+use crate::cpu::simd::Simd;
+
 pub const LANES: usize = 16;
 /// Adding this to a small float rounds it to the nearest even integer, left in the low mantissa bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
@@ -10,14 +12,34 @@ pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// clear of slow subnormals. NaN stays NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
+    exp_by(x, |a, b, c| a * b + c)
+}
+
+/// [`exp`] in fewer instructions where they can be fused, so its last bit depends on the instruction set.
+#[inline(always)]
+pub(crate) fn fused_exp<S: Simd>(x: f32) -> f32 {
+    if S::FUSES {
+        exp_by(
+            x,
+            #[inline(always)]
+            |a, b, c| a.mul_add(b, c),
+        )
+    } else {
+        exp(x)
+    }
+}
+
+#[inline(always)]
+fn exp_by(x: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> f32 {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
     let x = x.clamp(-60.0, 60.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = mul_add(x, std::f32::consts::LOG2_E, ROUNDER);
     let whole = shifted - ROUNDER;
-    let r = x - whole * LN_2_HIGH - whole * LN_2_LOW;
-    let tail = (1. / 6. + r * (1. / 24.)) + r * r * (1. / 120. + r * (1. / 720.));
-    (1.0 + (r + r * r * (0.5 + r * tail))) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    let r = mul_add(whole, -LN_2_LOW, mul_add(whole, -LN_2_HIGH, x));
+    let tail = mul_add(r * r, mul_add(r, 1. / 720., 1. / 120.), mul_add(r, 1. / 24., 1. / 6.));
+    let growth = mul_add(r * r, mul_add(r, tail, 0.5), r);
+    (1.0 + growth) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
 #[inline(always)]

@@ -26,6 +26,8 @@ pub trait Simd: Copy {
     /// Vectors across one panel of a matrix product; six rows of them must fit in the registers.
     const PANEL_VECTORS: usize;
     const PANEL: usize = Self::LANES * Self::PANEL_VECTORS;
+    /// Whether a multiplication and an addition are one instruction.
+    const FUSES: bool = true;
     type Floats: Copy;
 
     fn splat(self, value: f32) -> Self::Floats;
@@ -53,6 +55,15 @@ pub trait Simd: Copy {
     unsafe fn load_fp4(self, group: *const u8, first: usize) -> Self::Floats;
     /// The E2M1 values in the low or the high nibbles of `LANES` bytes.
     unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Self::Floats;
+
+    /// The lanes, and then zeros.
+    #[inline(always)]
+    fn to_array(self, a: Self::Floats) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: no vector has more lanes.
+        unsafe { self.store(lanes.as_mut_ptr(), a) };
+        lanes
+    }
 }
 
 /// Arithmetic for integer activations. A vector is `4 * LANES` bytes: one run of 32, or two.

@@ -15,6 +15,7 @@ type Floats = [f32; 8];
 impl Simd for Portable {
     const LANES: usize = 8;
     const PANEL_VECTORS: usize = 1;
+    const FUSES: bool = false;
     type Floats = Floats;
 
     #[inline(always)]
