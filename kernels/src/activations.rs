@@ -19,8 +19,8 @@ pub enum Activations {
     Fp4,
     /// `Fp4` for routed experts, and `Half` for the rest.
     Fp4Experts,
-    /// Both sides of a large product rounded to 12 bits, where that is faster than F32. For measuring
-    /// small changes.
+    /// Both sides of a large product rounded to 16-bit integers, where that is faster than F32. It is about
+    /// 0.02% off, and so serves to measure small changes.
     Int16,
     /// The device's fastest product that is within about one percent. For calibration.
     Rough,

@@ -1,4 +1,4 @@
-//! Products of two sides that are both rounded to 12 bits, so that a lane takes two terms at a time.
+//! Products of two sides that are both rounded to 16-bit integers, so that a lane takes two terms at a time.
 //!
 //! The inner dimension is cut into blocks. Within one, each row of the left side and each column of the
 //! right has its own scale, and neighbouring values share a 32-bit word.
@@ -8,20 +8,26 @@
 use super::tiles::Tiles;
 use super::{ROW_UNIT, ROWS_PER_BATCH_TASK, even_depth};
 use crate::cpu::primitives::buffer::Buffer;
-use crate::cpu::primitives::lanes::ROUNDER;
+use crate::cpu::primitives::lanes::{self, ROUNDER};
 use crate::cpu::primitives::tile::{TILE_ROWS, spans};
 use crate::cpu::simd::{IntKernel, IntSimd, Isa, MAX_PANEL_VECTORS};
 
-/// So many products of two largest codes still fit an `i32`.
 const MAX_DEPTH: usize = 512;
-const LARGEST_CODE: f32 = 2047.0;
+/// The product of two blocks of codes with at most this norm fits an `i32`, with room for their rounding.
+const LARGEST_NORM: f32 = 46_300.0;
+/// So does that of any two whose codes are at most this.
+const SAFE_CODE: f32 = 2047.0;
 
-/// The gain and the scale for values whose largest magnitude has these bits. As integers, magnitudes
-/// keep their order and NaN comes out on top, so what is not finite gets a scale that is not either.
+/// The gain and the scale for a block. As integers, magnitudes keep their order and NaN comes out on top,
+/// so what is not finite gets a scale that is not either.
 #[inline(always)]
-fn gain_and_scale(bits: u32) -> (f32, f32) {
-    let largest = f32::from_bits(bits);
-    (if largest > 1e-30 { LARGEST_CODE / largest } else { 0.0 }, largest / LARGEST_CODE)
+fn gain_and_scale(largest_bits: u32, squares: f32) -> (f32, f32) {
+    let largest = f32::from_bits(largest_bits);
+    // Any of the squares may have underflowed.
+    let norm = (squares + MAX_DEPTH as f32 * f32::MIN_POSITIVE).sqrt();
+    // A whole number, so that an outlier is exact.
+    let largest_code = (LARGEST_NORM * (largest / norm)).floor().clamp(SAFE_CODE, i16::MAX.into());
+    (if largest > 1e-30 { largest_code / largest } else { 0.0 }, largest / largest_code)
 }
 
 #[inline(always)]
@@ -52,7 +58,7 @@ impl Input {
                 for value in values {
                     largest = value.abs().to_bits().max(largest);
                 }
-                let (gain, scale) = gain_and_scale(largest);
+                let (gain, scale) = gain_and_scale(largest, lanes::sum_of(values, |value| value * value));
                 let codes: &mut [u16] = bytemuck::cast_slice_mut(&mut line[..depth / 2]);
                 for (out, value) in codes.iter_mut().zip(values) {
                     *out = code(value * gain);
@@ -109,14 +115,16 @@ fn round_panel<S: IntSimd>(panels: &mut [f32], index: usize, depth: usize, scale
     let from = index * depth * S::PANEL;
     let to = index * depth.div_ceil(2) * S::PANEL;
     let mut largest = [0_u32; ROW_UNIT];
+    let mut squares = [0.0; ROW_UNIT];
     let mut gains = [0.0; ROW_UNIT];
     for line in panels[from..][..depth * S::PANEL].chunks_exact(S::PANEL) {
         for lane in 0..S::PANEL {
             largest[lane] = line[lane].abs().to_bits().max(largest[lane]);
+            squares[lane] += line[lane] * line[lane];
         }
     }
     for lane in 0..S::PANEL {
-        (gains[lane], scales[lane]) = gain_and_scale(largest[lane]);
+        (gains[lane], scales[lane]) = gain_and_scale(largest[lane], squares[lane]);
     }
     for pair in 0..depth.div_ceil(2) {
         // An odd last line stands in for its missing neighbour, which meets zeros on the left.
