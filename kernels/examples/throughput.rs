@@ -31,7 +31,9 @@ fn main() -> Result<()> {
         for isa in Isa::available().into_iter().skip(1) {
             println!("{isa}, for tokens, rows and columns of {SHAPES:?}");
             let int8 = Encoding::SUPPORTED.into_iter().skip(2).map(|encoding| (encoding, Activations::Int8));
-            for (encoding, activations) in int8.chain([(Encoding::Bf16, Activations::Int16)]) {
+            let wider =
+                [Activations::F32, Activations::Int16, Activations::Rough].map(|kind| (Encoding::Bf16, kind));
+            for (encoding, activations) in int8.chain(wider) {
                 print!("{encoding:<8} × {activations:<6}");
                 for shape in SHAPES {
                     let (flops, bytes) = measure(&Cpu::new(isa, activations), encoding, shape)?;

@@ -1,10 +1,20 @@
-//! The gated delta rule, a token at a time. The columns of a head's state do not affect each other.
+//! The gated delta rule, a token at a time. The columns of a head's state do not affect each other, so
+//! a band of them at a time stays in the level 1 cache while the tokens pass.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::primitives::buffer::{LINE_FLOATS, Window};
+use super::primitives::pair::{VECTORS, add_scaled, load, scaled, store};
+use super::primitives::tile::spans;
 use super::sequences::for_each_run;
+use super::simd::{Kernel, Simd};
 use super::{Buffer, Isa, lanes};
 use crate::{Batch, DeltaRule, DeltaShape};
+
+/// Tokens that pass one band before the next has its turn.
+const CHUNK: usize = 64;
 
 pub fn advance(
     isa: Isa,
@@ -21,25 +31,109 @@ pub fn advance(
         assert_eq!(state.len(), shape.values() * key_dim);
         state.par_chunks_exact_mut(key_dim * value_dim).enumerate().for_each(|(head, state)| {
             // SAFETY: there is one task for each pair of a run and a head.
-            let mut out = unsafe { out.window(run.rows.clone(), head * value_dim..(head + 1) * value_dim) };
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    for (index, row) in run.rows.clone().enumerate() {
-                        let step = Step::new(inputs, rule, row, head);
-                        let y = out.row(index);
-                        let done = step.update::<64>(state, y, 0);
-                        let done = step.update::<16>(state, y, done);
-                        step.update::<1>(state, y, done);
-                    }
-                },
-            );
+            let out = unsafe { out.window(run.rows.clone(), head * value_dim..(head + 1) * value_dim) };
+            isa.run(Head { inputs, rule, head, rows: run.rows.clone(), state, out });
         });
     });
     result
 }
 
+struct Head<'a> {
+    inputs: [&'a Buffer; 3],
+    rule: &'a DeltaRule<Buffer>,
+    head: usize,
+    rows: Range<usize>,
+    state: &'a mut [f32],
+    out: Window<'a>,
+}
+
+impl Kernel for Head<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self { inputs, rule, head, rows, state, mut out } = self;
+        let DeltaShape { key_dim, value_dim, .. } = rule.shape;
+        let width = VECTORS * S::LANES;
+        let mut scratch = Buffer::new(key_dim, width);
+        for chunk in spans(rows.clone(), CHUNK) {
+            let mut steps = [Step::default(); CHUNK];
+            let steps = &mut steps[..chunk.len()];
+            for (step, row) in steps.iter_mut().zip(chunk.clone()) {
+                *step = Step::new(inputs, rule, row, head);
+            }
+            let first_row = chunk.start - rows.start;
+            for columns in spans(0..value_dim, width) {
+                let ahead = state.as_ptr_range().end.wrapping_add(columns.start * key_dim);
+                let mut whole = Window::of(state, value_dim);
+                let mut stored = whole.narrowed(columns.clone());
+                let pass = Pass { steps, columns, ahead, first_row };
+                if steps.len() == 1 {
+                    pass.run(simd, &mut stored, &mut out);
+                    continue;
+                }
+                // Where it is stored, a band falls into too few of the cache's sets to stay there.
+                let mut band = Window::of(&mut scratch, width);
+                for row in 0..key_dim {
+                    store(simd, band.row(row), load(simd, stored.row(row)));
+                }
+                pass.run(simd, &mut band, &mut out);
+                for row in 0..key_dim {
+                    store(simd, stored.row(row), load(simd, band.row(row)));
+                }
+            }
+        }
+    }
+}
+
+/// Some tokens past one band.
+struct Pass<'a> {
+    steps: &'a [Step<'a>],
+    columns: Range<usize>,
+    /// The band's share of the next head's state, which is prefetched in the order of memory.
+    ahead: *const f32,
+    /// Of the output.
+    first_row: usize,
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(&self, simd: S, band: &mut Window, out: &mut Window) {
+        let zeros = [simd.splat(0.0); VECTORS];
+        let mut recalled = zeros;
+        for (row, &key) in self.steps[0].key.iter().enumerate() {
+            recalled = add_scaled(simd, recalled, key, load(simd, band.row(row)));
+        }
+        for (index, step) in self.steps.iter().enumerate() {
+            let [query_gain, key_gain] = step.gains;
+            let value = load(simd, &step.value[self.columns.clone()]);
+            let surprise = add_scaled(simd, value, -step.decay * key_gain, recalled);
+            let change = scaled(simd, step.strength * key_gain, surprise);
+            // Finding what the next key recalls saves that token a pass over the band.
+            let next_keys = self.steps.get(index + 1).unwrap_or(step).key;
+            recalled = zeros;
+            let mut y = zeros;
+            for (row, ((&key, &query), &next_key)) in
+                step.key.iter().zip(step.query).zip(next_keys).enumerate()
+            {
+                for offset in (0..VECTORS * S::LANES).step_by(LINE_FLOATS) {
+                    simd.prefetch_far(self.ahead.wrapping_add(row * VECTORS * S::LANES + offset).cast());
+                }
+                let decayed = scaled(simd, step.decay, load(simd, band.row(row)));
+                let held = add_scaled(simd, decayed, key, change);
+                store(simd, band.row(row), held);
+                y = add_scaled(simd, y, query, held);
+                recalled = add_scaled(simd, recalled, next_key, held);
+            }
+            store(
+                simd,
+                &mut out.row(self.first_row + index)[self.columns.clone()],
+                scaled(simd, query_gain, y),
+            );
+        }
+    }
+}
+
 /// What one token gives one head.
+#[derive(Clone, Copy, Default)]
 struct Step<'a> {
     query: &'a [f32],
     key: &'a [f32],
@@ -68,32 +162,5 @@ impl<'a> Step<'a> {
             ),
             strength: lanes::sigmoid(beta.row(row)[head]),
         }
-    }
-
-    /// Takes `WIDTH` columns at a time from `first` on, with their sums in registers. Returns where it stopped.
-    #[inline(always)]
-    fn update<const WIDTH: usize>(&self, state: &mut [f32], y: &mut [f32], mut first: usize) -> usize {
-        let Self { query, key, value, gains: [query_gain, key_gain], decay, strength } = *self;
-        while first + WIDTH <= value.len() {
-            let mut change = [0.0; WIDTH];
-            for (row, &key) in state.chunks_exact(value.len()).zip(key) {
-                lanes::add_scaled(&mut change, key, &row[first..][..WIDTH]);
-            }
-            for (change, value) in change.iter_mut().zip(&value[first..][..WIDTH]) {
-                *change = strength * key_gain * (value - decay * key_gain * *change);
-            }
-            let mut sums = [0.0; WIDTH];
-            for ((row, key), query) in state.chunks_exact_mut(value.len()).zip(key).zip(query) {
-                for ((held, change), sum) in row[first..][..WIDTH].iter_mut().zip(&change).zip(&mut sums) {
-                    *held = decay * *held + key * change;
-                    *sum += query * *held;
-                }
-            }
-            for (y, sum) in y[first..][..WIDTH].iter_mut().zip(&sums) {
-                *y = query_gain * sum;
-            }
-            first += WIDTH;
-        }
-        first
     }
 }

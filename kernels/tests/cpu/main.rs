@@ -1,6 +1,7 @@
 //! Every kernel, on every instruction set that this processor has, against plain f64 arithmetic.
 
 mod attention;
+mod delta;
 mod rough;
 
 use denforge_formats::{Encoding, Layout, Tensor, decode_row};
@@ -126,7 +127,7 @@ fn matmul_matches_decoded_weights_on_ragged_shapes() {
         let x = values(random, tokens * columns);
         let decoded = weight.to_f32();
         for (activations, tolerance) in
-            [(Activations::F32, 2e-5), (Activations::Int8, 2e-5), (Activations::Int16, 3e-3)]
+            [(Activations::F32, 2e-5), (Activations::Int8, 2e-5), (Activations::Int16, 5e-4)]
         {
             let seen = if activations == Activations::Int8 && !encoding.is_float() && encoding.name() != "FP8"
             {
@@ -157,6 +158,21 @@ fn int16_sums_do_not_overflow_and_keep_nan() {
         let [found] = cpu.matmul(&cpu.upload(&x, 2048).unwrap(), [&weight]).unwrap();
         assert_close(&found[..finite], &vec![-2048.0; finite], 1e-5, &isa.to_string());
         assert!(found[finite..].iter().all(|value| value.is_nan()), "{isa}");
+    }
+}
+
+#[test]
+fn int16_sums_of_a_row_with_itself_fit_at_any_size() {
+    let random = &mut Rng::with_seed(10);
+    let mut row = values(random, 512);
+    for (outlier, size) in [(1.0, 1.0), (12.0, 1.0), (5000.0, 1.0), (12.0, 1e-24), (12.0, 1e24)] {
+        row[7] = outlier;
+        let times = |factor: f32| Vec::from_iter(row.iter().map(|value| value * factor));
+        let weight = Tensor::from_f32(vec![1, 512], &times(1.0 / size)).unwrap();
+        for (isa, cpu) in each_cpu(Activations::Int16) {
+            let [found] = cpu.matmul(&cpu.upload(&times(size).repeat(12), 512).unwrap(), [&weight]).unwrap();
+            assert_close(&found, &[dot(&row, &row); 12], 5e-4, &format!("{isa} {outlier} {size}"));
+        }
     }
 }
 

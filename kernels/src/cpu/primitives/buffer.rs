@@ -12,7 +12,8 @@ use rayon::prelude::*;
 
 use crate::cpu::simd::Isa;
 
-const LINE_FLOATS: usize = 16;
+/// In a cache line.
+pub const LINE_FLOATS: usize = 16;
 const MAX_IDLE_FLOATS: usize = 64 << 20;
 /// Below this many values, waking another thread costs more than it saves.
 const FLOATS_PER_TASK: usize = 16 << 10;

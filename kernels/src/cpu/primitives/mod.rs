@@ -2,4 +2,5 @@
 
 pub mod buffer;
 pub mod lanes;
+pub mod pair;
 pub mod tile;

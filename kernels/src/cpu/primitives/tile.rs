@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use super::buffer::Window;
+use super::buffer::{LINE_FLOATS, Window};
 use crate::cpu::simd::{MAX_PANEL_VECTORS, Simd};
 
 pub const TILE_ROWS: usize = 6;
-/// Steps between prefetches of the left side: one cache line.
-const STRETCH: usize = 16;
 
 /// Rows that start every `stride` values.
 #[derive(Clone, Copy)]
@@ -63,7 +61,7 @@ impl Product<'_> {
         let mut from_right = right.values.as_ptr();
         // SAFETY: the assertions and `raw` bound every address that these loops read or write.
         unsafe {
-            for stretch in spans(0..depth, STRETCH) {
+            for stretch in spans(0..depth, LINE_FLOATS) {
                 for row in 0..ROWS {
                     // The rows of the next tile, which would otherwise come from the last cache or beyond.
                     simd.prefetch_far(lefts[row].wrapping_add(ROWS * left.stride + stretch.start).cast());

@@ -79,8 +79,8 @@ impl<S: IntSimd> Extent<S> {
     /// What a code of one stands for, in each line.
     #[inline(always)]
     fn steps(self, simd: S) -> [f32; MAX_LANES] {
-        let mut steps = lanes_of(simd, self.largest);
-        let squares = lanes_of(simd, simd.max(self.squares[0], self.squares[1]));
+        let mut steps = simd.to_array(self.largest);
+        let squares = simd.to_array(simd.max(self.squares[0], self.squares[1]));
         for lane in 0..S::LANES {
             steps[lane] *= 1.0 / if S::HAS_WIDE_BYTE_SUMS { 127.0 } else { f32::from(NARROW_LARGEST_CODE) };
             let least = squares[lane].sqrt() * (1.0 / NARROW_LARGEST_NORM);
@@ -90,14 +90,6 @@ impl<S: IntSimd> Extent<S> {
         }
         steps
     }
-}
-
-#[inline(always)]
-fn lanes_of<S: Simd>(simd: S, vector: S::Floats) -> [f32; MAX_LANES] {
-    let mut lanes = [0.0; MAX_LANES];
-    // SAFETY: no vector has more lanes.
-    unsafe { simd.store(lanes.as_mut_ptr(), vector) };
-    lanes
 }
 
 /// A Hadamard transform of 64, as one of eight along each side of a square.

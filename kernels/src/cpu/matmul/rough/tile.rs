@@ -6,15 +6,13 @@ use std::ops::Range;
 
 use super::rounding::{RUN_VECTORS, SCALES_AT, STARTS_AT, WORDS};
 use super::{Task, Write};
-use crate::cpu::primitives::buffer::Buffer;
+use crate::cpu::primitives::buffer::{Buffer, LINE_FLOATS};
+use crate::cpu::primitives::pair::{self, Pair};
 use crate::cpu::primitives::tile::spans;
-use crate::cpu::simd::{IntKernel, IntSimd, MAX_LANES};
+use crate::cpu::simd::{IntKernel, IntSimd, MAX_LANES, Simd};
 
-pub const PANEL_STRIPS: usize = 2;
+pub const PANEL_STRIPS: usize = pair::VECTORS;
 const MAX_HEIGHT: usize = MAX_LANES / 2;
-const LINE_FLOATS: usize = 16;
-
-type Totals = [[f32; PANEL_STRIPS * MAX_LANES]; MAX_HEIGHT];
 
 /// Some runs of a task's product.
 pub struct Block<'a, 'b> {
@@ -35,7 +33,6 @@ impl IntKernel for Block<'_, '_> {
         let run_floats = RUN_VECTORS * S::LANES;
         let strip_floats = runs.len() * run_floats;
         let adds = *write != Write::Replace || runs.start > 0;
-        let mut totals = [[0.0; _]; _];
         for first in (left_lines.start / height * height..left_lines.end).step_by(height) {
             let lines = first.max(left_lines.start)..left_lines.end.min(first + height);
             let strip = &left.row(first / S::LANES)[runs.start * run_floats..][..strip_floats];
@@ -54,15 +51,16 @@ impl IntKernel for Block<'_, '_> {
                         simd.prefetch(row.as_ptr().wrapping_add(at).cast());
                     }
                 }
-                Tile { strip, first_lane, panel, ahead }.sum(simd, &mut totals);
+                let totals = Tile { strip, first_lane, panel, ahead }.sum(simd);
                 ahead = ahead.wrapping_add(2 * LINE_FLOATS * runs.len());
-                for line in lines.clone() {
-                    let row = &mut out.row(line - left_lines.start)[columns.clone()];
-                    // With a constant length, the usual case needs no loop.
-                    if row.len() == width {
-                        put(&mut row[..width], &totals[line - first], adds);
-                    } else {
-                        put(row, &totals[line - first], adds);
+                for row in 0..height {
+                    if lines.contains(&(first + row)) {
+                        put(
+                            simd,
+                            &mut out.row(first + row - left_lines.start)[columns.clone()],
+                            totals[row],
+                            adds,
+                        );
                     }
                 }
             }
@@ -71,13 +69,12 @@ impl IntKernel for Block<'_, '_> {
 }
 
 #[inline(always)]
-fn put(out: &mut [f32], totals: &[f32], adds: bool) {
-    if !adds {
-        return out.copy_from_slice(&totals[..out.len()]);
+fn put<S: Simd>(simd: S, out: &mut [f32], mut totals: Pair<S>, adds: bool) {
+    if adds {
+        let before = pair::load(simd, out);
+        totals = [simd.add(before[0], totals[0]), simd.add(before[1], totals[1])];
     }
-    for (out, total) in out.iter_mut().zip(totals) {
-        *out += total;
-    }
+    pair::store(simd, out, totals);
 }
 
 struct Tile<'a> {
@@ -91,14 +88,12 @@ struct Tile<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn sum<S: IntSimd>(self, simd: S, totals: &mut Totals) {
+    fn sum<S: IntSimd>(self, simd: S) -> [Pair<S>; MAX_HEIGHT] {
         let Self { strip, first_lane, panel, ahead } = self;
         let height = S::LANES / 2;
         let run_floats = RUN_VECTORS * S::LANES;
         assert!(first_lane + height <= S::LANES && panel.len() == PANEL_STRIPS * strip.len());
-        for row in 0..height {
-            totals[row][..PANEL_STRIPS * S::LANES].fill(0.0);
-        }
+        let mut totals = [[simd.splat(0.0); PANEL_STRIPS]; MAX_HEIGHT];
         for run in 0..strip.len() / run_floats {
             for line in 0..2 {
                 simd.prefetch_far(ahead.wrapping_add((2 * run + line) * LINE_FLOATS).cast());
@@ -108,8 +103,7 @@ impl Tile<'_> {
                 panel.as_ptr().wrapping_add(side * strip.len() + run * run_floats + vector * S::LANES)
             };
             let mut columns = [simd.splat_i32(0); PANEL_STRIPS];
-            // SAFETY: every strip has this run whole, the left one has `height` lanes from `first_lane` on,
-            // and a row of totals has a vector for each strip of the panel.
+            // SAFETY: every strip has this run whole, and the left one has `height` lanes from `first_lane` on.
             unsafe {
                 for side in 0..PANEL_STRIPS {
                     columns[side] = simd.load_ints(right(side, STARTS_AT).cast());
@@ -131,11 +125,11 @@ impl Tile<'_> {
                     for row in 0..height {
                         let left_scale = simd.splat(*left.add(SCALES_AT * S::LANES + row));
                         let sum = simd.mul(simd.byte_sums_to_floats(sums[row][side]), right_scales);
-                        let total = totals[row].as_mut_ptr().add(side * S::LANES);
-                        simd.store(total, simd.mul_add(sum, left_scale, simd.load(total)));
+                        totals[row][side] = simd.mul_add(sum, left_scale, totals[row][side]);
                     }
                 }
             }
         }
+        totals
     }
 }
