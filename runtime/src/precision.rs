@@ -7,6 +7,8 @@ use denforge_kernels::cpu::nearest_scale_code;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+/// How many standard deviations of rounding noise are more than chance.
+pub(crate) const SIGNIFICANCE: f64 = 6.0;
 /// How much larger than its root mean square the largest of 32 normal weights usually is.
 const USUAL_PEAK: f32 = 2.4;
 

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use denforge_formats::{Container, Tensor, Value, Writer};
 
-use crate::fixture::{QUICK, Scratch};
+use crate::fixture::{QUICK, Scratch, VOCABULARY};
 
 const CONTAINERS: [&str; 2] = ["gguf", "den"];
 
@@ -59,6 +59,38 @@ pub fn rejected(scratch: &Scratch, file: &str, subject: &str) -> serde_json::Val
         "{file}: {report:#}"
     );
     report
+}
+
+/// A coarse file of this size is run in 16-bit integers.
+#[test]
+fn a_large_coarse_file_has_the_kld_of_its_f32_logits() {
+    const WINDOW: usize = 128;
+    let scratch = Scratch::with_width(4096);
+    // Each capital is a token, and the printable bytes follow two special tokens.
+    let mut random = fastrand::Rng::with_seed(1);
+    let text: Vec<u8> = (0..WINDOW).map(|_| random.u8(b'A'..=b'Z')).collect();
+    let ids = text.iter().flat_map(|byte| u32::from(byte - b'!' + 2).to_le_bytes());
+    scratch.write("ids", Vec::from_iter(ids));
+    scratch.write("text", text.repeat(2));
+    let report =
+        scratch.json(&format!("quantize tiny -o a.gguf --method fast --text text --ctx {WINDOW}"), 0);
+
+    let [source, file] = ["tiny", "a.gguf"].map(|model| {
+        scratch.run(&format!("logits {model} --tokens ids --activations f32 -o out.f32 --force"), 0);
+        scratch.floats("out.f32")
+    });
+    let softmax = |logits: &[f32], row: usize| {
+        let weights = logits[row * VOCABULARY..][..VOCABULARY].iter().map(|&logit| f64::from(logit).exp());
+        let total: f64 = weights.clone().sum();
+        Vec::from_iter(weights.map(|weight| weight / total))
+    };
+    let kld_of = |row| -> f64 {
+        softmax(&source, row).iter().zip(softmax(&file, row)).map(|(p, q)| p * (p / q).ln()).sum()
+    };
+    let scored = WINDOW / 2..WINDOW - 1;
+    let expected = scored.clone().map(kld_of).sum::<f64>() / scored.len() as f64;
+    let found = report["kld"]["mean"].as_f64().unwrap();
+    assert!((found / expected - 1.0).abs() < 1e-3, "{found} for {expected}");
 }
 
 #[test]

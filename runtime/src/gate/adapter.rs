@@ -4,9 +4,9 @@
 use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Fault, Result};
 
-use super::sums::SIGNIFICANCE;
 use super::tensors::Sides;
 use crate::Model;
+use crate::precision::SIGNIFICANCE;
 
 /// The share of the effect that may be missing, or be there too much.
 const TOLERANCE: f64 = 0.35;

@@ -4,8 +4,8 @@
 
 use denforge_formats::Q8_BLOCK;
 
-use super::sums::{SIGNIFICANCE, Tally, gain_tolerance};
-use crate::precision::{Precision, largest_magnitude};
+use super::sums::{Tally, gain_tolerance};
+use crate::precision::{Precision, SIGNIFICANCE, largest_magnitude};
 
 /// Fewer rows say too little of a column.
 const LEAST_ROWS: usize = 16;

@@ -7,7 +7,7 @@ use denforge_kernels::Backend;
 
 use super::control::Control;
 use super::hearing::Hearing;
-use super::inputs::Tap;
+use super::inputs::{Heard, Tap};
 use super::rows::Difference;
 use super::sums::{MATRIX_MARGIN, ROW_MARGIN};
 use super::tensors::Compared;
@@ -29,11 +29,15 @@ fn distances(difference: &Difference) -> [f64; 3] {
     [difference.sums.excess().max(MATRIX_MARGIN / UNREACHED_MARGIN), worst_row, gain]
 }
 
-fn judge_tensor<B: Backend>(tap: &Tap<B>, expected: &Control, tensor: &Compared) -> Result<Option<Fault>> {
+fn judge_tensor<B: Backend>(
+    heard: &Heard<B>,
+    expected: &Control,
+    tensor: &Compared,
+) -> Result<Option<Fault>> {
     let spec = &tensor.spec;
-    let tapped = tap.inputs(spec, |matrix| {
+    let tapped = heard.inputs(spec, |matrix| {
         !spec.is_stack() || tensor.parts.get(matrix).is_some_and(|part| part.doubt.is_some())
-    })?;
+    });
     let mut upheld = [0.0; 3];
     let mut unreached = Vec::new();
     for (part, (difference, inputs)) in
@@ -71,6 +75,18 @@ fn judge_tensor<B: Backend>(tap: &Tap<B>, expected: &Control, tensor: &Compared)
         .map(|(part, doubt)| tensor.fault_in(part, doubt)))
 }
 
+fn judge_stage<B: Backend>(tap: &Tap<B>, expected: &Control, tensors: &[&Compared]) -> Result<Vec<Fault>> {
+    let probes = tap.probes(tensors.iter().map(|tensor| &tensor.spec))?;
+    let mut faults = Vec::new();
+    for readers in tensors.chunk_by(|a, b| a.spec.input() == b.spec.input() && a.spec.role == b.spec.role) {
+        let heard = Heard::<B> { batch: tap.batch, seen: tap.see(&readers[0].spec)?, probes: &probes };
+        for tensor in readers {
+            faults.extend(judge_tensor(&heard, expected, tensor)?);
+        }
+    }
+    Ok(faults)
+}
+
 /// The faults among the tensors that are in doubt. `expected` is the transformed source.
 pub fn judge<B: Backend>(
     backend: &B,
@@ -106,9 +122,8 @@ pub fn judge<B: Backend>(
         let stages =
             [sweep::load_stage(backend, expected, index)?, sweep::load_stage(backend, candidate, index)?];
         let tap = Tap { backend, batch: &batch, stages: [&*stages[0], &*stages[1]], streams: &streams };
-        for tensor in heard.iter().filter(|tensor| tensor.spec.stage == index) {
-            faults.extend(judge_tensor(&tap, expected, tensor)?);
-        }
+        let own = Vec::from_iter(heard.iter().copied().filter(|tensor| tensor.spec.stage == index));
+        faults.extend(judge_stage(&tap, expected, &own)?);
         if index < last {
             let [source, file] = streams;
             streams = [

@@ -4,11 +4,16 @@
 
 use denforge_archs::Architecture;
 use denforge_formats::{Fp4Scale, InputMark, Result, RowTable, Source, Tensor};
-use denforge_kernels::{Activations, InputRules};
+use denforge_kernels::{Activations, Backend, InputRules};
 
 use super::tensors::{Compared, Sides};
 use crate::Model;
 use crate::sweep::{self, Network};
+
+/// A type is coarse if it adds more than this share of noise: an error of 1%, where `Int16` products have 0.02%.
+const COARSE_NOISE: f32 = 1e-4;
+/// A model with fewer weights is scored in moments, so it has nothing to gain from faster products.
+const MANY_WEIGHTS: usize = 10_000_000;
 
 /// Makes each stage's weights when the stage is loaded.
 #[derive(Clone, Copy)]
@@ -32,6 +37,29 @@ impl<'a> Control<'a> {
             is_quantized && (rules.activations != Activations::F32 || (has_mark && rules.follows_marks))
         };
         self.tensors.iter().all(|tensor| tensor.is_exact() && !rounds_inputs(tensor))
+    }
+
+    /// What runs this and its file. For coarse weights, faster products stand in for F32: the KLD that they
+    /// add is far below the error of its measurement.
+    pub fn backend<B: Backend>(&self, asked: &B) -> Result<B> {
+        let mut rules = asked.input_rules();
+        // Rounding to FP4 would amplify the least difference.
+        if rules.activations == Activations::F32
+            && self.is_coarse()
+            && self.candidate().fp4_share(rules)? == 0.0
+        {
+            rules.activations = Activations::Int16;
+        }
+        Ok(asked.with_input_rules(rules))
+    }
+
+    /// Whether many weights, and most, were rounded to coarse types.
+    fn is_coarse(&self) -> bool {
+        let weights = |tensor: &Compared| tensor.sums().weights;
+        let is_coarse =
+            |tensor: &&Compared| !tensor.is_exact() && tensor.precision.usual_noise() > COARSE_NOISE;
+        let coarse: usize = self.tensors.iter().filter(is_coarse).map(weights).sum();
+        coarse >= MANY_WEIGHTS && 2 * coarse > self.tensors.iter().map(weights).sum()
     }
 
     fn is_rounded(&self, compared: &Compared) -> bool {

@@ -64,6 +64,12 @@ fn scored_rows(batch: &Batch) -> Vec<usize> {
     batch.lengths.iter().flat_map(second_half).collect()
 }
 
+/// A file or a control, and what runs it.
+struct Subject<'a, B> {
+    network: &'a dyn Network,
+    backend: B,
+}
+
 /// A last stage, and its input for each batch.
 struct Ending<'a, B: Backend> {
     head: Head<'a, B>,
@@ -91,10 +97,14 @@ pub struct Measurement<'a, B> {
 impl<B: Backend> Measurement<'_, B> {
     pub fn run(&self, windows: &[Vec<u32>]) -> Result<Vec<Scored>> {
         let rules = self.backend.input_rules();
-        let files: Vec<&dyn Network> = self.controls.iter().map(|control| control.candidate() as _).collect();
-        let controls = self.controls.iter().filter(|control| !control.is_exact(rules));
-        let all: Vec<&dyn Network> =
-            files.iter().copied().chain(controls.map(|control| control as _)).collect();
+        let mut all = Vec::new();
+        for control in &self.controls {
+            all.push(Subject { network: control.candidate(), backend: control.backend(self.backend)? });
+        }
+        for control in self.controls.iter().filter(|control| !control.is_exact(rules)) {
+            all.push(Subject { network: control, backend: control.backend(self.backend)? });
+        }
+        let files = &all[..self.controls.len()];
         let has_control = |index: usize| {
             let is_chosen = index % CONTROL_ONE_IN == (windows.len() - 1).min(CONTROL_ONE_IN / 2);
             is_chosen && all.len() > files.len()
@@ -108,7 +118,7 @@ impl<B: Backend> Measurement<'_, B> {
             (1 + all.len()) as u64 * self.steps(&shared) + (1 + files.len()) as u64 * self.steps(&others);
         self.progress.begin("measuring KLD", steps);
         let with_controls = self.pass(&all, &shared)?;
-        let without = self.pass(&files, &others)?;
+        let without = self.pass(files, &others)?;
 
         // Windows are of one length, so each gave as many tokens.
         let in_order = |shared_tokens: &[Divergence], other_tokens: &[Divergence]| -> Vec<Divergence> {
@@ -156,34 +166,37 @@ impl<B: Backend> Measurement<'_, B> {
         sweep::batches(windows).iter().map(work).sum()
     }
 
-    /// `networks` starts with the files.
-    fn pass(&self, networks: &[&dyn Network], windows: &[Vec<u32>]) -> Result<Pass> {
+    /// `subjects` starts with the files.
+    fn pass(&self, subjects: &[Subject<B>], windows: &[Vec<u32>]) -> Result<Pass> {
         let Self { exact, backend, reference, progress, .. } = *self;
         let mut pass =
-            Pass { models: vec![Vec::new(); networks.len()], draft_heads: vec![Vec::new(); networks.len()] };
+            Pass { models: vec![Vec::new(); subjects.len()], draft_heads: vec![Vec::new(); subjects.len()] };
         // On a card, the streams may take half of what is free.
         let stream_bytes = size_of::<f32>() * reference.arch.dimensions().stream_width;
         let on_card = backend.usage()?.free_bytes.map_or(usize::MAX, |free| free as usize / 2 / stream_bytes);
         let per_sweep =
-            self.held_tokens.min(on_card) / (1 + networks.len()) / windows.first().map_or(1, Vec::len);
+            self.held_tokens.min(on_card) / (1 + subjects.len()) / windows.first().map_or(1, Vec::len);
         for windows in windows.chunks(per_sweep.max(1)) {
             let batches = sweep::batches(windows);
             let mut expected = sweep::hidden_states(exact, reference, &batches, progress)?;
-            let found =
-                networks.iter().map(|&network| sweep::hidden_states(backend, network, &batches, progress));
+            let found = subjects.iter().map(|Subject { network, backend }| {
+                sweep::hidden_states(backend, *network, &batches, progress)
+            });
             let mut found = found.collect::<Result<Vec<_>>>()?;
             let mut endings = Vec::new();
-            for ((&network, hidden), tokens) in networks.iter().zip(&found).zip(&mut pass.models) {
-                endings.push((Ending { head: Head::load(backend, network)?, hidden }, tokens));
+            for ((subject, hidden), tokens) in subjects.iter().zip(&found).zip(&mut pass.models) {
+                endings
+                    .push((Ending { head: Head::load(&subject.backend, subject.network)?, hidden }, tokens));
             }
             let source = Ending { head: Head::load(exact, reference)?, hidden: &expected };
-            self.score(&batches, source, endings, self.head_steps() * (1 + networks.len()) as u64)?;
+            self.score(&batches, source, endings, self.head_steps() * (1 + subjects.len()) as u64)?;
 
             let mut endings = Vec::new();
-            for ((control, hidden), tokens) in self.controls.iter().zip(&mut found).zip(&mut pass.draft_heads)
-            {
-                if reference.has_draft_head() && control.candidate().has_draft_head() {
-                    let head = sweep::through_draft_head(backend, control.candidate(), &batches, hidden)?;
+            let files = &subjects[..self.controls.len()];
+            for ((file, hidden), tokens) in files.iter().zip(&mut found).zip(&mut pass.draft_heads) {
+                let model = file.network.model();
+                if reference.has_draft_head() && model.has_draft_head() {
+                    let head = sweep::through_draft_head(&file.backend, model, &batches, hidden)?;
                     endings.push((Ending { head, hidden }, tokens));
                 }
             }
@@ -195,7 +208,7 @@ impl<B: Backend> Measurement<'_, B> {
             // A tied head belongs to the first stage.
             for stage in [0, sweep::steps_per_token(reference) as usize] {
                 reference.release_stage(stage);
-                networks.iter().for_each(|network| network.release(stage));
+                subjects.iter().for_each(|subject| subject.network.release(stage));
             }
         }
         Ok(pass)

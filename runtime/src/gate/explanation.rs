@@ -89,12 +89,16 @@ impl<B: Backend> Explainer<'_, B> {
     pub fn explain(&self) -> Result<Explained> {
         let mut explained = self.compare(Transform::recorded_in(self.candidate, self.reference)?)?;
         let is_damaged = explained.tensors.iter().any(|tensor| tensor.damage().is_some());
+        let known_faults = if is_damaged { None } else { Some(self.faults(&explained)?) };
         // Most files have nothing to recover, and need not wait for it.
-        if !is_damaged && self.faults(&explained)?.is_empty() {
+        if known_faults.as_ref().is_some_and(Vec::is_empty) {
             return Ok(explained);
         }
-        self.recover(&mut explained)?;
-        let faults = self.faults(&explained)?;
+        let has_changed = self.recover(&mut explained)?;
+        let faults = match known_faults {
+            Some(faults) if !has_changed => faults,
+            _ => self.faults(&explained)?,
+        };
         explained.faults.extend(faults);
         Ok(explained)
     }
@@ -102,12 +106,13 @@ impl<B: Backend> Explainer<'_, B> {
     fn faults(&self, explained: &Explained) -> Result<Vec<Fault>> {
         let expected = Control { rounds: false, ..explained.control(self.reference, self.candidate) };
         let mut faults: Vec<Fault> = explained.tensors.iter().filter_map(Compared::damage).collect();
-        faults.extend(compensation::judge(self.backend, &expected, self.windows, self.progress)?);
+        let backend = expected.backend(self.backend)?;
+        faults.extend(compensation::judge(&backend, &expected, self.windows, self.progress)?);
         Ok(faults)
     }
 
-    /// Takes a recovered transform wherever it explains more.
-    fn recover(&self, explained: &mut Explained) -> Result<()> {
+    /// Takes a recovered transform wherever it explains more. Returns whether it took any.
+    fn recover(&self, explained: &mut Explained) -> Result<bool> {
         let in_trouble = |tensor: &&Compared| tensor.damage().or_else(|| tensor.doubt()).is_some();
         let mut stages: BTreeSet<usize> =
             explained.tensors.iter().filter(in_trouble).map(|tensor| tensor.spec.stage).collect();
@@ -117,7 +122,7 @@ impl<B: Backend> Explainer<'_, B> {
         if transform.kinds().contains(&Kind::StreamRotation) {
             let warning = Some(describe(&transform.kinds()));
             *explained = Explained { warning, ..self.compare(transform)? };
-            return Ok(());
+            return Ok(true);
         }
         let mut tensors = explained.tensors.clone();
         for tensor in tensors.iter_mut().filter(|tensor| stages.contains(&tensor.spec.stage)) {
@@ -137,6 +142,6 @@ impl<B: Backend> Explainer<'_, B> {
         explained.warning =
             Some(taken.kinds()).filter(|kinds| !kinds.is_empty()).map(|kinds| describe(&kinds));
         explained.transform.take_stages(self.candidate, &transform, &stages);
-        Ok(())
+        Ok(!stages.is_empty())
     }
 }

@@ -5,14 +5,13 @@ use denforge_formats::{Result, invalid};
 use denforge_kernels::Backend;
 
 /// One model's side of a tap, on the host.
-struct Seen {
+pub struct Seen {
     /// A row for each token, or for each slot, or a slice of that for each matrix.
     input: Vec<f32>,
     /// The residual stream that the layer adds to, over the factor by which it adds.
     stream: Option<Vec<f32>>,
     /// Each slot's expert, and then its weight.
     routes: Option<[Vec<f32>; 2]>,
-    directions: Vec<Vec<f32>>,
 }
 
 impl Seen {
@@ -29,14 +28,7 @@ impl Seen {
         let mut tapped = pass.tapped.ok_or_else(|| invalid!("the forward pass never uses {name}"))?;
         tapped.apply_gates(backend)?;
         let download = |rows| backend.download(rows).map(|values| values.into_owned());
-        let own = |probes| match probes {
-            Probes::Directions { weight, directions, .. } if weight == *name => Some(directions),
-            _ => None,
-        };
-        let has_directions = spec.probes == Some(ProbeKind::Directions);
-        let probes = if has_directions { stage.probes(backend, batch, x)? } else { Vec::new() };
-        let directions = probes.into_iter().find_map(own).unwrap_or_default();
-        let mut seen = Self { input: download(&tapped.input)?, stream: None, routes: None, directions };
+        let mut seen = Self { input: download(&tapped.input)?, stream: None, routes: None };
         if let Some(joins) = &tapped.joins {
             seen.stream = Some(download(&joins.stream)?.iter().map(|value| value / joins.scale).collect());
         }
@@ -129,17 +121,40 @@ pub struct Tap<'a, B: Backend> {
 }
 
 impl<B: Backend> Tap<'_, B> {
-    /// For each of the tensor's matrices that is `wanted`.
-    pub fn inputs(&self, spec: &TensorSpec, wanted: impl Fn(usize) -> bool) -> Result<Tapped> {
+    /// What this tensor is given on each side, and so is any other that reads the same input.
+    pub fn see(&self, spec: &TensorSpec) -> Result<[Seen; 2]> {
         let see =
             |side: usize| Seen::new(self.backend, self.stages[side], &self.streams[side], self.batch, spec);
-        let [expected, found] = [see(0)?, see(1)?];
+        Ok([see(0)?, see(1)?])
+    }
+
+    /// The source's, if any of these tensors has directions among them.
+    pub fn probes<'s>(&self, mut specs: impl Iterator<Item = &'s TensorSpec>) -> Result<Vec<Probes<B::Buf>>> {
+        if !specs.any(|spec| spec.probes == Some(ProbeKind::Directions)) {
+            return Ok(Vec::new());
+        }
+        self.stages[0].probes(self.backend, self.batch, &self.streams[0])
+    }
+}
+
+/// All that a tap has for the tensors that read one input.
+pub struct Heard<'a, B: Backend> {
+    pub batch: &'a Batch,
+    /// The source's, and then the file's.
+    pub seen: [Seen; 2],
+    pub probes: &'a [Probes<B::Buf>],
+}
+
+impl<B: Backend> Heard<'_, B> {
+    /// For each of the tensor's matrices that is `wanted`.
+    pub fn inputs(&self, spec: &TensorSpec, wanted: impl Fn(usize) -> bool) -> Tapped {
+        let [expected, found] = &self.seen;
         let width = spec.shape[spec.shape.len() - 1];
         let tokens = self.batch.tokens.len();
         let mut all = vec![Inputs::default(); spec.matrices()];
         // A first token's huge values would drown all the others.
         let counts = |visit: &Visit| self.batch.positions[visit.token] > 0 && wanted(visit.matrix);
-        for visit in visits(&expected, &found, spec, tokens).into_iter().filter(counts) {
+        for visit in visits(expected, found, spec, tokens).into_iter().filter(counts) {
             let Some(inputs) = all.get_mut(visit.matrix) else { continue };
             let row = &found.input[visit.row * width..][..width];
             let source_row = visit.source_row.map_or(row, |at| &expected.input[at * width..][..width]);
@@ -160,13 +175,17 @@ impl<B: Backend> Tap<'_, B> {
                 inputs.stream_errors.extend(channels.map(|at| visit.blame * (found[at] - expected[at])));
             }
         }
-        let stream = expected.stream.unwrap_or_default();
+        let stream = expected.stream.as_deref().unwrap_or_default();
         let channels = stream.len() / tokens;
         let energy = |channel| stream.iter().skip(channel).step_by(channels).map(|value| value * value).sum();
-        Ok(Tapped {
+        let own = |probes: &Probes<B::Buf>| match probes {
+            Probes::Directions { weight, directions, .. } if *weight == spec.name => Some(directions.clone()),
+            _ => None,
+        };
+        Tapped {
             matrices: all,
-            directions: expected.directions,
+            directions: self.probes.iter().find_map(own).unwrap_or_default(),
             channel_energies: (0..channels).map(energy).collect(),
-        })
+        }
     }
 }

@@ -2,13 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use crate::precision::Precision;
+use crate::precision::{Precision, SIGNIFICANCE};
 
 /// Without error compensation, a matrix and a row may have this many times plain rounding's error.
 pub const MATRIX_MARGIN: f64 = 2.0;
 pub const ROW_MARGIN: f64 = 3.0;
-/// How many standard deviations a gain must be off to be more than chance.
-pub const SIGNIFICANCE: f64 = 6.0;
 
 /// How far the gain of one row or column may lie from one, chance apart.
 pub fn gain_tolerance(precision: Precision, noise_share: f32) -> f32 {

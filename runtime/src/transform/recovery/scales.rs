@@ -5,10 +5,9 @@ use denforge_formats::Result;
 
 use super::Recovery;
 use super::gains::Gain;
+use crate::precision::SIGNIFICANCE;
 use crate::transform::{channel_count, side_of_producer};
 
-/// How many standard deviations are more than chance.
-const SIGNIFICANCE: f64 = 6.0;
 /// Error compensation changes a channel's gain by up to so many times the noise of its type.
 const COMPENSATION: f64 = 1.5;
 
