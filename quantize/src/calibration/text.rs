@@ -12,7 +12,7 @@ use crate::WorkFiles;
 use crate::texts::embedded_text;
 use crate::tuning::Tuning;
 
-const WINDOW_TOKENS: usize = 512;
+pub const WINDOW_TOKENS: usize = 512;
 
 /// Up to half of the tokens come from a given text, so that a narrow one cannot spoil the model elsewhere.
 /// The model writes most of the rest.

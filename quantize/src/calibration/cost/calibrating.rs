@@ -15,8 +15,8 @@ use crate::Choice;
 use crate::calibration::decoder::Seat;
 use crate::calibration::effort::Effort;
 use crate::calibration::job::input_of;
+use crate::calibration::text::WINDOW_TOKENS;
 use crate::calibration::writer::{RUN_TOKENS, SamplingNeeds};
-use crate::texts::WINDOW_TOKENS;
 use crate::tuning::Tuning;
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
@@ -24,6 +24,8 @@ use crate::tuning::Tuning;
 const CHECKING: f64 = 1.0;
 /// For each entry of a Gram matrix: damping, ordering and mirroring it.
 const ARRANGING: f64 = 4.0;
+/// The time of reading a file, over that of writing it.
+const READING: f64 = 0.3;
 /// About one stage in so many ends with a checkpoint.
 const CHECKPOINT_ONE_IN: f64 = 8.0;
 /// The heads whose averages are probed.
@@ -144,7 +146,7 @@ impl Rows {
             tally.add(Operation::Download, bytes);
             tally.add(Operation::Upload, reads * bytes);
         } else {
-            tally.add(Operation::Copying, (1.0 + reads) * bytes);
+            tally.add(Operation::Copying, (1.0 + reads * READING) * bytes);
         }
     }
 }
@@ -153,7 +155,7 @@ impl Rows {
 fn run_stage(tally: &mut Tally, stage: usize, taps: &[Vec<Matrix>], pass: Pass, rows: Rows) {
     tally.phase = Phase::Passes;
     for group in taps {
-        tally.run_up_to(stage, &group[0], pass);
+        tally.run_up_to(stage, group.first(), pass);
     }
     let is_head = stage == tally.shapes.head();
     if !is_head || !taps.is_empty() {

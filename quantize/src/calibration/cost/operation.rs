@@ -20,8 +20,10 @@ pub enum Operation {
     Attention(Activations),
     /// Multiplications, of which a token takes [`FOR_EACH_STATE`] for each value of the state.
     Recurrence,
-    /// Values that go through a norm, a gate or the like.
+    /// Values that are copied and added, or go through a norm or the like.
     Rowwise,
+    /// Values that go through a gate.
+    Gating,
     /// Logits that a token is drawn from.
     Drawing,
     /// Pairs of logits.
@@ -32,7 +34,7 @@ pub enum Operation {
     Encoding(Encoding),
     /// Multiplications on the host, for factors and feedback.
     HostProduct,
-    /// Bytes that one thread copies to new memory, as it does to write a file.
+    /// Bytes that one thread writes to a file.
     Copying,
     /// Bytes.
     Upload,

@@ -1,5 +1,7 @@
 //! Adds up operations, and knows those of a forward pass.
 
+use std::cmp::Ordering;
+
 use denforge_archs::{Memory, Role, TensorSpec};
 use denforge_formats::{Encoding, Result};
 use denforge_kernels::{Activations, Backend};
@@ -193,9 +195,14 @@ impl<'a> Tally<'a> {
         self.add(Operation::Launch, LAUNCHES * pass.batches());
     }
 
-    /// Attention, or a recurrence.
-    fn mix_tokens(&mut self, stage: usize, pass: Pass) {
-        for &memory in self.shapes.model.arch.memories(stage) {
+    /// What gives a last matrix its input: attention, a recurrence, or a network's gate.
+    fn activate(&mut self, stage: usize, last: &Matrix, pass: Pass) {
+        let memories = self.shapes.model.arch.memories(stage);
+        if !memories.iter().any(|memory| matches!(memory, Memory::Cache { .. })) {
+            let rows = pass.tokens * last.share * last.spec.matrices() as f64;
+            self.add(Operation::Gating, rows * last.columns);
+        }
+        for &memory in memories {
             match memory {
                 Memory::Cache { heads, window } => {
                     let seen = window.unwrap_or(usize::MAX).min(pass.in_sequence / 2);
@@ -210,23 +217,22 @@ impl<'a> Tally<'a> {
         }
     }
 
-    /// Runs a stage from its start until this matrix has its input.
-    pub fn run_up_to(&mut self, stage: usize, tapped: &Matrix, pass: Pass) {
-        for matrix in self.shapes.stages[stage].iter().filter(|matrix| matrix.input() < tapped.input()) {
-            self.multiply(matrix, pass);
-        }
-        self.add(Operation::Rowwise, pass.tokens * self.shapes.stream_width());
-        if tapped.spec.place.is_last() {
-            self.mix_tokens(stage, pass);
+    /// Runs a stage from its start until this matrix has its input, or else to its end.
+    pub fn run_up_to(&mut self, stage: usize, tapped: Option<&Matrix>, pass: Pass) {
+        self.add(Operation::Rowwise, 2.0 * pass.tokens * self.shapes.stream_width());
+        for matrix in &self.shapes.stages[stage] {
+            let order = tapped.map_or(Ordering::Less, |tapped| matrix.input().cmp(&tapped.input()));
+            if order.is_le() && matrix.spec.place.is_last() {
+                self.activate(stage, matrix, pass);
+            }
+            if order.is_lt() {
+                self.multiply(matrix, pass);
+            }
         }
     }
 
     pub fn run(&mut self, stage: usize, pass: Pass) {
-        for matrix in &self.shapes.stages[stage] {
-            self.multiply(matrix, pass);
-        }
-        self.add(Operation::Rowwise, pass.tokens * self.shapes.stream_width());
-        self.mix_tokens(stage, pass);
+        self.run_up_to(stage, None, pass);
     }
 
     /// Loads and runs every stage before the head.

@@ -1,7 +1,6 @@
 //! Finds the speed of each operation, by running it briefly on made-up numbers.
 
 use std::cell::RefCell;
-use std::hint::black_box;
 use std::time::Instant;
 
 use denforge_archs::Memory;
@@ -13,8 +12,8 @@ use faer::{Mat, MatRef};
 
 use super::operation::{FOR_EACH_STATE, NARROW_TOKENS, Operation};
 use crate::calibration::batches::batch_tokens;
+use crate::calibration::text::WINDOW_TOKENS;
 use crate::rounding::{Calibrated, Grouping, HostSolver, Inputs, OrderedInputs, add_outer, round_calibrated};
-use crate::texts::WINDOW_TOKENS;
 use crate::tuning::Tuning;
 use crate::{Choice, encode};
 
@@ -22,6 +21,8 @@ use crate::{Choice, encode};
 const SHORT_ROW: usize = 256;
 /// A finite number in every type, whichever of its bytes this is.
 const HARMLESS_BYTE: u8 = 0x3C;
+/// It is taken for granted, since a dry run writes nothing.
+const FILE_BYTES_PER_SECOND: usize = 2 << 30;
 
 /// How large a trial is.
 #[derive(Clone, Copy, PartialEq)]
@@ -152,8 +153,12 @@ impl<'a, B: Backend> Speeds<'a, B> {
             Operation::Attention(activations) => self.attention(activations, tokens),
             Operation::Recurrence => self.recurrence(tokens),
             Operation::Rowwise => {
-                let x = self.rows(tokens, outputs)?;
-                self.on_device(tokens * outputs, || backend.swiglu(&mut backend.copy(&x)?, &x, f32::INFINITY))
+                let x = self.rows(tokens, inputs)?;
+                self.on_device(tokens * inputs, || backend.add(&mut backend.copy(&x)?, &x, 1.0))
+            }
+            Operation::Gating => {
+                let x = self.rows(tokens, inputs)?;
+                self.on_device(tokens * inputs, || backend.swiglu(&mut backend.copy(&x)?, &x, f32::INFINITY))
             }
             Operation::Drawing => {
                 let (logits, amount) = self.logits(tokens)?;
@@ -184,14 +189,7 @@ impl<'a, B: Backend> Speeds<'a, B> {
                 })?;
                 Ok(Trial { amount: outputs * (outputs + 128) / 2 * SHORT_ROW, seconds })
             }
-            Operation::Copying => {
-                let bytes = vec![HARMLESS_BYTE; tokens * inputs];
-                let seconds = seconds_of(|| {
-                    black_box(crc32fast::hash(&bytes.clone()));
-                    Ok(())
-                })?;
-                Ok(Trial { amount: bytes.len(), seconds })
-            }
+            Operation::Copying => Ok(Trial { amount: FILE_BYTES_PER_SECOND, seconds: 1.0 }),
             Operation::Upload => {
                 let values = noise(tokens * inputs);
                 self.on_device(size_of_val(&values[..]), || backend.upload(&values, inputs).map(drop))
