@@ -82,9 +82,7 @@ impl<W: Stored> Lines for StoredRows<'_, W> {
                 square[lane] = unsafe { W::load(simd, rows[lane], column) };
             }
             simd.transpose(&mut square);
-            for lane in 0..S::LANES {
-                out[lane] = square[lane];
-            }
+            out.copy_from_slice(&square[..S::LANES]);
         }
     }
 }

@@ -1,7 +1,5 @@
 //! Rotates the runs of a strip and rounds them to bytes. Each lane is a line, so no step crosses lanes.
 
-#![expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-
 use std::ops::Range;
 
 use super::RUN;
