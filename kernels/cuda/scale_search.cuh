@@ -1,8 +1,9 @@
 // Rounds one group of one row under one scale. The host's `rounding` module explains the terms.
 #pragma once
 #include "fp4_rounding.cuh"
+#include "solver.cuh"
 
-constexpr int MAX_GROUP = 32, SIGN_RUN = 8;
+constexpr int SIGN_RUN = 8;
 
 // The same numbers as in the host code.
 enum Steps { MULTIPLES, F16_STEPS, E4M3_STEPS, E8M0_STEPS };
@@ -18,12 +19,10 @@ struct Grid {
     const Trial* trials;
     // No entries for whole levels, entries of width 1 for sorted levels, and wider ones for a lattice.
     const float* table;
-    int trial_count, entries, width, has_even_signs, group, steps, size, refits;
-    float low_level, high_level, low_multiple, high_multiple, peak_share, clearly_below;
-};
-
-struct Feedback {
-    float cost[MAX_GROUP], carry[MAX_GROUP][MAX_GROUP];
+    int trial_count, entries, width, has_even_signs, group, block, steps, size, refits, shortlist;
+    float low_level, high_level, low_multiple, high_multiple, peak_share, share_to_beat;
+    // A block's largest size over its unit for steps, the like for offsets, and a code over its level.
+    float step_reach, offset_reach, code_gain;
 };
 
 // A group's step and offset, or its block's unit for each.
@@ -41,14 +40,17 @@ struct Column {
 DEVICE float reciprocal(float value) { return fabsf(value) > 1e-30f ? 1 / value : 0; }
 DEVICE float whole(float value, float low, float high) { return rintf(fminf(fmaxf(value, low), high)); }
 
+DEVICE float nearest_f16(float value) {
+    return widen<Half::F16>(round_pair<Half::F16>(fminf(fmaxf(value, -65504.0f), 65504.0f), 0));
+}
+
 DEVICE float stored_step(const Grid& grid, float step, int away, float unit) {
     switch (grid.steps) {
     case MULTIPLES: {
         float above = step * reciprocal(unit) + (away - grid.low_multiple);
         return unit * (whole(above, 0, grid.high_multiple - grid.low_multiple) + grid.low_multiple);
     }
-    case F16_STEPS:
-        return widen<Half::F16>(round_pair<Half::F16>(fminf(fmaxf(step, -65504.0f), 65504.0f), 0));
+    case F16_STEPS: return nearest_f16(step);
     case E4M3_STEPS: return e4m3(min(max(nearest_e4m3(step) + away, 1), 0x7E));
     default:
         return __uint_as_float(min(max(int(__float_as_uint(step * 1.4142135f) >> 23) + away, 2), 254) << 23);
@@ -59,7 +61,11 @@ DEVICE float stored_offset(const Grid& grid, float offset, float unit) {
     return grid.size == RANGE ? unit * whole(offset * reciprocal(unit), 0, grid.high_multiple) : 0;
 }
 
-DEVICE Scale trial_scale(const Grid& grid, Trial trial, const float* targets, Scale units) {
+struct Extent {
+    float low, high, size;
+};
+
+DEVICE Extent extent_of(const Grid& grid, const float* targets) {
     float low = 0, high = 0, squares = 0;
     for (int index = 0; index < grid.group; index++) {
         low = fminf(low, targets[index]), high = fmaxf(high, targets[index]);
@@ -69,8 +75,13 @@ DEVICE Scale trial_scale(const Grid& grid, Trial trial, const float* targets, Sc
     if (grid.size == MAGNITUDE) size = fabsf(size);
     if (grid.size == RANGE) size = high - low;
     if (grid.size == SPREAD) size = fmaxf(sqrtf(squares / grid.group), fabsf(size) * grid.peak_share);
-    float step = stored_step(grid, size / trial.reach, trial.away, units.step);
-    return {step, stored_offset(grid, step * trial.centre - (high + low) / 2, units.offset)};
+    return {low, high, size};
+}
+
+DEVICE Scale trial_scale(const Grid& grid, Trial trial, const float* targets, Scale units) {
+    Extent extent = extent_of(grid, targets);
+    float step = stored_step(grid, extent.size / trial.reach, trial.away, units.step);
+    return {step, stored_offset(grid, step * trial.centre - (extent.high + extent.low) / 2, units.offset)};
 }
 
 // The scale under which these levels come closest to the targets.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use denforge_formats::{Result, Tensor};
 
+use crate::cuda::CardFactor;
 use crate::rounding::RowSolver;
 use crate::{
     Activations, Batch, Candidates, Compressor, Convolution, Counts, CrossSum, DeltaRule, Gate, HeadShape,
@@ -67,7 +68,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
         None
     }
     /// What rounds weights on this device. With `None`, the host does.
-    fn solver(&self) -> Option<&dyn RowSolver> {
+    fn solver(&self) -> Option<&dyn RowSolver<Sums = Self::Buf, Factor = CardFactor>> {
         None
     }
 

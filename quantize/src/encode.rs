@@ -11,6 +11,7 @@ use denforge_runtime::{Model, Progress};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use crate::rounding::Target;
 use crate::rounding::rows::{encode_rows, largest_magnitude, peak, row_peaks};
 use crate::{Choice, Imatrix, mxfp4, rounding};
 
@@ -115,7 +116,13 @@ pub(crate) fn encode_part(
             encode_each(values, out, |value| bf16::from_f32(value).to_le_bytes())
         }),
         Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
-        encoding => rounding::round(&tensor, encoding, choice.scaled_peak(&tensor, part), importance),
+        encoding => {
+            let mut target = Target::new(&tensor, encoding, choice.scaled_peak(&tensor, part))?;
+            if choice.is_rough {
+                target.grid = target.grid.nearest_only();
+            }
+            rounding::round(&tensor, &target, importance)
+        }
     }
 }
 

@@ -57,6 +57,7 @@ use offload::Waves;
 use parking::Lot;
 pub use parking::Parked;
 use sharing::Uploads;
+pub use solver::CardFactor;
 use stream::Stream;
 use transfer::SentBatch;
 use uploader::Uploader;
@@ -218,7 +219,7 @@ impl Backend for Cuda {
         Some(self)
     }
 
-    fn solver(&self) -> Option<&dyn RowSolver> {
+    fn solver(&self) -> Option<&dyn RowSolver<Sums = Buffer, Factor = CardFactor>> {
         Some(self)
     }
 

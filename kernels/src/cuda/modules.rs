@@ -47,12 +47,13 @@ macro_rules! module {
     };
 }
 
-static MODULES: [Module; 17] = [
+static MODULES: [Module; 19] = [
     module!("activations"),
     module!("attention"),
     module!("delta"),
     module!("divergence"),
     module!("entries"),
+    module!("factoring"),
     module!("gemm_f32"),
     module!("gemm_fp4", Target::Blackwell, "compute_120a"),
     module!("gemm_half", Target::Hopper, "compute_90a"),
@@ -64,6 +65,7 @@ static MODULES: [Module; 17] = [
     module!("routing"),
     module!("rows"),
     module!("solver"),
+    module!("solver_rows"),
     module!("streams"),
 ];
 

@@ -39,15 +39,6 @@ impl Cuda {
         self.overwrite_from(buffer, 0, values)
     }
 
-    /// A row for each part. All have the same length.
-    pub(super) fn send_parts<T: Pod>(&self, parts: &[&[T]]) -> Result<Buffer> {
-        let buffer = self.buffer(parts.len(), size_of_val(parts[0]) / size_of::<f32>())?;
-        for (row, part) in parts.iter().enumerate() {
-            self.overwrite_from(&buffer, row * buffer.columns, part)?;
-        }
-        Ok(buffer)
-    }
-
     fn overwrite_from<T: Pod>(&self, buffer: &Buffer, first: usize, values: &[T]) -> Result<()> {
         assert!(first + size_of_val(values) / size_of::<f32>() <= buffer.len());
         if values.is_empty() {

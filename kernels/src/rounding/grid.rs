@@ -10,7 +10,9 @@ use denforge_formats::{Encoding, codebooks};
 pub const SIGN_RUN: usize = 8;
 /// A lattice group's size is its root mean square, or this share of its largest weight if that is more.
 pub const PEAK_SHARE: f32 = 1.0 / 3.0;
+/// Refits included.
 pub const MAX_TRIALS: usize = 16;
+pub const MAX_SHORTLIST: usize = 4;
 
 /// A codebook of magnitudes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,7 +65,7 @@ pub enum Size {
 }
 
 /// One candidate for a group's scale.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Trial {
     /// The group's size over the step.
@@ -74,7 +76,7 @@ pub struct Trial {
     pub centre: f32,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Grid {
     /// The weights that share a step, and those that share units or are packed together.
     pub group: usize,
@@ -135,6 +137,38 @@ impl Grid {
             }
             _ => return None,
         })
+    }
+
+    /// Every level is this times a number that fits a signed byte.
+    pub fn level_unit(&self) -> f32 {
+        match self.levels {
+            Levels::Whole { .. } | Levels::Iq4 => 1.0,
+            Levels::Fp4 => 0.5,
+            Levels::Lattice(lattice) => lattice.gain,
+        }
+    }
+
+    /// How many of the scales that did best at first are tried in descent, before one refit if the type has any.
+    /// Descent moves a group's targets so little that another scale seldom wins. Fewer will do where the trials
+    /// take every step in reach, and so lie far apart.
+    pub fn shortlist(&self) -> usize {
+        if self.refits > 0 { MAX_SHORTLIST } else { 2 }
+    }
+
+    /// Descent keeps a group's new rounding if its loss is below this share of the old one's. A rounding that
+    /// is found again differs in the last bits. An F16 step can always gain a trifle, by changing every weight.
+    pub fn share_to_beat(&self) -> f32 {
+        if self.steps == Steps::F16 { 0.99 } else { 0.9999 }
+    }
+
+    pub fn has_units(&self) -> bool {
+        matches!(self.steps, Steps::Multiples { .. })
+    }
+
+    /// Without the trials of stored steps other than the nearest. That leaves an FP4 or lattice type just one.
+    pub fn nearest_only(mut self) -> Self {
+        self.trials.retain(|trial| trial.away == 0);
+        self
     }
 
     /// The weights that are rounded together, and so must stay next to each other.

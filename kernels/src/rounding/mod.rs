@@ -2,136 +2,145 @@
 //!
 //! With the inputs' Gram matrix `H = L Lᵀ`, a row's output error is `‖(w − q) L‖²`. `L` is lower
 //! triangular, so going from the last column to the first, each term of that sum has one new weight.
+//!
+//! Calibration decides the order, the damping and what to do when a matrix has no factor. The device does
+//! whatever touches a whole matrix, so that only vectors, stored weights and codes have to reach or leave it.
 
 mod grid;
 
-use bytemuck::{Pod, Zeroable};
-use denforge_formats::Result;
+use std::ops::Range;
 
-pub use grid::{Grid, Lattice, Levels, MAX_TRIALS, PEAK_SHARE, SIGN_RUN, Size, Steps, Trial};
+use denforge_formats::{Result, Tensor};
 
-/// The rows of a panel, which are rounded side by side.
-pub const WIDTH: usize = 64;
+pub use grid::{Grid, Lattice, Levels, MAX_SHORTLIST, MAX_TRIALS, PEAK_SHARE, SIGN_RUN, Size, Steps, Trial};
+
 pub const MAX_GROUP: usize = 32;
-/// Columns that take the pull of the rest of their rows in one product.
+/// Columns whose errors reach the rest of their rows in one product.
 pub const SPAN: usize = 128;
-/// A rounding that is found again differs from its own loss in the last bits, and is not worth storing.
-pub const CLEARLY_BELOW: f32 = 0.9999;
 
-/// One value for each row of a panel.
-pub type Lanes = [f32; WIDTH];
-/// `carry[i][j]`, for `j < i`: how far weight `j` should move for each unit of error in weight `i`.
-pub type Carry = [[f32; MAX_GROUP]; MAX_GROUP];
-
-/// What the errors within one group cost. Its weights are rounded from the last to the first.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Feedback {
-    /// For a unit of squared error at each weight.
-    pub cost: [f32; MAX_GROUP],
-    pub carry: Carry,
+/// What a matrix is factored for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Regression,
+    /// Of groups of so many weights. Descent needs the matrix itself, beside its factor.
+    Rounding {
+        group: usize,
+        descends: bool,
+    },
 }
 
-impl Feedback {
-    fn of_factor(size: usize, factor: impl Fn(usize, usize) -> f32) -> Self {
-        let mut feedback = Self::zeroed();
-        for column in 0..size {
-            let diagonal = factor(column, column);
-            feedback.cost[column] = diagonal * diagonal;
-            (column + 1..size).for_each(|row| feedback.carry[row][column] = factor(row, column) / diagonal);
-        }
-        feedback
-    }
-
-    /// `None` unless the matrix is positive definite.
-    fn of_gram(size: usize, gram: impl Fn(usize, usize) -> f32) -> Option<Self> {
-        let mut feedback = Self::zeroed();
-        for column in 0..size {
-            for row in column..size {
-                let Self { cost, carry } = &feedback;
-                let known: f32 = (0..column).map(|at| carry[row][at] * carry[column][at] * cost[at]).sum();
-                let rest = gram(row, column) - known;
-                if row == column {
-                    feedback.cost[column] = Some(rest).filter(|&rest| rest > 0.0)?;
-                } else {
-                    feedback.carry[row][column] = rest / cost[column];
-                }
-            }
-        }
-        Some(feedback)
-    }
+/// How to make a matrix from a Gram matrix: put it in order, scale it, replace its diagonal, and add `F Fᵀ`.
+pub struct Damped<'a, Sums: ?Sized> {
+    /// Row by row. Only the entries on and above the diagonal are read.
+    pub gram: &'a Sums,
+    /// Is added to `gram` first, and is laid out like it.
+    pub addend: Option<&'a [f32]>,
+    /// The column at each position. The columns of a group stay together.
+    pub order: &'a [usize],
+    pub gain: f32,
+    pub diagonal: Vec<f32>,
+    /// `F`, with a row for each position. It may have no columns.
+    pub outer: Vec<f32>,
+    pub purpose: Purpose,
 }
 
-/// A square matrix, column after column.
-pub struct Square {
-    pub size: usize,
-    pub values: Vec<f32>,
+pub struct Factored<Factor> {
+    pub factor: Factor,
+    /// The sum of the squares of its diagonal.
+    pub squares: f32,
 }
 
-/// How errors bear on each other in one kind of pass over the groups.
-pub struct Coupling {
-    pub matrix: Square,
-    /// For each group.
-    pub feedback: Vec<Feedback>,
-}
-
-impl Coupling {
-    fn new(matrix: Square, group: usize, is_factor: bool) -> Option<Self> {
-        let of_group = |first: usize| {
-            let entry =
-                |row: usize, column: usize| matrix.values[(first + column) * matrix.size + first + row];
-            if is_factor { Some(Feedback::of_factor(group, entry)) } else { Feedback::of_gram(group, entry) }
-        };
-        let feedback = (0..matrix.size).step_by(group).map(of_group).collect::<Option<_>>()?;
-        Some(Self { matrix, feedback })
-    }
-
-    /// From `L`, for the first pass. Only its lower triangle is read.
-    pub fn of_factor(factor: Square, group: usize) -> Option<Self> {
-        Self::new(factor, group, true)
-    }
-
-    /// From the whole of `H`, for coordinate descent.
-    pub fn of_gram(gram: Square, group: usize) -> Option<Self> {
-        Self::new(gram, group, false)
-    }
-}
-
-/// What is known of one matrix's inputs.
-pub struct Factors {
-    pub first_pass: Coupling,
-    /// `None` without passes.
-    pub descent: Option<Coupling>,
-    pub descent_passes: usize,
-    /// The lower factor under the much stronger damping that the correction needs, if there is one.
-    pub regression: Option<Square>,
-}
-
-/// Some rows of a matrix, with their columns in the order of the factors. Lanes with no row hold zeros.
-pub struct Panel<'a> {
-    pub factors: &'a Factors,
-    pub weights: Vec<Lanes>,
-    /// Each input times the error from upstream, which is regressed on the inputs to correct the weights.
-    pub drift: Vec<Lanes>,
-    /// How far that correction may move a weight.
+/// Moves the weights by a regression of the error from upstream on the inputs.
+pub struct Correction<'a, Sums: ?Sized, Factor> {
+    /// `inputs × outputs`, row by row: each input times the output error that it comes with.
+    pub drift: &'a Sums,
+    /// For the drift.
+    pub gain: f32,
+    pub factor: &'a Factor,
+    /// A row's moves are shrunk until none is larger. A row whose moves are not finite stays as it is.
     pub max_move: f32,
-    /// For each group, the units of its block.
-    pub units: Vec<[Lanes; 2]>,
 }
 
-pub struct RoundedPanel {
-    pub levels: Vec<Lanes>,
-    /// For each group, steps and offsets.
-    pub scales: Vec<[Lanes; 2]>,
-    /// The corrected weights less their rounded values.
-    pub errors: Vec<Lanes>,
+/// Error feedback across rows. Each block of rows is rounded in steps, from its last *place* to its first.
+pub struct RowCoupling {
+    pub block: usize,
+    /// The places in one step.
+    pub stride: usize,
+    /// The row at each place of each block.
+    pub rows: Vec<usize>,
+    /// For each of those, how far it moves for a unit of error at each place of its block. Only the places
+    /// of earlier steps are read.
+    pub carries: Vec<f32>,
 }
 
+impl RowCoupling {
+    /// The places of each step, in the order of rounding.
+    pub fn steps(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.block).step_by(self.stride).rev().map(|start| start..self.block.min(start + self.stride))
+    }
+}
+
+/// One matrix to round.
+pub struct Problem<'a, Sums: ?Sized, Factor> {
+    pub weights: &'a Tensor,
+    /// For the weights.
+    pub gain: f32,
+    pub grid: &'a Grid,
+    /// The one that the factors were made in.
+    pub order: &'a [usize],
+    pub factor: &'a Factor,
+    pub correction: Option<Correction<'a, Sums, Factor>>,
+    pub coupling: Option<&'a RowCoupling>,
+}
+
+/// Consecutive rows, with their columns in the source's order. Each array holds one row after another.
+#[derive(Default)]
+pub struct RoundedRows {
+    /// For each weight, its level over [`Grid::level_unit`].
+    pub codes: Vec<i8>,
+    /// For each group.
+    pub steps: Vec<f32>,
+    /// Likewise, if the type has any.
+    pub offsets: Vec<f32>,
+    /// For each block, if the type has any.
+    pub units: Vec<[f32; 2]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    /// Of coordinate descent, where the factor was made for it.
+    pub passes: usize,
+    /// How many of the host's threads to make work for. It changes no result.
+    pub threads: usize,
+}
+
+/// The matrices of one call all have the same number of inputs.
 pub trait RowSolver: Sync {
-    /// How many panels to bring to each call, from one thread. `None` asks for one, from many threads.
-    fn panels_at_once(&self, columns: usize) -> Option<usize>;
+    /// A matrix of sums on the device.
+    type Sums: Sync + ?Sized;
+    type Factor: Send + Sync;
 
-    /// Corrects each panel, rounds it from the last group to the first, and descends. All have the same
-    /// number of columns and of passes, and those with the same factors are next to each other.
-    fn solve(&self, grid: &Grid, panels: Vec<Panel>) -> Result<Vec<RoundedPanel>>;
+    fn diagonals(&self, grams: &[&Self::Sums]) -> Result<Vec<Vec<f32>>>;
+
+    /// Gives `None` for a matrix that is not positive definite.
+    fn factor(&self, matrices: &[Damped<Self::Sums>]) -> Result<Vec<Option<Factored<Self::Factor>>>>;
+
+    /// Corrects each matrix, rounds it from the last group to the first, and descends. Its rows come in runs.
+    fn round(
+        &self,
+        problems: &[Problem<Self::Sums, Self::Factor>],
+        schedule: Schedule,
+    ) -> Result<Vec<Vec<RoundedRows>>>;
+}
+
+/// The position of each column.
+pub fn places_of(order: &[usize]) -> Vec<usize> {
+    let mut places = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(place, &column)| places[column] = place);
+    places
+}
+
+/// Cuts a range into runs of `length`, of which the last may be short.
+pub fn runs(range: Range<usize>, length: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
+    range.clone().step_by(length).map(move |start| start..range.end.min(start + length))
 }

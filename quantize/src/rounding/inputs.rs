@@ -1,61 +1,69 @@
-//! What the solver is told of a layer's inputs, and the damped factors that it takes from them.
+//! What the solver is told of a layer's inputs, and how their Gram matrix is damped.
 
-use denforge_kernels::rounding::Square;
-use faer::{Mat, MatRef};
+use denforge_kernels::rounding::{Damped, Purpose};
 
-use super::factor::{add_outer, lower_from, view_mut};
 use crate::tuning::{Damping, Tuning};
 
-#[derive(Clone, Copy)]
-pub struct Inputs<'a> {
+pub struct Inputs<'a, Sums: ?Sized> {
     /// A sum over `tokens`, of which only the upper triangle is read.
-    pub gram: MatRef<'a, f32>,
+    pub gram: &'a Sums,
+    /// More sums, on the host.
+    pub addend: Option<Vec<f32>>,
+    /// Of both together.
+    pub diagonal: Vec<f32>,
     /// A row for each first token. They join after damping, in which they could drown the rest.
-    pub firsts: MatRef<'a, f32>,
+    pub firsts: &'a [f32],
     pub tokens: usize,
     pub damping: Damping,
 }
 
-impl Inputs<'_> {
+fn sum_of_squares(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value).powi(2)).sum()
+}
+
+impl<Sums: ?Sized> Inputs<'_, Sums> {
     pub(super) fn mean_diagonal(&self) -> f32 {
-        let sum: f64 = self.gram.diagonal().column_vector().iter().copied().map(f64::from).sum();
-        sum as f32 / self.gram.nrows() as f32
+        let sum: f64 = self.diagonal.iter().copied().map(f64::from).sum();
+        sum as f32 / self.diagonal.len() as f32
     }
 
     /// Each input's sum of squares.
     pub(super) fn strengths(&self) -> Vec<f32> {
-        (0..self.gram.nrows())
-            .map(|input| self.gram[(input, input)] + self.firsts.col(input).squared_norm_l2())
-            .collect()
+        let mut strengths = self.diagonal.clone();
+        for first in self.firsts.chunks(strengths.len()) {
+            strengths.iter_mut().zip(first).for_each(|(strength, value)| *strength += value * value);
+        }
+        strengths
     }
 
-    /// The lower triangle of the damped Gram matrix over its mean diagonal, with the inputs in this order.
-    fn damped(&self, order: &[usize], fallback: f32) -> Square {
+    /// The damped Gram matrix over its mean diagonal, with the inputs in this order.
+    pub(super) fn damped<'a>(
+        &'a self,
+        order: &'a [usize],
+        fallback: f32,
+        purpose: Purpose,
+    ) -> Damped<'a, Sums> {
         let size = order.len();
         let scarcity = size as f32 / self.tokens as f32;
         let Damping { flat, own } = self.damping;
         let flat = flat[0] + flat[1] * scarcity + fallback;
         let own = own[0].max(own[1] * scarcity);
         let mean = self.mean_diagonal();
-        let gain =
-            ((Tuning::MAX_FIRST_SHARE * size as f32).sqrt() / self.firsts.norm_l2()).min(1.0 / mean.sqrt());
-        let firsts =
-            Mat::from_fn(size, self.firsts.nrows(), |at, token| gain * self.firsts[(token, order[at])]);
-        let entry = |row: usize, column: usize| match (order[row], order[column]) {
-            (a, b) if a != b => self.gram[(a.min(b), a.max(b))] / mean,
-            (a, _) => {
-                (1.0 + own) * self.gram[(a, a)] / mean
-                    + flat
-                    + Tuning::FIRST_SHRINKAGE * firsts.row(row).squared_norm_l2()
-            }
-        };
-        let mut matrix = lower_from(size, entry);
-        add_outer(view_mut(&mut matrix), firsts.as_ref(), 1.0);
-        matrix
+        let most_gain = f64::from(Tuning::MAX_FIRST_SHARE) * size as f64 / sum_of_squares(self.firsts);
+        let first_gain = (most_gain as f32).min(1.0 / mean).sqrt();
+        let mut outer = Vec::with_capacity(self.firsts.len());
+        let mut diagonal = Vec::with_capacity(size);
+        for &column in order {
+            let start = outer.len();
+            outer.extend(self.firsts.chunks_exact(size).map(|first| first_gain * first[column]));
+            let shrinkage = Tuning::FIRST_SHRINKAGE * sum_of_squares(&outer[start..]) as f32;
+            diagonal.push((1.0 + own) * self.diagonal[column] / mean + flat + shrinkage);
+        }
+        let addend = self.addend.as_deref();
+        Damped { gram: self.gram, addend, order, gain: 1.0 / mean, diagonal, outer, purpose }
     }
+}
 
-    /// What `factor` makes of the first of ever more damped matrices that it accepts.
-    pub(super) fn factored<T>(&self, order: &[usize], factor: impl Fn(Square) -> Option<T>) -> Option<T> {
-        Tuning::FALLBACKS.into_iter().find_map(|fallback| factor(self.damped(order, fallback)))
-    }
+pub(super) fn trace<Sums: ?Sized>(matrix: &Damped<Sums>) -> f32 {
+    matrix.diagonal.iter().sum::<f32>() + sum_of_squares(&matrix.outer) as f32
 }

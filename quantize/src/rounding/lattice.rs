@@ -5,14 +5,14 @@
 
 #![expect(clippy::needless_range_loop, reason = "lanes are indexed in step across several arrays")]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use denforge_formats::Encoding;
 use denforge_kernels::Isa;
-use denforge_kernels::rounding::{Grid, Lanes, Lattice, Levels, SIGN_RUN, WIDTH};
+use denforge_kernels::rounding::{Grid, Lattice, Levels, SIGN_RUN};
 
-use super::numbers::lanes;
+use super::numbers::{Lanes, WIDTH, lanes};
 
 const MAX_HALVES: usize = 81;
 /// A half's number replaces so many of the last bits of a loss. Losses are positive, so their bits sort.
@@ -27,6 +27,7 @@ pub struct Codebook {
     lattice: Lattice,
     /// The values that a coordinate can have, in rising order.
     levels: Vec<f32>,
+    digits: Digits,
     /// Each second half that occurs, with the first halves that it is found with.
     pairs: Vec<(u8, Vec<u8>)>,
     /// Each half's coordinates.
@@ -41,9 +42,24 @@ static CODEBOOKS: LazyLock<Vec<Codebook>> = LazyLock::new(|| {
 });
 
 /// Halves are numbered with their first coordinate running fastest.
-fn number_of(levels: &[f32], half: &[f32]) -> usize {
-    let digit = |value: &f32| levels.iter().filter(|&&level| level < value.abs()).count();
-    half.iter().rev().fold(0, |number, value| number * levels.len() + digit(value))
+struct Digits {
+    base: usize,
+    /// By a coordinate's byte.
+    of_byte: [u8; 256],
+}
+
+impl Digits {
+    /// `coordinates` are those that occur, in rising order.
+    fn new(coordinates: &[i8]) -> Self {
+        let digit =
+            |byte: usize| coordinates.partition_point(|&lower| lower < (byte as i8).saturating_abs()) as u8;
+        Self { base: coordinates.len(), of_byte: std::array::from_fn(digit) }
+    }
+
+    fn number_of(&self, half: &[i8]) -> usize {
+        let digit = |coordinate: i8| usize::from(self.of_byte[usize::from(coordinate as u8)]);
+        half.iter().rev().fold(0, |number, &coordinate| number * self.base + digit(coordinate))
+    }
 }
 
 impl Codebook {
@@ -54,15 +70,14 @@ impl Codebook {
     }
 
     fn new(lattice: Lattice) -> Self {
-        let points: Vec<f32> = lattice.points.iter().map(|&value| lattice.gain * f32::from(value)).collect();
-        let mut levels = points.clone();
-        levels.sort_by(f32::total_cmp);
-        levels.dedup();
+        let coordinates = Vec::from_iter(BTreeSet::from_iter(lattice.points.iter().copied()));
+        let digits = Digits::new(&coordinates);
+        let levels: Vec<_> = coordinates.iter().map(|&value| lattice.gain * f32::from(value)).collect();
         let mut pairs: BTreeMap<u8, Vec<u8>> = BTreeMap::new();
         let mut indices = vec![[0; MAX_HALVES]; MAX_HALVES];
-        for (point, index) in points.chunks(lattice.width).zip(0..) {
+        for (point, index) in lattice.points.chunks(lattice.width).zip(0..) {
             let (first, second) = point.split_at(lattice.width / 2);
-            let [first, second] = [first, second].map(|half| number_of(&levels, half));
+            let [first, second] = [first, second].map(|half| digits.number_of(half));
             pairs.entry(second as u8).or_default().push(first as u8);
             indices[second][first] = index;
         }
@@ -70,13 +85,13 @@ impl Codebook {
             std::array::from_fn(|axis| levels[number / levels.len().pow(axis as u32) % levels.len()])
         };
         let halves = (0..MAX_HALVES).map(half).collect();
-        Self { lattice, levels, pairs: pairs.into_iter().collect(), halves, indices }
+        Self { lattice, levels, digits, pairs: pairs.into_iter().collect(), halves, indices }
     }
 
-    /// The index of the point with these levels, whatever their signs.
-    pub fn index_of(&self, point: &[f32]) -> u16 {
+    /// The index of the point with these coordinates, whatever their signs.
+    pub fn index_of(&self, point: &[i8]) -> u16 {
         let (first, second) = point.split_at(point.len() / 2);
-        self.indices[number_of(&self.levels, second)][number_of(&self.levels, first)]
+        self.indices[self.digits.number_of(second)][self.digits.number_of(first)]
     }
 
     /// Replaces a run of values with their levels.
@@ -212,8 +227,9 @@ mod tests {
                     };
                     (first..first + width).map(|at| costs[at] * miss(at).powi(2)).sum()
                 };
+                let codes = levels.map(|level| (level / gain) as i8);
                 let own =
-                    &points[width * usize::from(codebook.index_of(&levels[first..first + width]))..][..width];
+                    &points[width * usize::from(codebook.index_of(&codes[first..first + width]))..][..width];
                 assert!(own.iter().zip(&levels[first..]).all(|(&a, b)| gain * f32::from(a) == b.abs()));
                 assert!(points.chunks(width).all(|point| loss(own) < 1.005 * loss(point)));
                 let negative = levels.iter().filter(|&&level| level < 0.0).count();

@@ -2,7 +2,15 @@
 
 use denforge_formats::codebooks::IQ4_LEVELS;
 use denforge_formats::fp4::MAX_SCALE_CODE;
-use denforge_kernels::rounding::{Lanes, WIDTH};
+use denforge_kernels::Isa;
+
+/// The rows of a panel, which are rounded side by side.
+pub const WIDTH: usize = 64;
+/// One value for each row of a panel.
+pub type Lanes = [f32; WIDTH];
+
+/// Adding it leaves the nearest whole number in the low bits, with no conversion for the compiler to guard.
+const ROUNDER: f32 = 12_582_912.0;
 
 /// A closure for the compiler to unroll.
 #[inline(always)]
@@ -15,10 +23,30 @@ pub fn lanes(value: impl Fn(usize) -> f32) -> Lanes {
     lanes
 }
 
+/// Adds each term's lanes times its factor.
+#[inline(always)]
+pub fn add_scaled<'a>(isa: Isa, mut sums: Lanes, terms: impl Iterator<Item = (&'a Lanes, f32)>) -> Lanes {
+    if isa.has_fused_multiply_add() {
+        for (values, factor) in terms {
+            sums = lanes(|lane| values[lane].mul_add(factor, sums[lane]));
+        }
+    } else {
+        for (values, factor) in terms {
+            sums = lanes(|lane| values[lane] * factor + sums[lane]);
+        }
+    }
+    sums
+}
+
+/// For a value that is within a byte's range.
+#[inline(always)]
+pub fn whole_byte(value: f32) -> i8 {
+    (value + ROUNDER).to_bits() as i8
+}
+
 /// The nearest whole number from `low` to `high`.
 #[inline(always)]
 pub fn whole(value: f32, low: f32, high: f32) -> f32 {
-    const ROUNDER: f32 = 12_582_912.0;
     let value = if value > low { value } else { low };
     (if value < high { value } else { high } + ROUNDER) - ROUNDER
 }
@@ -39,10 +67,11 @@ pub fn nearest_f16(value: f32) -> f32 {
 /// Ties go to the even code.
 #[inline(always)]
 pub fn nearest_e2m1(value: f32) -> f32 {
-    let magnitude = if value.abs() < 6.0 { value.abs() } else { 6.0 };
-    // Adding 2^22 times the binade leaves one mantissa bit; below 1 the step stays a half.
-    let shift = f32::from_bits((magnitude.to_bits() & 0x7F80_0000).max(0x3F80_0000) + (22 << 23));
-    ((magnitude + shift) - shift).copysign(value)
+    let value = if value > -6.0 { value } else { -6.0 };
+    let value = if value < 6.0 { value } else { 6.0 };
+    // Adding 1.5 × 2^22 times the binade leaves one mantissa bit at either sign; below 1 the step stays a half.
+    let shift = f32::from_bits((value.to_bits() & 0x7F80_0000).max(0x3F80_0000) + (22 << 23 | 1 << 22));
+    (value + shift) - shift
 }
 
 #[inline(always)]

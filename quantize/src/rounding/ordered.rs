@@ -1,9 +1,11 @@
-//! Puts a layer's inputs in the order of rounding, and factors their Gram matrix.
+//! Puts a layer's inputs in the order of rounding, and has their Gram matrix factored.
 
-use denforge_kernels::rounding::{Coupling, Factors, Grid, Square};
+use denforge_formats::Result;
+use denforge_kernels::rounding::{Factored, Grid, Purpose, RowSolver};
+use rayon::prelude::*;
 
-use super::factor::{cholesky, mirrored};
-use super::inputs::Inputs;
+use super::inputs::{Inputs, trace};
+use crate::tuning::Tuning;
 
 /// The weights that have to stay together in a type's order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,57 +34,92 @@ impl Grouping {
     }
 }
 
+/// What to factor for layers that share their inputs.
+pub struct Factoring<'a, Sums: ?Sized> {
+    /// The error of rounding is judged on these.
+    pub felt: Inputs<'a, Sums>,
+    /// The error from upstream is regressed on these, if it is corrected.
+    pub regressed: Option<Inputs<'a, Sums>>,
+    pub grouping: Grouping,
+    pub descends: bool,
+}
+
+impl<Sums: ?Sized> Factoring<'_, Sums> {
+    /// `None` if the inputs were all zero or not finite.
+    fn order(&self) -> Option<Vec<usize>> {
+        let strengths = self.felt.strengths();
+        let has_mean =
+            self.regressed.iter().chain([&self.felt]).all(|inputs| inputs.mean_diagonal().is_normal());
+        (has_mean && strengths.iter().all(|strength| strength.is_finite()))
+            .then(|| self.grouping.order(&strengths))
+    }
+}
+
+/// One matrix on its way to a factor.
+struct Attempt<'a, S: RowSolver + ?Sized> {
+    inputs: &'a Inputs<'a, S::Sums>,
+    order: &'a [usize],
+    purpose: Purpose,
+    factor: Option<S::Factor>,
+    felt_share: f32,
+}
+
+/// Damps each matrix ever more, until it has a factor.
+fn factor_all<S: RowSolver + ?Sized>(solver: &S, attempts: &mut [Attempt<S>]) -> Result<()> {
+    for fallback in Tuning::FALLBACKS {
+        let open: Vec<_> = attempts.iter_mut().filter(|attempt| attempt.factor.is_none()).collect();
+        let damped =
+            open.par_iter().map(|attempt| attempt.inputs.damped(attempt.order, fallback, attempt.purpose));
+        let damped: Vec<_> = damped.collect();
+        for ((attempt, damped), factored) in open.into_iter().zip(&damped).zip(solver.factor(&damped)?) {
+            let Some(Factored { factor, squares }) = factored else { continue };
+            attempt.factor = Some(factor);
+            attempt.felt_share = squares / trace(damped);
+        }
+    }
+    Ok(())
+}
+
 /// The factored inputs of layers that share them.
-pub struct OrderedInputs {
-    /// The column at each position, and the position of each column.
+pub struct OrderedInputs<Factor> {
+    /// The column at each position.
     pub(super) order: Vec<usize>,
-    pub(super) places: Vec<usize>,
-    pub(super) factors: Factors,
+    pub(super) factor: Factor,
+    /// Under the much stronger damping that the correction needs.
+    pub(super) regression: Option<Factor>,
     /// What the regression's matrix was divided by.
     pub(super) mean: f32,
     /// The share of the loss of plain rounding that error feedback leaves.
     pub(super) felt_share: f32,
 }
 
-impl OrderedInputs {
-    /// The error from upstream is regressed on `inputs`, and that of rounding is judged on `felt`. It gives
-    /// `None` if they were all zero or not finite.
-    pub fn new(
-        inputs: Inputs,
-        felt: Inputs,
-        grouping: Grouping,
-        descent_passes: usize,
-        corrects: bool,
-    ) -> Option<Self> {
-        let strengths = felt.strengths();
-        let mean = inputs.mean_diagonal();
-        if !mean.is_normal() || !strengths.iter().all(|strength| strength.is_finite()) {
-            return None;
+impl<Factor: Send + Sync> OrderedInputs<Factor> {
+    /// Factors inputs of one width together. It gives `None` for those that were all zero or not finite.
+    pub fn all<S>(solver: &S, factorings: &[Factoring<S::Sums>]) -> Result<Vec<Option<Self>>>
+    where
+        S: RowSolver<Factor = Factor> + ?Sized,
+    {
+        let orders: Vec<_> = factorings.par_iter().map(Factoring::order).collect();
+        let mut attempts = Vec::new();
+        for (factoring, order) in factorings.iter().zip(&orders) {
+            let Some(order) = order else { continue };
+            let attempt = |inputs, purpose| Attempt { inputs, order, purpose, factor: None, felt_share: 1.0 };
+            let rounding =
+                Purpose::Rounding { group: factoring.grouping.group, descends: factoring.descends };
+            attempts.push(attempt(&factoring.felt, rounding));
+            attempts.extend(factoring.regressed.iter().map(|inputs| attempt(inputs, Purpose::Regression)));
         }
-        let order = grouping.order(&strengths);
-        let mut places = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(place, &column)| places[column] = place);
+        factor_all(solver, &mut attempts)?;
 
-        let couplings = |lower: Square| {
-            let descent = match descent_passes {
-                0 => None,
-                _ => Some(Coupling::of_gram(mirrored(&lower), grouping.group)?),
-            };
-            let trace: f32 = lower.values.iter().step_by(order.len() + 1).sum();
-            Some((descent, trace, Coupling::of_factor(cholesky(lower)?, grouping.group)?))
+        let mut attempts = attempts.into_iter();
+        let ordered = |(factoring, order): (&Factoring<S::Sums>, &Option<Vec<usize>>)| {
+            let order = order.clone()?;
+            let Attempt { factor, felt_share, .. } = attempts.next()?;
+            let regression =
+                if factoring.regressed.is_some() { Some(attempts.next()?.factor?) } else { None };
+            let mean = factoring.regressed.as_ref().map_or(1.0, Inputs::mean_diagonal);
+            Some(Self { order, factor: factor?, regression, mean, felt_share })
         };
-        let (couplings, regression) = rayon::join(
-            || felt.factored(&order, couplings),
-            || corrects.then(|| inputs.factored(&order, cholesky)),
-        );
-        let (descent, trace, first_pass) = couplings?;
-        let left: f32 = first_pass.feedback.iter().flat_map(|feedback| feedback.cost).sum();
-        let felt_share = left / trace;
-        let regression = match regression {
-            Some(factor) => Some(factor?),
-            None => None,
-        };
-        let factors = Factors { first_pass, descent, descent_passes, regression };
-        Some(Self { order, places, factors, mean, felt_share })
+        Ok(factorings.iter().zip(&orders).map(ordered).collect())
     }
 }

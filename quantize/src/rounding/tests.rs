@@ -1,13 +1,12 @@
 //! What error compensation must achieve, on a small problem with correlated inputs.
 
-use denforge_formats::{Encoding, Tensor};
-use denforge_kernels::rounding::Grid;
+use denforge_formats::{Encoding, Tensor, fp4};
+use denforge_kernels::rounding::{Grid, Purpose, RowSolver, Schedule};
 use faer::{Mat, MatRef};
 
-use super::factor::view;
 use super::rows::peak;
 use super::*;
-use crate::tuning::Tuning;
+use crate::tuning::{Damping, Tuning};
 
 const INPUTS: usize = 256;
 const TOKENS: usize = 6000;
@@ -29,23 +28,57 @@ fn miss(inputs: &Mat<f32>, encoded: &Tensor, wanted: &Mat<f32>) -> f32 {
     (inputs * MatRef::from_column_major_slice(&encoded.to_f32(), INPUTS, OUTPUTS) - wanted).squared_norm_l2()
 }
 
-fn ordered(inputs: MatRef<f32>, firsts: usize, encoding: Encoding) -> Option<OrderedInputs> {
+type Ordered = OrderedInputs<<HostSolver as RowSolver>::Factor>;
+
+fn row_by_row(matrix: &Mat<f32>) -> Vec<f32> {
+    matrix.row_iter().flat_map(|row| row.iter().copied()).collect()
+}
+
+fn inputs_of<'a>(gram: &'a [f32], firsts: &'a [f32], tokens: usize, damping: Damping) -> Inputs<'a, [f32]> {
+    let diagonal = HostSolver.diagonals(&[gram]).unwrap().remove(0);
+    Inputs { gram, addend: None, diagonal, firsts, tokens, damping }
+}
+
+fn factored(gram: &[f32], firsts: &[f32], tokens: usize, encoding: Encoding) -> Option<Ordered> {
+    let factoring = Factoring {
+        felt: inputs_of(gram, firsts, tokens, Tuning::FEEDBACK),
+        regressed: Some(inputs_of(gram, firsts, tokens, Tuning::REGRESSION)),
+        grouping: Grouping::of(&Grid::of(encoding)?),
+        descends: true,
+    };
+    OrderedInputs::all(&HostSolver, &[factoring]).unwrap().remove(0)
+}
+
+fn ordered(inputs: MatRef<f32>, firsts: usize, encoding: Encoding) -> Option<Ordered> {
     let (firsts, rest) = inputs.split_at_row(firsts);
-    let gram = rest.transpose() * rest;
-    let inputs = Inputs { gram: gram.as_ref(), firsts, tokens: rest.nrows(), damping: Tuning::REGRESSION };
-    let felt = Inputs { damping: Tuning::FEEDBACK, ..inputs };
-    OrderedInputs::new(inputs, felt, Grouping::of(&Grid::of(encoding)?), Tuning::PASSES, true)
+    factored(&row_by_row(&(rest.transpose() * rest)), &row_by_row(&firsts.to_owned()), rest.nrows(), encoding)
+}
+
+fn plain_problem<'a>(
+    weights: &'a Tensor,
+    encoding: Encoding,
+    inputs: &'a Ordered,
+) -> Calibrated<'a, HostSolver> {
+    Calibrated {
+        weights,
+        target: Target::new(weights, encoding, None).unwrap(),
+        inputs,
+        drift: None,
+        coupling: None,
+    }
 }
 
 fn solved(
     weights: &Tensor,
     encoding: Encoding,
-    inputs: &OrderedInputs,
+    inputs: &Ordered,
     drift: &Mat<f32>,
     outputs: Option<&Outputs>,
 ) -> Tensor {
-    let matrix = Calibrated { weights, scaled_peak: None, inputs, drift: Some(drift.as_ref()), outputs };
-    round_calibrated(&HostSolver, encoding, &[matrix]).unwrap().remove(0)
+    let drift = row_by_row(drift);
+    let coupling = outputs.map(Outputs::coupling);
+    let matrix = Calibrated { drift: Some(&drift[..]), coupling, ..plain_problem(weights, encoding, inputs) };
+    round_calibrated(&HostSolver, &[matrix], Schedule { passes: 3, threads: 1 }).unwrap().remove(0)
 }
 
 fn compensated(inputs: &Mat<f32>, tensor: &Tensor, encoding: Encoding, drift: &Mat<f32>) -> Tensor {
@@ -77,30 +110,99 @@ fn compensation_at_least_halves_the_output_error_of_every_type() {
     let wanted = &inputs * &weights;
     let importance: Vec<f32> = inputs.col_iter().map(|column| column.squared_norm_l2()).collect();
     for encoding in searched_types() {
-        let [plain, weighted] = [None, Some(&importance[..])]
-            .map(|importance| miss(&inputs, &round(&tensor, encoding, None, importance).unwrap(), &wanted));
+        let [plain, weighted] = [None, Some(&importance[..])].map(|importance| {
+            miss(
+                &inputs,
+                &round(&tensor, &Target::new(&tensor, encoding, None).unwrap(), importance).unwrap(),
+                &wanted,
+            )
+        });
         let rounded = compensated(&inputs, &tensor, encoding, &Mat::zeros(INPUTS, OUTPUTS));
         let best = miss(&inputs, &rounded, &wanted);
         assert!(best < 0.5 * plain && weighted < plain, "{encoding}: {plain}, {weighted}, {best}");
     }
 }
 
+/// Under the damped Gram matrix, which is built here from its definition.
+fn damped_loss(gram: &[f32], tokens: usize, source: &Tensor, rounded: &Tensor) -> f32 {
+    let size = source.columns();
+    let order = Vec::from_iter(0..size);
+    let inputs = inputs_of(gram, &[], tokens, Tuning::FEEDBACK);
+    let damped = inputs.damped(&order, Tuning::FALLBACKS[0], Purpose::Regression);
+    let matrix =
+        Mat::from_fn(
+            size,
+            size,
+            |a, b| if a == b { damped.diagonal[a] } else { damped.gain * gram[a * size + b] },
+        );
+    let errors: Vec<_> = source.to_f32().iter().zip(rounded.to_f32()).map(|(a, b)| a - b).collect();
+    let errors = MatRef::from_row_major_slice(&errors, source.rows(), size);
+    (errors * matrix * errors.transpose()).diagonal().column_vector().sum()
+}
+
 #[test]
 fn descent_lowers_the_loss_of_the_packed_bytes() {
-    let (inputs, weights, tensor) = problem();
+    let (inputs, _, tensor) = problem();
+    let gram = row_by_row(&(inputs.transpose() * &inputs));
     for encoding in searched_types() {
-        let mut ordered = ordered(inputs.as_ref(), 1, encoding).unwrap();
-        let [before, after] = [0, 3].map(|passes| {
-            ordered.factors.descent_passes = passes;
-            let found = solved(&tensor, encoding, &ordered, &Mat::zeros(INPUTS, OUTPUTS), None).to_f32();
-            let errors = Mat::from_fn(OUTPUTS, INPUTS, |row, at| {
-                weights[(ordered.order[at], row)] - found[row * INPUTS + ordered.order[at]]
-            });
-            let losses =
-                &errors * view(&ordered.factors.descent.as_ref().unwrap().matrix) * errors.transpose();
-            losses.diagonal().column_vector().sum()
+        let ordered = factored(&gram, &[], TOKENS, encoding).unwrap();
+        let [before, once, after] = [0, 1, 3].map(|passes| {
+            let matrices = [plain_problem(&tensor, encoding, &ordered)];
+            let rounded = round_calibrated(&HostSolver, &matrices, Schedule { passes, threads: 1 }).unwrap();
+            damped_loss(&gram, TOKENS, &tensor, &rounded[0])
         });
-        assert!(after < 0.99 * before, "{encoding}: {before}, {after}");
+        assert!(after < 0.99 * before && after < once, "{encoding}: {before}, {once}, {after}");
+    }
+}
+
+#[test]
+fn wide_panels_give_the_same_bytes_together_as_apart() {
+    let (rows, size, rank) = (200, 2112, 64);
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut noise = |rows, columns| Mat::from_fn(rows, columns, |_, _| random.f32() - 0.5);
+    let inputs = noise(rank, size);
+    let gram = row_by_row(&(inputs.transpose() * &inputs));
+    let ordered = factored(&gram, &[], 10 * size, Encoding::NVFP4).unwrap();
+    let tensor = Tensor::from_f32(vec![rows, size], &row_by_row(&noise(rows, size))).unwrap();
+    let drift = row_by_row(&(inputs.transpose() * noise(rank, rows) * 0.01));
+    let round = |drift, passes, threads| {
+        let matrices = [Calibrated { drift, ..plain_problem(&tensor, Encoding::NVFP4, &ordered) }];
+        round_calibrated(&HostSolver, &matrices, Schedule { passes, threads }).unwrap().remove(0)
+    };
+    assert!(round(Some(&drift[..]), 2, 1).data() == round(Some(&drift[..]), 2, 4).data());
+    let losses = [0, 1, 2].map(|passes| damped_loss(&gram, 10 * size, &tensor, &round(None, passes, 1)));
+    assert!(losses[2] < losses[1] && losses[1] < losses[0], "{losses:?}");
+}
+
+#[test]
+fn a_row_whose_drift_is_not_finite_goes_without_correction() {
+    let (inputs, _, tensor) = problem();
+    let mut drift = Mat::zeros(INPUTS, OUTPUTS);
+    let expected = compensated(&inputs, &tensor, Encoding::NVFP4, &drift);
+    drift[(3, 5)] = f32::NAN;
+    drift[(100, 66)] = f32::INFINITY;
+    assert!(compensated(&inputs, &tensor, Encoding::NVFP4, &drift).data() == expected.data());
+}
+
+#[test]
+fn rough_rounding_takes_the_scale_that_is_nearest_to_the_plain_one() {
+    let (_, _, tensor) = problem();
+    let mut target = Target::new(&tensor, Encoding::NVFP4, None).unwrap();
+    target.grid = target.grid.nearest_only();
+    let nearest = |options: &[f32], wanted: f32| {
+        options.iter().copied().min_by(|a, b| (a - wanted).abs().total_cmp(&(b - wanted).abs())).unwrap()
+    };
+    let found = round(&tensor, &target, None).unwrap().to_f32();
+    for (group, found) in tensor.to_f32().chunks(16).zip(found.chunks(16)) {
+        let scale = nearest(&fp4::SCALES[1..127], rows::largest_magnitude(group) / 6.0);
+        for (weight, found) in group.iter().zip(found) {
+            let expected = scale * nearest(&fp4::ELEMENTS, weight / scale);
+            // A tie may go either way.
+            assert!(
+                ((found - weight).abs() - (expected - weight).abs()).abs() < 1e-6,
+                "{weight}: {found}, {expected}"
+            );
+        }
     }
 }
 

@@ -102,6 +102,12 @@ impl Isa {
         with_simd!(self, _ => work(), portable => work(), neon _ => work())
     }
 
+    /// Whether `mul_add` is one instruction within [`vectorize`](Self::vectorize), and not a slow call.
+    #[inline(always)]
+    pub fn has_fused_multiply_add(self) -> bool {
+        !matches!(self.0, Level::Portable)
+    }
+
     pub(crate) fn run(self, kernel: impl Kernel) {
         with_simd!(self, simd => kernel.run(simd), portable => kernel.run(Portable), neon _ => kernel.run(Neon::PLAIN));
     }

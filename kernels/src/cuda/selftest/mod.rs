@@ -60,7 +60,7 @@ pub struct Summary {
 pub fn run(
     cuda: &Cuda,
     cpu: &Cpu,
-    host_solver: &dyn RowSolver,
+    host_solver: &impl RowSolver<Sums = [f32]>,
     only: &str,
     timed: bool,
     mut report: impl FnMut(&Check) -> Result<()>,

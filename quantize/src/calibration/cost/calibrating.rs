@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use denforge_archs::{Place, ProbeKind};
 use denforge_formats::Encoding;
 use denforge_kernels::Activations;
-use denforge_kernels::rounding::WIDTH;
 use denforge_runtime::{Phase, sweep};
 
 use super::Workload;
@@ -17,6 +16,7 @@ use crate::calibration::effort::Effort;
 use crate::calibration::job::input_of;
 use crate::calibration::text::WINDOW_TOKENS;
 use crate::calibration::writer::{RUN_TOKENS, SamplingNeeds};
+use crate::rounding::WIDTH;
 use crate::tuning::Tuning;
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
@@ -26,6 +26,11 @@ const CHECKING: f64 = 1.0;
 const ARRANGING: f64 = 4.0;
 /// The time of reading a file, over that of writing it.
 const READING: f64 = 0.3;
+/// The changes of one pass of descent on the host, as a share of a dense product's time.
+const CHANGES: f64 = 0.2;
+/// For each weight that a card rounds: what it is usually stored in, and its code with its share of a step.
+const STORED_BYTES: f64 = 2.0;
+const ROUNDED_BYTES: f64 = 1.25;
 /// About one stage in so many ends with a checkpoint.
 const CHECKPOINT_ONE_IN: f64 = 8.0;
 /// The heads whose averages are probed.
@@ -230,27 +235,33 @@ fn solve(tally: &mut Tally, group: &[Matrix], choices: &[Choice], effort: Effort
     let inputs = first.columns;
     let entries = first.spec.matrices() as f64 * inputs * inputs;
     let factors = if corrects { 2.0 } else { 1.0 };
-    tally.add(Operation::HostProduct, factors * entries * inputs / 6.0);
-    tally.add(Operation::TOUCHING, factors * entries * ARRANGING);
-    tally.add(Operation::Download, FLOAT * entries);
-    tally.add(Operation::Upload, FLOAT * entries * (factors + 1.0));
+    let product = match tally.is_on_card() {
+        true => Operation::Product(Encoding::F32, Activations::F32),
+        false => Operation::HostProduct,
+    };
+    tally.add(product, factors * entries * inputs / 6.0);
+    if !tally.is_on_card() {
+        tally.add(Operation::TOUCHING, factors * entries * ARRANGING);
+    }
 
     // Each thread takes a panel at a time, so some are idle at the end.
     let panels = group.iter().map(Matrix::rows).sum::<f64>() / WIDTH as f64;
     let threads = if tally.is_on_card() { 1.0 } else { rayon::current_num_threads() as f64 };
     let idling = (panels / threads).ceil() * threads / panels;
-    // The first sweep reads half of a row's factor, each pass all of it, and the correction two halves.
-    let squares = 0.5 + passes as f64 + (factors - 1.0);
-    let feedback = match tally.is_on_card() {
-        true => Operation::Product(Encoding::F32, Activations::F32),
-        false => Operation::HostProduct,
+    // The first sweep reads half of a row's factor, and the correction two halves. Descent starts from the
+    // slopes, after which the host multiplies only the weights that change.
+    let descent = match passes {
+        0 => 0.0,
+        _ if tally.is_on_card() => 0.5 + passes as f64,
+        _ => 0.5 + CHANGES * passes as f64,
     };
+    let squares = 0.5 + descent + (factors - 1.0);
     for matrix in group {
         let encoding = choices[matrix.index].target.encoding;
         tally.add(Operation::Solving { encoding, passes, corrects }, idling * matrix.weights);
-        tally.add(feedback, idling * squares * inputs * matrix.weights);
-        tally.add(Operation::Upload, factors * FLOAT * matrix.weights);
-        tally.add(Operation::Download, factors * FLOAT * matrix.weights);
+        tally.add(product, idling * squares * inputs * matrix.weights);
+        tally.add(Operation::Upload, STORED_BYTES * matrix.weights);
+        tally.add(Operation::Download, ROUNDED_BYTES * matrix.weights);
     }
 }
 

@@ -5,15 +5,18 @@ use std::time::Instant;
 
 use denforge_archs::Memory;
 use denforge_formats::{Encoding, Result, Tensor, invalid};
-use denforge_kernels::rounding::{Grid, WIDTH};
+use denforge_kernels::rounding::{RowSolver, Schedule};
 use denforge_kernels::{Activations, Backend, Batch, CrossSum, DeltaRule, DeltaShape, HeadShape, Softmax};
 use denforge_runtime::{Model, sweep};
-use faer::{Mat, MatRef};
+use faer::{Mat, MatMut, MatRef};
 
 use super::operation::{FOR_EACH_STATE, NARROW_TOKENS, Operation};
 use crate::calibration::batches::batch_tokens;
 use crate::calibration::text::WINDOW_TOKENS;
-use crate::rounding::{Calibrated, Grouping, HostSolver, Inputs, OrderedInputs, add_outer, round_calibrated};
+use crate::rounding::{
+    Calibrated, Factoring, Grouping, HostSolver, Inputs, OrderedInputs, Target, WIDTH, add_outer,
+    round_calibrated,
+};
 use crate::tuning::Tuning;
 use crate::{Choice, encode};
 
@@ -305,28 +308,52 @@ impl<'a, B: Backend> Speeds<'a, B> {
 
     fn solving(&self, encoding: Encoding, passes: usize, corrects: bool, size: Size) -> Result<Trial> {
         const TOKENS: usize = 2 * SHORT_ROW;
-        let unfit = || invalid!("the solver cannot be timed for {encoding}");
         let values = noise(TOKENS * SHORT_ROW);
-        let x = MatRef::from_column_major_slice(&values, SHORT_ROW, TOKENS);
-        let mut lower = Mat::zeros(SHORT_ROW, SHORT_ROW);
-        add_outer(lower.as_mut(), x, 1.0);
-        let firsts = x.transpose().subrows(0, 1);
-        let inputs =
-            Inputs { gram: lower.transpose(), firsts, tokens: 32 * SHORT_ROW, damping: Tuning::FEEDBACK };
-        let grouping = Grouping::of(&Grid::of(encoding).ok_or_else(unfit)?);
-        let inputs = OrderedInputs::new(inputs, inputs, grouping, passes, corrects).ok_or_else(unfit)?;
-
+        let mut gram = vec![0.0; SHORT_ROW * SHORT_ROW];
+        let lower = MatMut::from_column_major_slice_mut(&mut gram, SHORT_ROW, SHORT_ROW);
+        add_outer(lower, MatRef::from_column_major_slice(&values, SHORT_ROW, TOKENS), 1.0);
         let weights = short_rows(self.rows_to_round(size))?;
-        let drift = Mat::zeros(SHORT_ROW, weights.rows());
-        let matrix = [Calibrated {
-            weights: &weights,
-            scaled_peak: (encoding == Encoding::NVFP4).then_some(1.0),
-            inputs: &inputs,
-            drift: corrects.then(|| drift.as_ref()),
-            outputs: None,
-        }];
-        let solver = self.backend.solver().unwrap_or(&HostSolver);
-        let seconds = seconds_of(|| round_calibrated(solver, encoding, &matrix).map(drop))?;
+        let drift = vec![0.0; SHORT_ROW * weights.rows()];
+        let trial = SolverTrial { weights: &weights, encoding, passes, corrects };
+        let seconds = match self.backend.solver() {
+            Some(solver) => {
+                let gram = self.backend.upload(&gram, SHORT_ROW)?;
+                trial.seconds(solver, &gram, &self.backend.upload(&drift, weights.rows())?)?
+            }
+            None => trial.seconds(&HostSolver, &gram[..], &drift[..])?,
+        };
         Ok(Trial { amount: weights.rows() * SHORT_ROW, seconds })
+    }
+}
+
+struct SolverTrial<'a> {
+    weights: &'a Tensor,
+    encoding: Encoding,
+    passes: usize,
+    corrects: bool,
+}
+
+impl SolverTrial<'_> {
+    fn seconds<S: RowSolver + ?Sized>(&self, solver: &S, gram: &S::Sums, drift: &S::Sums) -> Result<f64> {
+        let Self { weights, encoding, passes, corrects } = *self;
+        let target = Target::new(weights, encoding, (encoding == Encoding::NVFP4).then_some(1.0))?;
+        let diagonal = solver.diagonals(&[gram])?.concat();
+        let tokens = 32 * SHORT_ROW;
+        let inputs = || Inputs {
+            gram,
+            addend: None,
+            diagonal: diagonal.clone(),
+            firsts: &[],
+            tokens,
+            damping: Tuning::FEEDBACK,
+        };
+        let grouping = Grouping::of(&target.grid);
+        let factoring =
+            Factoring { felt: inputs(), regressed: corrects.then(inputs), grouping, descends: passes > 0 };
+        let inputs = OrderedInputs::all(solver, &[factoring])?.pop().flatten();
+        let inputs = inputs.ok_or_else(|| invalid!("the solver cannot be timed for {encoding}"))?;
+        let matrix = [Calibrated { weights, target, inputs: &inputs, drift: Some(drift), coupling: None }];
+        let schedule = Schedule { passes, threads: rayon::current_num_threads() };
+        seconds_of(|| round_calibrated(solver, &matrix, schedule).map(drop))
     }
 }

@@ -2,7 +2,7 @@
 
 mod members;
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use denforge_archs::{ProbeKind, Role, TensorSpec};
 use denforge_formats::{InputMark, Result, Tensor};
@@ -10,12 +10,12 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Phase, Progress};
 use rayon::prelude::*;
 
-use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics};
+use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics, Sums};
 use super::job::{CalibratedFile, CalibrationJob, Coverage, Group};
 use crate::Choice;
 use crate::overlay::Replaced;
-use crate::rounding::{HostSolver, MIN_TOKENS};
-use members::{Members, Prepared, Rounded, Sums};
+use crate::rounding::{HostSolver, MIN_TOKENS, working_bytes};
+use members::{Members, Prepared, Rounded, SumsView};
 
 pub struct Solver<'a, B: Backend> {
     pub backend: &'a B,
@@ -25,17 +25,25 @@ pub struct Solver<'a, B: Backend> {
     pub progress: &'a dyn Progress,
 }
 
-/// What one matrix takes beside its sums: three factors and its result, and for averages four squares more.
+/// The most that one matrix takes beside its sums: three squares, its panels, and its result before and after
+/// packing. With averages it has those, and three squares of its own.
 pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize {
+    const RESULT_BYTES: usize = 3;
+    let columns = target.columns();
+    let weights = target.elements() / spec.matrices();
     let squares = if spec.probes == Some(ProbeKind::Averages) { 7 } else { 3 };
-    size_of::<f32>() * (squares * target.columns().pow(2) + target.elements() / spec.matrices())
+    // Experts are solved side by side, a thread to each.
+    let threads = if spec.matrices() > 1 { 1 } else { rayon::current_num_threads() };
+    size_of::<f32>() * squares * columns.pow(2)
+        + working_bytes(weights / columns, columns, threads)
+        + RESULT_BYTES * weights
 }
 
 impl<B: Backend> Solver<'_, B> {
     /// The members' tensors, which lie on disk. The file gets the coverage of experts.
     pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
         let mark = statistics.range.map_or(Ok(InputMark::Unmarked), |range| range.mark())?;
-        let Self { backend, job, group, probes, progress } = *self;
+        let Self { job, group, progress, .. } = *self;
         progress.enter(Phase::Solving);
         let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
         let mut tokens = Vec::new();
@@ -50,10 +58,12 @@ impl<B: Backend> Solver<'_, B> {
         };
         match statistics.seen {
             Seen::Shared(sums) => {
-                let sums = Some(Sums::of(backend, sums.finish()?)?);
-                let prepared = Prepared { matrix: 0, weights: group.weights(job.model, 0)?, sums };
-                let solver = backend.solver().unwrap_or(&HostSolver);
-                keep(0, Members { group, probes, effort: job.effort }.round(solver, &[prepared])?)?;
+                let collected = Collected {
+                    matrix: 0,
+                    sums: Some(sums.finish()?),
+                    weights: group.weights(job.model, 0)?,
+                };
+                keep(0, self.round(&[collected], rayon::current_num_threads())?)?;
             }
             Seen::Routed(recorder) => {
                 let inputs = recorder.finish()?;
@@ -89,22 +99,62 @@ impl<B: Backend> Solver<'_, B> {
     }
 
     fn together(&self, inputs: &RoutedInputs<B>, wave: Range<usize>) -> Result<Vec<Rounded>> {
-        let Self { backend, job, group, probes, .. } = *self;
-        let members = Members { group, probes, effort: job.effort };
+        let Self { backend, job, group, .. } = *self;
         let tokens = inputs.tokens();
-        let prepare = |matrix: usize| -> Result<Prepared> {
+        let collect = |matrix: usize| -> Result<Collected<B>> {
             let weights = group.weights(job.model, matrix)?;
-            let sums = (tokens[matrix] >= MIN_TOKENS)
-                .then(|| Sums::of(backend, inputs.sums(backend, matrix, &weights)?));
-            Ok(Prepared { matrix, sums: sums.transpose()?, weights })
+            let sums = (tokens[matrix] >= MIN_TOKENS).then(|| inputs.sums(backend, matrix, &weights));
+            Ok(Collected { matrix, sums: sums.transpose()?, weights })
         };
-        match backend.solver() {
+        if backend.solver().is_some() {
             // A card has one queue, which one thread feeds.
-            Some(solver) => members.round(solver, &wave.map(prepare).collect::<Result<Vec<_>>>()?),
-            None => {
-                let round = |matrix: usize| Ok(members.round(&HostSolver, &[prepare(matrix)?])?.remove(0));
-                wave.into_par_iter().with_max_len(1).map(round).collect()
-            }
+            return self.round(&wave.map(collect).collect::<Result<Vec<_>>>()?, 1);
         }
+        let threads = rayon::current_num_threads().div_ceil(wave.len());
+        let round = |matrix: usize| Ok(self.round(&[collect(matrix)?], threads)?.remove(0));
+        wave.into_par_iter().with_max_len(1).map(round).collect()
+    }
+
+    /// With the device's own solver, or else with the host's on so many threads.
+    fn round(&self, wave: &[Collected<B>], threads: usize) -> Result<Vec<Rounded>> {
+        let Self { backend, job, group, probes, .. } = *self;
+        let members = Members { group, probes, effort: job.effort, threads };
+        if let Some(solver) = backend.solver() {
+            let wave: Vec<_> = wave.iter().map(|collected| collected.prepared(collected.buffers())).collect();
+            return members.round(solver, &wave);
+        }
+        let download = |collected| Collected::buffers(collected).map(|sums| backend.download(sums)).collect();
+        let values: Vec<Vec<_>> = wave.iter().map(download).collect::<Result<_>>()?;
+        let wave = wave
+            .iter()
+            .zip(&values)
+            .map(|(collected, values)| collected.prepared(values.iter().map(Deref::deref)));
+        members.round(&HostSolver, &Vec::from_iter(wave))
+    }
+}
+
+/// One matrix of each member, with its sums on the device.
+struct Collected<B: Backend> {
+    matrix: usize,
+    weights: Vec<Tensor>,
+    sums: Option<Sums<B>>,
+}
+
+impl<B: Backend> Collected<B> {
+    /// The Gram matrix, and then the drifts.
+    fn buffers(&self) -> impl Iterator<Item = &B::Buf> {
+        self.sums.iter().flat_map(|sums| std::iter::once(&sums.gram).chain(&sums.drifts))
+    }
+
+    /// `buffers` are its own, in the form that a solver takes.
+    fn prepared<'a, T: ?Sized>(&'a self, mut buffers: impl Iterator<Item = &'a T>) -> Prepared<'a, T> {
+        let sums = self.sums.as_ref().zip(buffers.next());
+        let sums = sums.map(|(sums, gram)| SumsView {
+            tokens: sums.tokens,
+            gram,
+            firsts: &sums.firsts,
+            drifts: buffers.collect(),
+        });
+        Prepared { matrix: self.matrix, weights: &self.weights, sums }
     }
 }
