@@ -76,6 +76,29 @@ KERNEL(normalise, REDUCING, const float* x, const float* weight, float* out, int
     visit([&](int column, float value, float factor) { out[column] = (value - mean) * gain * factor; });
 }
 
+KERNEL(row_norms, REDUCING, const float* x, float* norms, int columns) {
+    wait_for_inputs();
+    x += i64(blockIdx.x) * columns;
+    float sum = 0;
+#pragma unroll 4
+    for (int column = threadIdx.x; column < columns; column += THREADS) sum = fmaf(x[column], x[column], sum);
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) norms[blockIdx.x] = sqrtf(sum);
+}
+
+// Each block works out the limit for itself: so many `times` the geometric mean of the norms above zero.
+KERNEL(limit_rows, REDUCING, float* x, const float* norms, int columns, float times) {
+    wait_for_inputs();
+    float logs = 0, count = 0;
+    for (int row = threadIdx.x; row < gridDim.x; row += THREADS)
+        if (norms[row] > 0) logs += logf(norms[row]), count += 1;
+    logs = block_reduce(logs, Sum());
+    float limit = times * expf(logs / block_reduce(count, Sum())), norm = norms[blockIdx.x];
+    x += i64(blockIdx.x) * columns;
+    for (int column = threadIdx.x; norm > limit && column < columns; column += THREADS)
+        x[column] *= limit / norm;
+}
+
 // A `y_stride` of zero adds one row to all.
 KERNEL(add, ELEMENTWISE, float* x, const float* y, int columns, int y_stride, float factor) {
     wait_for_inputs();

@@ -132,6 +132,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn scale(&self, x: &mut Self::Buf, factor: f32) -> Result<()>;
     /// One column, with the largest magnitude in each row. NaN is the largest of all.
     fn row_peaks(&self, x: &Self::Buf) -> Result<Self::Buf>;
+    /// Shortens the rows whose norm is over so many `times` the geometric mean of those that are not zero.
+    fn limit_rows(&self, x: &mut Self::Buf, times: f32) -> Result<()>;
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// Sums over the rows of `x`: `gram += xᵀ x`, whose part below the diagonal is left unspecified, and
     /// `sum += xᵀ errors`. Unless the activations are F32, each term may be a few percent off.

@@ -39,6 +39,9 @@ impl Tuning {
     /// How far the correction may move a weight, as a share of the tensor's largest. A few channels of
     /// the residual stream hold huge values on a few tokens, and chasing their error would swamp a row.
     pub const MAX_MOVE: f32 = 0.5;
+    /// A token's error counts for at most so many times the usual one. A token that becomes an attention sink
+    /// in one model alone is off by a thousand times as much, and would be all that the regression fits.
+    pub const MAX_TOKEN_ERROR: f32 = 4.0;
     /// The share of a coarse type's shrinkage that stretching undoes. All of it would add more error than it saves.
     pub const STRETCH: f32 = 0.6;
 
@@ -58,7 +61,7 @@ impl Tuning {
     /// soon turns into gibberish, which leaves much of the model idle.
     pub const TOP_P: f32 = 0.99;
     /// The embedded text gives this share. It has kinds and languages that a model may write badly.
-    pub const EMBEDDED_ONE_IN: usize = 4;
+    pub const EMBEDDED_ONE_IN: usize = 8;
 
     /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
     pub const CALIBRATED_SHARE: f64 = 0.35;

@@ -8,6 +8,7 @@ mod compressor;
 mod delta;
 mod divergence;
 mod drawing;
+mod extents;
 mod heads;
 pub mod indexer;
 mod matmul;
@@ -172,16 +173,12 @@ impl Backend for Cpu {
     }
 
     fn row_peaks(&self, x: &Buffer) -> Result<Buffer> {
-        let mut out = Buffer::new(x.rows(), 1);
-        out.for_each_row(
-            self.isa,
-            #[inline(always)]
-            |row, out| {
-                let bits = x.row(row).iter().map(|value| value.abs().to_bits());
-                out[0] = f32::from_bits(bits.fold(0, u32::max));
-            },
-        );
-        Ok(out)
+        Ok(extents::row_peaks(self.isa, x))
+    }
+
+    fn limit_rows(&self, x: &mut Buffer, times: f32) -> Result<()> {
+        extents::limit_rows(self.isa, x, times);
+        Ok(())
     }
 
     fn select_columns(&self, x: &Buffer, columns: Range<usize>, period: usize) -> Result<Buffer> {

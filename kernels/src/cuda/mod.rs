@@ -378,6 +378,12 @@ impl Backend for Cuda {
         self.for_each("row_peaks", x.rows, &[x, &out, &x.columns]).map(|()| out)
     }
 
+    fn limit_rows(&self, x: &mut Buffer, times: f32) -> Result<()> {
+        let norms = self.buffer(x.rows, 1)?;
+        self.for_each("row_norms", x.rows, &[x, &norms, &x.columns])?;
+        self.for_each("limit_rows", x.rows, &[x, &norms, &x.columns, &times])
+    }
+
     fn transpose(&self, x: &Buffer) -> Result<Buffer> {
         self.transposed(x, x.rows)
     }

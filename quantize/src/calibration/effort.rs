@@ -6,11 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::tuning::Tuning;
 
+/// No choice of denforge's own has more.
+const MOST_TOKENS: usize = 262_144;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effort {
     /// From all texts together.
     pub tokens: usize,
-    /// Whether the source runs beside the quantized model, so that each layer corrects the error before it.
+    /// Whether the model writes most of the text. If not, it is all the embedded one.
+    pub writes: bool,
+    /// Whether the quantized model runs beside the source, so that each layer corrects the error before it.
     pub corrects: bool,
     /// Of coordinate descent, for a dense layer.
     pub passes: usize,
@@ -24,15 +29,32 @@ fn demand(model: &Model) -> usize {
 }
 
 /// The correction for earlier layers gains up to about 32 tokens an input. A CPU has time for that
-/// only on small models, and gives the others 4.
+/// only on small models, and gives the others 3.
 fn default_tokens(demand: usize, is_on_card: bool) -> usize {
     let ample = 32 * demand;
     let tokens = if is_on_card {
-        ample.clamp(131_072, 262_144)
+        ample.clamp(131_072, MOST_TOKENS)
     } else {
-        ample.min(49_152).max(4 * demand).clamp(16_384, 131_072)
+        ample.min(40_960).max(3 * demand).clamp(16_384, 131_072)
     };
     tokens.next_multiple_of(sweep::CHUNK_TOKENS)
+}
+
+/// The steps that pay best at each number of tokens, from the fewest to the most.
+fn ladder(demand: usize) -> Vec<Effort> {
+    let step = |tokens: usize| {
+        // Below this, the model's own text is not worth rounding the whole model to write it.
+        let writes = tokens >= 4096;
+        // With fewer tokens than inputs the ridge leaves little of the correction, and descent fits chance.
+        let corrects = writes && tokens >= demand;
+        Effort { tokens, writes, corrects, passes: if corrects { passes(tokens, demand) } else { 0 } }
+    };
+    (9..=MOST_TOKENS.ilog2()).map(|power| step(1 << power)).collect()
+}
+
+/// The last pass pays only where the statistics are good.
+fn passes(tokens: usize, demand: usize) -> usize {
+    if tokens >= 8 * demand { Tuning::PASSES } else { Tuning::PASSES - 1 }
 }
 
 impl Effort {
@@ -41,19 +63,19 @@ impl Effort {
         Self::with_tokens(model, default_tokens(demand(model), is_on_card))
     }
 
-    /// The steps that pay with so many tokens.
-    pub fn with_tokens(_model: &Model, tokens: usize) -> Self {
-        Self { tokens, corrects: true, passes: Tuning::PASSES }
+    /// Every step, on so many tokens.
+    pub fn with_tokens(model: &Model, tokens: usize) -> Self {
+        Self { tokens, writes: true, corrects: true, passes: passes(tokens, demand(model)) }
     }
 
     /// The efforts that are worth their time. Each takes longer than the one before, and leaves a lower KLD.
     pub fn ladder(model: &Model) -> Vec<Self> {
-        (10..=18).map(|power| Self::with_tokens(model, 1 << power)).collect()
+        ladder(demand(model))
     }
 
-    /// The most tokens that the model writes itself.
-    pub fn written_tokens(&self) -> usize {
-        self.tokens - self.tokens / Tuning::EMBEDDED_ONE_IN
+    /// How many of the tokens that no given text fills come from the embedded one.
+    pub fn embedded_of(&self, tokens: usize) -> usize {
+        if self.writes { tokens / Tuning::EMBEDDED_ONE_IN } else { tokens }
     }
 
     /// Of coordinate descent, for this tensor.
@@ -64,13 +86,21 @@ impl Effort {
 
 #[cfg(test)]
 mod tests {
-    use super::default_tokens;
+    use super::*;
 
     #[test]
     fn the_default_count_follows_the_demand_and_the_device() {
         // A toy, SmolLM2-135M, Llama 3 8B, and a model with 2,048 inputs and 8 of 128 experts.
         let demands = [192, 1536, 14_336, 32_768];
-        assert_eq!(demands.map(|demand| default_tokens(demand, false)), [16_384, 49_152, 57_344, 131_072]);
+        assert_eq!(demands.map(|demand| default_tokens(demand, false)), [16_384, 40_960, 43_008, 98_304]);
         assert_eq!(demands.map(|demand| default_tokens(demand, true)), [131_072, 131_072, 262_144, 262_144]);
+    }
+
+    #[test]
+    fn the_ladder_takes_up_each_step_where_it_begins_to_pay() {
+        let first = |demand, has: fn(&Effort) -> bool| ladder(demand).into_iter().find(has).unwrap().tokens;
+        assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.writes)), [4096, 4096]);
+        assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.corrects)), [4096, 32_768]);
+        assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.passes > 2)), [16_384, 262_144]);
     }
 }

@@ -10,7 +10,6 @@ use super::effort::Effort;
 use super::writer::{self, RUN_TOKENS, Sampling};
 use crate::WorkFiles;
 use crate::texts::embedded_text;
-use crate::tuning::Tuning;
 
 pub const WINDOW_TOKENS: usize = 512;
 
@@ -49,7 +48,7 @@ impl CalibrationText {
     ) -> Result<Vec<Vec<u32>>> {
         let mut windows = self.given_windows(model, tokenizer)?;
         let count = self.effort.tokens.saturating_sub(windows.iter().map(Vec::len).sum());
-        let mut tokens = embedded_runs(tokenizer, count / Tuning::EMBEDDED_ONE_IN)?;
+        let mut tokens = embedded_runs(tokenizer, self.effort.embedded_of(count))?;
         let rest = count - tokens.len();
         tokens.extend(writer::write(backend, model, tokenizer, rest, sampling, work_files, progress)?);
         windows.extend(in_windows(&tokens, model, tokenizer));

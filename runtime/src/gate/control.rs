@@ -43,11 +43,10 @@ impl<'a> Control<'a> {
     /// add is far below the error of its measurement.
     pub fn backend<B: Backend>(&self, asked: &B) -> Result<B> {
         let mut rules = asked.input_rules();
+        // Whoever asks for F32 gets it.
+        let is_by_default = rules.activations == Activations::F32 && rules.follows_marks;
         // Rounding to FP4 would amplify the least difference.
-        if rules.activations == Activations::F32
-            && self.is_coarse()
-            && self.candidate().fp4_share(rules)? == 0.0
-        {
+        if is_by_default && self.is_coarse() && self.candidate().fp4_share(rules)? == 0.0 {
             rules.activations = Activations::Int16;
         }
         Ok(asked.with_input_rules(rules))

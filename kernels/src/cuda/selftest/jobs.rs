@@ -68,7 +68,13 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
         }
         Operation::Scale([rows, columns]) => {
             let mut x = inputs.values(rows, columns)?;
-            Ok(Box::new(move |results| backend.scale(&mut x, -1.01).and_then(|()| results.keep(&x))))
+            Ok(Box::new(move |results| {
+                backend.scale(&mut x, -1.01)?;
+                if results.values.is_some() {
+                    backend.limit_rows(&mut x, 1.0)?;
+                }
+                results.keep(&x)
+            }))
         }
         Operation::Swiglu([rows, columns]) => {
             let mut gate = inputs.values(rows, columns)?;

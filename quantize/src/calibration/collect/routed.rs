@@ -13,6 +13,7 @@ use super::sums::{RunningSums, Sums};
 use crate::calibration::batches::batch_tokens;
 use crate::calibration::job::Group;
 use crate::calibration::store::{Kept, Store};
+use crate::tuning::Tuning;
 
 /// One token's visit to one matrix.
 pub struct Visit {
@@ -81,6 +82,7 @@ impl<'a, B: Backend> RoutedRecorder<'a, B> {
                     let mut errors = backend.copy(&source.stream)?;
                     backend.add(&mut errors, &own.stream, -1.0)?;
                     backend.scale(&mut errors, 1.0 / own.scale)?;
+                    backend.limit_rows(&mut errors, Tuning::MAX_TOKEN_ERROR)?;
                     errors
                 }
                 None => in_rows(&expected.input)?,

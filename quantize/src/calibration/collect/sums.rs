@@ -7,6 +7,8 @@ use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::{Activations, Backend, CrossSum, Pick};
 
+use crate::tuning::Tuning;
+
 pub struct RunningSums<'a, B: Backend> {
     backend: &'a B,
     tokens: usize,
@@ -50,6 +52,7 @@ impl<'a, B: Backend> RunningSums<'a, B> {
             backend.add(&mut errors, &expected.stream, 1.0 / found.scale)?;
             backend.add(&mut errors, &found.stream, -1.0 / found.scale)?;
         }
+        backend.limit_rows(&mut errors, Tuning::MAX_TOKEN_ERROR)?;
         Ok(errors)
     }
 

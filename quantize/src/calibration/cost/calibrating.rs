@@ -52,7 +52,7 @@ fn sample(tally: &mut Tally, job: &Workload, effort: Effort) {
     tally.phase = Phase::Sampling;
     let shapes = tally.shapes;
     let given = job.given_tokens.min(effort.tokens / 2);
-    let written = Effort { tokens: effort.tokens - given, ..effort }.written_tokens();
+    let written = effort.tokens - given - effort.embedded_of(effort.tokens - given);
     if written == 0 {
         return;
     }
