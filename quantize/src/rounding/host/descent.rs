@@ -3,8 +3,6 @@
 //! Few weights change. So the slopes of the loss come from one dense product, and from then on only the
 //! changes are multiplied with the Gram matrix, a row at a time.
 
-#![expect(clippy::needless_range_loop, reason = "lanes are indexed in step across several arrays")]
-
 use std::ops::Range;
 
 use denforge_kernels::Isa;

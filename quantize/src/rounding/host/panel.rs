@@ -86,7 +86,6 @@ impl Panel {
     }
 }
 
-#[expect(clippy::needless_range_loop, reason = "lanes are indexed in step across several arrays")]
 impl Found {
     #[inline(always)]
     pub fn keep(&mut self, grid: &Grid, group: Range<usize>, rounded: &Rounded) {

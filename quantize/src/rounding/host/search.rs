@@ -1,7 +1,5 @@
 //! The search for each group's scale, on many groups at once so that the loops vectorise.
 
-#![expect(clippy::needless_range_loop, reason = "lanes are indexed in step across several arrays")]
-
 use denforge_kernels::Isa;
 use denforge_kernels::rounding::{
     Grid, Levels, MAX_GROUP, MAX_SHORTLIST, PEAK_SHARE, SIGN_RUN, Size, Steps, runs,
