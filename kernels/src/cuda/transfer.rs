@@ -36,11 +36,6 @@ impl Cuda {
 
     fn overwrite<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
         assert_eq!(size_of_val(values), buffer.len() * size_of::<f32>());
-        self.overwrite_from(buffer, 0, values)
-    }
-
-    fn overwrite_from<T: Pod>(&self, buffer: &Buffer, first: usize, values: &[T]) -> Result<()> {
-        assert!(first + size_of_val(values) / size_of::<f32>() <= buffer.len());
         if values.is_empty() {
             return Ok(());
         }
@@ -53,7 +48,7 @@ impl Cuda {
         // SAFETY: the values fit, and the driver has read pageable memory by the time that it returns.
         self.device.card.call("uploading", || unsafe {
             let stream = self.device.stream.handle.0;
-            sys::cuMemcpyHtoDAsync_v2(buffer.at(first), values.as_ptr().cast(), size_of_val(values), stream)
+            sys::cuMemcpyHtoDAsync_v2(buffer.address, values.as_ptr().cast(), size_of_val(values), stream)
         })
     }
 
