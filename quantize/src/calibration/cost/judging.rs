@@ -8,10 +8,10 @@ use denforge_runtime::{Phase, sweep};
 use super::operation::Operation;
 use super::tally::{Pass, Tally, Weights};
 use super::{GateTokens, Workload};
-use crate::SensitivityNeeds;
 use crate::fp4_inputs::surveyed_windows;
 use crate::sensitivity::{bands, probe_type};
 use crate::texts::WINDOW_TOKENS;
+use crate::{Choice, SensitivityNeeds};
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
 /// For each weight: looking for damage in the file.
@@ -98,8 +98,10 @@ pub fn count_gate(tally: &mut Tally, job: &Workload) {
     score(tally, reference, false);
     let controlled = ((in_all / in_window + 1) / CONTROL_ONE_IN).max(1) * in_window;
     for &choices in &job.files {
-        let file = Pass { weights: Weights::File(choices), ..reference };
-        let control = Pass { weights: Weights::All(Encoding::Q8_0), tokens: controlled as f64, ..reference };
+        let is_coarse = choices.iter().any(Choice::is_searched);
+        let activations = if is_coarse { Activations::Int16 } else { Activations::F32 };
+        let file = Pass { weights: Weights::File(choices), activations, ..reference };
+        let control = Pass { tokens: controlled as f64, ..file };
         for pass in [file, control] {
             tally.sweep(pass);
             score(tally, pass, true);
