@@ -19,6 +19,7 @@ mod work_files;
 pub use calibration::{
     CalibratedFile, CalibrationJob, CalibrationText, CollectingNeeds, Coverage, Effort, Estimator,
     GateTokens, Output, STREAM_COPIES, Sampling, SamplingNeeds, Workload, encode_calibrated, solving_bytes,
+    tokens_in,
 };
 pub use choice::{Choice, FP8, Fp4Inputs, TypeRules, kept_type, parse_type};
 pub use encode::{encode, encode_runs};

@@ -79,7 +79,8 @@ impl CalibrationData {
 
     /// For the file's record of how it was made.
     pub fn describe(&self) -> Option<String> {
-        let own = "the model's own and the embedded text";
+        let writes = self.text().is_some_and(|text| text.effort.writes);
+        let own = if writes { "the model's own and the embedded text" } else { "the embedded text" };
         match self {
             Self::Nothing => None,
             Self::Imatrix(imatrix) => {

@@ -112,7 +112,8 @@ pub fn best_within(time: Duration, ladder: &[Effort], costs_of: &CostsOf) -> Res
             best = next;
             continue;
         }
-        let mut too_many = next.tokens + TOKEN_STEP;
+        // Where the next effort adds a costly step, the time before it goes into more tokens than that has.
+        let mut too_many = 2 * next.tokens + TOKEN_STEP;
         while best.tokens + 2 * TOKEN_STEP <= too_many {
             let steps = (too_many - best.tokens) / TOKEN_STEP / 2;
             let between = Effort { tokens: best.tokens + steps * TOKEN_STEP, ..best };
@@ -152,7 +153,7 @@ mod tests {
         };
         assert_eq!(best(1125.0).unwrap(), (1024, false));
         assert_eq!(best(1700.0).unwrap(), (1536, false));
-        assert_eq!(best(4000.0).unwrap(), (2048, false));
+        assert_eq!(best(4000.0).unwrap(), (3840, false));
         assert_eq!(best(10_000.0).unwrap(), (4864, true));
         assert_eq!(best(1e6).unwrap(), (8192, true));
         let refusal = best(1100.0).unwrap_err().to_string();

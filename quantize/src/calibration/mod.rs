@@ -29,7 +29,7 @@ use denforge_runtime::Progress;
 use batches::Batches;
 pub use collect::CollectingNeeds;
 use collect::{Collector, Side};
-pub use cost::{Estimator, GateTokens, Workload};
+pub use cost::{Estimator, GateTokens, Workload, tokens_in};
 pub use effort::Effort;
 use job::Group;
 pub use job::{CalibratedFile, CalibrationJob, Coverage, Output};

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_quantize::{Effort, Estimator, Workload};
+use denforge_quantize::{Effort, Estimator, Workload, tokens_in};
 use denforge_runtime::{Costs, Model, Phase};
 
 use super::Conversion;
 use super::checks::Checked;
 use super::rung::Rung;
-use super::texts::BYTES_PER_TOKEN;
 use crate::memory::MOST_HELD_ROW_BYTES;
 use crate::plan::{Amount, Draft, Estimate, best_within};
 use crate::work::WorkFolder;
@@ -71,7 +70,7 @@ impl Checked<'_> {
         Ok(Workload {
             files: drafts.iter().map(|draft| &draft.choices[..]).collect(),
             stages: planner.part.map_or(Ok(0..=usize::MAX), |part| part.stages(planner.model))?,
-            given_tokens: given.map_or(0, |text| text.content.len() / BYTES_PER_TOKEN),
+            given_tokens: given.map_or(0, |text| tokens_in(text.content.len())),
             held_row_bytes: MOST_HELD_ROW_BYTES,
             measurements: usize::from(self.mixes) + usize::from(self.narrows_fp4),
             surveys: planner.folds(&drafts[0].choices),

@@ -1,15 +1,12 @@
 //! Reads and checks the texts that a job calibrates and evaluates on.
 
 use denforge_formats::{Result, ensure};
-use denforge_quantize::{CalibrationText, GateTokens};
+use denforge_quantize::{CalibrationText, GateTokens, tokens_in};
 use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress, gate};
 
 use super::Conversion;
 use crate::jobs::Evaluation;
-
-/// For a text that has not been cut into tokens.
-pub const BYTES_PER_TOKEN: usize = 4;
 
 /// A dry run has neither.
 #[derive(Default)]
@@ -63,14 +60,14 @@ impl Conversion {
 
     /// A dry run cuts no text into tokens, so it goes by the text's length.
     pub(super) fn gate_tokens(&self, texts: &Texts) -> GateTokens {
-        /// Tokenizers give the embedded text from 10,000 to 14,000.
-        const EMBEDDED_TOKENS: usize = 12_000;
+        /// It varies with the tokenizer.
+        const EMBEDDED_TOKENS: usize = 11_500;
         if let Some((in_window, in_all)) = texts.evaluation.as_ref().map(Evaluation::tokens) {
             return GateTokens { in_window, in_all };
         }
         let (in_window, most) = self.gate_options.most_tokens();
         let file = self.gate_options.text.as_ref().and_then(|path| path.metadata().ok());
-        let in_text = file.map_or(EMBEDDED_TOKENS, |file| file.len() as usize / BYTES_PER_TOKEN);
+        let in_text = file.map_or(EMBEDDED_TOKENS, |file| tokens_in(file.len() as usize));
         GateTokens { in_window, in_all: (in_text.min(most) / in_window).max(1) * in_window }
     }
 

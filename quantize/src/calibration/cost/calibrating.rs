@@ -7,9 +7,9 @@ use denforge_formats::Encoding;
 use denforge_kernels::Activations;
 use denforge_runtime::{Phase, sweep};
 
-use super::Workload;
 use super::operation::Operation;
 use super::tally::{FLOAT, Matrix, Pass, Tally, Weights};
+use super::{Workload, tokens_in};
 use crate::Choice;
 use crate::calibration::decoder::Seat;
 use crate::calibration::effort::Effort;
@@ -17,13 +17,14 @@ use crate::calibration::job::input_of;
 use crate::calibration::text::WINDOW_TOKENS;
 use crate::calibration::writer::{RUN_TOKENS, SamplingNeeds};
 use crate::rounding::WIDTH;
+use crate::texts::embedded_text;
 use crate::tuning::Tuning;
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
 /// For each weight of the source: its checksum, and the search for damage.
-const CHECKING: f64 = 1.0;
+const CHECKING: f64 = 1.5;
 /// For each entry of a Gram matrix: damping, ordering and mirroring it.
-const ARRANGING: f64 = 4.0;
+const ARRANGING: f64 = 1.0;
 /// The time of reading a file, over that of writing it.
 const READING: f64 = 0.3;
 /// The changes of one pass of descent on the host, as a share of a dense product's time.
@@ -52,7 +53,8 @@ fn sample(tally: &mut Tally, job: &Workload, effort: Effort) {
     tally.phase = Phase::Sampling;
     let shapes = tally.shapes;
     let given = job.given_tokens.min(effort.tokens / 2);
-    let written = effort.tokens - given - effort.embedded_of(effort.tokens - given);
+    let embedded = effort.embedded_of(effort.tokens - given).min(tokens_in(embedded_text().content.len()));
+    let written = effort.tokens - given - embedded;
     if written == 0 {
         return;
     }
@@ -82,6 +84,8 @@ fn sample(tally: &mut Tally, job: &Workload, effort: Effort) {
     }
     tally.load(shapes.head(), Weights::Source, 1.0);
     tally.run(shapes.head(), Pass { weights: Weights::Source, ..pass });
+    // Each step reads every state.
+    tally.add(Operation::Rowwise, pass.tokens * shapes.model.arch.state_floats(RUN_TOKENS / 2) as f64);
     tally.add(Operation::Drawing, pass.tokens * shapes.vocabulary());
     tally.add(Operation::Wait, pass.batches());
 }
@@ -212,7 +216,7 @@ fn sum(tally: &mut Tally, group: &[Matrix], effort: Effort, kept: Rows) {
     if !effort.corrects {
         return;
     }
-    tally.add(Operation::Rowwise, 2.0 * rows * inputs);
+    tally.add(Operation::Rowwise, 3.0 * rows * inputs);
     if first.spec.place == Place::WritesStream {
         let outputs = first.rows() / matrices;
         tally.add(Operation::Sums, rows * inputs * outputs);
@@ -266,14 +270,14 @@ fn solve(tally: &mut Tally, group: &[Matrix], choices: &[Choice], effort: Effort
 }
 
 fn write(tally: &mut Tally, job: &Workload, choices: &[Choice], calibrates: bool) {
-    tally.phase = Phase::Writing;
     for matrix in tally.shapes.tensors.iter().filter(|matrix| job.stages.contains(&matrix.spec.stage)) {
         let choice = &choices[matrix.index];
         let is_calibrated = calibrates && input_of(matrix.spec, choice).is_some();
-        if choice.is_searched() && !is_calibrated {
-            tally.add(Operation::Encoding(choice.target.encoding), matrix.weights);
-        } else if !choice.is_copy() {
-            tally.add(Operation::TOUCHING, matrix.weights);
+        // Calibration puts out its own tensors as it goes.
+        tally.phase = if is_calibrated { Phase::Passes } else { Phase::Writing };
+        if !is_calibrated && !choice.is_copy() {
+            let searching = Operation::Encoding(choice.target.encoding);
+            tally.add(if choice.is_searched() { searching } else { Operation::TOUCHING }, matrix.weights);
         }
         tally.add(Operation::Copying, Weights::File(choices).bytes(matrix));
     }

@@ -1,6 +1,5 @@
 //! Counts the operations that judge a model: the measurements before it is rounded, and the gate after.
 
-use denforge_formats::Encoding;
 use denforge_kernels::Activations;
 use denforge_runtime::gate::CONTROL_ONE_IN;
 use denforge_runtime::{Phase, sweep};
@@ -17,7 +16,7 @@ use crate::{Choice, SensitivityNeeds};
 /// For each weight: looking for damage in the file.
 const OPENING: f64 = 0.5;
 /// For each weight: comparing it with the source's.
-const COMPARING: f64 = 3.0;
+const COMPARING: f64 = 1.5;
 /// For each weight: rounding it for the control.
 const CONTROL: f64 = 1.5;
 

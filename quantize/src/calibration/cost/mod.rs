@@ -44,6 +44,11 @@ pub struct GateTokens {
     pub in_all: usize,
 }
 
+/// For a text of so many bytes that has not been cut into tokens.
+pub fn tokens_in(bytes: usize) -> usize {
+    bytes * 2 / 7
+}
+
 /// Times each operation once, however many estimates it is asked for.
 pub struct Estimator<'a, B: Backend> {
     shapes: Shapes<'a>,

@@ -181,16 +181,21 @@ impl<'a> Tally<'a> {
         self.add(Operation::Upload, times * bytes);
     }
 
-    /// The first tokens of each batch pay for reading the weights.
+    /// Each batch that reaches a matrix pays for reading it, however few its tokens are.
     pub fn multiply(&mut self, matrix: &Matrix, pass: Pass) {
         let encoding = timed_as(pass.weights.encoding(matrix));
         let tokens = pass.tokens * matrix.share;
-        let reached = (pass.in_batch as f64 * matrix.share).min(1.0);
-        let narrow_tokens = tokens.min(pass.batches() * NARROW_TOKENS as f64).max(pass.batches() * reached);
+        let reached = 1.0 - (1.0 - matrix.share).powf(pass.in_batch as f64);
+        let narrow_tokens = reached * pass.batches() * NARROW_TOKENS as f64;
         self.add(Operation::NarrowProduct(encoding, pass.activations), narrow_tokens * matrix.weights);
         self.add(Operation::Product(encoding, pass.activations), (tokens - narrow_tokens) * matrix.weights);
         if matrix.spec.input().is_some() {
             self.add(Operation::Rowwise, tokens * matrix.rows());
+        }
+        if matrix.spec.is_routed() {
+            // Rows are gathered for each expert, and joined again.
+            let slots = tokens * matrix.spec.matrices() as f64;
+            self.add(Operation::Rowwise, slots * self.shapes.stream_width());
         }
         self.add(Operation::Launch, LAUNCHES * pass.batches());
     }

@@ -26,6 +26,8 @@ const SHORT_ROW: usize = 256;
 const HARMLESS_BYTE: u8 = 0x3C;
 /// It is taken for granted, since a dry run writes nothing.
 const FILE_BYTES_PER_SECOND: usize = 2 << 30;
+/// A job's rows are seldom in a cache, as a trial's are, and take so many times as long.
+const COLD_ROWS: usize = 2;
 
 /// How large a trial is.
 #[derive(Clone, Copy, PartialEq)]
@@ -157,7 +159,7 @@ impl<'a, B: Backend> Speeds<'a, B> {
             Operation::Recurrence => self.recurrence(tokens),
             Operation::Rowwise => {
                 let x = self.rows(tokens, inputs)?;
-                self.on_device(tokens * inputs, || backend.add(&mut backend.copy(&x)?, &x, 1.0))
+                self.on_device(tokens * inputs / COLD_ROWS, || backend.add(&mut backend.copy(&x)?, &x, 1.0))
             }
             Operation::Gating => {
                 let x = self.rows(tokens, inputs)?;
