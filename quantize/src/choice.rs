@@ -57,20 +57,11 @@ pub struct Choice {
     pub shared_peaks: Vec<f32>,
     /// Whether it is to be multiplied with FP4 activations.
     pub fp4_inputs: bool,
-    /// Whether rounding without data takes the nearest scale, which is much faster than the search.
-    pub is_rough: bool,
 }
 
 impl Choice {
     pub fn new(target: TensorInfo, source: Encoding) -> Self {
-        Self {
-            target,
-            source,
-            instead_of: None,
-            shared_peaks: Vec::new(),
-            fp4_inputs: false,
-            is_rough: false,
-        }
+        Self { target, source, instead_of: None, shared_peaks: Vec::new(), fp4_inputs: false }
     }
 
     /// Whether the stored numbers carry over untouched.

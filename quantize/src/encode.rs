@@ -117,10 +117,7 @@ pub(crate) fn encode_part(
         }),
         Encoding::Q8_0 => encode_rows(&tensor, Encoding::Q8_0, encode_q8),
         encoding => {
-            let mut target = Target::new(&tensor, encoding, choice.scaled_peak(&tensor, part))?;
-            if choice.is_rough {
-                target.grid = target.grid.nearest_only();
-            }
+            let target = Target::new(&tensor, encoding, choice.scaled_peak(&tensor, part))?;
             rounding::round(&tensor, &target, importance)
         }
     }

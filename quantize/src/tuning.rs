@@ -61,7 +61,7 @@ impl Tuning {
     /// soon turns into gibberish, which leaves much of the model idle.
     pub const TOP_P: f32 = 0.99;
     /// The embedded text gives this share. It has kinds and languages that a model may write badly.
-    pub const EMBEDDED_ONE_IN: usize = 8;
+    pub const EMBEDDED_ONE_IN: usize = 4;
 
     /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
     pub const CALIBRATED_SHARE: f64 = 0.35;

@@ -165,12 +165,6 @@ impl Grid {
         matches!(self.steps, Steps::Multiples { .. })
     }
 
-    /// Without the trials of stored steps other than the nearest. That leaves an FP4 or lattice type just one.
-    pub fn nearest_only(mut self) -> Self {
-        self.trials.retain(|trial| trial.away == 0);
-        self
-    }
-
     /// The weights that are rounded together, and so must stay next to each other.
     pub fn run(&self) -> usize {
         if let Levels::Lattice(_) = self.levels { SIGN_RUN } else { 1 }

@@ -185,28 +185,6 @@ fn a_row_whose_drift_is_not_finite_goes_without_correction() {
 }
 
 #[test]
-fn rough_rounding_takes_the_scale_that_is_nearest_to_the_plain_one() {
-    let (_, _, tensor) = problem();
-    let mut target = Target::new(&tensor, Encoding::NVFP4, None).unwrap();
-    target.grid = target.grid.nearest_only();
-    let nearest = |options: &[f32], wanted: f32| {
-        options.iter().copied().min_by(|a, b| (a - wanted).abs().total_cmp(&(b - wanted).abs())).unwrap()
-    };
-    let found = round(&tensor, &target, None).unwrap().to_f32();
-    for (group, found) in tensor.to_f32().chunks(16).zip(found.chunks(16)) {
-        let scale = nearest(&fp4::SCALES[1..127], rows::largest_magnitude(group) / 6.0);
-        for (weight, found) in group.iter().zip(found) {
-            let expected = scale * nearest(&fp4::ELEMENTS, weight / scale);
-            // A tie may go either way.
-            assert!(
-                ((found - weight).abs() - (expected - weight).abs()).abs() < 1e-6,
-                "{weight}: {found}, {expected}"
-            );
-        }
-    }
-}
-
-#[test]
 fn feedback_across_rows_halves_the_error_along_the_directions_that_are_felt() {
     let (inputs, weights, tensor) = problem();
     let ordered = ordered(inputs.as_ref(), 1, Encoding::NVFP4).unwrap();
