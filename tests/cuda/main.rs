@@ -1,6 +1,7 @@
 //! The CUDA back end. The tests in `on_card` and `placed` are ignored, because they need one; `emulated` runs each of
 //! them under the emulator, in both warp orders.
 
+mod calibrating;
 mod emulated;
 mod emulator;
 mod failures;

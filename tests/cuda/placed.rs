@@ -13,6 +13,10 @@ pub const BUDGET: usize = 2_400_000;
 
 /// The tiny Llama with 24 experts in each layer, which take 2.4 MB, and 48 token ids.
 pub fn with_many_experts() -> Scratch {
+    with_experts(24)
+}
+
+pub fn with_experts(count: usize) -> Scratch {
     let scratch = Scratch::new();
     let mut all = weights(128);
     let mut random = fastrand::Rng::with_seed(9);
@@ -24,8 +28,8 @@ pub fn with_many_experts() -> Scratch {
         };
         add("self_attn.q_norm", &[32], 1.0);
         add("self_attn.k_norm", &[32], 1.0);
-        add("mlp.gate", &[24, 128], 0.0);
-        for expert in 0..24 {
+        add("mlp.gate", &[count, 128], 0.0);
+        for expert in 0..count {
             for (stem, shape) in [("gate", [64, 128]), ("up", [64, 128]), ("down", [128, 64])] {
                 add(&format!("mlp.experts.{expert}.{stem}_proj"), &shape, 0.0);
             }
@@ -34,7 +38,7 @@ pub fn with_many_experts() -> Scratch {
     scratch.save("tiny/model.safetensors", &all);
     scratch.edit_json("tiny/config.json", |config| {
         config["architectures"] = json!(["Qwen3MoeForCausalLM"]);
-        config["num_experts"] = json!(24);
+        config["num_experts"] = json!(count);
         config["num_experts_per_tok"] = json!(4);
         config["moe_intermediate_size"] = json!(64);
         config["norm_topk_prob"] = json!(true);

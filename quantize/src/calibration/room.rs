@@ -15,6 +15,9 @@ use super::store::Room;
 /// The buffers of a stage's widest row that a batch holds at once, in both models and in the sums.
 const ACTIVATIONS: usize = 8;
 
+/// The batches of a stream that are on their way to or from pinned memory.
+const IN_TRANSIT: usize = 8;
+
 /// What one stage takes beside the kept rows.
 #[derive(Default)]
 struct Working {
@@ -44,7 +47,8 @@ fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[CalibratedFile]) -> 
         }
     }
     let all = |stage: &Working| stage.weights + stage.sums + stage.activations.max(stage.solver);
-    Ok(stages.values().map(all).max().unwrap_or(0))
+    let in_transit = IN_TRANSIT * tokens * size_of::<f32>() * job.model.arch.dimensions().stream_width;
+    Ok(in_transit + stages.values().map(all).max().unwrap_or(0))
 }
 
 pub fn room_on<B: Backend>(backend: &B, job: &CalibrationJob, files: &[CalibratedFile]) -> Result<Room> {
