@@ -47,8 +47,6 @@ impl Tuning {
 
     /// Probes concern one head at a time, for which few tokens are enough.
     pub const PROBED_BATCHES: usize = 4;
-    /// A short job probes no more than one batch of so many, since a probe costs more than a pass.
-    pub const PROBED_ONE_IN: usize = 4;
     /// How much the plain inputs count beside the averaged ones, which are few and see only some heads.
     pub const PLAIN_SHARE: f32 = 0.5;
     /// A head is rounded in so many steps. The rows of one step do not help each other, but go side by side.

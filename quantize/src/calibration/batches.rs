@@ -34,7 +34,7 @@ pub fn batch_tokens<B: Backend>() -> usize {
 impl Batches {
     pub fn of<B: Backend>(windows: &[Vec<u32>]) -> Self {
         let chunks = sweep::batches(windows);
-        let step = chunks.len().div_ceil(Tuning::PROBED_BATCHES).max(Tuning::PROBED_ONE_IN);
+        let step = chunks.len().div_ceil(Tuning::PROBED_BATCHES).max(1);
         let mut all = vec![Batch::default(); chunks.len().div_ceil(chunks_per_batch::<B>())];
         let mut probed = Vec::new();
         for (number, chunk) in chunks.into_iter().enumerate() {

@@ -47,25 +47,20 @@ fn ladder(demand: usize) -> Vec<Effort> {
         let writes = tokens >= 4096;
         // With fewer tokens than inputs the ridge leaves little of the correction, and descent fits chance.
         let corrects = writes && tokens >= demand;
-        Effort { tokens, writes, corrects, passes: if corrects { passes(tokens, demand) } else { 0 } }
+        Effort { tokens, writes, corrects, passes: if corrects { Tuning::PASSES } else { 0 } }
     };
     (9..=MOST_TOKENS.ilog2()).map(|power| step(1 << power)).collect()
-}
-
-/// The last pass pays only where the statistics are good.
-fn passes(tokens: usize, demand: usize) -> usize {
-    if tokens >= 8 * demand { Tuning::PASSES } else { Tuning::PASSES - 1 }
 }
 
 impl Effort {
     /// What a job spends unless it is told otherwise.
     pub fn usual(model: &Model, is_on_card: bool) -> Self {
-        Self::with_tokens(model, default_tokens(demand(model), is_on_card))
+        Self::with_tokens(default_tokens(demand(model), is_on_card))
     }
 
     /// Every step, on so many tokens.
-    pub fn with_tokens(model: &Model, tokens: usize) -> Self {
-        Self { tokens, writes: true, corrects: true, passes: passes(tokens, demand(model)) }
+    pub fn with_tokens(tokens: usize) -> Self {
+        Self { tokens, writes: true, corrects: true, passes: Tuning::PASSES }
     }
 
     /// The efforts that are worth their time. Each takes longer than the one before, and leaves a lower KLD.
@@ -101,6 +96,5 @@ mod tests {
         let first = |demand, has: fn(&Effort) -> bool| ladder(demand).into_iter().find(has).unwrap().tokens;
         assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.writes)), [4096, 4096]);
         assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.corrects)), [4096, 32_768]);
-        assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.passes > 2)), [16_384, 262_144]);
     }
 }

@@ -92,7 +92,7 @@ impl Conversion {
     pub(super) fn first_effort(&self, model: &Model, is_on_card: bool) -> Effort {
         match self.amount() {
             Amount::Usual => Effort::usual(model, is_on_card),
-            Amount::Tokens(tokens) => Effort::with_tokens(model, tokens),
+            Amount::Tokens(tokens) => Effort::with_tokens(tokens),
             Amount::Time(_) => Effort::ladder(model)[0],
         }
     }

@@ -78,7 +78,10 @@ impl Route {
         let activations = match activations {
             // Such weights are bytes already, and multiply as fast without being rounded again.
             Activations::Rough if has_byte_kernels(isa, weight) => Activations::Int8,
-            Activations::Rough if !few && rough::takes(isa, columns) => return Self::Rough,
+            // With 16-bit sums the bytes have too few steps: calibration's files would be worse.
+            Activations::Rough if !few && isa.has_wide_byte_sums() && rough::takes(isa, columns) => {
+                return Self::Rough;
+            }
             Activations::Rough => Activations::Int16,
             other => other,
         };

@@ -190,8 +190,7 @@ fn run_stage(tally: &mut Tally, stage: usize, taps: &[Vec<Matrix>], pass: Pass, 
 
 /// The source runs again on a few tokens, whose inputs some heads average.
 fn probe(tally: &mut Tally, stage: usize, values: &Matrix, source: Pass) {
-    let chunks = (source.tokens as usize).div_ceil(sweep::CHUNK_TOKENS * Tuning::PROBED_ONE_IN);
-    let tokens = source.tokens.min((chunks.min(Tuning::PROBED_BATCHES) * sweep::CHUNK_TOKENS) as f64);
+    let tokens = source.tokens.min((Tuning::PROBED_BATCHES * sweep::CHUNK_TOKENS) as f64);
     tally.run(stage, Pass { tokens, ..source });
     let averaged = AVERAGED_HEADS * tokens * values.columns;
     tally.add(Operation::Attention(source.activations), averaged * WINDOW_TOKENS as f64);
