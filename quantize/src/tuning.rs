@@ -42,6 +42,10 @@ impl Tuning {
     /// A token's error counts for at most so many times the usual one. A token that becomes an attention sink
     /// in one model alone is off by a thousand times as much, and would be all that the regression fits.
     pub const MAX_TOKEN_ERROR: f32 = 4.0;
+    /// An expert's row that lies so many times plain rounding's error from the source is pulled back to the second
+    /// distance, and rounded again.
+    pub const STRAY_DISTANCE: f32 = 2.9;
+    pub const PULLED_DISTANCE: f32 = 2.2;
     /// The share of a coarse type's shrinkage that stretching undoes. All of it would add more error than it saves.
     pub const STRETCH: f32 = 0.6;
 

@@ -7,7 +7,7 @@ mod generator;
 mod model;
 mod phases;
 pub mod placement;
-mod precision;
+pub mod precision;
 mod progress;
 mod sampling;
 mod session;

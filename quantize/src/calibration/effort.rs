@@ -29,13 +29,14 @@ fn demand(model: &Model) -> usize {
 }
 
 /// The correction for earlier layers gains up to about 32 tokens an input. A CPU has time for that
-/// only on small models, and gives the others 3.
-fn default_tokens(demand: usize, is_on_card: bool) -> usize {
+/// only on small models, and gives the others 3. Most of a MoE is not corrected, so it gains less.
+fn default_tokens(demand: usize, has_experts: bool, is_on_card: bool) -> usize {
     let ample = 32 * demand;
     let tokens = if is_on_card {
         ample.clamp(131_072, MOST_TOKENS)
     } else {
-        ample.min(40_960).max(3 * demand).clamp(16_384, 131_072)
+        let affordable = if has_experts { 28_672 } else { 40_960 };
+        ample.min(affordable).max(3 * demand).clamp(16_384, 131_072)
     };
     tokens.next_multiple_of(sweep::CHUNK_TOKENS)
 }
@@ -55,7 +56,8 @@ fn ladder(demand: usize) -> Vec<Effort> {
 impl Effort {
     /// What a job spends unless it is told otherwise.
     pub fn usual(model: &Model, is_on_card: bool) -> Self {
-        Self::with_tokens(default_tokens(demand(model), is_on_card))
+        let has_experts = model.specs.iter().any(TensorSpec::is_routed);
+        Self::with_tokens(default_tokens(demand(model), has_experts, is_on_card))
     }
 
     /// Every step, on so many tokens.
@@ -73,6 +75,11 @@ impl Effort {
         if self.writes { tokens / Tuning::EMBEDDED_ONE_IN } else { tokens }
     }
 
+    /// Whether this tensor makes up for earlier errors. An expert's gate and up would fit only its own few tokens.
+    pub fn corrects_in(&self, spec: &TensorSpec) -> bool {
+        self.corrects && (!spec.is_routed() || spec.place.is_last())
+    }
+
     /// Of coordinate descent, for this tensor.
     pub fn passes_for(&self, spec: &TensorSpec) -> usize {
         if spec.is_routed() { self.passes.min(Tuning::EXPERT_PASSES) } else { self.passes }
@@ -85,10 +92,12 @@ mod tests {
 
     #[test]
     fn the_default_count_follows_the_demand_and_the_device() {
-        // A toy, SmolLM2-135M, Llama 3 8B, and a model with 2,048 inputs and 8 of 128 experts.
-        let demands = [192, 1536, 14_336, 32_768];
-        assert_eq!(demands.map(|demand| default_tokens(demand, false)), [16_384, 40_960, 43_008, 98_304]);
-        assert_eq!(demands.map(|demand| default_tokens(demand, true)), [131_072, 131_072, 262_144, 262_144]);
+        // A toy, SmolLM2-135M, Llama 3 8B, Granite 1B, and a model with 2,048 inputs and 8 of 128 experts.
+        let models = [(192, false), (1536, false), (14_336, false), (4096, true), (32_768, true)];
+        let tokens =
+            |is_on_card| models.map(|(demand, has_experts)| default_tokens(demand, has_experts, is_on_card));
+        assert_eq!(tokens(false), [16_384, 40_960, 43_008, 28_672, 98_304]);
+        assert_eq!(tokens(true), [131_072, 131_072, 262_144, 131_072, 262_144]);
     }
 
     #[test]

@@ -85,7 +85,8 @@ impl<'c, B: Backend> Collector<'c, B> {
                     statistics.measure(&found)?;
                     found.apply_gates(self.backend)?;
                     self.progress.enter(Phase::Sums);
-                    let kept = statistics.add(&found, Some(&expected), &batch.positions)?;
+                    let expected = self.job.effort.corrects_in(group.spec()).then_some(&expected);
+                    let kept = statistics.add(&found, expected, &batch.positions)?;
                     runner.wait_at(number, found, kept)?;
                 } else {
                     self.progress.enter(Phase::Sums);

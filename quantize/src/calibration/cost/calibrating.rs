@@ -209,10 +209,10 @@ fn sum(tally: &mut Tally, group: &[Matrix], effort: Effort, kept: Rows) {
     if matrices > 1.0 {
         // An expert's gate and up read the token's own row.
         let own_rows = if first.spec.place.is_last() { rows } else { effort.tokens as f64 };
-        let sides = if effort.corrects { 2.0 } else { 1.0 };
+        let sides = if effort.corrects_in(first.spec) { 2.0 } else { 1.0 };
         kept.keep(tally, sides * FLOAT * own_rows * inputs, rows / own_rows);
     }
-    if !effort.corrects {
+    if !effort.corrects_in(first.spec) {
         return;
     }
     tally.add(Operation::Rowwise, 3.0 * rows * inputs);
@@ -232,8 +232,8 @@ fn sum(tally: &mut Tally, group: &[Matrix], effort: Effort, kept: Rows) {
 
 fn solve(tally: &mut Tally, group: &[Matrix], choices: &[Choice], effort: Effort) {
     tally.phase = Phase::Solving;
-    let Effort { corrects, .. } = effort;
     let first = &group[0];
+    let corrects = effort.corrects_in(first.spec);
     let passes = effort.passes_for(first.spec);
     let inputs = first.columns;
     let entries = first.spec.matrices() as f64 * inputs * inputs;

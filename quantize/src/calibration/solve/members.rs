@@ -8,6 +8,7 @@ use denforge_kernels::rounding::{Grid, RowSolver, Schedule};
 use faer::Mat;
 use rayon::prelude::*;
 
+use super::strays::pull_back;
 use crate::calibration::collect::ProbeSums;
 use crate::calibration::effort::Effort;
 use crate::calibration::job::Group;
@@ -91,7 +92,16 @@ impl Members<'_> {
             })
         });
         let schedule = Schedule { passes: self.passes(), threads: self.threads };
-        let solved = round_calibrated(solver, &calibrated.collect::<Result<Vec<_>>>()?, schedule)?;
+        let mut solved = round_calibrated(solver, &calibrated.collect::<Result<Vec<_>>>()?, schedule)?;
+        if self.group.spec().is_routed() {
+            let pulled = solved.into_par_iter().enumerate().map(|(index, rounded)| {
+                let member = index / usable.len();
+                let (prepared, _) = usable[index % usable.len()];
+                let weights = &prepared.weights[member];
+                pull_back(weights, rounded, members[member].1.scaled_peak(weights, prepared.matrix))
+            });
+            solved = pulled.collect::<Result<_>>()?;
+        }
 
         let mut solved =
             (0..usable.len()).map(|first| solved[first..].iter().step_by(usable.len()).cloned().collect());

@@ -1,6 +1,7 @@
 //! Rounds the layers that share an input, by the statistics that were collected of it.
 
 mod members;
+mod strays;
 
 use std::ops::{Deref, Range};
 
