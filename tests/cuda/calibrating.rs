@@ -29,7 +29,7 @@ fn streams_stay_on_a_card_that_has_room_and_are_parked_by_one_that_has_none() {
     scratch.run("convert tiny -o source.gguf --type bf16", 0);
     let job = |file: &str| format!("source.gguf -o {file} --calib-tokens 1024");
     let roomy = quantize(&emulator, &scratch, "", &job("roomy.gguf"));
-    let small = quantize(&emulator, &scratch, "MEMORY=12000000", &job("small.gguf"));
+    let small = quantize(&emulator, &scratch, "MEMORY=17000000", &job("small.gguf"));
     let stream = 1024 * BYTES_PER_TOKEN;
     let weights = scratch.read("source.gguf").len() as u64;
     assert!(collecting(&roomy, "bytes_to_card") < 2 * weights, "{roomy}");

@@ -18,10 +18,12 @@ use crate::WorkFiles;
 
 pub const SOURCE: &str = "source";
 pub const QUANTIZED: &str = "quantized";
-/// Checkpoints come no faster than this, so that a disk is busy with them for a small share of the time.
+/// A CPU's checkpoints come no faster than this, so that a disk is busy with them for a small share of the time.
 const BYTES_PER_SECOND: f64 = 30e6;
+/// A card's take so many times the bytes of the tensors that they secure, which is a few minutes' work at most.
+pub const BYTES_PER_ROUNDED_BYTE: usize = 4;
 /// Streams up to this size are saved after every stage.
-const SMALL_BYTES: usize = 16 << 20;
+pub const SMALL_BYTES: usize = 16 << 20;
 
 pub fn record_name(stage: usize) -> String {
     format!("stage-{stage}")
@@ -112,8 +114,13 @@ impl Saver {
     /// Rounded tensors wait on disk for a checkpoint, and may take as many bytes as it does.
     pub fn is_due<B: Backend>(&self, checkpoint: &Checkpoint<B>, waiting_bytes: usize) -> bool {
         let bytes = checkpoint.bytes();
-        let earned = self.time.elapsed().as_secs_f64() * BYTES_PER_SECOND;
-        bytes <= SMALL_BYTES.max(waiting_bytes).max(earned as usize)
+        let earned = match &self.writing {
+            // To wait for the last one would hold up the card.
+            Some(writing) if !writing.is_finished() => 0,
+            _ if B::HAS_OWN_MEMORY => BYTES_PER_ROUNDED_BYTE * waiting_bytes,
+            _ => (self.time.elapsed().as_secs_f64() * BYTES_PER_SECOND) as usize,
+        };
+        bytes <= SMALL_BYTES.max(waiting_bytes).max(earned)
     }
 
     /// A card goes on computing while another thread writes.

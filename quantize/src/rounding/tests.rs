@@ -1,6 +1,6 @@
 //! What error compensation must achieve, on a small problem with correlated inputs.
 
-use denforge_formats::{Encoding, Tensor, fp4};
+use denforge_formats::{Encoding, Tensor};
 use denforge_kernels::rounding::{Grid, Purpose, RowSolver, Schedule};
 use faer::{Mat, MatRef};
 

@@ -11,6 +11,7 @@ use super::operation::Operation;
 use super::tally::{FLOAT, Matrix, Pass, Tally, Weights};
 use super::{Workload, tokens_in};
 use crate::Choice;
+use crate::calibration::checkpoint::{BYTES_PER_ROUNDED_BYTE, SMALL_BYTES};
 use crate::calibration::decoder::Seat;
 use crate::calibration::effort::Effort;
 use crate::calibration::job::input_of;
@@ -32,7 +33,7 @@ const CHANGES: f64 = 0.2;
 /// For each weight that a card rounds: what it is usually stored in, and its code with its share of a step.
 const STORED_BYTES: f64 = 2.0;
 const ROUNDED_BYTES: f64 = 1.25;
-/// About one stage in so many ends with a checkpoint.
+/// On a CPU, about one stage in so many ends with a checkpoint.
 const CHECKPOINT_ONE_IN: f64 = 8.0;
 /// The heads whose averages are probed.
 const AVERAGED_HEADS: f64 = 4.0;
@@ -130,6 +131,10 @@ fn calibrate(tally: &mut Tally, job: &Workload, effort: Effort) {
             }
         }
         run_stage(tally, stage, &taps, source, rows);
+        let rounded = files
+            .iter()
+            .flat_map(|choices| matrices.iter().map(|matrix| Weights::File(choices).bytes(matrix)));
+        save(tally, streams as f64 * stream_bytes, rounded.sum());
         for matrix in taps.iter().flatten().filter(|matrix| matrix.spec.probes == Some(ProbeKind::Averages)) {
             probe(tally, stage, matrix, source);
         }
@@ -184,8 +189,17 @@ fn run_stage(tally: &mut Tally, stage: usize, taps: &[Vec<Matrix>], pass: Pass, 
         None => taps[taps.len() - 1].iter().for_each(|matrix| tally.multiply(matrix, pass)),
     }
     Rows::spill(tally, (-rows.spare / 2.0).clamp(0.0, rows.stream_bytes), taps.len().max(1) as f64);
-    let saving = if tally.is_on_card() { Operation::Download } else { Operation::Copying };
-    tally.add(saving, rows.stream_bytes / CHECKPOINT_ONE_IN);
+}
+
+/// One stage's share of the checkpoints, which have so many `bytes` each.
+fn save(tally: &mut Tally, bytes: f64, rounded_bytes: f64) {
+    let is_small = bytes <= SMALL_BYTES as f64;
+    if tally.is_on_card() {
+        let earned = BYTES_PER_ROUNDED_BYTE as f64 * rounded_bytes;
+        tally.add(Operation::Download, if is_small { bytes } else { bytes.min(earned) });
+    } else {
+        tally.add(Operation::Copying, if is_small { bytes } else { bytes / CHECKPOINT_ONE_IN });
+    }
 }
 
 /// The source runs again on a few tokens, whose inputs some heads average.
