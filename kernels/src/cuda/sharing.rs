@@ -7,12 +7,10 @@ use std::sync::{Arc, Weak};
 use denforge_formats::{Tensor, file_mapped_at};
 
 use super::memory::Allocation;
-use super::weights::View;
 
 /// The memory of one or more matrices.
 pub struct Held {
-    pub _memory: Allocation,
-    pub view: View,
+    pub memory: Allocation,
     /// What it was filled from, if it may be shared. They keep their addresses from being used for other bytes.
     pub originals: Vec<Tensor>,
 }
@@ -38,8 +36,8 @@ impl Uploads {
         }
     }
 
-    /// The memory that holds these matrices one after another, and a view of just those.
-    pub fn find(&self, matrices: &[Tensor]) -> Option<(Arc<Held>, View)> {
+    /// The memory that holds these matrices one after another, and the place of the first.
+    pub fn find(&self, matrices: &[Tensor]) -> Option<(Arc<Held>, usize)> {
         let (held, first) = self.0.get(&address(&matrices[0]))?;
         let held = held.upgrade()?;
         let is_same = |(a, b): (&Tensor, &Tensor)| {
@@ -47,13 +45,6 @@ impl Uploads {
                 && (a.encoding(), a.shape(), a.scales()) == (b.encoding(), b.shape(), b.scales())
         };
         let originals = held.originals.get(*first..first + matrices.len())?;
-        let View { data, scales, rows, pitch, .. } = held.view;
-        let view = View {
-            data: data + (first * rows * pitch) as u64,
-            scales: scales + (first * size_of::<f32>()) as u64,
-            matrices: matrices.len(),
-            ..held.view
-        };
-        originals.iter().zip(matrices).all(is_same).then(|| (held.clone(), view))
+        originals.iter().zip(matrices).all(is_same).then(|| (held.clone(), *first))
     }
 }

@@ -158,6 +158,11 @@ pub fn pitch(encoding: Encoding, columns: usize) -> usize {
     stored.row_bytes(columns.next_multiple_of(fp4::GROUP)).unwrap_or(usize::MAX / 2).next_multiple_of(16)
 }
 
+/// The matrices' scales come first in their memory.
+fn scale_bytes(matrices: usize) -> usize {
+    (matrices.max(1) * size_of::<f32>()).next_multiple_of(256)
+}
+
 pub fn check_matrices(matrices: &[Tensor]) -> Result<()> {
     let encoding = matrices[0].encoding();
     let shape = matrices[0].shape();
@@ -226,26 +231,25 @@ impl Cuda {
 
     /// Room for `matrices` of this one's type and shape.
     pub(super) fn room_for(&self, like: &Tensor, matrices: usize) -> Result<Weights> {
-        let encoding = like.encoding();
-        let rows = like.rows();
-        let columns = like.columns();
-        let pitch = pitch(encoding, columns);
-        let scale_bytes = (matrices.max(1) * size_of::<f32>()).next_multiple_of(256);
+        let pitch = pitch(like.encoding(), like.columns());
         self.check_limit("a row's bytes", pitch, PINNED_BYTES)?;
-        let memory = self.device.pool.allocate(scale_bytes + matrices * rows * pitch)?;
-        let data = memory.address + scale_bytes as u64;
-        let format = Format::of(encoding);
+        let memory = self.device.pool.allocate(scale_bytes(matrices) + matrices * like.rows() * pitch)?;
+        self.weights_in(Arc::new(Held { memory, originals: Vec::new() }), like, matrices)
+    }
+
+    /// All of the `matrices` that this memory has room for.
+    fn weights_in(&self, held: Arc<Held>, like: &Tensor, matrices: usize) -> Result<Weights> {
+        let encoding = like.encoding();
         let view = View {
-            data,
-            scales: memory.address,
+            data: held.memory.address + scale_bytes(matrices) as u64,
+            scales: held.memory.address,
             codebook: self.codebook(encoding)?,
-            format,
+            format: Format::of(encoding),
             matrices,
-            rows,
-            columns,
-            pitch,
+            rows: like.rows(),
+            columns: like.columns(),
+            pitch: pitch(encoding, like.columns()),
         };
-        let held = Arc::new(Held { _memory: memory, view, originals: Vec::new() });
         Ok(Weights { held, view, encoding, mark: like.mark(), overflow: None })
     }
 
@@ -259,8 +263,15 @@ impl Cuda {
     pub(super) fn upload_weights(&self, matrices: &[Tensor]) -> Result<Weights> {
         check_matrices(matrices)?;
         let like = &matrices[0];
-        if let Some((held, view)) = lock(&self.device.uploads).find(matrices) {
-            return Ok(Weights { held, view, encoding: like.encoding(), mark: like.mark(), overflow: None });
+        let found = lock(&self.device.uploads).find(matrices);
+        if let Some((held, first)) = found {
+            let count = held.originals.len();
+            let mut weights = self.weights_in(held, like, count)?;
+            let view = &mut weights.view;
+            view.data += (first * view.rows * view.pitch) as u64;
+            view.scales += (first * size_of::<f32>()) as u64;
+            view.matrices = matrices.len();
+            return Ok(weights);
         }
         let mut weights = self.room_for(like, matrices.len())?;
         self.fill_and_wait(&weights, matrices)?;

@@ -62,7 +62,12 @@ pub fn prepare<'a, B: Backend>(
             Box::new(move |results| results.keep(&backend.embed(&table, &batch, 2)?))
         }
         Operation::Hessian { size: [tokens, width], upper_only, activations } => {
-            let summing = backend.with_activations(activations);
+            // The CPU is the judge, and would round to bytes.
+            let summing = backend.with_activations(if B::HAS_OWN_MEMORY {
+                activations
+            } else {
+                crate::Activations::F32
+            });
             let x = inputs.values(tokens, width)?;
             let mut sum = inputs.values(width, width)?;
             let mut gram = inputs.values(width, width)?;
