@@ -14,7 +14,7 @@ const TOKEN_BYTES: [usize; 2] = [800, 2000];
 /// The same, in the keys of each file after the first.
 const TOKEN_BYTES_IN_FILE: usize = 400;
 
-/// A model with more rows of calibration than this computes for so long that the disk's time does not show.
+/// The most of calibration's rows that stay in memory.
 pub const MOST_HELD_ROW_BYTES: usize = 1 << 30;
 /// They take no more than this share of the machine's memory.
 const HELD_ROWS_ONE_IN: usize = 8;
@@ -126,6 +126,9 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     }
     if work.calibration_tokens > 0 {
         const WAY_OUT: &str = ", or use --method fast";
+        let rows = scratch::row_bytes(model, work);
+        // A model with far more rows computes for so long that the disk's time does not show.
+        let held_rows = if rows > 2 * MOST_HELD_ROW_BYTES { 0 } else { rows.min(MOST_HELD_ROW_BYTES) };
         let machine = denforge_platform::memory::limit().unwrap_or(u64::MAX) as usize;
         let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
         let need = |stage: &Stage| {
@@ -142,9 +145,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             // These come on top of the first expert. Twice the threads even out the experts' sizes.
             units: [0, 2 * rayon::current_num_threads() - 1],
             unit_bytes: stages.iter().map(|stage| stage.expert).max().unwrap_or(0),
-            keepable: scratch::row_bytes(model, work)
-                .min(MOST_HELD_ROW_BYTES)
-                .min(machine / HELD_ROWS_ONE_IN),
+            keepable: held_rows.min(machine / HELD_ROWS_ONE_IN),
             set: |allotment, granted| {
                 allotment.experts_at_once = 1 + granted.units;
                 allotment.held_row_bytes = granted.kept_bytes;

@@ -12,7 +12,9 @@ pub const SIGN_RUN: usize = 8;
 pub const PEAK_SHARE: f32 = 1.0 / 3.0;
 /// Refits included.
 pub const MAX_TRIALS: usize = 16;
-pub const MAX_SHORTLIST: usize = 4;
+/// How many of the scales that did best at first are tried in descent, before one refit if the type has any.
+/// Descent moves a group's targets so little that another scale seldom wins.
+pub const SHORTLIST: usize = 4;
 
 /// A codebook of magnitudes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -146,13 +148,6 @@ impl Grid {
             Levels::Fp4 => 0.5,
             Levels::Lattice(lattice) => lattice.gain,
         }
-    }
-
-    /// How many of the scales that did best at first are tried in descent, before one refit if the type has any.
-    /// Descent moves a group's targets so little that another scale seldom wins. Fewer will do where the trials
-    /// take every step in reach, and so lie far apart.
-    pub fn shortlist(&self) -> usize {
-        if self.refits > 0 { MAX_SHORTLIST } else { 2 }
     }
 
     /// Descent keeps a group's new rounding if its loss is below this share of the old one's. A rounding that

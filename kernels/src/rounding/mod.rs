@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use denforge_formats::{Result, Tensor};
 
-pub use grid::{Grid, Lattice, Levels, MAX_SHORTLIST, MAX_TRIALS, PEAK_SHARE, SIGN_RUN, Size, Steps, Trial};
+pub use grid::{Grid, Lattice, Levels, MAX_TRIALS, PEAK_SHARE, SHORTLIST, SIGN_RUN, Size, Steps, Trial};
 
 pub const MAX_GROUP: usize = 32;
 /// Columns whose errors reach the rest of their rows in one product.

@@ -12,7 +12,7 @@ use super::factor::Coupling;
 use super::grid::GridOnCard;
 use crate::cuda::launch::{Argument, Fields};
 use crate::cuda::{Buffer, Cuda};
-use crate::rounding::{RoundedRows, RowCoupling, SPAN, Size, places_of, runs};
+use crate::rounding::{RoundedRows, RowCoupling, SHORTLIST, SPAN, Size, places_of, runs};
 
 /// The lines of every matrix, in one buffer.
 struct Array {
@@ -99,7 +99,7 @@ impl<'a> Batch<'a> {
             felt: array(columns)?,
             errors: array(columns)?,
             changes: array(SPAN)?,
-            shortlists: cuda.buffer(lines, 2 * grid.shortlist() * groups)?,
+            shortlists: cuda.buffer(lines, 2 * SHORTLIST * groups)?,
             found,
         };
         batch.load_weights().map(|()| batch)

@@ -4,7 +4,7 @@ use denforge_formats::{Result, codebooks, fp4};
 
 use crate::cuda::launch::{Argument, Arguments};
 use crate::cuda::{Buffer, Cuda};
-use crate::rounding::{Grid, Levels, MAX_TRIALS, PEAK_SHARE, Steps};
+use crate::rounding::{Grid, Levels, MAX_TRIALS, PEAK_SHARE, SHORTLIST, Steps};
 
 /// `Grid` in scale_search.cuh.
 pub struct GridOnCard<'a> {
@@ -37,7 +37,7 @@ impl Argument for GridOnCard<'_> {
             &steps,
             &(*size as usize),
             refits,
-            &self.grid.shortlist(),
+            &SHORTLIST,
             &level_range,
             &multiples,
             &PEAK_SHARE,
@@ -53,8 +53,7 @@ impl GridOnCard<'_> {
     pub fn multiplications(&self, descends: bool) -> usize {
         let points = if self.table.columns > 1 { self.table.rows } else { 0 };
         let grid = self.grid;
-        let trials =
-            if descends { grid.shortlist() + grid.refits.min(1) } else { grid.trials.len() + grid.refits };
+        let trials = if descends { SHORTLIST + grid.refits.min(1) } else { grid.trials.len() + grid.refits };
         trials * (grid.group / 2 + points)
     }
 }

@@ -2,7 +2,7 @@
 
 use denforge_kernels::Isa;
 use denforge_kernels::rounding::{
-    Grid, Levels, MAX_GROUP, MAX_SHORTLIST, PEAK_SHARE, SIGN_RUN, Size, Steps, runs,
+    Grid, Levels, MAX_GROUP, PEAK_SHARE, SHORTLIST, SIGN_RUN, Size, Steps, runs,
 };
 
 use super::feedback::Carry;
@@ -40,8 +40,8 @@ impl Scale {
     }
 }
 
-/// See [`Grid::shortlist`].
-pub type Shortlist = [Scale; MAX_SHORTLIST];
+/// See [`SHORTLIST`].
+pub type Shortlist = [Scale; SHORTLIST];
 
 #[derive(Clone)]
 pub struct Rounded {
@@ -96,7 +96,7 @@ struct Room {
     tried: Rounded,
     best: Rounded,
     /// The best scales so far, with their losses.
-    ranking: [(Scale, Lanes); MAX_SHORTLIST],
+    ranking: [(Scale, Lanes); SHORTLIST],
 }
 
 pub struct Search<'a> {
@@ -110,7 +110,7 @@ impl<'a> Search<'a> {
     pub fn new(grid: &'a Grid) -> Self {
         let zeros = [[0.0; WIDTH]; MAX_GROUP];
         let best = Rounded { scale: Scale::ZERO, levels: zeros, losses: [0.0; WIDTH] };
-        let ranking = [(Scale::ZERO, [0.0; WIDTH]); MAX_SHORTLIST];
+        let ranking = [(Scale::ZERO, [0.0; WIDTH]); SHORTLIST];
         let room = Box::new(Room { targets: zeros, errors: zeros, tried: best.clone(), best, ranking });
         Self { isa: Isa::best(), grid, codebook: Codebook::of(grid), room }
     }
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
 
     /// Tries only the scales that did best before, and one refit where the type has any.
     pub fn best_among(&mut self, shortlist: &Shortlist, units: &Scale, costs: Costs) -> &Rounded {
-        for (number, scale) in shortlist[..self.grid.shortlist()].iter().enumerate() {
+        for (number, scale) in shortlist.iter().enumerate() {
             self.room.tried.scale = *scale;
             self.try_scale(costs, number == 0);
         }
@@ -258,9 +258,9 @@ impl<'a> Search<'a> {
         let Room { tried, ranking, .. } = &mut *self.room;
         let (mut scale, mut losses) = (tried.scale, tried.losses);
         if is_first {
-            *ranking = [(scale, [f32::INFINITY; WIDTH]); MAX_SHORTLIST];
+            *ranking = [(scale, [f32::INFINITY; WIDTH]); SHORTLIST];
         }
-        for (ranked, least) in &mut ranking[..self.grid.shortlist()] {
+        for (ranked, least) in ranking {
             // Trials can come to the same scale, which is not worth two places.
             losses = lanes(|lane| if losses[lane] == least[lane] { f32::INFINITY } else { losses[lane] });
             let masks = where_below(&losses, least);
