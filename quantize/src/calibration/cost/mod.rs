@@ -75,9 +75,11 @@ impl<'a, B: Backend> Estimator<'a, B> {
 
         let mut costs = Costs::default();
         for Entry { phase, operation, is_on_host, amount } in tally.entries {
+            let on_host = || self.host_speeds.seconds_for_one(operation);
             let for_one = match is_on_host {
-                true => self.host_speeds.seconds_for_one(operation)?,
-                false => self.speeds.seconds_for_one(operation)?,
+                true => on_host()?,
+                // A card may lack the room for a trial. That is no reason to stop a job, which finds out for itself.
+                false => self.speeds.seconds_for_one(operation).or_else(|_| on_host())?,
             };
             let counted = if is_on_host { 0.0 } else { amount };
             costs.add(phase, amount * for_one, B::HAS_OWN_MEMORY.then(|| operation.counts(counted)));
