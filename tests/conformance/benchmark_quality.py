@@ -13,6 +13,7 @@ from judges import (
     checkpoint_folder,
     denforge,
     llama,
+    llama_benchmark_imatrix,
     llama_convert,
     llama_kld,
     llama_nvfp4,
@@ -40,21 +41,7 @@ def main() -> None:
         llama_convert(checkpoint, f32, "f32")
         for text in options.text:
             llama_store_logits(f32, text, folder / f"{text.name}.logits", *windows)
-        flags = [
-            "-m",
-            f32,
-            "-f",
-            options.calib,
-            "-o",
-            matrix,
-            "-c",
-            512,
-            "--chunks",
-            32,
-            "-t",
-            os.cpu_count(),
-        ]
-        taken = seconds(lambda: llama("llama-imatrix", *flags))
+        taken = seconds(lambda: llama_benchmark_imatrix(f32, options.calib, matrix, os.cpu_count()))
         stored.write_text(json.dumps({"llama-imatrix": [matrix.stat().st_size, taken]}))
     results: dict[str, list[float]] = json.loads(stored.read_text())
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmark import header, row, seconds
-from judges import DENFORGE, checkpoint_folder, denforge, llama, llama_convert, run
+from judges import DENFORGE, checkpoint_folder, denforge, llama, llama_benchmark_imatrix, llama_convert, run
 
 
 def main() -> None:
@@ -25,20 +25,6 @@ def main() -> None:
         f32, matrix, theirs, ours = (
             Path(scratch, f"{name}.gguf") for name in ("f32", "matrix", "iq4", "ours")
         )
-        collect = [
-            "-m",
-            f32,
-            "-f",
-            options.calib,
-            "-o",
-            matrix,
-            "-c",
-            512,
-            "--chunks",
-            32,
-            "-t",
-            options.threads,
-        ]
         quantize = [
             "--imatrix",
             matrix,
@@ -50,7 +36,7 @@ def main() -> None:
             options.threads,
         ]
         allowed = seconds(lambda: llama_convert(checkpoint, f32, "f32"))
-        allowed += seconds(lambda: llama("llama-imatrix", *collect))
+        allowed += seconds(lambda: llama_benchmark_imatrix(f32, options.calib, matrix, options.threads))
         allowed += seconds(lambda: llama("llama-quantize", *quantize))
         job = denforge("quantize", checkpoint, "-o", ours, "--time", f"{allowed:.0f}s", *threads)
 

@@ -84,6 +84,11 @@ def llama_nvfp4(source: Path, out: Path) -> None:
     llama("llama-quantize", *types, source, out, "Q8_0")
 
 
+def llama_benchmark_imatrix(model: Path, text: Path, out: Path, threads: int | None) -> None:
+    """The importance matrix that the benchmarks give llama.cpp: 32 windows of 512 tokens."""
+    llama("llama-imatrix", "-m", model, "-f", text, "-o", out, "-c", 512, "--chunks", 32, "-t", threads)
+
+
 def llama_store_logits(model: Path, text: Path, logits: Path, *flags: object) -> None:
     llama("llama-perplexity", "-m", model, "-f", text, "--kl-divergence-base", logits, *flags)
 

@@ -182,9 +182,6 @@ impl<B: Backend> RoutedInputs<B> {
             return self.rows(&self.others, visits, |visit| visit.other(visit.blame));
         }
         let mut errors = self.rows(&self.others, visits, |visit| visit.other(visit.weight))?;
-        if visits.iter().all(|visit| visit.other.is_some() && !visit.is_first) {
-            return backend.add(&mut errors, input, -1.0).map(|()| errors);
-        }
         let counted = |(row, visit): (usize, &&Visit)| Pick { part: 0, row, ..visit.other(1.0) };
         let input = backend.pick_rows(&[input], &Vec::from_iter(visits.iter().enumerate().map(counted)))?;
         backend.add(&mut errors, &input, -1.0).map(|()| errors)
