@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use denforge_formats::safetensors::Shards;
-use denforge_formats::{Container, Metadata, Result, Source, bail};
+use denforge_formats::{Container, Error, Metadata, Result, Source, bail, invalid};
 use denforge_kernels::{Activations, Backend, Cpu, Isa};
 
 use crate::config::Config;
@@ -15,7 +15,7 @@ use crate::params::{EXPERTS_USED, GgufExport, Keys, Outline, Params, unread};
 use crate::pass::{Memory, Stage};
 use crate::registry::{ENTRIES, Entry, Model};
 use crate::stages::{build_draft, build_stage};
-use crate::tensors::{Checkpoint, Extras, Role, Stored, TensorSpec, check_storage};
+use crate::tensors::{Checkpoint, Extras, Role, Stored, TensorSpec, read_storage};
 use crate::vllm::VllmNeeds;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +31,7 @@ pub struct Architecture {
     family: &'static Family,
     model: Model,
     outline: Outline,
+    draft_outline: Outline,
     extras: Extras,
     export: GgufExport,
     specs: Vec<TensorSpec>,
@@ -40,6 +41,8 @@ pub struct Architecture {
     unread_keys: Metadata,
 }
 
+const LIST: &str = "docs/architectures.md";
+
 fn entry_for(config: Config) -> Result<&'static Entry> {
     let name = config.architecture_name()?;
     let claims = |family: &Family| {
@@ -48,12 +51,21 @@ fn entry_for(config: Config) -> Result<&'static Entry> {
     if let Some(entry) = ENTRIES.iter().find(|entry| claims(entry.family)) {
         return Ok(entry);
     }
-    let known = Vec::from_iter(ENTRIES.iter().filter_map(|entry| entry.family.config_names.first().copied()))
-        .join(", ");
-    match name {
-        Some(name) => bail!("the architecture {name} is not supported; use one of {known}"),
-        None => bail!("it names no architecture; add `architectures`, with one of {known}"),
-    }
+    let Some(name) = name else {
+        bail!("it names no architecture; add `architectures`, with one from {LIST}")
+    };
+    Err(unsupported(name, ENTRIES.iter().flat_map(|entry| entry.family.config_names.iter().copied())))
+}
+
+fn unsupported<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+    // Nearly all classes end alike, which says nothing of their family.
+    let bare = |name: &str| name.split("For").next().unwrap_or(name).to_lowercase();
+    let likeness = |other: &str| strsim::jaro_winkler(&bare(name), &bare(other));
+    let nearest = known.reduce(|best, other| if likeness(other) > likeness(best) { other } else { best });
+    invalid!(
+        "the architecture {name} is not supported; the nearest is {}, and {LIST} lists them all",
+        nearest.unwrap_or_default()
+    )
 }
 
 impl Architecture {
@@ -65,13 +77,14 @@ impl Architecture {
     /// Refuses an unknown architecture or quantization from the config alone, before any weights are fetched.
     pub fn recognise(config: &serde_json::Value) -> Result<&'static str> {
         let name = entry_for(Config::new(config))?.family.gguf_name;
-        check_storage(Config::new(config))?;
+        read_storage(Config::new(config))?;
         Ok(name)
     }
 
     /// The tensors under the layers' names.
     pub fn checkpoint(config: &serde_json::Value, shards: Shards) -> Result<Checkpoint> {
-        Checkpoint::new(shards, entry_for(Config::new(config))?.family)
+        let config = Config::new(config);
+        Checkpoint::new(shards, entry_for(config)?.family, config)
     }
 
     /// Whether the checkpoint must be given its `token_map`.
@@ -88,8 +101,7 @@ impl Architecture {
     pub fn from_container(container: &Container) -> Result<Self> {
         let name: &str = container.metadata.require("general.architecture")?;
         let Some(entry) = ENTRIES.iter().find(|entry| entry.family.gguf_name == name) else {
-            let known = Vec::from_iter(Self::gguf_names()).join(", ");
-            bail!("the architecture {name} is not supported; use one of {known}");
+            return Err(unsupported(name, Self::gguf_names().into_iter()));
         };
         Self::read(entry, Config::EMPTY, &container.metadata, Stored::File(container))
     }
@@ -98,13 +110,14 @@ impl Architecture {
         let family = entry.family;
         let asked = RefCell::default();
         let keys = Keys { metadata, architecture: family.gguf_name, asked: &asked };
-        let mut params = Params::new(config, keys, stored, &family.names, family.fusions);
+        let mut params = Params::new(config, keys, stored, family)?;
         let model = (entry.read)(&mut params)?;
         let Params { outline, extras, export, .. } = params;
         let unread_keys = unread::changing_llama_cpp(keys, &export.keys_with_drafts);
         let unlisted = Self {
             family,
             model,
+            draft_outline: outline.of_drafts(),
             outline,
             extras,
             export,
@@ -153,7 +166,8 @@ impl Architecture {
         table: &'a mut Table,
     ) -> Builder<'a, B> {
         let names = &self.family.names;
-        Builder { backend, weights, outline: &self.outline, names, table, scope: Scope::default() }
+        let outline = if table.is_of_draft() { &self.draft_outline } else { &self.outline };
+        Builder { backend, weights, outline, names, table, scope: Scope::default() }
     }
 
     /// Loads one stage's weights from `source`.

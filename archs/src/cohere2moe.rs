@@ -70,7 +70,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
         Ok(experts.gating == Gating::Softmax || params.require(NORMALISED.default(true))?)
     })?;
     params.outline.logit_scale = params.get(LOGIT_SCALE)?;
-    let rope = RopeConfig::read(params, heads.head_dim)?;
+    let rope = RopeConfig::read(params, heads.head_dim, RopeSettings::USUAL)?;
     ensure!(
         params.is_file() || rope.is_plain(),
         "rope_scaling is not implemented for Cohere2-MoE; use a model without it"
@@ -79,7 +79,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     params.set(SHARED_WIDTH.usually(0), shared_width);
     experts.scale = params.get(ROUTED_SCALE.usually(1.0))?;
     params.write_drafts();
-    params.tie_head(!params.has_head() || (FAMILY.ties_head)(params.config)?);
+    params.tie_head(!params.has_head() || params.is_tied_in_config);
 
     // Settings that change nothing take one value, so that equal models have equal keys.
     params.set(DENSE_WIDTH, if dense_layers == 0 { experts.width } else { dense_width });

@@ -67,6 +67,10 @@ impl<'a> Config<'a> {
         })
     }
 
+    pub fn signed(self, key: &str) -> Result<Option<f32>> {
+        self.read(key, "a number", |value| value.as_f64().map(|number| number as f32))
+    }
+
     pub fn positive(self, key: &str) -> Result<Option<f32>> {
         self.read(key, "a positive number", |value| {
             value.as_f64().map(|number| number as f32).filter(is_positive)

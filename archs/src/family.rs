@@ -6,7 +6,7 @@ use denforge_formats::Result;
 
 use crate::config::Config;
 use crate::layers::DraftNames;
-use crate::tensors::{Fusion, SourceNames};
+use crate::tensors::{Fusion, SourceNames, Stacking};
 use crate::vllm::VllmNeeds;
 
 pub struct Family {
@@ -26,6 +26,7 @@ pub struct Family {
     /// Whether a config makes the embedding and the head one tensor.
     pub ties_head: fn(Config) -> Result<bool>,
     pub names: SourceNames,
+    pub stacking: fn(Config) -> Result<Stacking>,
     pub fusions: &'static [Fusion],
     pub draft_names: Option<DraftNames>,
     /// The stages of each block.
@@ -47,6 +48,7 @@ impl Family {
             respell: str::to_owned,
             ties_head: |config| config.is_set("tie_word_embeddings"),
             names: SourceNames::USUAL,
+            stacking: |_| Ok(Stacking::ByRows),
             fusions: &[Fusion::ATTENTION, Fusion::EXPERTS],
             draft_names: None,
             parts: &[Part::Mixer, Part::FeedForward],

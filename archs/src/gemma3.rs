@@ -3,7 +3,7 @@
 use denforge_formats::Result;
 
 use crate::family::Family;
-use crate::layers::{Activation, AttentionConfig, Block, Layer, Residual};
+use crate::layers::{Activation, AttentionConfig, Block, Layer, QkNorms, Residual};
 use crate::multimodal;
 use crate::params::*;
 
@@ -25,7 +25,7 @@ const LAYERS_OF_27B: usize = 62;
 const PERIOD: usize = 6;
 
 pub fn read(params: &mut Params) -> Result<Vec<Block>> {
-    multimodal::enter_text_model(params, &FAMILY)?;
+    multimodal::enter_text_model(params)?;
     refuse_other_models(params)?;
     let layers = params.read_layers(LAYERS.default(26))?;
     let width = params.get(WIDTH.default(2304))?;
@@ -57,7 +57,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
             rope: Some(rope.clone()),
             window,
             scale: 1.0 / (query_scalar as f32).sqrt(),
-            head_norms: true,
+            norms: QkNorms::EachHead,
             ..AttentionConfig::new(heads)
         };
         let mixer = Residual::normed("attn_norm", "input_layernorm")

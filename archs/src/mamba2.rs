@@ -60,7 +60,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     projection_biases(params, use_bias, "use_bias");
     let convolution_bias =
         config.first(&["use_conv_bias", "ssm_cfg.conv_bias"], Config::flag)? != Some(false);
-    params.tie_head((FAMILY.ties_head)(config)? || (tie_flag(config)?.is_none() && !params.has_head()));
+    params.tie_head(params.is_tied_in_config || (tie_flag(config)?.is_none() && !params.has_head()));
 
     let mixer =
         MambaConfig { taps, inner, state_size, heads, groups, step_limits, convolution_bias }.checked()?;

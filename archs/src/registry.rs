@@ -9,10 +9,10 @@ use crate::family::Family;
 use crate::gemma4::{self, Gemma4};
 use crate::hybrids::{granite as granite4, nemotron};
 use crate::layers::Block;
-use crate::llama::granite;
+use crate::llama::{granite, minimax, mistral3, phi3, qwen3vl, smollm3};
 use crate::params::Params;
 use crate::stages::Stages;
-use crate::{cohere2moe, deepseek3, gemma3, llama, mamba2, qwen35};
+use crate::{cohere2moe, deepseek3, gemma3, glm4, glm5_next, gpt_oss, llama, mamba2, muse, qwen4, qwen35};
 
 pub struct Entry {
     pub family: &'static Family,
@@ -54,6 +54,28 @@ pub const ENTRIES: &[Entry] = &[
     Entry { family: &granite4::FAMILY, read: |params| granite4::read(params).map(Model::List) },
     Entry { family: &nemotron::SPARSE, read: |params| nemotron::read(params).map(Model::List) },
     Entry { family: &nemotron::DENSE, read: |params| nemotron::read(params).map(Model::List) },
+    Entry { family: &qwen35::NEXT, read: |params| qwen35::read(params).map(Model::List) },
+    Entry { family: &qwen4::SPARSE, read: |params| qwen4::read(params).map(Model::List) },
+    Entry { family: &qwen4::DENSE, read: |params| qwen4::read(params).map(Model::List) },
+    Entry { family: &qwen3vl::DENSE, read: |params| qwen3vl::read(params).map(Model::List) },
+    Entry { family: &qwen3vl::SPARSE, read: |params| qwen3vl::read(params).map(Model::List) },
+    Entry {
+        family: &deepseek3::KIMI,
+        read: |params| deepseek3::read(params, &deepseek3::VERSION_3).map(Model::List),
+    },
+    Entry {
+        family: &deepseek3::GLM_FLASH,
+        read: |params| deepseek3::read(params, &deepseek3::VERSION_GLM_FLASH).map(Model::List),
+    },
+    Entry { family: &glm4::FAMILY, read: |params| glm4::read(params).map(Model::List) },
+    Entry { family: &glm5_next::FAMILY, read: |params| glm5_next::read(params).map(Model::List) },
+    Entry { family: &gpt_oss::FAMILY, read: |params| gpt_oss::read(params).map(Model::List) },
+    Entry { family: &mistral3::FAMILY, read: |params| mistral3::read(params).map(Model::List) },
+    Entry { family: &mistral3::TEXT, read: |params| mistral3::read(params).map(Model::List) },
+    Entry { family: &muse::FAMILY, read: |params| muse::read(params).map(Model::List) },
+    Entry { family: &minimax::FAMILY, read: |params| minimax::read(params).map(Model::List) },
+    Entry { family: &phi3::FAMILY, read: |params| phi3::read(params).map(Model::List) },
+    Entry { family: &smollm3::FAMILY, read: |params| smollm3::read(params).map(Model::List) },
 ];
 
 /// Most models are a list of shared layers. The others pass more than one residual from stage to stage.

@@ -5,18 +5,40 @@ use serde_json::Value;
 /// What vLLM needs of an export, beyond what transformers does.
 #[derive(Clone, Copy)]
 pub struct VllmNeeds {
-    /// What transformers implies, and vLLM takes to be otherwise unless the config says it.
-    pub settings: fn() -> Value,
+    /// What transformers implies, and vLLM takes to be otherwise unless the config says it. It takes the text
+    /// model's config.
+    pub settings: fn(&Value) -> Value,
+    /// Turns the name that transformers would save a tensor under into one that vLLM loads too.
+    pub spelling: fn(String) -> String,
     /// A part of a module's name, and what vLLM has in its place when it looks for the module's scheme.
     pub alias: Option<[&'static str; 2]>,
     /// Whether it can load the scales of FP4 activations for experts.
     pub loads_expert_input_scales: bool,
+    /// Parts of the GGUF names of matrices that it loads only in floating point.
+    pub unquantized: &'static [&'static str],
+    /// The endings of a checkpoint's tensors that it needs, and that GGUF holds as keys.
+    pub carried: &'static [&'static str],
+    /// The family's name, if there is nothing to export.
+    pub runs_only_the_release: Option<&'static str>,
 }
 
 impl VllmNeeds {
-    pub const NONE: Self = Self { settings: || Value::Null, alias: None, loads_expert_input_scales: true };
+    pub const NONE: Self = Self {
+        settings: |_| Value::Null,
+        spelling: |name| name,
+        alias: None,
+        loads_expert_input_scales: true,
+        unquantized: &[],
+        carried: &[],
+        runs_only_the_release: None,
+    };
     /// The head's module.
     pub const HEAD: &str = "lm_head";
+
+    /// Takes a matrix's GGUF name.
+    pub fn quantizes(self, name: &str) -> bool {
+        !self.unquantized.iter().any(|part| name.contains(part))
+    }
 
     /// The names and patterns under which runtimes look for a matrix's scheme.
     /// `name` is the weight's in the export, or its first expert's.

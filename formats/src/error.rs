@@ -101,10 +101,10 @@ macro_rules! bail {
 /// Returns an input error unless the condition holds.
 #[macro_export]
 macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
+    ($condition:expr, $($message:tt)*) => {{
         let holds: bool = $condition;
         if !holds {
             $crate::bail!($($message)*);
         }
-    };
+    }};
 }

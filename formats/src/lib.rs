@@ -13,6 +13,7 @@ pub mod file;
 pub mod fp4;
 mod ggml;
 mod gguf;
+pub mod integers;
 mod integrity;
 pub mod json;
 mod mapping;

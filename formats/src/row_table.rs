@@ -32,14 +32,17 @@ impl RowTable {
         Self { change: Some(Arc::new(change)), ..self }
     }
 
-    /// `scales` has one for each 32 values of a matrix in FP8.
+    /// `scales` has one for a whole matrix in FP8, or one for each 32 of its values.
     pub fn push(&mut self, values: Tensor, scales: Option<Tensor>) -> Result<()> {
+        if let Some(scale) = scales.as_ref().filter(|scales| scales.rows() * scales.columns() == 1) {
+            return self.push(values.with_scales(scale.to_f32())?, None);
+        }
         let expected = [values.rows(), values.columns().div_ceil(MX_BLOCK)];
         ensure!(
             scales
                 .as_ref()
                 .is_none_or(|scales| values.encoding() == Encoding::E4M3 && scales.shape() == expected),
-            "it is neither floating point nor FP8 with a scale for each 32 values; use the released checkpoint"
+            "it is neither floating point nor FP8 with one scale or one for each 32 values; use the released checkpoint"
         );
         self.pieces.push(Piece { values, scales });
         Ok(())

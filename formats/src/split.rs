@@ -113,10 +113,7 @@ impl<'a> Split<'a> {
     pub fn join(&self, rows: Option<Range<usize>>) -> Result<Tensor> {
         let wanted = rows.unwrap_or(0..self.shape[0]);
         let info = TensorInfo { shape: vec![wanted.len(), self.shape[1]], ..self.info("") };
-        // The heap would keep these pages after a layer's experts are dropped; a mapping gives them back.
-        let mut data = MmapMut::map_anon(info.byte_len()?).map_err(|error| {
-            Error::environment(format!("out of memory ({error}); free some and try again"))
-        })?;
+        let mut data = room_for(&info)?;
         let row_bytes = data.len() / wanted.len();
         let codes = &self.codes.slice(wanted.clone());
         let scales = &match self.encoding {
@@ -170,6 +167,12 @@ impl<'a> Split<'a> {
         [codes, scales].into_iter().for_each(Tensor::release);
         joined
     }
+}
+
+/// The heap would keep its pages after a layer's experts are dropped; a mapping gives them back.
+pub(crate) fn room_for(info: &TensorInfo) -> Result<MmapMut> {
+    MmapMut::map_anon(info.byte_len()?)
+        .map_err(|error| Error::environment(format!("out of memory ({error}); free some and try again")))
 }
 
 /// One row of FP8 codes, times one row of scales that serve 32 columns each.

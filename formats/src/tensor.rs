@@ -259,7 +259,12 @@ impl Tensor {
 
     /// The same bytes under a shape of the same size, with no tensor scale.
     pub fn reshaped(&self, shape: Vec<usize>) -> Result<Self> {
-        Self::new(self.encoding, shape, self.data.clone())
+        self.reinterpreted(self.encoding, shape)
+    }
+
+    /// The same, under another type too.
+    pub fn reinterpreted(&self, encoding: Encoding, shape: Vec<usize>) -> Result<Self> {
+        Self::new(encoding, shape, self.data.clone())
     }
 
     /// Says that the bytes will not be read for a while, so that mapped ones stop counting as memory in use.
@@ -269,11 +274,19 @@ impl Tensor {
 
     /// A copy whose `i`th entry along the outermost dimension is this tensor's `origin(i)`th.
     pub fn reordered(&self, origin: impl Fn(usize) -> usize) -> Self {
+        self.gathered(self.shape[0], origin)
+    }
+
+    /// The same, for a copy with so many entries. There must be at least one.
+    pub fn gathered(&self, count: usize, origin: impl Fn(usize) -> usize) -> Self {
+        assert!(count > 0);
         let length = self.data.len() / self.shape[0];
-        let mut data = Vec::with_capacity(self.data.len());
-        for index in 0..self.shape[0] {
+        let mut data = Vec::with_capacity(count * length);
+        for index in 0..count {
             data.extend_from_slice(&self.data[origin(index) * length..][..length]);
         }
-        Self { data: data.into(), ..self.clone() }
+        let mut shape = self.shape.clone();
+        shape[0] = count;
+        Self { data: data.into(), shape, ..self.clone() }
     }
 }

@@ -9,7 +9,7 @@
 #include "sequences.cuh"
 
 struct Attention {
-    // `sinks` and `selected` may be null.
+    // `sinks` and `selected` may be null. `selected` has entries, or with a `ratio` of zero, positions.
     const float *queries, *keys, *values, *sinks, *selected;
     float *out, *shares;
     int heads, kv_heads, head_dim;
@@ -133,6 +133,12 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
         entries = min(entries, attention.selected ? attention.top_k : run.entry_rows);
     }
     int recent = reach ? max(position + tokens - oldest, 0) : 0;
+    const float* selected = attention.selected;
+    if (selected) selected += i64(run.first_row + first_token) * attention.top_k;
+    // Kept positions are looked up in an F32 cache. A packed one is read whole, and the others are hidden.
+    bool gathers = !PACKED && selected && !attention.ratio;
+    if (gathers) recent = min(recent, attention.top_k);
+    auto is_kept = [&](int stored) { return !selected || lists(selected, attention.top_k, stored); };
     float sums[CHUNKS][OWN][4] = {}, peaks[OWN], masses[OWN] = {};
 #pragma unroll
     for (float& peak : peaks) peak = NO_PEAK;
@@ -148,7 +154,7 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
                 int words = packed->record.words, stride = attention.kv_heads * words;
                 since = position + tokens + index, span = attention.window - packed->tail;
                 int stored = since - packed->tail;
-                if (stored >= packed->sink && position - stored < attention.window)
+                if (stored >= packed->sink && position - stored < attention.window && is_kept(stored))
                     key = value = Run(packed->sequences).find(stored, packed->records, stride, 0, stride) +
                                   kv_head * words;
                 int readers = min(position + tokens - since, span) - max(position - since, 0);
@@ -156,15 +162,18 @@ DEVICE void attend(const Attention& attention, const Sequences& sequences, const
                 if (lane_index() == 0) memory.reads[warp_index()] += 2 * readers;
             } else if (index < recent) {
                 int stride = attention.kv_heads * width;
-                key = run.find(since, attention.keys, stride, 0, attention.stride) + kv_head * width;
-                value = run.find(since, attention.values, stride, attention.value_column, attention.stride) +
+                if (gathers) since = selected[index];
+                if (gathers ? since >= 0 : !PACKED || is_kept(since)) {
+                    key = run.find(since, attention.keys, stride, 0, attention.stride) + kv_head * width;
+                    value =
+                        run.find(since, attention.values, stride, attention.value_column, attention.stride) +
                         kv_head * width;
-            } else if (PACKED && entry < entries) {
+                }
+            } else if (PACKED && entry < entries && is_kept(entry)) {
                 key = run.entries + i64(entry) * attention.stride + kv_head * width;
                 value = key + attention.value_column, since = entry, span = attention.window;
-            } else if (entry < entries) {
-                if (attention.selected)
-                    entry = attention.selected[i64(run.first_row + first_token) * attention.top_k + entry];
+            } else if (!PACKED && entry < entries) {
+                if (selected) entry = selected[entry];
                 if (entry >= 0 && entry < run.entry_rows)
                     key = value = run.entries + i64(entry) * attention.stride;
                 since = (entry + 1) * attention.ratio - 1, span = 0x7FFFFFFF;

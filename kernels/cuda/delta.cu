@@ -4,8 +4,16 @@
 struct DeltaRule {
     const float *mixed, *alpha, *beta, *step_bias, *decay;
     float* out;
-    int key_heads, value_heads, key_dim, value_dim;
-    float epsilon;
+    int key_heads, value_heads, key_dim, value_dim, key_run;
+    // A `lower_bound` of zero is none.
+    float epsilon, lower_bound;
+
+    // The share of the state that a token keeps, by one of its `steps` values of alpha.
+    DEVICE float decay_of(i64 row, int steps, int index, int head) const {
+        float step = alpha[row * steps + index] + step_bias[index];
+        return expf(lower_bound != 0 ? lower_bound * sigmoid(-step * decay[head])
+                                     : softplus(step) * decay[head]);
+    }
 };
 
 constexpr int MAX_KEY_DIM = 128;
@@ -16,9 +24,10 @@ constexpr int HELD = MAX_KEY_DIM / SHARERS;
 // Tokens staged at a time.
 constexpr int STEPS = 16;
 
-struct Steps {
+// `BY_ROW` says that each row of the state has a decay of its own.
+template <bool BY_ROW> struct Steps {
     float queries[STEPS][MAX_KEY_DIM], keys[STEPS][MAX_KEY_DIM], values[STEPS][COLUMNS];
-    float decays[STEPS], strengths[STEPS];
+    float decays[STEPS][BY_ROW ? MAX_KEY_DIM : 1], strengths[STEPS];
 };
 
 // A warp stages one head's query or key, normalised and padded with zeros.
@@ -35,10 +44,9 @@ DEVICE void stage_normalised(float* staged, const float* head, const DeltaRule& 
         staged[32 * index + lane_index()] = own[index] * gain;
 }
 
-KERNEL(delta_rule, (Shape{THREADS, sizeof(Steps), COLUMNS}), IN_PLACE DeltaRule rule,
-       IN_PLACE Sequences sequences) {
+template <bool BY_ROW> DEVICE void follow(const DeltaRule& rule, const Sequences& sequences) {
     wait_for_inputs();
-    Steps& steps = shared<Steps>();
+    Steps<BY_ROW>& steps = shared<Steps<BY_ROW>>();
     const Sequence& run = sequences.all[blockIdx.z];
     int head = blockIdx.x, first_column = blockIdx.y * COLUMNS;
     int keys = rule.key_heads * rule.key_dim, values = rule.value_heads * rule.value_dim;
@@ -58,22 +66,26 @@ KERNEL(delta_rule, (Shape{THREADS, sizeof(Steps), COLUMNS}), IN_PLACE DeltaRule 
         for (int step = warp_index(); step < count; step += WARPS) {
             i64 row = run.first_row + first + step, scalar = row * rule.value_heads + head;
             const float* mixed = rule.mixed + row * (2 * keys + values);
-            const float* query = mixed + head % rule.key_heads * rule.key_dim;
+            const float* query = mixed + head / rule.key_run % rule.key_heads * rule.key_dim;
             stage_normalised(steps.queries[step], query, rule, rule.key_dim);
             stage_normalised(steps.keys[step], query + keys, rule, 1);
             int column = first_column + lane_index();
             steps.values[step][lane_index()] =
                 column < rule.value_dim ? mixed[2 * keys + head * rule.value_dim + column] : 0;
-            if (lane_index() == 0) {
-                steps.decays[step] =
-                    expf(softplus(rule.alpha[scalar] + rule.step_bias[head]) * rule.decay[head]);
-                steps.strengths[step] = sigmoid(rule.beta[scalar]);
-            }
+            int decays = BY_ROW ? rule.key_dim : 1;
+            for (int index = lane_index(); index < (BY_ROW ? MAX_KEY_DIM : 1); index += 32)
+                steps.decays[step][index] = index < decays ? rule.decay_of(row, rule.value_heads * decays,
+                                                                           head * decays + index, head)
+                                                           : 0;
+            if (lane_index() == 0) steps.strengths[step] = sigmoid(rule.beta[scalar]);
         }
         __syncthreads();  // The steps are staged.
 
         for (int step = 0; step < count; step++) {
-            float key[HELD], decay = steps.decays[step], recalled = 0, sum = 0;
+            float key[HELD], decay = BY_ROW ? 1 : steps.decays[step][0], recalled = 0, sum = 0;
+#pragma unroll
+            for (int index = 0; index < HELD; index++)
+                if (BY_ROW) state[index] *= steps.decays[step][row_of(index)];
 #pragma unroll
             for (int index = 0; index < HELD; index++)
                 recalled = fmaf(state[index], key[index] = steps.keys[step][row_of(index)], recalled);
@@ -94,4 +106,14 @@ KERNEL(delta_rule, (Shape{THREADS, sizeof(Steps), COLUMNS}), IN_PLACE DeltaRule 
 #pragma unroll
     for (int index = 0; index < HELD; index++)
         if (has_column && row_of(index) < rule.key_dim) stored[row_of(index) * rule.value_dim] = state[index];
+}
+
+KERNEL(delta_rule, (Shape{THREADS, sizeof(Steps<false>), COLUMNS}), IN_PLACE DeltaRule rule,
+       IN_PLACE Sequences sequences) {
+    follow<false>(rule, sequences);
+}
+
+KERNEL(delta_rule_by_row, (Shape{THREADS, sizeof(Steps<true>), COLUMNS}), IN_PLACE DeltaRule rule,
+       IN_PLACE Sequences sequences) {
+    follow<true>(rule, sequences);
 }

@@ -3,8 +3,9 @@
 #include "sequences.cuh"
 
 struct Compressor {
+    // `position_bias` and `norm` may be null.
     const float *values, *gates, *position_bias, *norm;
-    int ratio, overlaps, entry_stride;
+    int ratio, overlaps, in_halves, entry_stride;
     float epsilon;
 };
 
@@ -23,8 +24,10 @@ KERNEL(compress, REDUCING, IN_PLACE Compressor compressor, IN_PLACE Rope rope, I
              member++) {
             int column = channel + (compressor.overlaps && member >= start ? width : 0);
             float value = run.find(member, compressor.values, columns, 0, 2 * columns)[column];
-            float gate = run.find(member, compressor.gates, columns, columns, 2 * columns)[column] +
-                         compressor.position_bias[member % ratio * columns + column];
+            float gate = 0;
+            if (compressor.position_bias)
+                gate = run.find(member, compressor.gates, columns, columns, 2 * columns)[column] +
+                       compressor.position_bias[member % ratio * columns + column];
             float higher = fmaxf(peak, gate), shrink = expf(peak - higher), weight = expf(gate - higher);
             peak = higher, mass = fmaf(mass, shrink, weight), sum = fmaf(sum, shrink, weight * value);
         }
@@ -32,10 +35,13 @@ KERNEL(compress, REDUCING, IN_PLACE Compressor compressor, IN_PLACE Rope rope, I
         squares = fmaf(sum, sum, squares);
     }
     float gain = 1 / sqrtf(block_reduce(squares, Sum()) / width + compressor.epsilon);
-    for (int channel = threadIdx.x; channel < width; channel += THREADS)
+    for (int channel = threadIdx.x; compressor.norm && channel < width; channel += THREADS)
         entry[channel] = entry[channel] * gain * compressor.norm[channel];
     __syncthreads();
-    if (threadIdx.x < rope.pairs) rope.rotate(entry, threadIdx.x, start);
+    int pair = threadIdx.x;
+    if (pair >= rope.pairs) return;
+    if (compressor.in_halves) rope.turn(entry[pair], entry[pair + rope.pairs], pair, start);
+    else rope.rotate(entry, pair, start);
 }
 
 KERNEL(store_entries, ELEMENTWISE, const float* rows, int width, int entry_stride, int ratio,
@@ -77,17 +83,9 @@ struct Indexer {
         return run_length ? (visible + run_length - 1) / run_length : visible;
     }
 
-    // A row's candidates rise, and then are -1.
     DEVICE bool is_candidate(i64 row, int entry) const {
-        if (!candidates) return true;
-        const float* runs = candidates + row * candidate_count;
-        int wanted = entry / candidate_length, low = 0, high = candidate_count - 1;
-        while (low < high) {
-            int middle = (low + high) / 2;
-            if (u32(int(runs[middle])) < u32(wanted)) low = middle + 1;
-            else high = middle;
-        }
-        return int(runs[low]) == wanted;
+        return !candidates ||
+               lists(candidates + row * candidate_count, candidate_count, entry / candidate_length);
     }
 };
 
@@ -217,4 +215,17 @@ KERNEL(keep_entries, (Shape{THREADS, sizeof(KeepingMemory)}), IN_PLACE Indexer i
     int place = sum_before(above, memory) + min(level, wanted);
     for (int entry = begin; entry < end; entry++)
         if (score_of(entry) > lowest || (score_of(entry) == lowest && level++ < wanted)) out[place++] = entry;
+}
+
+KERNEL(positions_in_blocks, ELEMENTWISE, const float* selected, const int* positions, float* out, int top_k,
+       int length) {
+    wait_for_inputs();
+    int columns = (top_k + 1) * length - 1, seen = positions[blockIdx.x] + 1,
+        kept = min(seen / length, top_k);
+    selected += i64(blockIdx.x) * top_k, out += i64(blockIdx.x) * columns;
+    for_own_columns(columns, [&](int column) {
+        int place = column / length, block = place < kept ? int(selected[place]) : seen / length;
+        int position = block * length + column % length;
+        out[column] = place <= kept && position < seen ? position : -1;
+    });
 }

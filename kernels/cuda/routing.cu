@@ -107,3 +107,9 @@ KERNEL(join_slots, ELEMENTWISE, const float* slots, const float* weights, float*
         out[i64(blockIdx.x) * columns + column] = sum;
     });
 }
+
+KERNEL(add_expert_biases, ELEMENTWISE, float* slots, const float* biases, const float* experts, int columns) {
+    wait_for_inputs();
+    slots += i64(blockIdx.x) * columns, biases += i64(experts[blockIdx.x]) * columns;
+    for_own_columns(columns, [&](int column) { slots[column] += biases[column]; });
+}

@@ -124,15 +124,16 @@ KERNEL(sum_shares, ELEMENTWISE, const float* shares, float* out, int columns, in
     });
 }
 
-KERNEL(swiglu, ELEMENTWISE, float* gate, const float* up, int columns, float limit) {
+KERNEL(swiglu, ELEMENTWISE, float* gate, const float* up, int columns, float limit, float sharpness,
+       float offset) {
     wait_for_inputs();
     gate += i64(blockIdx.x) * columns, up += i64(blockIdx.x) * columns;
     for_own_columns(columns, [&](int column) {
         // Comparisons, unlike `fminf`, let NaN through.
         float opening = gate[column], value = up[column];
-        gate[column] = silu(opening > limit ? limit : opening) * (value > limit    ? limit
-                                                                  : value < -limit ? -limit
-                                                                                   : value);
+        opening = opening > limit ? limit : opening;
+        value = value > limit ? limit : value < -limit ? -limit : value;
+        gate[column] = opening * sigmoid(sharpness * opening) * (value + offset);
     });
 }
 

@@ -35,15 +35,28 @@ struct Run : Sequence {
     }
 };
 
+// Whether a number is among `count` that rise, and then are -1.
+DEVICE bool lists(const float* numbers, int count, int wanted) {
+    int low = 0, high = count - 1;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (u32(int(numbers[middle])) < u32(wanted)) low = middle + 1;
+        else high = middle;
+    }
+    return int(numbers[low]) == wanted;
+}
+
 struct alignas(8) Rope {
-    int head_dim, pairs;
-    float magnitude, frequencies[MAX_PAIRS];
+    int head_dim, pairs, growth_period;
+    float growth_weight, magnitude, frequencies[MAX_PAIRS];
 
     DEVICE void turn(float& x, float& y, int pair, int position) const {
         // The angle is an F32 product, as in transformers.
         float sine, cosine, first = x, second = y;
         sincosf(position * frequencies[pair], &sine, &cosine);
-        sine *= magnitude, cosine *= magnitude;
+        float length = magnitude;
+        if (growth_weight != 0) length *= 1 + growth_weight * logf(position / growth_period + 1);
+        sine *= length, cosine *= length;
         x = first * cosine - second * sine;
         y = first * sine + second * cosine;
     }

@@ -59,3 +59,27 @@ KERNEL(write_streams, ELEMENTWISE, const float* streams, const float* y, const f
         for (int to = 0; to < STREAMS; to++) out[to * width + column] = sums[to];
     });
 }
+
+// `gates` may be null.
+KERNEL(average_streams, ELEMENTWISE, const float* streams, const float* gates, float* out, int width,
+       int count) {
+    wait_for_inputs();
+    for_own_columns(width, [&](int column) {
+        float sum = 0;
+        for (int stream = 0; stream < count; stream++) {
+            i64 at = (i64(blockIdx.x) * count + stream) * width + column;
+            sum = fmaf(streams[at], gates ? sigmoid(gates[at]) : 1, sum);
+        }
+        out[i64(blockIdx.x) * width + column] = sum / count;
+    });
+}
+
+KERNEL(inject, ELEMENTWISE, float* streams, const float* y, const float* logits, int width, int count) {
+    wait_for_inputs();
+    y += i64(blockIdx.x) * width;
+    for (int stream = 0; stream < count; stream++) {
+        i64 row = i64(blockIdx.x) * count + stream;
+        float weight = 2 * sigmoid(logits[row] / count);
+        for_own_columns(width, [&](int column) { streams[row * width + column] += weight * y[column]; });
+    }
+}

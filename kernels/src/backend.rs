@@ -10,7 +10,7 @@ use crate::rounding::RowSolver;
 use crate::{
     Activations, Batch, Candidates, Compressor, Convolution, Counts, CrossSum, DeltaRule, Gate, HeadShape,
     HyperConnection, Indexer, InputRules, Norm, Parking, Pick, Placement, Rope, Router, Routes, Scan,
-    SharedAttention, SharedCache, Softmax, Usage,
+    SharedAttention, SharedCache, Softmax, Swiglu, Usage,
 };
 
 /// How two rows of logits differ.
@@ -139,8 +139,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// `sum += xᵀ errors`. Unless the activations are F32, each term may be a few percent off.
     fn add_sums(&self, x: &Self::Buf, gram: &mut Self::Buf, cross: Option<CrossSum<Self::Buf>>)
     -> Result<()>;
-    /// `gate = silu(min(gate, limit)) ⊙ clamp(up, ±limit)`. The limit may be infinite; NaN stays NaN.
-    fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, limit: f32) -> Result<()>;
+    /// The result takes the place of `gate`.
+    fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, swiglu: Swiglu) -> Result<()>;
     /// `x ⊙= gate(gates)`, where a single column of `gates` serves every column of `x`.
     fn gate(&self, x: &mut Self::Buf, gates: &Self::Buf, gate: Gate) -> Result<()>;
     /// `x = cap tanh(x / cap)`.
@@ -169,6 +169,13 @@ pub trait Backend: Send + Sync + Sized + 'static {
         routes: &Routes<Self::Buf>,
         experts: [&Self::Stack; N],
     ) -> Result<[Self::Buf; N]>;
+    /// Adds its expert's row of `biases` to each slot.
+    fn add_expert_biases(
+        &self,
+        slots: &mut Self::Buf,
+        biases: &Self::Buf,
+        routes: &Routes<Self::Buf>,
+    ) -> Result<()>;
     /// A row for each token: the weighted sum of its slots.
     fn join_slots(&self, slots: &Self::Buf, routes: &Routes<Self::Buf>) -> Result<Self::Buf>;
 
@@ -203,6 +210,15 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn read_streams(&self, streams: &Self::Buf, weights: &Self::Buf) -> Result<Self::Buf>;
     /// `X'_j = write_j y + Σ_i C[i][j] X_i`.
     fn write_streams(&self, streams: &Self::Buf, y: &Self::Buf, weights: &Self::Buf) -> Result<Self::Buf>;
+    /// The mean of `count` streams, each value times the sigmoid of its gate if there are gates.
+    fn average_streams(
+        &self,
+        streams: &Self::Buf,
+        gates: Option<&Self::Buf>,
+        count: usize,
+    ) -> Result<Self::Buf>;
+    /// `X_j += 2 sigmoid(logits_j / count) y`, where `logits` has a column for each of the `count` streams.
+    fn inject(&self, streams: &mut Self::Buf, y: &Self::Buf, logits: &Self::Buf) -> Result<()>;
     /// Takes values and gates. Each sequence has a ring, then its [`padded`](crate::padded) entries,
     /// which have room for every group that the batch finishes.
     fn compress(
@@ -233,6 +249,9 @@ pub trait Backend: Send + Sync + Sized + 'static {
         batch: &Batch,
         entries: &[&Self::Buf],
     ) -> Result<Self::Buf>;
+    /// Turns selected entries, each a block of `length` positions, into those positions, followed by the ones
+    /// of the token's unfinished block. A row has `length - 1` places for the latter.
+    fn positions_in_blocks(&self, selected: &Self::Buf, length: usize, batch: &Batch) -> Result<Self::Buf>;
     /// Takes queries and one key for each token.
     fn shared_attention(
         &self,

@@ -33,9 +33,32 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies both cosine and sine.
     pub magnitude: f32,
+    pub growth: Growth,
+}
+
+/// Multiplies a rotation's magnitude by `1 + weight ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Growth {
+    pub weight: f32,
+    pub period: usize,
+}
+
+impl Growth {
+    pub const NONE: Self = Self { weight: 0.0, period: 1 };
 }
 
 impl Rope {
+    /// Turns nothing in heads of this size.
+    pub fn none(head_dim: usize) -> Self {
+        Self {
+            head_dim,
+            pairing: Pairing::Adjacent,
+            frequencies: Vec::new(),
+            magnitude: 1.0,
+            growth: Growth::NONE,
+        }
+    }
+
     /// The places in a head that turn together.
     pub fn pairs(&self) -> Vec<[usize; 2]> {
         let count = self.frequencies.len();
@@ -59,11 +82,14 @@ pub struct Softmax<'a, Buf> {
     pub scale: f32,
     /// One row with a score for each head. `exp(sink)` joins that head's denominator.
     pub sinks: Option<&'a Buf>,
+    /// For each token, the only positions that it sees, in rising order and filled up with -1. A token sees
+    /// all of them for as long as they fit in its row. The cache must have no window.
+    pub selected: Option<&'a Buf>,
 }
 
 impl<Buf> Softmax<'_, Buf> {
     pub fn plain(scale: f32) -> Self {
-        Self { scale, sinks: None }
+        Self { scale, sinks: None, selected: None }
     }
 }
 
@@ -72,6 +98,23 @@ pub struct HeadShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+}
+
+/// `g sigmoid(sharpness g) (clamp(up, ±limit) + offset)`, where `g = min(gate, limit)`. NaN stays NaN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Swiglu {
+    /// It may be infinite.
+    pub limit: f32,
+    pub sharpness: f32,
+    pub offset: f32,
+}
+
+impl Swiglu {
+    pub const PLAIN: Self = Self::clamped(f32::INFINITY);
+
+    pub const fn clamped(limit: f32) -> Self {
+        Self { limit, sharpness: 1.0, offset: 0.0 }
+    }
 }
 
 /// What turns a gate into a factor. `Gate` in rows.cu has the same order.
@@ -152,7 +195,7 @@ pub struct Scan<Buf> {
     pub skip: Buf,
 }
 
-/// The gated delta rule. Value head `h` takes `q` and `k` from the key head `h % key_heads`:
+/// The gated delta rule. Value head `h` takes `q` and `k` from the key head `h / key_run % key_heads`:
 ///
 /// ```text
 /// k = k / √(|k|² + ε);  q = q / √((|q|² + ε) key_dim);  S = exp(softplus(α + step_bias) decay) S
@@ -162,10 +205,15 @@ pub struct Scan<Buf> {
 /// A sequence's state has a row for each value head, which holds `S` as `[key_dim][value_dim]`.
 pub struct DeltaRule<Buf> {
     pub shape: DeltaShape,
+    /// So many value heads in a row share a key head.
+    pub key_run: usize,
     pub epsilon: f32,
-    /// These two have one value for each value head.
+    /// As wide as `α`: one value for each value head, or for each row of its `S`, which then decay apart.
     pub step_bias: Buf,
+    /// One value for each value head.
     pub decay: Buf,
+    /// With this, the exponent is `lower_bound sigmoid(−(α + step_bias) decay)`.
+    pub lower_bound: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -218,18 +266,18 @@ pub const fn padded(width: usize) -> usize {
 
 /// Pools each finished group of `ratio` tokens into one entry of `rope.head_dim` values.
 ///
-/// Each channel is the tokens' values under a softmax of their gates plus `position_bias`. The entry is
-/// RMS-normalised, multiplied by `norm`, and rotated as the group's first position.
+/// Each channel is the tokens' values under a softmax of their gates plus `position_bias`, or with no bias
+/// their mean. With a `norm`, the entry is RMS-normalised and multiplied by it. It is rotated as the group's
+/// first position.
 pub struct Compressor<Buf> {
     pub ratio: usize,
     /// Rows are then twice as wide. An entry pools the first half of the previous group's rows, if
     /// there is one, with the second half of its own.
     pub overlaps: bool,
     /// A row for each place in a group.
-    pub position_bias: Buf,
-    pub norm: Buf,
+    pub position_bias: Option<Buf>,
+    pub norm: Option<Buf>,
     pub epsilon: f32,
-    /// Of adjacent pairs.
     pub rope: Rope,
 }
 

@@ -53,8 +53,7 @@ impl<'a> Mix<'a> {
     pub fn new(model: &'a Model, rules: &TypeRules, container: ContainerKind) -> Result<Self> {
         let mut free = Vec::new();
         for spec in &model.specs {
-            let is_matrix =
-                !matches!(spec.role, Role::Float | Role::Precise | Role::Table | Role::Lookup { .. });
+            let is_matrix = !matches!(spec.role, Role::Float | Role::Precise | Role::Lookup { .. });
             if !is_matrix || spec.stage == TensorSpec::DRAFT || rules.named(&spec.name).is_some() {
                 continue;
             }
@@ -62,7 +61,7 @@ impl<'a> Mix<'a> {
             let allowed = |encoding: &Encoding| {
                 rules.default.is_none_or(|floor| *encoding == floor || encoding.bits() > floor.bits())
                     && encoding.row_bytes(stored.columns()).is_some()
-                    && (*encoding != Encoding::NVFP4 || spec.takes_scale)
+                    && (*encoding != Encoding::NVFP4 || (spec.takes_scale && spec.role != Role::Table))
             };
             // A source that is already small can stay as it is.
             let kept = Some(stored.encoding.canonical()).filter(|encoding| encoding.bits() < 8.0);
@@ -141,7 +140,7 @@ impl<'a> Mix<'a> {
     ) -> HashMap<String, Encoding> {
         for (spec, candidates) in &mut self.free {
             let calibrated_share = match spec.probes {
-                _ if !calibrates || spec.role == Role::Embedding => 1.0,
+                _ if !calibrates || matches!(spec.role, Role::Embedding | Role::Table) => 1.0,
                 Some(ProbeKind::Directions) => Tuning::CALIBRATED_SHARE_IN_SCORES,
                 _ => Tuning::CALIBRATED_SHARE,
             };

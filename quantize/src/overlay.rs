@@ -3,17 +3,18 @@
 use std::collections::HashMap;
 
 use denforge_archs::TensorSpec;
-use denforge_formats::{Result, RowTable, Source, Tensor};
+use denforge_formats::{Encoding, Result, RowTable, Source, Tensor};
 use denforge_runtime::sweep::Network;
 use denforge_runtime::{Model, Progress};
 
 use crate::encode::encode_in;
 use crate::work_files::Spool;
-use crate::{Choice, WorkFiles};
+use crate::{Choice, WorkFiles, encode};
 
 const MIN_SPILLED_BYTES: usize = 1 << 20;
 
-/// Each tensor's parts, by its name.
+/// Each tensor's parts, by its name. A table is too large for that: it has one row, of the type that its rows
+/// are rounded to as they are read.
 pub type Replaced = HashMap<String, Vec<Tensor>>;
 
 pub struct Overlay<'a> {
@@ -75,6 +76,15 @@ impl Source for Overlay<'_> {
     }
 
     fn table(&self, name: &str) -> Result<RowTable> {
-        self.model.table(name)
+        let table = self.model.table(name)?;
+        let Some([sample]) = self.finished.get(name).map(Vec::as_slice) else { return Ok(table) };
+        let choice = Choice::new(sample.info(name), Encoding::F32);
+        Ok(table.changed(move |row| {
+            if let Ok(rounded) =
+                Tensor::from_f32(vec![1, row.len()], row).and_then(|row| encode(row, &choice))
+            {
+                rounded.decode_rows(0, row);
+            }
+        }))
     }
 }

@@ -77,7 +77,7 @@ impl Recipe {
             _ if is_head && !columns.is_multiple_of(256) => Encoding::Q8_0,
             _ if is_head && (self.is_iq2() || self.name == "IQ3_XXS") => Encoding::Q5_K,
             _ if is_head => Encoding::Q6_K,
-            Role::Embedding => match self.name {
+            Role::Embedding | Role::Table => match self.name {
                 "IQ2_XXS" | "IQ2_XS" => Encoding::Q2_K,
                 "IQ2_S" | "IQ2_M" | "IQ3_XXS" => Encoding::IQ3_S,
                 _ => self.base,

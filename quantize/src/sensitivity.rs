@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use denforge_archs::{Batch, Role, Stage, TensorSpec};
-use denforge_formats::{Encoding, InputMark, Result, Source, Tensor, TensorInfo};
+use denforge_formats::{Encoding, InputMark, Result, RowTable, Source, Tensor, TensorInfo};
 use denforge_kernels::{Activations, Backend, InputRules};
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::{Model, Progress};
@@ -43,19 +43,29 @@ pub fn probe_type(spec: &TensorSpec) -> Encoding {
     [Encoding::Q3_K, Encoding::Q4_0].into_iter().find(fits).unwrap_or(Encoding::Bf16)
 }
 
-/// Each type's squared error, without calibration, over what it keeps of rows from all over the matrix.
-pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
-    let matrix = model.part(spec, 0)?;
-    let rows = matrix.rows().min(SAMPLE_ROWS);
-    let columns = matrix.columns();
+/// Up to so many rows from all over its first matrix, in F32.
+fn sample(model: &Model, spec: &TensorSpec, most: usize) -> Result<Tensor> {
+    let (matrix, all) = match spec.role {
+        Role::Table => (model.table(&spec.name)?, spec.shape[0]),
+        _ => model.part(spec, 0).map(|matrix| (RowTable::of(matrix.clone()), matrix.rows()))?,
+    };
+    let rows = all.min(most);
+    let columns = spec.shape[spec.shape.len() - 1];
     let mut values = vec![0.0; rows * columns];
     for (row, out) in values.chunks_exact_mut(columns).enumerate() {
-        matrix.decode_rows(row * matrix.rows() / rows, out);
+        matrix.decode_row(row * all / rows, out);
     }
-    let sample = Tensor::from_f32(vec![rows, columns], &values)?;
+    Tensor::from_f32(vec![rows, columns], &values)
+}
+
+/// Each type's squared error, without calibration, over what it keeps of rows from all over the matrix.
+pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
+    let sample = sample(model, spec, SAMPLE_ROWS)?;
+    let values = sample.to_f32();
+    let source = model.info(spec)?.encoding;
     let noise = |&encoding: &Encoding| {
         let choice = choice(&sample, encoding, spec.takes_scale);
-        let from_source = Choice { source: matrix.encoding(), ..choice.clone() };
+        let from_source = Choice { source, ..choice.clone() };
         if !from_source.rounds() || from_source.repacks_mxfp4() {
             return Ok(0.0);
         }
@@ -148,7 +158,11 @@ impl<B: Backend> Probe<'_, B> {
     fn rounded(&self, specs: &[&TensorSpec]) -> Result<Replaced> {
         let parts = |spec: &TensorSpec| {
             let round = |index: usize| {
-                let part = self.model.part(spec, index)?;
+                let part = if spec.role == Role::Table {
+                    sample(self.model, spec, 1)
+                } else {
+                    self.model.part(spec, index)
+                }?;
                 encode(part.clone(), &choice(&part, probe_type(spec), false))
             };
             Ok((spec.name.clone(), (0..spec.parts()).into_par_iter().map(round).collect::<Result<_>>()?))

@@ -1,6 +1,7 @@
 //! What a type can hold: the error that rounding to it explains, and a plain rounding with that error.
 
 use denforge_formats::fp4::{self, ELEMENTS, GROUP, SCALES};
+use denforge_formats::integers::Width;
 use denforge_formats::{Encoding, Q8_BLOCK, Q8_BLOCK_BYTES, Result, Tensor};
 use denforge_kernels::Isa;
 use denforge_kernels::cpu::nearest_scale_code;
@@ -22,7 +23,10 @@ enum Grid {
 
 #[derive(Clone, Copy)]
 pub struct Precision {
+    /// For a checkpoint's integers, the type that is most like them.
     pub encoding: Encoding,
+    /// What reports call it.
+    pub name: &'static str,
     has_tensor_scale: bool,
     grid: Grid,
     /// The error that any weight may have, because the type's scales cannot be smaller.
@@ -65,7 +69,18 @@ impl Precision {
             other if other.is_integer() || other.bits() >= 32.0 => (Grid::Relative(5e-7), 1e-10),
             other => (Grid::Steps(steps(other)), 1e-4),
         };
-        Self { encoding, has_tensor_scale, grid, floor, uncertainty: 0.0 }
+        Self { encoding, name: encoding.name(), has_tensor_scale, grid, floor, uncertainty: 0.0 }
+    }
+
+    /// Of GPTQ, AWQ and the like.
+    pub fn of_integers(Width { bits, group }: Width) -> Self {
+        let name = ["INT2", "INT3", "INT4", "INT5", "INT6", "INT7", "INT8"][bits - 2];
+        let alike = [Encoding::Q2_K, Encoding::Q3_K, Encoding::Q4_0, Encoding::Q5_0, Encoding::Q6_K];
+        // A longer group has a larger peak, which grows as the root of the logarithm of its length.
+        let length = group.unwrap_or(Q8_BLOCK).max(Q8_BLOCK);
+        let widening = ((2 * length) as f32).log((2 * Q8_BLOCK) as f32).sqrt();
+        let steps = ((1 << (bits - 1)) as f32 / widening).floor().clamp(1.0, 127.0);
+        Self { name, grid: Grid::Steps(steps), ..Self::of(alike[bits.min(6) - 2], false) }
     }
 
     /// The share of the energy that plain rounding adds to normally distributed weights.

@@ -7,13 +7,15 @@ import tempfile
 from pathlib import Path
 
 from benchmark import header, row
+from families import GLM5_NEXT, GPT_OSS, MINIMAX, MUSE, PHI3, named
 from judges import ROOT, denforge, download, llama, run
-from make_tiny import Config
+from make_tiny import FULL, LINEAR, SLIDING, Config, given
 from releases import (
     CODESTRAL_MAMBA,
     GRANITE_H_SMALL,
     NEMOTRON_NANO_30B,
     NORTH_MINI_CODE,
+    QWEN4_35B,
     V3,
     V4_FLASH,
     V32,
@@ -33,6 +35,35 @@ SMALLER_V3: Config = VOCABULARY | {
     "n_routed_experts": 64,
     "moe_intermediate_size": 512,
     "num_nextn_predict_layers": 0,
+}
+SMALLER_QWEN: Config = (
+    QWEN4_35B
+    | VOCABULARY
+    | {
+        "hidden_size": 1024,
+        "num_hidden_layers": 8,
+        "layer_types": [LINEAR, LINEAR, LINEAR, FULL] * 2,
+        "num_attention_heads": 8,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+        "num_experts": 64,
+        "mtp_num_hidden_layers": 0,
+        "eos_token_id": 0,
+    }
+)
+SMALLER_DENSE: Config = VOCABULARY | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+}
+SMALLER_SPARSE: Config = SMALLER_DENSE | {
+    "num_hidden_layers": 8,
+    "intermediate_size": 1024,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
 }
 MODELS: dict[str, Config] = {
     "DeepSeek V4": V4_FLASH
@@ -119,6 +150,36 @@ MODELS: dict[str, Config] = {
         "moe_intermediate_size": 768,
         "moe_shared_expert_intermediate_size": 1536,
     },
+    "Qwen 4": SMALLER_QWEN
+    | {"hc_lowrank": 128, "indexer_head_dim": 128, "indexer_budget": 128, "ngram_vocab_size_base": 20_000},
+    "Qwen3-Next": {
+        key: value
+        for key, value in SMALLER_QWEN.items()
+        if key not in ("vision_config", "rope_parameters", "output_gate_type")
+    }
+    | named("Qwen3NextForCausalLM", "qwen3_next"),
+    "GLM-5.2": V32
+    | SMALLER_V3
+    | named("GlmMoeDsaForCausalLM", "glm_moe_dsa")
+    | {"index_topk": 128, "indexer_types": ["full", "shared", "shared", "shared"] * 2},
+    "GLM-5.3-Flash": GLM5_NEXT
+    | SMALLER_V3
+    | {
+        "layer_types": SMALLER_QWEN["layer_types"],
+        "mlp_layer_types": ["dense"] + ["sparse"] * 7,
+        "linear_attn_config": {"num_heads": 16, "head_dim": 128},
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "num_experts_per_tok": 8,
+        "index_head_dim": 128,
+        "index_topk": 128,
+        "index_kpool": 16,
+    },
+    "gpt-oss": GPT_OSS | SMALLER_SPARSE | {"layer_types": [SLIDING, FULL] * 4, "sliding_window": 128},
+    "MiniMax M2": MINIMAX | SMALLER_SPARSE,
+    "Muse Glimmer": MUSE | SMALLER_DENSE | {"layer_types": MUSE["layer_types"] * 4, "sliding_window": 256},
+    "Phi-4": PHI3 | SMALLER_DENSE,
 }
 
 
@@ -129,10 +190,10 @@ def models(options: argparse.Namespace) -> None:
     for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:
             release, file = Path(scratch) / "release", Path(scratch) / "model.gguf"
-            write_release(release, MODELS[name], filled=True, tokenizer=tokenizer)
+            write_release(release, given(MODELS[name]), filled=True, tokenizer=tokenizer)
             # `convert` gives DeepSeek V4 its MXFP4 experts with BF16 around them.
             for label, *recipe in [("NVFP4", "quantize", "--method", "fast"), ("as converted", "convert")]:
-                flags = ["--tokenizer", tokenizer, "--no-verify", "--force"]
+                flags = ["--tokenizer", tokenizer, "--no-verify", "--force", "--mmproj", "none"]
                 size = denforge(*recipe, release, "-o", file, *flags)["bytes"]
                 os.sync()
                 ours = denforge("bench", file, "--repetitions", repetitions, "--threads", threads)

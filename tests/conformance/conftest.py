@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, GemmaTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GemmaTokenizer,
+)
 
 from judges import ROOT, denforge, download, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
@@ -42,7 +48,8 @@ def train_byte_level(folder, splitter, settings=None, **model_options):
 
 
 def reference_model(checkpoint):
-    return AutoModelForCausalLM.from_pretrained(
+    has_text_class = type(AutoConfig.from_pretrained(checkpoint)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return (AutoModelForCausalLM if has_text_class else AutoModelForImageTextToText).from_pretrained(
         checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
@@ -127,7 +134,10 @@ def smol():
 @pytest.fixture(scope="session")
 def small_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    train_byte_level(folder, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    tokenizer = train_byte_level(folder, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    # Mistral 3's mmproj needs the first, and llama.cpp looks for the second.
+    tokenizer.add_special_tokens(["[IMG_BREAK]", "[IMG_END]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -245,6 +255,14 @@ def converted_by_llama_cpp(checkpoint, folder):
     if "-" in config.get("hybrid_override_pattern", ""):
         # From Nemotron's class it would take the defaults for experts, and write a file that does not load.
         edit_config(copy, model_type="llama", rms_norm_eps=config["layer_norm_epsilon"])
+    if config["model_type"] == "phi3":
+        settings = json.loads((copy / "tokenizer_config.json").read_text())
+        (copy / "tokenizer_config.json").write_text(
+            json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"})
+        )
+    if config["model_type"].startswith("qwen4"):
+        # transformers would rename the attention layers, and the converter then drops their indexers.
+        edit_config(copy, model_type="unknown")
     llama_convert(copy, folder / "theirs.gguf", "f32", splitter="gpt-2")
     return folder / "theirs.gguf"
 

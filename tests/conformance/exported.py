@@ -5,6 +5,7 @@ ignores their tensor scales. So each expert becomes linear layers of its own her
 """
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,17 @@ NAMES_IN_MEMORY = {
     "mixtral": {"block_sparse_moe": "mlp", ".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"},
     "granitemoe": {"router.layer": "router"},
     "nemotron_h": {"backbone": "model"},
+    "kimi_k25": {
+        "language_model.lm_head": "lm_head",
+        "language_model.model": "model.language_model",
+        "language_model\\\\.model": "model\\\\.language_model",
+    },
+    "glm5_next": {"hc_attn_": "attn_hc.", "hc_ffn_": "ffn_hc."}
+    | {f"self_attn.{part}": f"self_attn.forget_gate.{part}" for part in ("f_", "dt_bias", "A_log")},
 }
+NAMES_IN_MEMORY["minimax_m2"] = NAMES_IN_MEMORY["mixtral"]
+# Tensors that it joins as it loads them, in the order of their names.
+JOINED = {r"shard_\d\.": "", r"[qkv]_conv1d": "conv1d"}
 
 
 def one_by_one(fused: Any) -> Any:
@@ -45,9 +56,10 @@ def one_by_one(fused: Any) -> Any:
             tokens, slots = torch.where(chosen == index)
             expert = experts[index]
             up = expert.up_proj(x[tokens])
-            inner = (
-                fused.act_fn(expert.gate_proj(x[tokens])) * up if "gate_proj" in expert else fused.act_fn(up)
-            )
+            if "gate_proj" in expert:
+                inner = fused._apply_gate(torch.cat([expert.gate_proj(x[tokens]), up], -1))
+            else:
+                inner = fused.act_fn(up)
             out.index_add_(0, tokens, expert.down_proj(inner) * weights[tokens, slots, None])
         return out
 
@@ -58,6 +70,16 @@ def one_by_one(fused: Any) -> Any:
 def model_class(folder: Path) -> Any:
     has_towers = "text_config" in json.loads((folder / "config.json").read_text())
     return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+
+
+def joined(tensors: dict[str, Any]) -> dict[str, Any]:
+    pieces: dict[str, list[Any]] = {}
+    for stored in sorted(tensors, key=lambda name: name.replace("q_conv", "a_conv")):
+        name = stored
+        for pattern, whole in JOINED.items():
+            name = re.sub(pattern, whole, name)
+        pieces.setdefault(name, []).append(tensors[stored])
+    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in pieces.items()}
 
 
 def load_by_hand(folder: Path, tensors: dict[str, Any]) -> Any:
@@ -75,9 +97,11 @@ def load_by_hand(folder: Path, tensors: dict[str, Any]) -> Any:
     apply_quantization_config(model, quantization)
     compressor = ModelCompressor(quantization_config=quantization)
     compressor.compress_model(model)
-    found = model.load_state_dict(tensors, strict=False)
-    unexpected = [name for name in found.unexpected_keys if not name.startswith("mtp.")]
-    if unexpected or set(found.missing_keys) - {"lm_head.weight"}:
+    found = model.load_state_dict(joined(tensors), strict=False)
+    # Kimi's tower would need more than new names, and no text reaches it.
+    others = r"mtp\." + r"|(model\.)?(vision_tower|mm_projector)" * (config.model_type == "kimi_k25")
+    strays = [*found.unexpected_keys, *set(found.missing_keys) - {"lm_head.weight"}]
+    if not all(re.match(others, name) for name in strays):
         raise RuntimeError(f"{folder} does not fit its model: {found}")
     return model.eval()
 

@@ -12,13 +12,30 @@ from typing import Any
 
 import sentencepiece
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GemmaTokenizer
+from transformers.core_model_loading import revert_weight_conversion
 
 Config = dict[str, Any]
 Shape = tuple[int, ...]
 
 LOGIT_SPREAD = 3.0
+# For these model types, the tensors have the names and layouts that `save_pretrained` gives them.
+SAVED_BY_TRANSFORMERS = (
+    "qwen4",
+    "qwen3_next",
+    "qwen3_vl",
+    "glm4",
+    "glm5",
+    "gpt_oss",
+    "mistral3",
+    "ministral3",
+    "muse",
+    "minimax",
+    "phi3",
+    "smollm3",
+    "kimi",
+)
 
 # heads * head_dim differs from hidden_size on purpose, as it does in many released models.
 LLAMA: Config = {
@@ -327,8 +344,13 @@ def draw(name: str, shape: Shape, config: Config) -> torch.Tensor:
     if name.endswith("bias"):
         return 0.3 * noise
     if len(shape) <= 1:
-        is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
+        has_offsets = config["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4"))
+        is_added_to_one = has_offsets and "linear_attn" not in name
+        is_added_to_one |= config["model_type"].startswith("muse") and name.endswith("layernorm.weight")
         return 0.25 * noise + (0 if is_added_to_one or is_gemma3 else 1)
+    if config["model_type"] == "gpt_oss" and name.endswith("_proj"):
+        # They are stored transposed. The first is large enough to reach its clamp.
+        return noise * (3 if "gate_up" in name else 0.3) / math.sqrt(shape[-2])
     is_head = "embed" in name or "lm_head" in name
     spread: float = LOGIT_SPREAD / config.get("logit_scale", 1.0) if is_head else 1.0
     return noise * spread / math.sqrt(shape[-1])
@@ -348,13 +370,14 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
     """Ask transformers for the tensors. Only Granite and releases with towers fuse their experts."""
     parsed, has_towers = AutoConfig.for_model(**copy.deepcopy(config)), "text_config" in config
     with torch.device("meta"):
-        state = (
-            (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM)
-            .from_config(parsed)
-            .state_dict()
-        )
+        model = (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM).from_config(parsed)
+    state = model.state_dict()
     if parsed.tie_word_embeddings:
         del state["lm_head.weight"]
+    if parsed.model_type.startswith(SAVED_BY_TRANSFORMERS):
+        state = revert_weight_conversion(model, state)
+        floats = {name: tuple(each.shape) for name, each in state.items() if each.is_floating_point()}
+        return floats | draft_shapes(config, floats)
     shapes: dict[str, Shape] = {}
     for name, tensor in state.items():
         stem, _, leaf = name.rpartition(".")
@@ -366,32 +389,52 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
         else:
             shapes[name] = tuple(tensor.shape)
     shapes = {released_name(name, parsed.model_type): shape for name, shape in shapes.items()}
-    text = parsed.get_text_config()
-    if "kv_lora_rank" in config and config.get("num_nextn_predict_layers"):
-        return shapes | deepseek3_draft(text, shapes)
-    return shapes | (qwen35_draft(text, shapes) if getattr(text, "mtp_num_hidden_layers", 0) else {})
+    return shapes | draft_shapes(config, shapes)
 
 
-def qwen35_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    """The multi-token prediction block, which transformers does not model."""
-    width, block = text.hidden_size, f".layers.{text.layer_types.index(FULL)}."
+def draft_shapes(config: Config, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """The multi-token prediction block, which transformers does not load."""
+    text = config.get("text_config", config)
+    if text.get("num_nextn_predict_layers") and "first_k_dense_replace" in text:
+        return deepseek3_draft(text, shapes)
+    return qwen35_draft(text, shapes) if text.get("mtp_num_hidden_layers") else {}
+
+
+def qwen35_draft(text: Config, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    copied = text["layer_types"].index(FULL) if "layer_types" in text else text["full_attention_interval"] - 1
+    width, block = text["hidden_size"], f".layers.{copied}."
     draft = {
         f"mtp.layers.0.{name.partition(block)[2]}": shape for name, shape in shapes.items() if block in name
     }
+    draft["mtp.pre_fc_norm_embedding.weight"] = (width,)
+    draft["mtp.pre_fc_norm_hidden.weight"] = (text.get("hc_count", 1) * width,)
+    if "hc_count" not in text:
+        return draft | {"mtp.norm.weight": (width,), "mtp.fc.weight": (width, 2 * width)}
+    mixer = ".hyper_connection_mixer."
     draft |= {
-        f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        f"mtp{mixer}{name.partition(mixer)[2]}": shape for name, shape in shapes.items() if mixer in name
     }
-    return draft | {"mtp.fc.weight": (width, 2 * width)}
+    return draft | {f"mtp.fc_{half}.weight": (width, width) for half in ("embedding", "hidden")}
 
 
-def deepseek3_draft(text: Any, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    """One more layer, with its own embedding and head. transformers leaves it out."""
-    width, last = text.hidden_size, f"model.layers.{text.num_hidden_layers - 1}."
-    draft = {name.removeprefix(last): shape for name, shape in shapes.items() if name.startswith(last)}
+def deepseek3_draft(text: Config, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """One more layer, with its own embedding and head. It has attention, and one stream."""
+    width, layers = text["hidden_size"], text["num_hidden_layers"]
+    copied = text["layer_types"].index(FULL) if FULL in text.get("layer_types", []) else layers - 1
+    while "indexer_types" in text and text["indexer_types"][copied] == "shared":
+        copied -= 1
+    blocks = next(name for name in shapes if name.endswith("layers.0.input_layernorm.weight")).partition("0")[
+        0
+    ]
+    block = f"{blocks}{copied}."
+    draft = {name.removeprefix(block): shape for name, shape in shapes.items() if name.startswith(block)}
+    draft = {name: shape for name, shape in draft.items() if not name.startswith("hc_")}
     draft |= {f"{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head.norm")}
-    draft |= {f"{table}.weight": (text.vocab_size, width) for table in ("embed_tokens", "shared_head.head")}
+    draft |= {
+        f"{table}.weight": (text["vocab_size"], width) for table in ("embed_tokens", "shared_head.head")
+    }
     draft["eh_proj.weight"] = (width, 2 * width)
-    return {f"model.layers.{text.num_hidden_layers}.{name}": shape for name, shape in draft.items()}
+    return {f"{blocks}{layers}.{name}": shape for name, shape in draft.items()}
 
 
 def nested(config: Config) -> Config:
@@ -399,9 +442,11 @@ def nested(config: Config) -> Config:
     if "vision_config" not in config:
         return config
     keys = {"architectures", "model_type", "vision_config", "audio_config"}
-    text = {key: value for key, value in config.items() if key not in keys}
+    text = {key: value for key, value in config.items() if key not in keys | {"outer", "text_type"}}
+    text["model_type"] = config.get("text_type", f"{config['model_type']}_text")
     outer = {key: value for key, value in config.items() if key in keys | {"tie_word_embeddings", "dtype"}}
-    return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}}
+    more: Config = config.get("outer", {})
+    return outer | more | {"text_config": text}
 
 
 def given(config: Config) -> Config:
@@ -447,6 +492,26 @@ def make_gemma3_tokenizer(out: Path, text: Path, size: int) -> Path:
     return out
 
 
+def saved_by_transformers(out: Path, config: Config, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    model_class: Any = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    model = model_class.from_config(AutoConfig.for_model(**copy.deepcopy(config)), dtype=dtype)
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.copy_(draw(name, tuple(tensor.shape), config))
+    model.save_pretrained(out)
+    (out / "generation_config.json").unlink()
+    # transformers saves some of Kimi's modules under other names than the release has.
+    saved = load_file(out / "model.safetensors")
+    tensors = {
+        name.replace("model.blocks.", "model.layers.")
+        .replace("encoder.patch_embed", "patch_embed")
+        .replace("model.mm_", "mm_"): tensor.clone()
+        for name, tensor in saved.items()
+    }
+    drafts = draft_shapes(config, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    return tensors | {name: draw(name, shape, config).to(dtype) for name, shape in drafts.items()}
+
+
 def make_tiny(out: Path, config: Config, tokenizer: Path, seed: int = 0) -> Path:
     """Write a checkpoint with the files of `tokenizer`."""
     if config.get("hidden_size_per_layer_input"):
@@ -454,8 +519,16 @@ def make_tiny(out: Path, config: Config, tokenizer: Path, seed: int = 0) -> Path
     config = nested(given(config))
     if config.get("q_lora_rank") == 0:
         config["q_lora_rank"] = None
-    shapes = tensor_shapes(config)
     dtype = getattr(torch, config.setdefault("dtype", "bfloat16"))
+    if config["model_type"].startswith(SAVED_BY_TRANSFORMERS):
+        torch.manual_seed(seed)
+        if "vision_config" in config:
+            out.mkdir(parents=True, exist_ok=True)
+            (out / "preprocessor_config.json").write_text(
+                json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+            )
+        return save(out, config, saved_by_transformers(out, config, dtype), tokenizer)
+    shapes = tensor_shapes(config)
     torch.manual_seed(seed)
     return save(
         out, config, {name: draw(name, shapes[name], config).to(dtype) for name in sorted(shapes)}, tokenizer

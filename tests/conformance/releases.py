@@ -10,7 +10,7 @@ import numpy as np
 
 from make_dsv4 import FP4_NAMES, FP8_CONFIG, mtp_shapes, released_shapes
 from make_dsv41 import NARROW_FP8_NAMES, TABLE_NAMES, completed, filled_tokenizer, shapes_of
-from make_tiny import FULL, QWEN35_ROPE, SLIDING, Config, Shape, nested, tensor_shapes
+from make_tiny import FULL, LINEAR, QWEN35_ROPE, SLIDING, Config, Shape, nested, tensor_shapes
 
 Headers = dict[str, tuple[str, Shape]]
 
@@ -276,6 +276,30 @@ GEMMA4_26B: Config = {
     "num_experts": 128,
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
+}
+
+QWEN4_35B: Config = {
+    "architectures": ["Qwen4MoeForConditionalGeneration"],
+    "model_type": "qwen4_moe",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "layer_types": ([LINEAR] * 3 + [FULL]) * 10,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "rope_parameters": QWEN35_ROPE | {"mrope_section": [11, 11, 10]},
+    "hc_count": 4,
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 10_000_000,
+    "split_ngram_parts": 128,
+    "eos_token_id": 248044,
+    "mtp_num_hidden_layers": 1,
+    "vision_config": {"depth": 27, "out_hidden_size": 2048},
 }
 
 

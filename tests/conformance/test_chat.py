@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import processors
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
@@ -109,3 +111,24 @@ def test_llama_cpp_generates_from_a_model_whose_tokenizer_appends_eos(tiny, tmp_
     file = tmp_path / "ours.gguf"
     assert "EOS" in str(denforge("convert", tiny(tmp_path / "words"), "-o", file)["warnings"])
     assert len(llama("llama-completion", "-m", file, "-p", "Once", "-n", 4, "-c", 64, "-no-cnv").strip()) > 4
+
+
+@pytest.mark.parametrize(("marks", "goes_on"), [(["<|return|>", "<|call|>"], True), ([], False)])
+def test_gpt_osss_answer_goes_on_after_its_reasoning(tiny, tmp_path, marks, goes_on):
+    """A model that says nothing but <|end|>, which ends a whole answer unless there are those two as well."""
+    (tmp_path / "words").mkdir()
+    tokenizer = train_byte_level(tmp_path / "words", ByteLevel(add_prefix_space=False))
+    tokenizer.add_special_tokens(marks)
+    tokenizer.save(str(tmp_path / "words/tokenizer.json"))
+    (tmp_path / "words/tokenizer_config.json").write_text(json.dumps({"eos_token": "<|begin|>"}))
+    checkpoint, file = tiny(tmp_path / "words"), tmp_path / "ours.gguf"
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors["model.embed_tokens.weight"][:] = 100
+    tensors["lm_head.weight"][tokenizer.token_to_id("<|end|>")] = torch.ones(128)
+    save_file(tensors, checkpoint / "model.safetensors")
+    denforge("convert", checkpoint, "-o", file, "--no-verify")
+    assert (len(denforge("run", file, "-p", "Hi", "-n", 3, "--temp", 0)["generated_ids"]) == 3) == goes_on
+    theirs = llama(
+        "llama-completion", "-m", file, "-p", "Hi", "-n", 3, "-c", 64, "--temp", 0, "-no-cnv", "-sp"
+    )
+    assert (theirs.count("<|end|>") == 3) == goes_on

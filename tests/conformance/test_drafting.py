@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conftest import VOCABULARY, Logits, assert_close, edit_config
+from families import GLM4, GLM5_NEXT, GLM_FLASH, GLM_SHARED, QWEN3_NEXT, QWEN4
 from judges import denforge, llama, llama_convert
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_tiny import (
@@ -114,20 +115,41 @@ def test_cohere2moe(small_tokenizer: Path, tmp_path: Path, changes: Config, own:
     assert check_head(cohere2moe(tmp_path / "tiny", small_tokenizer, changes, own), tmp_path) > 1
 
 
-@pytest.mark.parametrize("base", [QWEN35, QWEN35MOE | {"layer_types": [LINEAR, FULL, FULL, LINEAR]}])
-def test_qwen35(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
-    checkpoint = make_tiny(tmp_path / "tiny", base | {"vocab_size": VOCABULARY}, small_tokenizer)
+@pytest.mark.parametrize(
+    "base",
+    [
+        QWEN35,
+        QWEN35MOE | {"layer_types": [LINEAR, FULL, FULL, LINEAR]},
+        QWEN3_NEXT,
+        QWEN4,
+    ],
+)
+def test_qwen(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
+    checkpoint = make_tiny(
+        tmp_path / "tiny", base | {"vocab_size": VOCABULARY}, small_tokenizer, int(base is QWEN4)
+    )
     favour_few_tokens(checkpoint, "lm_head.weight")
     assert check_head(checkpoint, tmp_path) > 1
 
 
-@pytest.mark.parametrize("base", [DEEPSEEK3, DEEPSEEK32 | {"index_topk": 256}])
-def test_deepseek3(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
+@pytest.mark.parametrize(
+    "base",
+    [
+        DEEPSEEK3,
+        DEEPSEEK32 | {"index_topk": 256},
+        GLM4,
+        GLM_FLASH,
+        GLM_SHARED | {"index_topk": 256},
+        GLM5_NEXT | {"index_topk": 256},
+    ],
+)
+def test_a_draft_that_follows_the_layers(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
     config = base | {"vocab_size": VOCABULARY, "num_nextn_predict_layers": 1}
-    checkpoint = make_tiny(tmp_path / "tiny", config, small_tokenizer)
+    checkpoint = make_tiny(tmp_path / "tiny", config, small_tokenizer, int(base is GLM_FLASH))
     favour_few_tokens(checkpoint, "lm_head.weight")
-    head = load_file(checkpoint / "model.safetensors")["lm_head.weight"]
-    add_tensors(checkpoint, {"model.layers.3.shared_head.head.weight": head})
+    tensors = load_file(checkpoint / "model.safetensors")
+    own_head = next(name for name in tensors if name.endswith("shared_head.head.weight"))
+    add_tensors(checkpoint, {own_head: tensors["lm_head.weight"]})
     assert check_head(checkpoint, tmp_path) > 0
 
 

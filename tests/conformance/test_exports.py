@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import exported
 import make_tiny as shapes
 from conftest import VOCABULARY, Logits, assert_close
+from families import FAMILIES
 from judges import denforge, vllm
 from test_interchange import quantized_copy
 
@@ -41,7 +42,10 @@ MODELS = {
     "granite_hybrid_moe": shapes.GRANITE_HYBRID,
     "nemotron": shapes.NEMOTRON,
     "nemotron_moe": shapes.NEMOTRON_MOE | {"moe_latent_size": 64},
-}
+} | {name: config for name, config in FAMILIES.items() if name != "gpt_oss"}
+MODELS["qwen4"] = MODELS["qwen4"] | WHOLE_BLOCKS
+MODELS["glm_shared"] = MODELS["glm_shared"] | {"index_head_dim": 128, "qk_rope_head_dim": 64}
+EXPERT_COUNTS = ["num_experts", "num_local_experts", "n_routed_experts"]
 RUN_BY_VLLM = ["llama", "mistral", "qwen2", "qwen3", "granite"]
 # Every scheme in one folder, in shards.
 MIXED = ["--fp4-share", 0.3, "--split-size", "400kB", "--tensor-type", r"blk\.0\.attn_output=fp8"]
@@ -128,7 +132,7 @@ def test_vllm_accepts_it(folder, short, by_vllm, name):
     elif name == "fused_experts_kept":
         assert schemes == {"wide"}
     else:
-        has_experts = "moe" in name or name in ("mixtral", "granite_shared")
+        has_experts = any(MODELS[EXPORTS[name][0].removesuffix("_fp8")].get(key) for key in EXPERT_COUNTS)
         assert schemes == ({"fp4", "fp4 experts"} if has_experts else {"fp4"})
     if name in RUN_BY_VLLM:
         theirs = np.fromfile(folder / f"{name}.logits", np.float32).reshape(short.window, -1)

@@ -13,6 +13,7 @@ from releases import (
     NEMOTRON_NANO_9B,
     NEMOTRON_NANO_30B,
     NORTH_MINI_CODE,
+    QWEN4_35B,
     V3,
     V4_FLASH,
     V4_PRO,
@@ -65,6 +66,26 @@ def test_a_dry_run_accounts_for_every_tensor(tmp_path, small_tokenizer, release)
             0 < plan["peak_memory_bytes"] < (8 * GIGABYTE if release == "Nemotron-Nano-9B" else plan["bytes"])
         )
     assert os.listdir(tmp_path) == ["release"]
+
+
+def test_qwen4s_table_of_20_billion_weights_is_streamed(tmp_path):
+    tensors = write_release(tmp_path / "release", QWEN4_35B)
+    assert (
+        round(sum(math.prod(shape) for name, (_, shape) in tensors.items() if ".shard_" in name) / 1e9) == 20
+    )
+    for flags in ([], ["--bits", 4.5]):
+        plan = denforge(
+            "quantize",
+            tmp_path / "release",
+            "-o",
+            tmp_path / "out.gguf",
+            "--dry-run",
+            "--mmproj",
+            "none",
+            *flags,
+        )
+        print({key: plan[key] for key in ("bytes", "peak_memory_bytes")})
+        assert plan["peak_memory_bytes"] < 16 * GIGABYTE
 
 
 def test_flash_meets_90_gb(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from conftest import EVALUATION_TEXT, VOCABULARY, converted_by_llama_cpp
+from families import FAMILIES
 from judges import denforge
 from make_dsv4 import DEEPSEEK4, make_dsv4
 from make_dsv41 import DEEPSEEK41, make_dsv41
@@ -69,7 +70,7 @@ CONFIGS = {
     "granite_hybrid": GRANITE_HYBRID,
     "nemotron": NEMOTRON,
     "nemotron_moe": NEMOTRON_MOE,
-}
+} | FAMILIES
 CARD = """---
 license: other
 license_name: own-terms
@@ -91,15 +92,20 @@ REASONS = [
     (".*", "tokenizer.ggml.suppress_tokens", "ours", "the converter writes it for few models"),
     (".*", r"[\w-]+.vocab_size", "ours", "it is the number of tokens, and lets a file with none be run"),
     (
-        "qwen[23](moe)?|gemma3.*",
-        r"\w+.rope.dimension_count",
+        "qwen[23](vl)?(moe)?|gemma3.*|gpt_oss|muse",
+        r"[\w-]+.rope.dimension_count",
         "ours",
         "it is llama.cpp's default, the head size",
     ),
     ("qwen2|granite.*", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
-    ("qwen3moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
-    ("qwen35moe", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
-    ("qwen35.*", r"\w+.attention.recurrent_layers", "theirs", "full_attention_interval says the same"),
+    ("qwen3(vl)?moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
+    ("qwen35moe|qwen4", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
+    (
+        "qwen(35.*|3next|4)",
+        r"\w+.attention.recurrent_layers",
+        "theirs",
+        "full_attention_interval says the same",
+    ),
     ("gemma3.*", "tokenizer.ggml.add_sep_token", "theirs", "it is false, which is llama.cpp's default"),
     (
         "gemma3.*",
@@ -125,9 +131,9 @@ REASONS = [
     ),
     ("deepseek4", r"\w+.(nextn_predict_layers|denforge.draft_\w+)", "ours", "they describe the draft block"),
     ("nemotron_moe", r"\w+.attention.layer_norm_rms_epsilon", "ours", "it repeats layer_norm_epsilon"),
-    ("glm|deepseek32", r"[\w-]+.nextn_predict_layers", "theirs", "it is zero"),
+    ("glm.*|deepseek32", r"[\w-]+.nextn_predict_layers", "theirs", "it is zero"),
     (
-        "glm",
+        "glm.*",
         "tokenizer.ggml.(bos|unknown)_token_id",
         "theirs",
         "the tokenizer has neither, and its template writes [gMASK]",
@@ -138,6 +144,11 @@ REASONS = [
         "theirs",
         "nothing is rotated",
     ),
+    ("mistral3", r"\w+.rope.scaling.yarn_beta_\w+", "theirs", "they are llama.cpp's defaults"),
+    ("muse", r"[\w-]+.attention.sliding_window_pattern", "theirs", "it is llama.cpp's default"),
+    ("smollm3", r"\w+.attention.rope_pattern", "theirs", "llama.cpp does not read it"),
+    ("phi3", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
+    ("phi3", r"\w+.attention.sliding_window", "theirs", "llama.cpp ignores it"),
     ("deepseek41?", "general.file_type", "both", "--type f32 widens our experts, and not the converter's"),
 ]
 
@@ -163,7 +174,11 @@ def differences(ours, theirs):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
     kind = (
-        name.removesuffix("moe").partition("_")[0] if "gemma" in name else "glm" if name == "glm" else "small"
+        name.removesuffix("moe").partition("_")[0]
+        if "gemma" in name
+        else "glm"
+        if name.startswith("glm")
+        else "small"
     )
     tokenizer = shutil.copytree(request.getfixturevalue(f"{kind}_tokenizer"), tmp_path / "words")
     (tokenizer / "README.md").write_text(CARD)
@@ -204,3 +219,6 @@ def test_every_key_is_the_converters_or_has_a_reason(request, tmp_path, name):
     ]
     assert not unexplained, "\n".join(unexplained)
     assert ours["general.sampling.top_k"] == 20 and ours["general.base_model.count"] == 2
+    if name in FAMILIES:
+        flags = ["--reference", checkpoint, "--ctx", 64, "--windows", 1]
+        assert denforge("verify", tmp_path / "theirs.gguf", *flags)["kld"]["mean"] < 1e-6

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from families import FAMILIES
 from judges import LLAMA_SOURCE, denforge, llama, llama_convert, verdict
 from make_tiny import FULL, GEMMA4, GEMMA4_SMALL, LINEAR, QWEN35, TOWER
 
@@ -37,15 +38,20 @@ RELEASES = {
         | {"patch_size": 16, "pooling_kernel_size": 3},
         "audio_config": {"audio_embed_dim": 640},
     },
+} | {
+    name: config for name, config in FAMILIES.items() if config.get("vision_config") and name != "qwen3vlmoe"
 }
 
 
 @pytest.fixture(params=RELEASES)
 def release(request, tiny, small_tokenizer, gemma4_tokenizer):
-    is_qwen = request.param == "qwen35"
-    checkpoint = tiny(small_tokenizer if is_qwen else gemma4_tokenizer, base=RELEASES[request.param])
+    is_gemma = request.param.startswith("gemma")
+    checkpoint = tiny(gemma4_tokenizer if is_gemma else small_tokenizer, base=RELEASES[request.param])
     colours = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.25, 0.5]}
-    name, settings = ("preprocessor", colours) if is_qwen else ("processor", {"image_processor": colours})
+    limits = {"min_image_tokens": 4, "max_image_tokens": 64, "in_patch_limit": 256}
+    section = "media_proc_cfg" if request.param == "kimi" else "image_processor"
+    name = "processor" if is_gemma or request.param == "glm5_next" else "preprocessor"
+    settings = colours if request.param.startswith(("qwen", "m")) else {section: colours | limits}
     (checkpoint / f"{name}_config.json").write_text(json.dumps(settings))
     tensors = {}
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
@@ -66,7 +72,7 @@ def contents(path):
 
 
 def test_it_has_the_converters_keys_and_values(release, tmp_path):
-    is_qwen = "Qwen" in (release / "config.json").read_text()
+    is_qwen = "Qwen3_5" in (release / "config.json").read_text()
     for kind in ("f16", "q8_0") if is_qwen else ("bf16",):
         theirs = tmp_path / f"mmproj-theirs-{kind}.gguf"
         llama_convert(release, theirs, kind, "--mmproj")
@@ -103,7 +109,8 @@ def test_llama_cpp_answers_about_an_image_with_both_files(release, tmp_path):
 def test_verify_names_a_tensor_that_differs_from_the_source(release, tmp_path):
     mmproj = denforge("convert", release, "-o", tmp_path / "a.gguf")["mmproj"]["file"]
     tensors = load_file(release / "model.safetensors")
-    name = next(name for name in tensors if name.endswith(("fc2.weight", "embedding_projection.weight")))
+    last = ("fc2.weight", "embedding_projection.weight", "merger.proj.weight", "linear_2.weight", "wo.weight")
+    name = next(name for name in tensors if name.endswith(last) and "language_model" not in name)
     tensors[name] = torch.roll(tensors[name], 1, 0)
     save_file(tensors, release / "model.safetensors")
     failures = verdict(mmproj, release)["failures"]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from conftest import EVALUATION_TEXT, TRAINING_TEXT, VOCABULARY
+from families import FAMILIES
 from judges import denforge, llama_kld, llama_store_logits
 from make_dsv41 import DEEPSEEK41, make_dsv41
 from make_tiny import (
@@ -49,7 +50,16 @@ BASES = {
     "granite_hybrid": GRANITE_HYBRID,
     "nemotron": NEMOTRON_MOE | {"moe_latent_size": 64},
 }
-UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe"}
+TWO = {"num_hidden_layers": 2}
+STEADIER = {
+    "qwen4": HYBRID | {"ple_layer_ids": [1], "indexer_budget": 192},
+    "qwen3next": HYBRID,
+    "glm_shared": TWO | {"indexer_types": ["full", "shared"], "index_topk": 192},
+    "glm5_next": {"index_topk": 192},
+    "gpt_oss": TWO | {"layer_types": [SLIDING, FULL]},
+} | dict.fromkeys(["qwen3vlmoe", "minimax", "kimi"], TWO)
+BASES |= {name: config | STEADIER.get(name, {}) for name, config in FAMILIES.items()}
+UNSTEADY = {"qwen3moe", "qwen35moe", "gemma4moe", "qwen3next", "qwen3vlmoe", "gpt_oss", "minimax"}
 
 
 @pytest.fixture

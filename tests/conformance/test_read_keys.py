@@ -17,12 +17,28 @@ from make_tiny import make_gemma3_tokenizer, make_tiny
 from test_keys import CONFIGS
 
 SOURCE = LLAMA_SOURCE / "src"
-FILES = {"granitemoe": "granite-moe", "granitehybrid": "granite-hybrid", "nemotron_h_moe": "nemotron-h"}
+FILES = {
+    "granitemoe": "granite-moe",
+    "granitehybrid": "granite-hybrid",
+    "nemotron_h_moe": "nemotron-h",
+    "glm4moe": "glm4-moe",
+    "gpt-oss": "openai-moe",
+}
 # One model for each of llama.cpp's architectures.
 MODELS = [
     name
     for name in CONFIGS
-    if name not in ("mistral", "granite_shared", "gemma3_with_tower", "gemma4", "gemma4_small")
+    if name
+    not in (
+        "mistral",
+        "granite_shared",
+        "gemma3_with_tower",
+        "gemma4",
+        "gemma4_small",
+        "glm_shared",
+        "glm_flash",
+        "kimi",
+    )
 ]
 NEW_VALUES = {
     "bool": ["bool:true", "bool:false"],
@@ -34,10 +50,11 @@ OPTIONAL_TENSORS = {
     r"attn_qkv(_gate)?|attn_gate|ssm_beta_alpha_cat|ffn_gate_up_exps": "the tests below fuse and split them",
     r"output|nextn_\w+": "the embedding or the model's own ends serve instead",
     r"\w+\.(scale|input_scale)": "a tensor scale is applied, and exact arithmetic needs no input scale",
-    r"\w+\.bias|rope_freqs|attn_v|ffn_gate_(inp|exps)|ffn_latent_\w+|layer_out_scale|indexer_\w+": (
+    r"\w+\.bias|rope_\w+|attn_v|ffn_gate_(inp|exps)|ffn_latent_\w+|layer_out_scale|indexer_\w+": (
         "it changes what is computed, so a file must have it just if the source does"
     ),
-    r"cls_out|dense_[23]_out|rope_factors_\w+": "it is for a model that denforge refuses as a source",
+    r"ssm_in": "it is an early layout of Qwen3-Next, and denforge names the tensor that such a file lacks",
+    r"cls_out|dense_[23]_out": "it is for a model that denforge refuses as a source",
 }
 
 
@@ -152,6 +169,16 @@ def test_no_key_changes_llama_cpps_logits_and_passes(request, tmp_path, name):
             "glm-dsa",
             "deepseek41",
             "mamba2",
+            "qwen4exp",
+            "qwen3next",
+            "qwen3vl",
+            "qwen3vlmoe",
+            "glm5-next",
+            "mistral3",
+            "muse-glimmer",
+            "minimax-m2",
+            "phi3",
+            "smollm3",
         }
     ),
 )
@@ -159,7 +186,7 @@ def test_every_optional_tensor_is_accounted_for(architecture):
     code = loader_of(architecture)
     optional = re.findall(r'create_tensor\(tn\(LLM_TENSOR_(\w+),\s*"(\w+)".*NOT_REQUIRED', code)
     names = {f"{stem.lower()}.{leaf}".removesuffix(".weight") for stem, leaf in optional}
-    assert names and not [
+    assert "create_tensor" in code and not [
         name for name in names if not any(re.fullmatch(known, name) for known in OPTIONAL_TENSORS)
     ]
     assert set(re.findall(r"create_tensor_(\w+)", code)) <= {"qkv", "gate_up_exps"}

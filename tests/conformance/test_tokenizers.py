@@ -1,5 +1,6 @@
 """Token ids against the source tokenizer's, from denforge and from llama.cpp reading denforge's GGUF."""
 
+import base64
 import json
 import random
 import re
@@ -9,10 +10,12 @@ import unicodedata
 import gguf
 import pytest
 import sentencepiece
+import tiktoken
 from huggingface_hub import hf_hub_download
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from conftest import EVALUATION_TEXT, train_byte_level
 from judges import LLAMA_SOURCE, ROOT, denforge, llama
@@ -178,6 +181,30 @@ def test_a_splitter_that_drops_text_is_refused(tiny, folder, patterns):
         denforge("convert", tiny(folder), "-o", folder / "ours.gguf")
 
 
+def test_kimis_tiktoken_model(tiny, folder):
+    trained = train_byte_level(folder, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    (folder / "tokenizer.json").unlink()
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    vocabulary = trained.get_vocab(with_added_tokens=False)
+    tokens = [bytes(map(byte_of.get, token)) for token in sorted(vocabulary, key=vocabulary.get)[2:]]
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (folder / "tiktoken.model").write_text("".join(lines))
+    specials = {"[BOS]": len(tokens), "[EOS]": len(tokens) + 1, "<|im_end|>": len(tokens) + 3}
+    added = {id: {"content": text, "special": True} for text, id in specials.items()}
+    settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    upper, lower = (
+        rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    words = [rf"{LEAD}{upper}*{lower}+{CONTRACTIONS}?", rf"{LEAD}{upper}+{lower}*{CONTRACTIONS}?"]
+    pattern = "|".join([r"\p{Han}+", *words, r"\p{N}{1,3}", rf"{PUNCTUATION}[\r\n]*", SPACES])
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    source = tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
+    # llama.cpp only approximates this pattern: it cuts at marks, and not between cases.
+    texts = [TEXTS[0][:2000], TEXTS[1], "世界 is the world<|im_end|>"]
+    check_ids(tiny(folder), lambda text: source.encode(text, allowed_special="all"), texts, TEXTS)
+
+
 def test_gpt_neox(tiny, folder):
     for name in ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]:
         shutil.copyfile(hf_hub_download("EleutherAI/pythia-70m", name), folder / name)
@@ -274,6 +301,13 @@ def test_a_released_vocabulary(tiny, tmp_path, name, rows, separator, separator_
         "Qwen3.5-4B",
         "google-gemma-4-31B-it",
         "mistralai-Mistral-Nemo-Instruct-2407",
+        "openai-gpt-oss-120b",
+        "GLM-4.7-Flash",
+        "Kimi-K2-Thinking",
+        "MiniMax-M2",
+        "muse-glimmer",
+        "microsoft-Phi-3.5-mini-instruct",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
     ],
 )
 def test_a_released_chat_template(tiny, gemma4_tokenizer, name):
@@ -310,6 +344,8 @@ def test_every_pre_tokenizer_that_we_name_cuts_as_llama_cpp_does(tiny, folder):
     for name in names:
         # llama.cpp only approximates their rule for digits.
         probe = re.sub(r"\d", "", text) if name in ("tiny_aya", "cohere2moe") else text
+        # Nor does it cut between cases for Kimi.
+        probe = probe.lower() if name == "kimi-k2" else probe
         prompt.write_bytes(probe.encode())
         renamed = folder / "renamed.gguf"
         denforge("edit", file, "--set", f"tokenizer.ggml.pre={name}", "-o", renamed, "--force")

@@ -25,7 +25,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR", "TORCHDYNAMO_DISABLE": "1"}
 # Models with towers import this for their images, which are never looked at here.
-for absent in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
+ABSENT = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
+ABSENT += ["vllm.tokenizers.mistral", "vllm.transformers_utils.processors.pixtral"]
+ABSENT += [
+    f"mistral_common{part}"
+    for part in ("", ".protocol.instruct.chunk", ".protocol.instruct.messages", ".protocol.instruct.request")
+]
+for absent in ABSENT:
     sys.modules[absent] = MagicMock(__spec__=ModuleSpec(absent, None))
 
 from vllm import config as configs
@@ -55,6 +61,9 @@ def stand_ins() -> list[Any]:
             ),
         ),
         patch("vllm.v1.attention.backends.mla.cpu_mla.CPUMLAImpl.is_sparse", True),
+        patch("torch.cuda.Event"),
+        patch("torch.cuda.Stream"),
+        patch("vllm.config.model.processor_has_attr", return_value=False),
         patch.object(type(current_platform), "check_and_update_config"),
         # It would import itself again for each architecture.
         patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
@@ -70,7 +79,8 @@ def stand_ins() -> list[Any]:
 def configure(folder: Path, drafts: bool) -> Any:
     model = configs.ModelConfig(
         str(folder),
-        dtype="float32",
+        # Qwen 4 takes no other type.
+        dtype="bfloat16" if "qwen4" in (folder / "config.json").read_text() else "float32",
         skip_tokenizer_init=True,
         max_model_len=1024,
         enforce_eager=True,
@@ -89,6 +99,10 @@ def configure(folder: Path, drafts: bool) -> Any:
     return configs.VllmConfig(
         model_config=model,
         speculative_config=speculation,
+        # Or else Qwen 4's table would be in pinned memory.
+        engram_config=configs.EngramConfig(cpu_offload=False)
+        if "qwen4" in model.hf_config.model_type
+        else None,
         # This refuses a checkpoint that leaves any parameter without a value.
         load_config=configs.LoadConfig(
             model_loader_extra_config={"enable_weights_track": True}, use_tqdm_on_load=False

@@ -18,7 +18,7 @@ fn logits_are_exact_within_the_sink_and_the_tail_and_the_same_token_by_token() {
         let logits = "logits tiny --tokens ids";
         scratch.write("ids", tokens(1, 80).into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
         let packed = format!("{logits} --kv nvfp4 --kv-tail 7 --kv-sink 3");
-        if ["deepseek32", "deepseek4", "deepseek41", "mamba2"].contains(&architecture) {
+        if ["deepseek32", "deepseek4", "deepseek41", "glm5-next", "mamba2"].contains(&architecture) {
             scratch.run(&format!("{packed} -o batched.f32"), 2).says(&[
                 "tiny",
                 "nothing to quantize",

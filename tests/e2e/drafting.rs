@@ -12,6 +12,12 @@ const TOKENS: usize = 150;
 /// With no stop token, every run has its full length.
 fn endless(scratch: Scratch) -> Scratch {
     scratch.remove_stop_tokens();
+    // Qwen 4's config must name one.
+    scratch.edit_json("tiny/config.json", |config| {
+        if let Some(id) = text_config(config).get_mut("eos_token_id") {
+            *id = json!(9999);
+        }
+    });
     scratch
         .edit_json("tiny/config.json", |config| text_config(config)["max_position_embeddings"] = json!(1024));
     scratch.run("quantize tiny -o a.gguf --method fast --no-verify", 0);

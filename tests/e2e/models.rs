@@ -2,6 +2,8 @@
 
 #[path = "relatives.rs"]
 mod relatives;
+#[path = "successors.rs"]
+mod successors;
 
 use std::fs;
 
@@ -11,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Scratch, VOCABULARY};
 
-pub const ARCHITECTURES: [&str; 17] = [
+pub const ARCHITECTURES: [&str; 22] = [
     "llama",
     "deepseek4",
     "cohere2moe",
@@ -29,6 +31,11 @@ pub const ARCHITECTURES: [&str; 17] = [
     "granitehybrid",
     "nemotron_h_moe",
     "gemma3",
+    "qwen4exp",
+    "glm5-next",
+    "gpt-oss",
+    "minimax-m2",
+    "muse-glimmer",
 ];
 
 /// What a file calls one of [`ARCHITECTURES`].
@@ -473,6 +480,11 @@ impl Scratch {
             "deepseek41" => builder.deepseek41(&scratch),
             "granitehybrid" => builder.granite_hybrid(),
             "nemotron_h_moe" => builder.nemotron(),
+            "qwen4exp" => builder.qwen4(),
+            "glm5-next" => builder.glm5_next(),
+            "gpt-oss" => builder.gpt_oss(),
+            "minimax-m2" => builder.minimax(),
+            "muse-glimmer" => builder.muse(),
             _ => return scratch,
         };
         text_config(&mut config)["vocab_size"] = json!(VOCABULARY);

@@ -6,13 +6,13 @@ use super::{Builder, EXPERTS, WIDTH};
 use crate::fixture::{Scratch, VOCABULARY};
 
 impl Builder {
-    fn ends(&mut self, [embedding, norm, head]: [&str; 3]) {
+    pub(super) fn ends(&mut self, [embedding, norm, head]: [&str; 3]) {
         self.around(&format!("{embedding}.weight"), &[VOCABULARY, WIDTH], 0.0, 1.0);
         self.weight(norm, &[WIDTH]);
         self.weight(head, &[VOCABULARY, WIDTH]);
     }
 
-    fn biased_router(&mut self, module: &str) {
+    pub(super) fn biased_router(&mut self, module: &str) {
         self.weight(&format!("{module}.gate"), &[EXPERTS, WIDTH]);
         self.around(&format!("{module}.gate.e_score_correction_bias"), &[EXPERTS], 0.0, 0.1);
     }

@@ -28,6 +28,9 @@ struct Target {
 impl Target {
     fn find(config: &AdapterConfig, base: &Checkpoint, module: &str, leaf: &'static str) -> Option<Self> {
         let parameter = format!("{module}.{leaf}");
+        if base.has_interleaved_experts() && module.ends_with(".experts") {
+            return None;
+        }
         let mut experts: Vec<Vec<String>> = Vec::new();
         loop {
             let names = matrix_names(&parameter, experts.len());

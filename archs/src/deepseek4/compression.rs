@@ -39,7 +39,14 @@ impl<B: Backend> Compression<B> {
         Ok(Self {
             values,
             gates,
-            compressor: Compressor { ratio, overlaps, position_bias, norm, epsilon, rope },
+            compressor: Compressor {
+                ratio,
+                overlaps,
+                position_bias: Some(position_bias),
+                norm: Some(norm),
+                epsilon,
+                rope,
+            },
         })
     }
 

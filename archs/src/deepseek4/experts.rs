@@ -1,7 +1,7 @@
 //! DeepSeek V4's shared and routed experts. In its first layers, the token's id picks the routed ones.
 
 use denforge_formats::{Context, Result};
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Swiglu};
 
 use super::DeepSeek4;
 use crate::layers::{Activation, Builder, Experts, ExpertsConfig, FeedForward, LoadedLayer, Routing, Update};
@@ -32,8 +32,8 @@ impl<B: Backend> AllExperts<B> {
         let routed = Experts::routed_by(&mut build, routing)?;
         let block = &model.blocks[layer];
         Ok(Self {
-            shared: shared.with_activation(Activation::Swiglu { limit: block.shared_limit }),
-            routed: routed.with_activation(Activation::Swiglu { limit: block.routed_limit }),
+            shared: shared.with_activation(Activation::Swiglu(Swiglu::clamped(block.shared_limit))),
+            routed: routed.with_activation(Activation::Swiglu(Swiglu::clamped(block.routed_limit))),
         })
     }
 }

@@ -8,7 +8,7 @@ pub mod experts;
 mod names;
 mod rope;
 pub mod sizes;
-pub mod streams;
+mod streams;
 pub mod template;
 
 use denforge_formats::Result;
@@ -16,12 +16,13 @@ use denforge_kernels::{Backend, Gating, STREAMS};
 
 use crate::config::{Config, SILU};
 use crate::family::{Family, Part};
-use crate::layers::{Builder, DraftEnds, DraftNames, ExpertsConfig, Head, Weights};
+use crate::layers::{Builder, ConnectionConfig, DraftEnds, DraftNames, ExpertsConfig, Head, Reader, Weights};
 use crate::multimodal;
 use crate::params::*;
 use crate::pass::BoxedStage;
 use crate::stages::Stages;
 use crate::tensors::SourceNames;
+use crate::vllm::VllmNeeds;
 use attention::Attention;
 use blocks::{Block, HEAVY_RATIO, SPARSE_RATIO};
 use compression::Compressed;
@@ -29,7 +30,7 @@ use draft_mixer::DraftMixer;
 use experts::AllExperts;
 use rope::Rotations;
 use sizes::AttentionSizes;
-use streams::{Connected, Output, Reader};
+use streams::{Connected, Output};
 
 pub const FAMILY: Family = Family {
     respell: names::released_name,
@@ -49,15 +50,11 @@ pub const FAMILY: Family = Family {
         ends: DraftEnds::Norm("norm"),
     }),
     chat_template: Some(template::for_release),
+    vllm: VllmNeeds { runs_only_the_release: Some("DeepSeek V4 or V4.1"), ..VllmNeeds::NONE },
     ..Family::new("deepseek4", &["DeepseekV4ForCausalLM", "deepseek_v4"])
 };
 
 const HASH_LAYERS: Param<usize> = count("hash_layer_count").config(&["num_hash_layers"]);
-const ITERATIONS: Param<usize> =
-    size("hyper_connection.sinkhorn_iterations").config(&["hc_sinkhorn_iters"]).default(20);
-const SINKHORN_EPSILON: Param<f32> = positive("hyper_connection.epsilon")
-    .config(&["hc_eps"])
-    .parsed_by(|config, key| Ok(config.number(key)?.map(|number| number as f32)));
 const GATINGS: [(&str, Gating); 3] =
     [("sqrtsoftplus", Gating::SqrtSoftplus), ("sigmoid", Gating::Sigmoid), ("softmax", Gating::Softmax)];
 const SCORING: Param<Gating> =
@@ -91,8 +88,7 @@ pub struct DeepSeek4 {
     rotations: Rotations,
     pub experts: ExpertsConfig,
     shared_experts: usize,
-    sinkhorn_iterations: usize,
-    sinkhorn_epsilon: f32,
+    pub connections: ConnectionConfig,
     /// Without one, the model's serves, as in llama.cpp.
     draft_mixer: Option<DraftMixer>,
 }
@@ -131,10 +127,7 @@ impl DeepSeek4 {
         let expert_width =
             params.get(EXPERT_WIDTH.config(&["moe_intermediate_size", "intermediate_size"]))?;
         let mut experts = ExpertsConfig::new(count, used, expert_width)?;
-        params.outline.streams =
-            params.fixed(size("hyper_connection.count").config(&["hc_mult"]), STREAMS)?;
-        let sinkhorn_iterations = params.get(ITERATIONS)?;
-        check_limit("the number of Sinkhorn iterations", sinkhorn_iterations, 1000)?;
+        let connections = ConnectionConfig::read(params)?;
         attention.write_heads(params)?;
 
         experts.gating = params.get(SCORING.or(Gating::SqrtSoftplus))?;
@@ -146,7 +139,7 @@ impl DeepSeek4 {
         experts.scale =
             params.get(ROUTED_SCALE.config(&["routed_scaling_factor"]).default(1.5).file_default(1.0))?;
         params.outline.epsilon = params.get(EPSILON.default(1e-6))?;
-        let sinkhorn_epsilon = params.get(SINKHORN_EPSILON.default(1e-6).file_default(0.0))?;
+        connections.write_epsilon(params);
 
         let rotations = Rotations::read(params)?;
         blocks::write(params, &blocks);
@@ -162,8 +155,7 @@ impl DeepSeek4 {
             rotations,
             experts,
             shared_experts,
-            sinkhorn_iterations,
-            sinkhorn_epsilon,
+            connections,
             draft_mixer,
         })
     }
@@ -202,12 +194,12 @@ impl<B: Backend> Stages<B> for DeepSeek4 {
     fn block(&self, build: &mut Builder<B>, layer: usize, part: Part) -> Result<BoxedStage<B>> {
         let connected = match part {
             Part::FeedForward => Connected {
-                reader: Reader::of_layer(build, self, "hc_ffn")?,
+                reader: Reader::of_layer(build, self.connections, "hc_ffn")?,
                 norm: build.norm("ffn_norm", "ffn_norm")?,
                 layer: Box::new(AllExperts::new(build.within("ffn"), self, layer)?),
             },
             _ => Connected {
-                reader: Reader::of_layer(build, self, "hc_attn")?,
+                reader: Reader::of_layer(build, self.connections, "hc_attn")?,
                 norm: build.norm("attn_norm", "attn_norm")?,
                 layer: Box::new(Attention::new(build.within("attn"), self, layer, Compressed::new)?),
             },
@@ -217,7 +209,7 @@ impl<B: Backend> Stages<B> for DeepSeek4 {
     }
 
     fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
-        Ok(Box::new(Output { reader: Reader::of_head(build, self)?, head: Head::new(build)? }))
+        Ok(Box::new(Output { reader: Reader::of_head(build, self.connections)?, head: Head::new(build)? }))
     }
 
     fn draft_output(&self, build: &mut Builder<B>, head: Head<B>) -> Result<BoxedStage<B>> {
@@ -225,6 +217,6 @@ impl<B: Backend> Stages<B> for DeepSeek4 {
         if let Some(mixer) = &self.draft_mixer {
             build.weights = Weights::Loaded(mixer);
         }
-        Ok(Box::new(Output { reader: Reader::of_head(&mut build, self)?, head }))
+        Ok(Box::new(Output { reader: Reader::of_head(&mut build, self.connections)?, head }))
     }
 }

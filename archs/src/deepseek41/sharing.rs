@@ -1,6 +1,6 @@
 //! Which layers make entries and choose among them. The others use those of the last such layer.
 
-use denforge_formats::{Result, ValueType, ensure};
+use denforge_formats::{Result, ensure};
 
 use crate::deepseek4::DeepSeek4;
 use crate::params::*;
@@ -70,25 +70,7 @@ impl Sharing {
 
 /// A list of layers, which may be absent.
 pub fn read_layers(params: &mut Params, key: &str, spelling: &str) -> Result<Vec<usize>> {
-    let stored = params.keys.get::<Vec<u32>>(key)?;
-    let layers = match stored {
-        Some(stored) => stored.into_iter().map(|layer| layer as usize).collect(),
-        None => params.config.numbers(spelling)?,
-    };
-    ensure!(
-        layers.is_sorted_by(|a, b| a < b) && layers.last().is_none_or(|&last| last < params.outline.layers),
-        "{} must list layers of the model in rising order; correct it",
-        if params.is_file() { key } else { spelling }
-    );
-    if !layers.is_empty() {
-        params.write_list(
-            key,
-            ValueType::U32,
-            &Vec::from_iter(layers.iter().map(|&layer| layer as u32)),
-            &[],
-        );
-    }
-    Ok(layers)
+    params.layer_numbers(key, spelling, params.config.numbers(spelling)?)
 }
 
 fn read_shortlist(params: &mut Params) -> Result<Option<Shortlist>> {

@@ -9,9 +9,8 @@ use super::past::Shared;
 use super::stream::{Field, Layout, Stream};
 use crate::deepseek4::attention::Attention;
 use crate::deepseek4::experts::AllExperts;
-use crate::deepseek4::streams::Reader;
 use crate::family::Part;
-use crate::layers::{Builder, Embedding, Head, LoadedLayer, Normalization};
+use crate::layers::{Builder, Embedding, Head, LoadedLayer, Normalization, Reader};
 use crate::pass::{BoxedStage, Flow, Pass, Stage, State};
 use crate::stages::Stages;
 
@@ -24,7 +23,7 @@ impl<B: Backend> Stages<B> for DeepSeek41 {
     fn block(&self, build: &mut Builder<B>, layer: usize, part: Part) -> Result<BoxedStage<B>> {
         let layout = self.layout;
         if part == Part::FeedForward {
-            let reader = Reader::of_layer(build, &self.base, "hc_ffn")?;
+            let reader = Reader::of_layer(build, self.base.connections, "hc_ffn")?;
             let norm = build.norm("ffn_norm", "ffn_norm")?;
             let experts = Box::new(AllExperts::new(build.within("ffn"), &self.base, layer)?);
             build.table.declare_channels(&norm.name, &[&*experts]);
@@ -38,7 +37,7 @@ impl<B: Backend> Stages<B> for DeepSeek41 {
         }
         let hashing = self.hashing.as_ref().filter(|hashing| hashing.layers.contains(&layer));
         let engram = hashing.map(|hashing| Engram::new(build, hashing, layer)).transpose()?;
-        let reader = Reader::of_layer(build, &self.base, "hc_attn")?;
+        let reader = Reader::of_layer(build, self.base.connections, "hc_attn")?;
         let norm = build.norm("attn_norm", "attn_norm")?;
         let attention = Attention::new(build.within("attn"), &self.base, layer, |build, inputs| {
             Shared::new(build, inputs, &self.sharing, layer)

@@ -6,7 +6,7 @@ use denforge_formats::Result;
 use denforge_kernels::Backend;
 
 use super::{Gemma4, stream};
-use crate::layers::{AttentionConfig, Builder, KeySource, Layer, Residual};
+use crate::layers::{AttentionConfig, Builder, KeySource, Layer, QkNorms, Residual};
 use crate::pass::{BoxedStage, Flow, KeysAndValues, Pass, Stage, State};
 
 pub struct Mixer<B: Backend> {
@@ -31,7 +31,7 @@ impl<B: Backend> Mixer<B> {
             rope: Some(kind.rope.clone()),
             window: model.slides[layer].then_some(model.window),
             scale: 1.0,
-            head_norms: true,
+            norms: QkNorms::EachHead,
             keys,
             ..AttentionConfig::new(kind.heads)
         };

@@ -71,22 +71,18 @@ impl<B: Backend> Stage<B> for Input<B> {
 
 pub struct Output<B: Backend> {
     head: Head<B>,
-    cap: f32,
+    width: usize,
 }
 
 impl<B: Backend> Output<B> {
-    pub fn new(build: &mut Builder<B>, model: &Gemma4) -> Result<Self> {
-        Ok(Self { head: Head::new(build)?, cap: model.logit_cap })
+    pub fn new(build: &mut Builder<B>) -> Result<Self> {
+        Ok(Self { head: Head::new(build)?, width: build.outline.width })
     }
 }
 
 impl<B: Backend> Stage<B> for Output<B> {
     fn forward(&self, pass: &mut Pass<B>, stream: B::Buf, states: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let x = stream::read(pass.backend, &stream, 0..self.head.norm.norm.width)?;
-        let mut logits = self.head.forward(pass, x, states)?;
-        if self.cap > 0.0 {
-            pass.backend.soft_cap(&mut logits, self.cap)?;
-        }
-        Ok(logits)
+        let x = stream::read(pass.backend, &stream, 0..self.width)?;
+        self.head.forward(pass, x, states)
     }
 }

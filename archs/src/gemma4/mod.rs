@@ -45,12 +45,6 @@ const LAYER_INPUT: Param<usize> =
     count("embedding_length_per_layer_input").config(&["hidden_size_per_layer_input"]);
 const SHARERS: Param<usize> = count("attention.shared_kv_layers").config(&["num_kv_shared_layers"]).or(0);
 const TOP_K: Param<usize> = EXPERTS_USED.config(&["top_k_experts"]);
-/// Zero means no cap, even in a file.
-const LOGIT_CAP: Param<f32> = positive("final_logit_softcapping")
-    .config(&["final_logit_softcapping"])
-    .default(0.0)
-    .file_default(30.0)
-    .read_from_file_by(|keys, key| Ok(keys.positive(key)?.or(keys.get(key)?)));
 
 pub struct Gemma4 {
     width: usize,
@@ -63,13 +57,12 @@ pub struct Gemma4 {
     slides: Vec<bool>,
     full: Kind,
     sliding: Kind,
-    logit_cap: f32,
     experts: Option<ExpertsConfig>,
 }
 
 impl Gemma4 {
     pub fn read(params: &mut Params) -> Result<Self> {
-        let outer = multimodal::enter_text_model(params, &FAMILY)?;
+        let outer = multimodal::enter_text_model(params)?;
         refuse_other_models(params)?;
         let is_unified =
             outer.architecture_name()?.is_some_and(|name| name.to_lowercase().contains("unified"));
@@ -100,22 +93,12 @@ impl Gemma4 {
 
         params.outline.stored_rope = Some(full.rope.clone());
         params.outline.epsilon = params.get(EPSILON.default(1e-6))?;
-        let logit_cap = params.get(LOGIT_CAP)?;
+        params.outline.logit_cap = params.get(LOGIT_CAP.default(0.0).file_default(30.0))?;
         let has_router = params.file_tensor("blk.0.ffn_gate_inp.weight").is_some();
         let is_sparse = params.config.is_set("enable_moe_block")? || has_router;
         let experts = is_sparse.then(|| ExpertsConfig::read(params, TOP_K)).transpose()?;
-        let model = Self {
-            width,
-            layer_input,
-            window,
-            first_sharer,
-            ffn_widths,
-            slides,
-            full,
-            sliding,
-            logit_cap,
-            experts,
-        };
+        let model =
+            Self { width, layer_input, window, first_sharer, ffn_widths, slides, full, sliding, experts };
         model.settle_sharing(params)?;
         params.outline.carried = stream::width_before(&model, layers) - width;
         Ok(model)
@@ -205,6 +188,6 @@ impl<B: Backend> Stages<B> for Gemma4 {
     }
 
     fn head(&self, build: &mut Builder<B>) -> Result<BoxedStage<B>> {
-        Ok(Box::new(ends::Output::new(build, self)?))
+        Ok(Box::new(ends::Output::new(build)?))
     }
 }

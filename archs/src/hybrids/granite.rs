@@ -84,7 +84,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     params.outline.width = params.get(WIDTH)?;
     params.outline.vocabulary = params.vocabulary()?;
     params.outline.epsilon = params.get(EPSILON.default(1e-6))?;
-    params.tie_head(config.is_set("tie_word_embeddings")?);
+    params.tie_head(params.is_tied_in_config);
     params.outline.biased = [attention_biases(config)?, params.stored_biases(&ATTENTION_STEMS)].concat();
     let Multipliers { attention: scores, residual: scale } = Multipliers::read(params)?;
     let mut attention = attention(params, &attends)?;
@@ -124,7 +124,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
 fn attention(params: &mut Params, attends: &[bool]) -> Result<AttentionConfig> {
     let heads = head_shape(params, attends, None, HEAD_DIM)?;
     let rotates = params.derive(flag(HAS_ROPE_KEY).file_default(true), |params| has_rope(params.config))?;
-    let rope = rotates.then(|| RopeConfig::read(params, heads.head_dim)).transpose()?;
+    let rope = rotates.then(|| RopeConfig::read(params, heads.head_dim, RopeSettings::USUAL)).transpose()?;
     params.outline.stored_rope = rope.clone();
     // llama.cpp's converter reorders the rows even where nothing is rotated.
     Ok(AttentionConfig { rope, interleaved: true, ..AttentionConfig::new(heads) })

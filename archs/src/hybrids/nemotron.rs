@@ -121,7 +121,7 @@ pub fn read(params: &mut Params) -> Result<Vec<Block>> {
     params.outline.activation = Activation::SquaredRelu;
     let epsilon = params.get(positive("attention.layer_norm_epsilon").config(EPSILON_IN_CONFIG).or(1e-5))?;
     params.outline.epsilon = params.get(EPSILON.config(EPSILON_IN_CONFIG).or(epsilon))?;
-    params.tie_head(config.is_set("tie_word_embeddings")?);
+    params.tie_head(params.is_tied_in_config);
     params.outline.biased = params.stored_biases(&[&ATTENTION_STEMS[..], &["ffn_up", "ffn_down"]].concat());
     if config.is_set("mlp_bias")? {
         params.outline.biased.extend(["ffn_up", "ffn_down"]);

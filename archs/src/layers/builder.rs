@@ -6,7 +6,7 @@ use denforge_formats::{Context, Result, Source, Tensor};
 use denforge_kernels::{Backend, Rope};
 
 use super::Table;
-use crate::params::{DIVISORS_TENSOR, Outline, RopeConfig};
+use crate::params::{DIVISORS_TENSOR, LongRope, Outline, RopeConfig};
 use crate::pass::{Linear, Stack};
 use crate::tensors::{HeadRows, Origin, Place, Placed, Role, SourceNames, Stored, weight_of};
 
@@ -152,7 +152,12 @@ impl<B: Backend> Builder<'_, B> {
     pub fn taps(&mut self, channels: usize, taps: usize) -> Result<B::Buf> {
         let origin = Origin::Reshaped(vec![channels, 1, taps]);
         let values = self.values("ssm_conv1d.weight", "conv1d.weight", &[channels, taps], origin)?;
-        let rows = self.upload(&values, taps)?;
+        self.upload_taps(&values, taps)
+    }
+
+    /// Takes each channel's taps in turn.
+    pub fn upload_taps(&self, values: &[f32], taps: usize) -> Result<B::Buf> {
+        let rows = self.upload(values, taps)?;
         if self.is_listing() { Ok(rows) } else { self.backend.transpose(&rows) }
     }
 
@@ -219,7 +224,7 @@ impl<B: Backend> Builder<'_, B> {
         let role = Role::Grouped { group: self.table.new_group(), parts: shape[0] };
         let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::HeadRows(rows));
         self.table.last().may_stay_whole(self.scope.name("attn_kv_b.weight"));
-        Ok(Stack { weights: self.backend.stack(self.matrices(&name)?).within(&name)?, name })
+        Ok(Stack { weights: self.backend.stack(self.matrices(&name)?).within(&name)?, name, biases: None })
     }
 
     /// A matrix for each expert, whose number replaces the `*` in `source`.
@@ -227,7 +232,7 @@ impl<B: Backend> Builder<'_, B> {
         let name = self.declare(&weight_of(stem), &weight_of(source), &shape, role, Origin::Copied);
         let matrices = self.matrices(&name)?;
         let weights = self.backend.experts(matrices, self.scope.block.unwrap_or(0)).within(&name)?;
-        Ok(Stack { name, weights })
+        Ok(Stack { name, weights, biases: None })
     }
 
     /// One matrix, cut into `parts` runs of rows that each read their own slice of the input.
@@ -245,15 +250,20 @@ impl<B: Backend> Builder<'_, B> {
         let rows = shape[0] / parts;
         let cut = (0..parts).map(|part| tensor.slice(part * rows..(part + 1) * rows));
         let matrices = if self.is_listing() { vec![placeholder()?] } else { cut.collect() };
-        Ok(Stack { weights: self.backend.stack(matrices).within(&name)?, name })
+        Ok(Stack { weights: self.backend.stack(matrices).within(&name)?, name, biases: None })
     }
 
+    /// With LongRoPE, that of short sequences.
     pub fn rope(&self, rope: &RopeConfig) -> Result<Rope> {
-        Ok(match self.weights {
-            Weights::Loaded(source) if rope.divisors.is_some() => {
-                rope.rotation(&source.tensor(DIVISORS_TENSOR)?.to_f32())
-            }
-            _ => rope.rotation(&[]),
-        })
+        match (&rope.divisors, &rope.long) {
+            (_, Some(_)) => self.rope_divided_by(rope, LongRope::SHORT_TENSOR),
+            (Some(_), _) => self.rope_divided_by(rope, DIVISORS_TENSOR),
+            _ => Ok(rope.rotation(&[])),
+        }
+    }
+
+    pub fn rope_divided_by(&self, rope: &RopeConfig, tensor: &str) -> Result<Rope> {
+        let Weights::Loaded(source) = self.weights else { return Ok(rope.rotation(&[])) };
+        Ok(rope.rotation(&source.tensor(tensor)?.to_f32()))
     }
 }

@@ -4,7 +4,8 @@
 use denforge_formats::{Context, Result, Tensor};
 use denforge_kernels::Backend;
 
-use super::{Builder, Embedding, Head, Normalization, Weights};
+use super::ends::Ending;
+use super::{Builder, Embedding, Head, Mixer, Normalization, Weights};
 use crate::params::Outline;
 use crate::pass::{Flow, Pass, Stage, State};
 use crate::tensors::{Origin, Role, check_shape, weight_of};
@@ -41,6 +42,7 @@ impl DraftNames {
 /// Which ends a draft block has of its own. For the others, the model's serve.
 pub enum DraftEnds {
     Norm(&'static str),
+    Mixer(&'static str),
     AnyOf { embedding: &'static str, head: &'static str, norm: &'static str },
 }
 
@@ -70,7 +72,7 @@ impl<B: Backend> Seeds<B> {
 
     pub fn of_model(&self, backend: &B, stream: B::Buf) -> Result<B::Buf> {
         let Some(norm) = &self.model_norm else { return Ok(stream) };
-        norm.apply(backend, &stream)
+        norm.apply_to_mean(backend, &stream)
     }
 
     pub fn of_head(&self, backend: &B, stream: B::Buf) -> Result<B::Buf> {
@@ -101,7 +103,13 @@ fn final_norm<B: Backend>(build: &mut Builder<B>) -> Result<Normalization<B>> {
 pub fn draft_head<B: Backend>(build: &mut Builder<B>, ends: &DraftEnds) -> Result<Head<B>> {
     let shape = [build.outline.vocabulary, build.outline.width];
     // These are only declared here, and loaded through `own_or`.
+    let mut mixer = None;
     match *ends {
+        DraftEnds::Mixer(module) => {
+            let rank = build.outline.mixer_rank;
+            let load = |rank| Mixer::of_head(build.within(module), "nextn.hc_head", rank);
+            mixer = rank.map(load).transpose()?;
+        }
         DraftEnds::Norm(norm) => {
             let origin = build.norm_origin();
             build.declare(&weight_of(OWN_NORM), &weight_of(norm), &shape[1..], Role::Float, origin);
@@ -116,9 +124,12 @@ pub fn draft_head<B: Backend>(build: &mut Builder<B>, ends: &DraftEnds) -> Resul
         [OWN_EMBEDDING, OWN_HEAD, OWN_NORM].map(|own| build.scope.name(&weight_of(own)));
     build.table.stream.readers.extend([embedding, head]);
     build.table.stream.norms.insert(norm);
-    let norm = final_norm(build)?;
+    let ending = match mixer {
+        Some(mixer) => Ending::Mixer(mixer),
+        None => Ending::Norm(final_norm(build)?),
+    };
     let stem = own_or(build, OWN_HEAD, if build.outline.tied { "token_embd" } else { "output" }, &shape)?;
-    Head::named(&mut build.borrowing(), norm, &stem)
+    Head::named(&mut build.borrowing(), ending, &stem)
 }
 
 /// `W [norm(embedding) | norm(seed)]` for each stream, as a sum over the two halves of `W`.
@@ -145,7 +156,10 @@ impl<B: Backend> Join<B> {
         let join = Self {
             embedding: Embedding::named(&mut build.borrowing(), &embedding)?,
             embedding_norm: build.norm_of_runs("nextn.enorm", names.embedding_norm, streams, width)?,
-            seed_norm: build.norm_of_runs("nextn.hnorm", names.seed_norm, streams, width)?,
+            seed_norm: match build.outline.mixer_rank {
+                Some(_) => build.norm_of_streams("nextn.hnorm", names.seed_norm)?,
+                None => build.norm_of_runs("nextn.hnorm", names.seed_norm, streams, width)?,
+            },
             left: build.backend.stack(vec![left; streams]).within(&name)?,
             right: build.backend.stack(vec![right; streams]).within(&name)?,
         };

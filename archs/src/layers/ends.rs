@@ -1,16 +1,17 @@
 //! The first and the last stage: the embedding and the head.
 
 use denforge_formats::Result;
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, Norm};
 
-use super::{Builder, Channels, Normalization};
+use super::{Builder, Channels, Mixer, Normalization};
 use crate::pass::{Flow, Linear, Pass, Stage, State};
-use crate::tensors::{Place, Role};
+use crate::tensors::{Origin, Place, Role};
 
 pub struct Embedding<B: Backend> {
     table: Linear<B>,
     streams: usize,
     pub scale: f32,
+    norm: Option<Norm>,
 }
 
 impl<B: Backend> Embedding<B> {
@@ -27,11 +28,18 @@ impl<B: Backend> Embedding<B> {
             Role::Embedding,
         )?;
         build.table.stream.readers.insert(table.name.clone());
-        Ok(Self { table, streams: outline.streams, scale: outline.embedding_scale })
+        let norm = outline.normed_embedding.then(|| build.norm_over(outline.width));
+        Ok(Self { table, streams: outline.streams, scale: outline.embedding_scale, norm })
     }
 
     pub fn apply(&self, pass: &Pass<B>) -> Result<B::Buf> {
-        scaled(pass.backend, pass.backend.embed(&self.table.weight, pass.batch, self.streams)?, self.scale)
+        let rows = scaled(
+            pass.backend,
+            pass.backend.embed(&self.table.weight, pass.batch, self.streams)?,
+            self.scale,
+        )?;
+        let Some(norm) = self.norm else { return Ok(rows) };
+        pass.backend.norm(&rows, None, norm)
     }
 }
 
@@ -41,43 +49,75 @@ impl<B: Backend> Stage<B> for Embedding<B> {
     }
 }
 
+/// What makes a head's input of the final streams.
+pub(super) enum Ending<B: Backend> {
+    Norm(Normalization<B>),
+    Mixer(Mixer<B>),
+}
+
+impl<B: Backend> Ending<B> {
+    fn new(build: &mut Builder<B>) -> Result<Self> {
+        let source = build.names.final_norm;
+        if let Some(rank) = build.outline.mixer_rank {
+            let module = source.trim_end_matches(".hc_norm");
+            return Mixer::of_head(build.within(module), "output_hc", rank).map(Self::Mixer);
+        }
+        let norm = build.norm("output_norm", source)?;
+        if build.outline.plain_final_norm {
+            build.table.last().origin = Origin::Copied;
+        }
+        Ok(Self::Norm(norm))
+    }
+}
+
 /// Treats rows one by one, so callers may pass just those that they want logits for.
 pub struct Head<B: Backend> {
-    pub norm: Normalization<B>,
+    ending: Ending<B>,
     output: Linear<B>,
     scale: f32,
+    cap: f32,
 }
 
 impl<B: Backend> Head<B> {
     pub fn new(build: &mut Builder<B>) -> Result<Self> {
-        let norm = build.norm("output_norm", build.names.final_norm)?;
+        let ending = Ending::new(build)?;
         if build.outline.tied {
-            Self::named(&mut build.borrowing(), norm, "token_embd")
-        } else {
-            let head = Self::named(build, norm, "output")?;
-            build.table.last().takes_scale = build.outline.head_takes_scale;
-            // A draft head reads the norm's output too, through a norm of its own.
-            if build.outline.drafts == 0 {
-                build.table.channels.push(Channels::new(&head.norm.name, &[&head.output.name]).unsmoothed());
-            }
-            Ok(head)
+            return Self::named(&mut build.borrowing(), ending, "token_embd");
         }
+        let head = Self::named(build, ending, "output")?;
+        build.table.last().takes_scale = build.outline.head_takes_scale;
+        // A draft head reads the norm's output too, through a norm of its own.
+        if let (Ending::Norm(norm), 0) = (&head.ending, build.outline.drafts) {
+            build.table.channels.push(Channels::new(&norm.name, &[&head.output.name]).unsmoothed());
+        }
+        Ok(head)
     }
 
-    pub(super) fn named(build: &mut Builder<B>, norm: Normalization<B>, stem: &str) -> Result<Self> {
+    pub(super) fn named(build: &mut Builder<B>, ending: Ending<B>, stem: &str) -> Result<Self> {
         let outline = build.outline;
         let reads = Role::Head.at(Place::ReadsStream);
         let output = build.linear(stem, build.names.head, [outline.vocabulary, outline.width], reads)?;
-        build.table.stream.norms.insert(norm.name.clone());
+        if let Ending::Norm(norm) = &ending {
+            build.table.stream.norms.insert(norm.name.clone());
+        }
         build.table.stream.readers.insert(output.name.clone());
-        Ok(Self { norm, output, scale: outline.logit_scale })
+        Ok(Self { ending, output, scale: outline.logit_scale, cap: outline.logit_cap })
     }
 }
 
 impl<B: Backend> Stage<B> for Head<B> {
     fn forward(&self, pass: &mut Pass<B>, x: B::Buf, _: &mut [&mut State<B>]) -> Flow<B::Buf> {
-        let [logits] = pass.project(&self.norm.apply(pass.backend, &x)?, [&self.output])?;
-        Ok(scaled(pass.backend, logits, self.scale)?)
+        let backend = pass.backend;
+        let input = match &self.ending {
+            Ending::Norm(norm) => norm.apply_to_mean(backend, &x)?,
+            Ending::Mixer(mixer) => mixer.mix(pass, &mixer.normalised(backend, &x)?)?,
+        };
+        let [logits] = pass.project(&input, [&self.output])?;
+        let mut logits = scaled(backend, logits, self.scale)?;
+        if self.cap > 0.0 {
+            backend.soft_cap(&mut logits, self.cap)?;
+        }
+        Ok(logits)
     }
 }
 

@@ -27,6 +27,8 @@ pub struct ExpertsConfig {
     pub groups: Option<ExpertGroups>,
     /// The experts' own width of input and output, if projections lead to it and back.
     pub latent: Option<usize>,
+    /// Whether each of an expert's projections has a bias.
+    pub biased: bool,
 }
 
 const CHOICE_BIAS: &str = "exp_probs_b.bias";
@@ -34,6 +36,7 @@ const GROUPS: Param<usize> = size("expert_group_count").config(&["n_group"]).fil
 const GROUPS_USED: Param<usize> = size("expert_group_used_count").config(&["topk_group"]).file_default(1);
 
 /// What transformers takes where a config says nothing of DeepSeek V3's router.
+#[derive(Clone, Copy)]
 pub struct RouterDefaults {
     pub groups: ExpertGroups,
     pub scale: f32,
@@ -59,6 +62,7 @@ impl ExpertsConfig {
             choice_bias: None,
             groups: None,
             latent: None,
+            biased: false,
         })
     }
 
@@ -172,10 +176,32 @@ impl<B: Backend> Experts<B> {
             latent =
                 Some([enter?, build.unscaled("ffn_latent_up", "fc2_latent_proj", [outer, width], leaves)?]);
         }
-        let experts = Self { routing, latent, gate, up, down, activation };
+        let mut experts = Self { routing, latent, gate, up, down, activation };
+        if experts.routing.config.biased {
+            return experts.load_biases(build).map(|()| experts);
+        }
         build.table.orders.extend(experts.order(&build.scope.name(CHOICE_BIAS)));
         build.table.orders.push(Order::of_neurons(hidden, &experts.firsts(), &experts.down.name));
         Ok(experts)
+    }
+
+    /// In a checkpoint, the gate's and the up's take turns. No order or rotation knows of them.
+    fn load_biases(&mut self, build: &mut Builder<B>) -> Result<()> {
+        let ExpertsConfig { count, width: hidden, .. } = self.routing.config;
+        let width = build.outline.width;
+        build.table.blocks_rotation = true;
+        let mut load = |stem: &str, source: &str, columns: usize, origin: Origin| {
+            let values = build.values(&format!("{stem}.bias"), source, &[count, columns], origin)?;
+            build.upload(&values, columns).map(Some)
+        };
+        if let Some(gate) = &mut self.gate {
+            gate.biases =
+                load("ffn_gate_exps", "experts.gate_up_proj_bias", hidden, Origin::EveryOtherColumn(0))?;
+        }
+        self.up.biases =
+            load("ffn_up_exps", "experts.gate_up_proj_bias", hidden, Origin::EveryOtherColumn(1))?;
+        self.down.biases = load("ffn_down_exps", "experts.down_proj_bias", width, Origin::Copied)?;
+        Ok(())
     }
 
     /// `None` where a table names each token's experts.

@@ -1,7 +1,7 @@
 //! The feed-forward network, as a dense layer or as shared experts.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Gate};
+use denforge_kernels::{Backend, Gate, Swiglu};
 
 use super::{Builder, Channels, LoadedLayer, Order, Update};
 use crate::pass::{Flow, Linear, Pass, State};
@@ -9,10 +9,7 @@ use crate::tensors::{Place, Role};
 
 #[derive(Clone, Copy)]
 pub enum Activation {
-    /// The limit clamps both inputs; it may be infinite.
-    Swiglu {
-        limit: f32,
-    },
+    Swiglu(Swiglu),
     Geglu,
     /// Of `up` alone, in a network with no gate.
     SquaredRelu,
@@ -20,7 +17,7 @@ pub enum Activation {
 
 impl Default for Activation {
     fn default() -> Self {
-        Self::Swiglu { limit: f32::INFINITY }
+        Self::Swiglu(Swiglu::PLAIN)
     }
 }
 
@@ -30,14 +27,15 @@ impl Activation {
     }
 
     pub(super) fn is_linear_in_up(self) -> bool {
-        self.has_gate() && !matches!(self, Self::Swiglu { limit } if limit.is_finite())
+        self.has_gate()
+            && !matches!(self, Self::Swiglu(swiglu) if swiglu.limit.is_finite() || swiglu.offset != 0.0)
     }
 
     /// Without a gate, `up` is its own.
     pub fn apply<B: Backend>(self, backend: &B, gate: Option<B::Buf>, mut up: B::Buf) -> Result<B::Buf> {
         let mut gate = gate.map_or_else(|| backend.copy(&up), Ok)?;
         match self {
-            Self::Swiglu { limit } => backend.swiglu(&mut gate, &up, limit).map(|()| gate),
+            Self::Swiglu(swiglu) => backend.swiglu(&mut gate, &up, swiglu).map(|()| gate),
             Self::Geglu => backend.gate(&mut up, &gate, Gate::Gelu).map(|()| up),
             Self::SquaredRelu => backend.gate(&mut up, &gate, Gate::Relu).map(|()| up),
         }
@@ -115,5 +113,36 @@ impl<B: Backend> LoadedLayer<B> for FeedForward<B> {
         };
         let [gates] = pass.project(x, [output_gate])?;
         Ok(Update::Gated { input, gates, output: &self.down })
+    }
+}
+
+/// A network whose gate and up projections are one matrix, with the gate's rows first.
+pub struct FusedFeedForward<B: Backend> {
+    gate_and_up: Linear<B>,
+    down: Linear<B>,
+    activation: Activation,
+}
+
+impl<B: Backend> FusedFeedForward<B> {
+    pub fn new(mut build: Builder<B>, hidden: usize) -> Result<Self> {
+        let width = build.outline.width;
+        let reads = build.table.stage_input();
+        let writes = build.last_input();
+        Ok(Self {
+            gate_and_up: build.linear("ffn_up", "gate_up_proj", [2 * hidden, width], reads)?,
+            down: build.linear("ffn_down", "down_proj", [width, hidden], writes)?,
+            activation: build.outline.activation,
+        })
+    }
+}
+
+impl<B: Backend> LoadedLayer<B> for FusedFeedForward<B> {
+    fn forward(&self, pass: &mut Pass<B>, x: &B::Buf, _: &mut [&mut State<B>]) -> Flow<Update<'_, B>> {
+        let backend = pass.backend;
+        let [both] = pass.project(x, [&self.gate_and_up])?;
+        let hidden = backend.shape(&both).1 / 2;
+        let gate = backend.select_columns(&both, 0..hidden, 2 * hidden)?;
+        let up = backend.select_columns(&both, hidden..2 * hidden, 2 * hidden)?;
+        Ok(Update::Projection { input: self.activation.apply(backend, Some(gate), up)?, output: &self.down })
     }
 }

@@ -1,10 +1,11 @@
 //! The lightning indexer, which picks the entries that each token attends to.
 
 use denforge_formats::Result;
-use denforge_kernels::{Backend, Indexer, Norm, Pairing, Rope};
+use denforge_kernels::{Backend, Compressor, Indexer, Norm, Pairing, Rope};
 
 use super::Builder;
 use super::heads::join_heads;
+use super::pool::{Pool, PoolShape};
 use crate::pass::{Few, Flow, Linear, Memory, Pass, State};
 use crate::tensors::{Origin, Place, Role};
 
@@ -15,6 +16,15 @@ pub struct IndexerConfig {
     pub top_k: usize,
     /// Of the values that start each head.
     pub pairing: Pairing,
+    /// Set if it pools its keys, and so keeps whole blocks.
+    pub pool: Option<PoolShape>,
+}
+
+impl IndexerConfig {
+    /// The width of a token's row of positions.
+    pub fn most_positions(self) -> usize {
+        self.top_k + self.pool.map_or(0, |pool| pool.block - 1)
+    }
 }
 
 /// A query and a weight for each head. The papers scale the scores by a constant, which cannot change their order.
@@ -51,16 +61,51 @@ impl<B: Backend> IndexQueries<B> {
     }
 }
 
-/// DeepSeek V3.2's, which has a key for every token.
+/// DeepSeek V3.2's, which makes a key of every token.
 pub(super) struct TokenIndexer<B: Backend> {
     queries: IndexQueries<B>,
     key: Linear<B>,
     norm_weight: B::Buf,
     norm_bias: B::Buf,
     rope: Rope,
-    indexer: Indexer,
-    /// Of its keys, among a state's entries.
-    place: usize,
+    keys: Keys<B>,
+}
+
+enum Keys<B: Backend> {
+    /// With their place among a state's entries.
+    Apart { indexer: Indexer, place: usize },
+    /// Each channel is pooled under a softmax of the gates.
+    Pooled { gates: Linear<B>, pool: Pool<B> },
+}
+
+impl<B: Backend> Keys<B> {
+    fn new(build: &mut Builder<B>, config: IndexerConfig) -> Result<Self> {
+        let IndexerConfig { head_dim, top_k, .. } = config;
+        let Some(shape) = config.pool else {
+            let place = build.table.remember(Memory::Entries { ratio: 1, width: head_dim });
+            return Ok(Self::Apart { indexer: Indexer { ratio: 1, top_k, run: None }, place });
+        };
+        let reads = Role::Float.at(Place::ReadsStream);
+        let rows = [head_dim, build.outline.width];
+        let gates =
+            build.matrix("indexer_compressor_gate.weight", "index_kpool_compress_gate", rows, reads)?;
+        let biases = [shape.block, head_dim];
+        let biases = build.values(
+            "indexer_compressor_ape.weight",
+            "index_kpool_compress_ape",
+            &biases,
+            Origin::Copied,
+        )?;
+        let compressor = Compressor {
+            ratio: shape.block,
+            overlaps: false,
+            position_bias: Some(build.upload(&biases, head_dim)?),
+            norm: None,
+            epsilon: 0.0,
+            rope: Rope::none(head_dim),
+        };
+        Ok(Self::Pooled { gates, pool: Pool::new(build.table, compressor, shape) })
+    }
 }
 
 impl<B: Backend> TokenIndexer<B> {
@@ -71,10 +116,8 @@ impl<B: Backend> TokenIndexer<B> {
         rank: usize,
         role: Role,
     ) -> Result<Self> {
-        let IndexerConfig { heads, head_dim, top_k, pairing } = config;
+        let IndexerConfig { heads, head_dim, pairing, .. } = config;
         let width = build.outline.width;
-        let place = build.table.memories.len();
-        build.table.memories.push(Memory::Entries { ratio: 1, width: head_dim });
         Ok(Self {
             queries: IndexQueries::new(&mut build, [heads, head_dim], rank, role)?,
             key: build.linear(
@@ -91,8 +134,7 @@ impl<B: Backend> TokenIndexer<B> {
             )?,
             norm_bias: build.vector("indexer.k_norm.bias", "k_norm.bias", &[head_dim], Origin::Copied)?,
             rope: Rope { head_dim, pairing, ..rope.clone() },
-            indexer: Indexer { ratio: 1, top_k, run: None },
-            place,
+            keys: Keys::new(&mut build, config)?,
         })
     }
 
@@ -105,6 +147,9 @@ impl<B: Backend> TokenIndexer<B> {
         let Rope { head_dim, pairing, ref frequencies, .. } = self.rope;
         let backend = pass.backend;
         let rotated = 2 * frequencies.len();
+        if rotated == 0 {
+            return Ok(x);
+        }
         // Adjacent pairs turn at a head's end. Moving them there in queries and keys alike changes no score.
         if pairing == Pairing::Adjacent && rotated < head_dim {
             let front = backend.select_columns(&x, 0..rotated, head_dim)?;
@@ -127,11 +172,19 @@ impl<B: Backend> TokenIndexer<B> {
         let mut key = backend.norm(&key, Some(&self.norm_weight), norm)?;
         backend.add(&mut key, &self.norm_bias, 1.0)?;
         let key = self.rotated(pass, key)?;
-        State::store_entries(states, self.place, 1, pass, &key)?;
-
         let [queries, weights] = self.queries.project(pass, x, latent)?;
         let queries = self.rotated(pass, queries)?;
-        let keys: Few<_> = states.iter().map(|state| &state.entries[self.place]).collect();
-        Ok(backend.select_entries([&queries, &weights], self.indexer, None, batch, &keys)?)
+        match &self.keys {
+            Keys::Apart { indexer, place } => {
+                State::store_entries(states, *place, 1, pass, &key)?;
+                let keys: Few<_> = states.iter().map(|state| &state.entries[*place]).collect();
+                Ok(backend.select_entries([&queries, &weights], *indexer, None, batch, &keys)?)
+            }
+            Keys::Pooled { gates, pool } => {
+                let [gates] = pass.project(x, [gates])?;
+                pool.absorb(pass, [&key, &gates], states)?;
+                Ok(pool.select(pass, [&queries, &weights], states)?)
+            }
+        }
     }
 }

@@ -23,8 +23,19 @@ pub struct LatentConfig {
     pub rope: Rope,
     /// Multiplies the scores.
     pub scale: f32,
+    pub selection: Selection,
+    /// Whether llama.cpp applies a tensor scale to its last matrix.
+    pub output_takes_scale: bool,
+}
+
+/// The positions that a token attends to.
+#[derive(Clone, Copy)]
+pub enum Selection {
+    All,
     /// Only with a query rank.
-    pub indexer: Option<IndexerConfig>,
+    Own(IndexerConfig),
+    /// Those that the last layer with an indexer chose.
+    Borrowed,
 }
 
 pub struct LatentAttention<B: Backend> {
@@ -57,8 +68,9 @@ impl<B: Backend> LatentAttention<B> {
                 query_down = Some((down, build.norm_of_runs("attn_q_a_norm", "q_a_layernorm", 1, rank)?));
                 let role = build.table.new_input();
                 let query = build.unscaled("attn_q_b", "q_b_proj", [query_rows, rank], role)?;
-                let new = |config| TokenIndexer::new(build.within("indexer"), config, rope, rank, role);
-                indexer = config.indexer.map(new).transpose()?;
+                if let Selection::Own(config) = config.selection {
+                    indexer = Some(TokenIndexer::new(build.within("indexer"), config, rope, rank, role)?);
+                }
                 query
             }
         };
@@ -72,6 +84,7 @@ impl<B: Backend> LatentAttention<B> {
             build.head_stack("attn_v_b", "kv_b_proj", [heads, value_dim, latent_rank], value_rows)?;
         let writes = build.last_input();
         let output = build.linear("attn_output", "o_proj", [width, heads * value_dim], writes)?;
+        build.table.last().takes_scale &= config.output_takes_scale;
         // So low a sink takes no weight.
         let sinks = build.upload(&vec![-1e30; heads], heads)?;
         let attention = SharedAttention { window: 0, ratio: 1, scale, sinks };
@@ -96,6 +109,9 @@ impl<B: Backend> LatentAttention<B> {
     fn cache_row(&self, pass: &Pass<B>, projected: &B::Buf) -> Result<B::Buf> {
         let LatentConfig { latent_rank, ref rope, .. } = self.config;
         let backend = pass.backend;
+        if rope.frequencies.is_empty() {
+            return self.latent_norm.apply(backend, projected);
+        }
         let latent = backend.select_columns(projected, 0..latent_rank, rope.head_dim)?;
         let rotated = backend.select_columns(projected, latent_rank..rope.head_dim, rope.head_dim)?;
         let mut row = backend.join_columns(&[&self.latent_norm.apply(backend, &latent)?, &rotated])?;
@@ -106,6 +122,9 @@ impl<B: Backend> LatentAttention<B> {
     fn absorbed(&self, pass: &mut Pass<B>, queries: &B::Buf) -> Flow<B::Buf> {
         let LatentConfig { heads, plain_dim, ref rope, .. } = self.config;
         let backend = pass.backend;
+        if rope.frequencies.is_empty() {
+            return pass.project_grouped(queries, &self.keys);
+        }
         let head_dim = backend.shape(queries).1 / heads;
         let plain = backend.select_columns(queries, 0..plain_dim, head_dim)?;
         let rotated = backend.select_columns(queries, plain_dim..head_dim, head_dim)?;
@@ -124,12 +143,12 @@ impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
         let Pass { backend, batch, .. } = *pass;
         let first = self.query_down.as_ref().map_or(&self.query, |(down, _)| down);
         let [mut queries, projected] = pass.project(x, [first, &self.latent])?;
-        let mut selected = None;
         if let Some((_, norm)) = &self.query_down {
             let latent = norm.apply(backend, &queries)?;
             [queries] = pass.project(&latent, [&self.query])?;
-            selected =
-                self.indexer.as_ref().map(|indexer| indexer.select(pass, x, &latent, states)).transpose()?;
+            if let Some(indexer) = &self.indexer {
+                pass.selected = Some(indexer.select(pass, x, &latent, states)?);
+            }
         }
         let queries = self.absorbed(pass, &queries)?;
         let row = self.cache_row(pass, &projected)?;
@@ -140,7 +159,7 @@ impl<B: Backend> LoadedLayer<B> for LatentAttention<B> {
         let mixed = backend.shared_attention(
             [&queries, &row],
             &self.attention,
-            selected.as_ref(),
+            pass.selected.as_ref().filter(|_| !matches!(self.config.selection, Selection::All)),
             batch,
             &mut caches,
         )?;

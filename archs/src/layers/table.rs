@@ -1,10 +1,12 @@
 //! What the layers of one stage declare.
 
+use std::mem::discriminant;
+
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Batch};
 
 use super::{Channels, Order, Stream};
-use crate::params::{DIVISORS_TENSOR, RopeConfig};
+use crate::params::RopeConfig;
 use crate::pass::{BoxedStage, Flow, Memory, Pass, Probes, Stage, State};
 use crate::tensors::{Fusion, Origin, Place, Placed, Role, TensorSpec};
 
@@ -26,6 +28,10 @@ pub struct Table {
 impl Table {
     pub fn new(stage: usize) -> Self {
         Self { stage, ..Self::default() }
+    }
+
+    pub fn is_of_draft(&self) -> bool {
+        self.stage == TensorSpec::DRAFT
     }
 
     pub(super) fn declare(
@@ -51,17 +57,24 @@ impl Table {
             rows_per_head: 1,
             stage: self.stage,
             // llama.cpp skips draft blocks unless asked for them, and then fails on their scales.
-            takes_scale: is_quantized && self.stage != TensorSpec::DRAFT,
+            takes_scale: is_quantized && !self.is_of_draft(),
         });
     }
 
-    /// All layers share this tensor, so none of them declares it.
+    /// All layers share these tensors, so none of them declares them.
     pub fn declare_divisors(&mut self, rope: &RopeConfig) {
-        if let Some(divisors) = &rope.divisors {
-            let origin = Origin::Computed(divisors.clone());
-            let shape = [rope.dimensions / 2];
-            self.declare(DIVISORS_TENSOR.into(), String::new(), &shape, Role::Float.into(), origin);
+        for (name, divisors) in rope.tensors() {
+            let origin = Origin::Computed(divisors.to_vec());
+            self.declare(name.into(), String::new(), &[rope.dimensions / 2], Role::Float.into(), origin);
         }
+    }
+
+    /// Gives its place among a state's memories of the same kind.
+    pub fn remember(&mut self, memory: Memory) -> usize {
+        let place =
+            self.memories.iter().filter(|other| discriminant(*other) == discriminant(&memory)).count();
+        self.memories.push(memory);
+        place
     }
 
     /// The tensor that was just declared, to say what is unusual about it.

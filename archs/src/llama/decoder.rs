@@ -4,7 +4,7 @@ use denforge_formats::{Result, ValueType, ensure};
 use denforge_kernels::Pairing;
 
 use crate::config::{Config, SILU};
-use crate::layers::{AttentionConfig, Block, ExpertsConfig, Layer, Residual};
+use crate::layers::{AttentionConfig, Block, ExpertsConfig, Layer, QkNorms, Residual};
 use crate::params::*;
 
 pub const ATTENTION_STEMS: [&str; 4] = ["attn_q", "attn_k", "attn_v", "attn_output"];
@@ -14,6 +14,9 @@ pub const FFN_STEMS: [&str; 3] = ["ffn_gate", "ffn_up", "ffn_down"];
 pub const NORM_EPSILON: Param<f32> = EPSILON.default(1e-6).read_from_file_by(|keys, key| keys.get(key));
 /// Zero means no window.
 const WINDOWS_KEY: &str = "denforge.sliding_windows";
+
+/// The architectures for which llama.cpp loads a table of divisors.
+const WITH_DIVISORS: [&str; 4] = ["llama", "granite", "granitemoe", "mistral3"];
 
 /// For each layer, how many positions it sees, unless that is all.
 pub type Windows = Vec<Option<usize>>;
@@ -25,10 +28,13 @@ pub struct Variation {
     pub ffn_width: Param<usize>,
     pub head_dim: Param<usize>,
     pub epsilon: Param<f32>,
-    pub rope_base: Param<f32>,
-    /// How llama.cpp rotates.
-    pub pairing: Pairing,
-    pub head_norms: bool,
+    /// Takes the size of a head.
+    pub rope: fn(&mut Params, usize) -> Result<RopeConfig>,
+    /// For each layer, whether it rotates at all.
+    pub rotates: fn(&mut Params) -> Result<Vec<bool>>,
+    pub norms: QkNorms,
+    /// Whether a checkpoint has one matrix for queries, keys and values, and one for gate and up.
+    pub fused: bool,
     /// The routed experts that take the place of every network.
     pub experts: Option<Sparsity>,
     /// The GGUF stems of a checkpoint's linear layers that have a bias.
@@ -48,6 +54,8 @@ pub struct Sparsity {
     pub width: Param<usize>,
     /// Whether the chosen experts' weights sum to one. `None` means always.
     pub normalised: Option<Param<bool>>,
+    /// Reads whatever else sets its router apart.
+    pub router: fn(&mut Params, ExpertsConfig) -> Result<ExpertsConfig>,
     /// The width of a network beside the experts, or zero.
     pub shared_width: usize,
 }
@@ -63,39 +71,36 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     params.outline.vocabulary = params.get(VOCABULARY.file_default(params.embedding_rows()))?;
     let heads = params.head_shape(variation.head_dim)?;
     params.outline.epsilon = params.get(variation.epsilon)?;
-    let mut rope = RopeConfig::read_with_base(params, heads.head_dim, variation.rope_base)?;
-    if variation.pairing == Pairing::Halves {
-        rope = rope.in_halves(heads.head_dim)?;
-    }
-    params.outline.stored_rope = Some(rope.clone());
+    let rope = (variation.rope)(params, heads.head_dim)?;
+    let architecture = params.keys.architecture;
+    params.store_rope(&rope, WITH_DIVISORS.contains(&architecture));
+    let rotates = (variation.rotates)(params)?;
     let windows = windows(params, &variation)?;
     let experts = experts(params, variation.experts)?;
     let shared_width = variation.experts.map_or(0, |experts| experts.shared_width);
-    params.tie_head(params.config.is_set("tie_word_embeddings")?);
+    params.tie_head(params.is_tied_in_config);
     let stems = [&ATTENTION_STEMS[..], &FFN_STEMS].concat();
     params.outline.biased = if params.is_file() { params.stored_biases(&stems) } else { variation.biased };
     params.not_for_gguf(
-        rope.divisors.is_some() && params.keys.architecture.starts_with("qwen"),
-        "its rope scaling needs a table of frequencies, which llama.cpp would refuse to load",
-    );
-    params.not_for_gguf(
-        params.keys.architecture == "qwen2" && heads.heads * heads.head_dim != params.outline.width,
+        ["qwen2", "phi3"].contains(&architecture) && heads.heads * heads.head_dim != params.outline.width,
         "head_dim is not hidden_size over the heads, and llama.cpp would refuse to load it",
     );
 
     let scale = variation.residual_scale;
-    let block = |window| {
+    let block = |(window, rotates): (Option<usize>, bool)| {
         let mut attention = AttentionConfig {
-            rope: Some(rope.clone()),
+            rope: rotates.then(|| rope.clone()),
             window,
-            head_norms: variation.head_norms,
-            interleaved: variation.pairing == Pairing::Adjacent,
+            norms: variation.norms,
+            fused_in_source: variation.fused,
+            interleaved: rope.pairing == Pairing::Adjacent,
             ..AttentionConfig::new(heads)
         };
         attention.scale = variation.attention_scale.unwrap_or(attention.scale);
         let mixer = Residual::normed("attn_norm", "input_layernorm");
         let mixer = mixer.plus_scaled("self_attn", Layer::Attention(attention), scale);
-        let network = experts.map_or(Layer::FeedForward(ffn_width), Layer::Experts);
+        let dense = if variation.fused { Layer::FusedFeedForward } else { Layer::FeedForward };
+        let network = experts.map_or(dense(ffn_width), Layer::Experts);
         let mut networks =
             Residual::normed("ffn_norm", "post_attention_layernorm").plus_scaled("mlp", network, scale);
         if shared_width > 0 {
@@ -103,7 +108,7 @@ pub fn read(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
         }
         vec![mixer, networks]
     };
-    Ok(windows.into_iter().map(block).collect())
+    Ok(windows.into_iter().zip(rotates).map(block).collect())
 }
 
 fn windows(params: &mut Params, variation: &Variation) -> Result<Windows> {
@@ -141,5 +146,5 @@ fn experts(params: &mut Params, sparsity: Option<Sparsity>) -> Result<Option<Exp
     }
     params
         .not_for_gguf(!experts.normalised, "norm_topk_prob is false, and llama.cpp would silently normalise");
-    Ok(Some(experts))
+    (sparsity.router)(params, experts).map(Some)
 }

@@ -2,13 +2,17 @@
 
 mod decoder;
 pub mod granite;
+pub mod minimax;
+pub mod mistral3;
+pub mod phi3;
+pub mod qwen3vl;
+pub mod smollm3;
 
 use denforge_formats::Result;
-use denforge_kernels::Pairing;
 
 use crate::config::{Config, SLIDING_KINDS};
 use crate::family::Family;
-use crate::layers::Block;
+use crate::layers::{Block, QkNorms};
 use crate::params::*;
 pub use decoder::ATTENTION_STEMS;
 use decoder::{FFN_STEMS, NORM_EPSILON, Sparsity, Variation, Windows};
@@ -31,9 +35,10 @@ const ORIGINAL: Variation = Variation {
     ffn_width: FEED_FORWARD,
     head_dim: HEAD_DIM,
     epsilon: NORM_EPSILON,
-    rope_base: ROPE_BASE,
-    pairing: Pairing::Adjacent,
-    head_norms: false,
+    rope: |params, head_dim| RopeConfig::read(params, head_dim, RopeSettings::USUAL),
+    rotates: |params| Ok(vec![true; params.outline.layers]),
+    norms: QkNorms::None,
+    fused: false,
     experts: None,
     biased: Vec::new(),
     windows: |_, layers| Ok(vec![None; layers]),
@@ -47,6 +52,7 @@ const MIXTRAL_EXPERTS: Sparsity = Sparsity {
     used: EXPERTS_USED.default(2),
     width: FEED_FORWARD,
     normalised: None,
+    router: |_, experts| Ok(experts),
     shared_width: 0,
 };
 const QWEN_EXPERTS: Sparsity = Sparsity {
@@ -56,6 +62,7 @@ const QWEN_EXPERTS: Sparsity = Sparsity {
     normalised: Some(
         flag("denforge.expert_weights_norm").config(&["norm_topk_prob"]).default(false).usually(true),
     ),
+    router: |_, experts| Ok(experts),
     shared_width: 0,
 };
 
@@ -74,7 +81,9 @@ pub fn mixtral(params: &mut Params) -> Result<Vec<Block>> {
     let variation = Variation {
         context: 131_072,
         epsilon: NORM_EPSILON.default(1e-5),
-        rope_base: ROPE_BASE.default(1e6),
+        rope: |params, head_dim| {
+            RopeConfig::read(params, head_dim, RopeSettings::with_base(ROPE_BASE.default(1e6)))
+        },
         experts: Some(MIXTRAL_EXPERTS),
         windows: |config, layers| Ok(vec![config.size("sliding_window")?; layers]),
         ..ORIGINAL
@@ -107,7 +116,7 @@ pub fn qwen3moe(params: &mut Params) -> Result<Vec<Block>> {
 /// Has a norm on each head's query and key.
 fn any_qwen3(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
     let biased = attention_biases(params.config)?;
-    let blocks = decoder::read(params, Variation { head_norms: true, biased, ..variation })?;
+    let blocks = decoder::read(params, Variation { norms: QkNorms::EachHead, biased, ..variation })?;
     params.not_for_gguf(
         params.outline.biased.contains(&"attn_output"),
         "attention_bias is true, and llama.cpp has no place for the output's bias",
@@ -116,7 +125,8 @@ fn any_qwen3(params: &mut Params, variation: Variation) -> Result<Vec<Block>> {
 }
 
 fn qwen() -> Variation {
-    Variation { context: 32_768, pairing: Pairing::Halves, windows: later_windows, ..ORIGINAL }
+    let rope = |params: &mut Params, head_dim| (ORIGINAL.rope)(params, head_dim)?.in_halves(head_dim);
+    Variation { context: 32_768, rope, windows: later_windows, ..ORIGINAL }
 }
 
 fn biases(config: Config) -> Result<Vec<&'static str>> {

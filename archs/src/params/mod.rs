@@ -2,24 +2,29 @@
 //! and what it reads becomes its GGUF keys, in that order.
 
 mod keys;
+mod long_rope;
 mod outline;
 mod overridden;
 mod param;
 mod rope;
+mod sectioned_rope;
 mod sliding;
 mod table;
 pub mod unread;
 mod yarn;
 
-use denforge_formats::{Metadata, Result, Value, ValueType, bail};
+use denforge_formats::{Metadata, Result, Value, ValueType, bail, ensure};
 
 use crate::config::{self, Config};
-use crate::tensors::{Checkpoint, Extras, Fusion, SourceNames, Stored};
+use crate::family::Family;
+use crate::tensors::{Checkpoint, Extras, Stored};
 pub use keys::Keys;
+pub use long_rope::LongRope;
 pub use outline::*;
 pub use overridden::overridden_settings;
 pub use param::*;
 pub use rope::*;
+pub use sectioned_rope::SectionedRope;
 pub use sliding::*;
 pub use table::*;
 pub use yarn::*;
@@ -30,8 +35,9 @@ pub struct Params<'a> {
     /// Likewise empty for a checkpoint.
     pub keys: Keys<'a>,
     pub stored: Stored<'a>,
-    pub names: &'a SourceNames,
-    fusions: &'a [Fusion],
+    pub family: &'a Family,
+    /// What the whole config says, of which `config` may become a part.
+    pub is_tied_in_config: bool,
     pub outline: Outline,
     pub extras: Extras,
     pub export: GgufExport,
@@ -47,26 +53,20 @@ pub struct GgufExport {
 }
 
 impl<'a> Params<'a> {
-    pub fn new(
-        config: Config<'a>,
-        keys: Keys<'a>,
-        stored: Stored<'a>,
-        names: &'a SourceNames,
-        fusions: &'a [Fusion],
-    ) -> Self {
+    pub fn new(config: Config<'a>, keys: Keys<'a>, stored: Stored<'a>, family: &'a Family) -> Result<Self> {
         let mut export = GgufExport::default();
         export.keys.set("general.architecture", keys.architecture);
         export.keys_with_drafts = export.keys.clone();
-        Self {
+        Ok(Self {
             config,
             keys,
             stored,
-            names,
-            fusions,
+            family,
+            is_tied_in_config: (family.ties_head)(config)?,
             outline: Outline::plain(),
             extras: Extras::default(),
             export,
-        }
+        })
     }
 
     pub fn checkpoint(&self) -> Option<&'a Checkpoint> {
@@ -164,10 +164,36 @@ impl<'a> Params<'a> {
         }
     }
 
+    /// A list of layers, which may be absent. `in_config` has the config's, which it calls `spelling`.
+    pub fn layer_numbers(&mut self, key: &str, spelling: &str, in_config: Vec<usize>) -> Result<Vec<usize>> {
+        let stored = self.keys.get::<Vec<u32>>(key)?;
+        let layers =
+            stored.map_or(in_config, |stored| stored.into_iter().map(|layer| layer as usize).collect());
+        ensure!(
+            layers.is_sorted_by(|a, b| a < b) && layers.last().is_none_or(|&last| last < self.outline.layers),
+            "{} must list layers of the model in rising order; correct it",
+            if self.is_file() { key } else { spelling }
+        );
+        if !layers.is_empty() {
+            let numbers = Vec::from_iter(layers.iter().map(|&layer| layer as u32));
+            self.write_list(key, ValueType::U32, &numbers, &[]);
+        }
+        Ok(layers)
+    }
+
     /// Notes why llama.cpp would not compute this model. The first reason is the one reported.
     pub fn not_for_gguf(&mut self, applies: bool, reason: &str) {
         if applies && self.export.obstacle.is_none() {
             self.export.obstacle = Some(reason.to_owned());
         }
+    }
+
+    /// For an architecture in which llama.cpp does not fall back on the embedding.
+    pub fn read_head_of_its_own(&mut self) {
+        self.tie_head(self.is_tied_in_config);
+        self.not_for_gguf(
+            self.outline.tied,
+            "its head is tied to the embedding, and llama.cpp would refuse to load it",
+        );
     }
 }

@@ -12,7 +12,7 @@ const MAX_LAYERS: usize = 4096;
 /// Checked even where no layer reads them, since a wrong length shows that the config was left behind.
 const PER_LAYER_LISTS: [&str; 4] = ["layer_types", "layers_block_type", "mlp_layer_types", "indexer_types"];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Outline {
     pub layers: usize,
     /// Multi-token prediction blocks, which are numbered after the layers.
@@ -21,14 +21,22 @@ pub struct Outline {
     pub width: usize,
     /// Copies of the residual, each of which starts as the embedding.
     pub streams: usize,
+    /// Set if low-rank mixers take the place of every norm of the streams.
+    pub mixer_rank: Option<usize>,
+    /// Whether a draft block has one stream, whatever the layers have.
+    pub drafts_have_one_stream: bool,
     /// Further values for each token that pass from stage to stage.
     pub carried: usize,
     pub vocabulary: usize,
     pub epsilon: f32,
+    /// For the norms after layers, if they have their own.
+    pub post_norm_epsilon: Option<f32>,
     /// Whether norms are LayerNorm, as opposed to RMSNorm.
     pub centred_norms: bool,
     /// Whether a checkpoint stores a norm's weight as its difference from one.
     pub offset_norms: bool,
+    /// Whether the final norm is an exception to that.
+    pub plain_final_norm: bool,
     /// Of the feed-forward networks and the experts.
     pub activation: Activation,
     /// The GGUF stems of the linear layers that have a bias.
@@ -36,7 +44,11 @@ pub struct Outline {
     /// The rotation whose divisors, if it has any, are stored as a tensor.
     pub stored_rope: Option<RopeConfig>,
     pub embedding_scale: f32,
+    /// Whether an embedding is normalised, with no weight.
+    pub normed_embedding: bool,
     pub logit_scale: f32,
+    /// Bounds the scaled logits softly, unless it is zero.
+    pub logit_cap: f32,
     /// Whether llama.cpp applies a tensor scale to the head. Where it does not, it ignores one silently.
     pub head_takes_scale: bool,
     /// Whether the embedding serves as the head.
@@ -47,6 +59,10 @@ impl Outline {
     /// With none of the options, and sizes that are yet to be read.
     pub fn plain() -> Self {
         Self { streams: 1, embedding_scale: 1.0, logit_scale: 1.0, head_takes_scale: true, ..Self::default() }
+    }
+
+    pub fn of_drafts(&self) -> Self {
+        Self { streams: if self.drafts_have_one_stream { 1 } else { self.streams }, ..self.clone() }
     }
 }
 
@@ -87,7 +103,7 @@ impl Params<'_> {
     /// Those of these GGUF stems for which a file has a bias in any block.
     pub fn stored_biases(&self, stems: &[&'static str]) -> Vec<&'static str> {
         let has_bias = |stem: &&str| {
-            let fusion = self.fusions.iter().find(|fusion| fusion.parts.contains(stem));
+            let fusion = self.family.fusions.iter().find(|fusion| fusion.parts.contains(stem));
             let holders = [*stem, fusion.map_or(*stem, |fusion| fusion.stem)];
             let has = |layer, holder| self.file_tensor(&format!("blk.{layer}.{holder}.bias")).is_some();
             (0..self.outline.layers).any(|layer| holders.iter().any(|holder| has(layer, holder)))
@@ -116,19 +132,30 @@ impl Params<'_> {
     }
 
     pub fn has_head(&self) -> bool {
-        self.stored.has("output.weight", &weight_of(self.names.head))
+        self.stored.has("output.weight", &weight_of(self.family.names.head))
     }
 
     /// Decides whether the embedding serves as the head, given what the config says.
     pub fn tie_head(&mut self, in_config: bool) {
-        let head = weight_of(self.names.head);
+        let head = weight_of(self.family.names.head);
         self.outline.tied = match self.checkpoint() {
-            Some(checkpoint) => in_config && checkpoint.repeats(&head, &weight_of(self.names.embedding)),
+            Some(checkpoint) => {
+                in_config && checkpoint.repeats(&head, &weight_of(self.family.names.embedding))
+            }
             None => !self.has_head(),
         };
         if self.outline.tied {
             self.extras.leave_out(&head, "the head equals the embedding");
         }
+    }
+
+    /// For the rotation that all layers share. `has_divisors` says whether llama.cpp loads their table.
+    pub fn store_rope(&mut self, rope: &RopeConfig, has_divisors: bool) {
+        self.outline.stored_rope = Some(rope.clone());
+        self.not_for_gguf(
+            rope.divisors.is_some() && !has_divisors,
+            "its rope scaling needs a table of frequencies, which llama.cpp would refuse to load",
+        );
     }
 
     /// `head_dim` is the architecture's [`HEAD_DIM`], with its default if it has one.

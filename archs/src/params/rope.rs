@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use denforge_formats::{Context, Result, Tensor, bail, ensure};
-use denforge_kernels::{Pairing, Rope};
+use denforge_kernels::{Growth, Pairing, Rope};
 
 use super::*;
 use crate::config::Config;
@@ -17,8 +17,28 @@ pub const SECTION_KEYS: [&str; 6] = ["rope_type", "type", "rope_theta", SHARE, "
 
 pub const SCALING_TYPE_KEY: &str = "rope.scaling.type";
 pub const SCALING_FACTOR: Param<f32> = positive("rope.scaling.factor");
+pub const YARN_WEIGHT: Param<f32> = positive("rope.scaling.yarn_log_multiplier");
 pub const ORIGINAL_CONTEXT: Param<usize> = size("rope.scaling.original_context_length");
-const ATTENTION_FACTOR: Param<f32> = positive("rope.scaling.attn_factor").usually(1.0);
+pub(super) const ATTENTION_FACTOR: Param<f32> = positive("rope.scaling.attn_factor").usually(1.0);
+
+/// What a family adds to the usual settings.
+#[derive(Clone, Copy)]
+pub struct RopeSettings {
+    /// Its [`ROPE_BASE`], with its default.
+    pub base: Param<f32>,
+    /// Those of the config's section that the caller answers for.
+    pub own_keys: &'static [&'static str],
+    /// Whether its files have YaRN's `mscale_all_dim`, by which llama.cpp then shortens the rotated values.
+    pub has_yarn_weight: bool,
+}
+
+impl RopeSettings {
+    pub const USUAL: Self = Self::with_base(ROPE_BASE);
+
+    pub const fn with_base(base: Param<f32>) -> Self {
+        Self { base, own_keys: &[], has_yarn_weight: false }
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Scaling {
@@ -32,13 +52,16 @@ pub struct RopeConfig {
     head_dim: usize,
     /// How many of a head's values are rotated.
     pub dimensions: usize,
-    pairing: Pairing,
+    pub pairing: Pairing,
     pub base: f32,
     scaling: Scaling,
     /// Multiplies cosines and sines, on top of YaRN's own correction.
-    attention_factor: f32,
+    pub(super) attention_factor: f32,
     /// The values of [`DIVISORS_TENSOR`], for scalings that no key can express.
     pub divisors: Option<Vec<f32>>,
+    pub long: Option<LongRope>,
+    /// It applies to queries alone.
+    pub growth: Growth,
 }
 
 /// Where the config keeps the scaling, and under which key. It may be empty.
@@ -57,6 +80,16 @@ pub fn original_context(params: &Params, section: Config) -> Result<usize> {
     Ok(params.config.size(ORIGINAL)?.or(section.size(ORIGINAL)?).unwrap_or(params.outline.context))
 }
 
+/// How many of a head's values are rotated, where a config that does not say means this share.
+pub fn rotated_dimensions(params: &mut Params, head_dim: usize, usual_share: f64) -> Result<usize> {
+    params.derive(ROPE_DIM.file_default(head_dim), |params| {
+        let (_, section) = scaling_section(params.config)?;
+        let share = section.number(SHARE)?.or(params.config.number(SHARE)?).unwrap_or(usual_share);
+        ensure!(share <= 1.0, "{SHARE} is {share}, but must be at most 1; correct it");
+        Ok((head_dim as f64 * share) as usize)
+    })
+}
+
 fn yarn_magnitude(factor: f32, weight: f32) -> f32 {
     1.0 + 0.1 * weight * factor.ln()
 }
@@ -72,6 +105,8 @@ impl RopeConfig {
             scaling: Scaling::None,
             attention_factor: 1.0,
             divisors: None,
+            long: None,
+            growth: Growth::NONE,
         }
     }
 
@@ -86,36 +121,62 @@ impl RopeConfig {
     }
 
     /// Rotates whole heads.
-    pub fn read(params: &mut Params, head_dim: usize) -> Result<Self> {
-        Self::read_with_base(params, head_dim, ROPE_BASE)
+    pub fn read(params: &mut Params, head_dim: usize, settings: RopeSettings) -> Result<Self> {
+        Self::check_whole_heads(params, head_dim)?;
+        Self::read_scaled(params, head_dim, settings)
     }
 
-    /// `base` is the architecture's [`ROPE_BASE`], with its default.
-    pub fn read_with_base(params: &mut Params, head_dim: usize, base: Param<f32>) -> Result<Self> {
+    pub fn check_whole_heads(params: &mut Params, head_dim: usize) -> Result<()> {
         let (key, section) = scaling_section(params.config)?;
         params.config.only(SHARE, [1])?;
         section.only(SHARE, [1]).within(key)?;
-        params.fixed(ROPE_DIM, head_dim)?;
-        Self::plain(head_dim, params.require(base)?).scaled(params, &[])
+        params.fixed(ROPE_DIM, head_dim).map(drop)
     }
 
-    /// Rotates so many of a head's values. The caller answers for `own_keys` of the config's section.
-    pub fn read_scaled(params: &mut Params, dimensions: usize, own_keys: &[&str]) -> Result<Self> {
-        Self::plain(dimensions, params.require(ROPE_BASE)?).scaled(params, own_keys)
+    /// Reads the base alone, for a family with a scaling of its own.
+    pub fn read_plain(params: &mut Params, dimensions: usize, base: Param<f32>) -> Result<Self> {
+        let (key, section) = scaling_section(params.config)?;
+        let found = section.positive("rope_theta").within(key)?.unwrap_or(params.require(base)?);
+        Ok(Self::plain(dimensions, params.set(ROPE_BASE, found)))
     }
 
-    fn scaled(self, params: &mut Params, own_keys: &[&str]) -> Result<Self> {
-        let mut rope = self;
+    /// Rotates so many of a head's values.
+    pub fn read_scaled(params: &mut Params, dimensions: usize, settings: RopeSettings) -> Result<Self> {
+        let mut rope = Self::read_plain(params, dimensions, settings.base)?;
         if params.is_file() {
             rope.read_keys(params, params.outline.context)?;
         } else {
             let (key, section) = scaling_section(params.config)?;
-            rope.read_section(params, section, own_keys).within(key)?;
+            rope.read_section(params, section, settings.own_keys).within(key)?;
         }
-        params.set(ROPE_BASE, rope.base);
         rope.write_scaling(params);
-        params.set(ATTENTION_FACTOR, rope.attention_factor);
+        let shortening = if settings.has_yarn_weight { rope.yarn_shortening(params)? } else { 1.0 };
+        if params.is_file() {
+            params.set(ATTENTION_FACTOR, rope.attention_factor);
+            rope.attention_factor /= shortening;
+        } else {
+            let stated = rope.attention_factor * shortening;
+            params.set(ATTENTION_FACTOR, if (stated - 1.0).abs() < 1e-6 { 1.0 } else { stated });
+        }
         Ok(rope)
+    }
+
+    /// What llama.cpp divides the rotated values by, where a file has [`YARN_WEIGHT`].
+    fn yarn_shortening(&self, params: &mut Params) -> Result<f32> {
+        let Scaling::Yarn(yarn) = self.scaling else { return Ok(1.0) };
+        let (_, section) = scaling_section(params.config)?;
+        let weight = section.positive("mscale_all_dim")?.or(params.find(YARN_WEIGHT)?);
+        Ok(weight.map_or(1.0, |weight| yarn_magnitude(yarn.factor, params.set(YARN_WEIGHT, weight))))
+    }
+
+    pub fn scaled_by_yarn(self, yarn: Yarn) -> Self {
+        Self { scaling: Scaling::Yarn(yarn), ..self }
+    }
+
+    /// The tensors that a file holds it in, each with the values that a checkpoint's config gives.
+    pub fn tensors(&self) -> Vec<(&'static str, &[f32])> {
+        let divisors = self.divisors.as_deref().map(|values| (DIVISORS_TENSOR, values));
+        divisors.into_iter().chain(self.long.iter().flat_map(LongRope::tensors)).collect()
     }
 
     pub(super) fn scaled_linearly(self, factor: f32) -> Self {
@@ -149,7 +210,6 @@ impl RopeConfig {
     }
 
     fn read_section(&mut self, params: &Params, section: Config, own_keys: &[&str]) -> Result<()> {
-        self.base = section.positive("rope_theta")?.unwrap_or(self.base);
         let original_context = original_context(params, section)?;
         let keys_of_type: &[&str] = match scaling_type(section)? {
             "default" => {
@@ -258,6 +318,7 @@ impl RopeConfig {
             pairing: self.pairing,
             frequencies: (0..pairs).map(frequency).collect(),
             magnitude: magnitude * self.attention_factor,
+            growth: Growth::NONE,
         }
     }
 }

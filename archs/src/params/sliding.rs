@@ -32,6 +32,20 @@ pub fn periodic_windows(
     Ok(slides.into_iter().map(|slides| slides.then_some(size)).collect())
 }
 
+/// The same, for an architecture whose files llama.cpp does not load without a window.
+pub fn required_windows(
+    params: &mut Params,
+    window: Param<usize>,
+    period: usize,
+) -> Result<Vec<Option<usize>>> {
+    let windows = periodic_windows(params, window, period)?;
+    params.not_for_gguf(
+        windows.iter().all(Option::is_none),
+        "no layer has a window, and llama.cpp would refuse to load it",
+    );
+    Ok(windows)
+}
+
 /// Both rotate whole heads in halves. Only full layers may be scaled, and only linearly.
 pub struct RopesByKind {
     pub full: RopeConfig,

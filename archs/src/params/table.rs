@@ -14,6 +14,10 @@ pub const WIDTH: Param<usize> = size("embedding_length").config(&["hidden_size"]
 pub const FEED_FORWARD: Param<usize> = size("feed_forward_length").config(&["intermediate_size"]);
 pub const VOCABULARY: Param<usize> = size("vocab_size").config(&["vocab_size"]);
 pub const EPSILON: Param<f32> = positive("attention.layer_norm_rms_epsilon").config(&["rms_norm_eps"]);
+/// Zero means no cap, even in a file.
+pub const LOGIT_CAP: Param<f32> = positive("final_logit_softcapping")
+    .config(&["final_logit_softcapping"])
+    .read_from_file_by(|keys, key| Ok(keys.positive(key)?.or(keys.get(key)?)));
 
 pub const HEADS: Param<usize> = size("attention.head_count").config(&["num_attention_heads"]);
 pub const KV_HEADS: Param<usize> = size("attention.head_count_kv")

@@ -55,8 +55,13 @@ const UNREAD: &[Unread] = &[
     for_all("rope.scale_linear", Neutral::AtMostOne),
     for_all("rope.scaling.factor", Neutral::AtMostOne),
     for_all("rope.scaling.attn_factor", Neutral::Number(1.0)),
-    for_some(&["cohere2moe"], "rope.freq_base_swa", Neutral::Like("rope.freq_base")),
-    for_some(&["deepseek32", "glm-dsa"], "rope.dimension_sections", Neutral::Number(0.0)),
+    for_some(
+        &["cohere2moe", "gpt-oss", "muse-glimmer"],
+        "rope.freq_base_swa",
+        Neutral::Like("rope.freq_base"),
+    ),
+    for_some(&["deepseek32", "glm-dsa", "glm4moe"], "rope.dimension_sections", Neutral::Number(0.0)),
+    for_some(&["mistral3"], "realtime_delay_tokens", Neutral::Number(0.0)),
     for_some(&["granite"], "deepstack_mapping", Neutral::Number(-1.0)),
     for_some(&["deepseek2"], "attention.temperature_scale", Neutral::Number(0.0)),
 ];

@@ -4,8 +4,8 @@ use denforge_formats::{Result, bail};
 
 use super::*;
 
-const BETA_FAST: Param<f32> = positive("rope.scaling.yarn_beta_fast").or(Ramp::STANDARD.beta_fast);
-const BETA_SLOW: Param<f32> = positive("rope.scaling.yarn_beta_slow").or(Ramp::STANDARD.beta_slow);
+pub const BETA_FAST: Param<f32> = positive("rope.scaling.yarn_beta_fast").or(Ramp::STANDARD.beta_fast);
+pub const BETA_SLOW: Param<f32> = positive("rope.scaling.yarn_beta_slow").or(Ramp::STANDARD.beta_slow);
 
 #[derive(Clone, Copy)]
 pub struct Yarn {
@@ -17,10 +17,15 @@ pub struct Yarn {
 impl Yarn {
     /// For a model that has no other kind of scaling. The caller answers for `own_keys` of the section.
     pub fn read(params: &Params, section: Config, own_keys: &[&str]) -> Result<Option<Self>> {
+        section.only("truncate", [true])?;
+        Self::read_with_any_ramp(params, section, own_keys)
+    }
+
+    /// The same, where a config may have the ramp between two whole pairs. No usual key says so of a file.
+    pub fn read_with_any_ramp(params: &Params, section: Config, own_keys: &[&str]) -> Result<Option<Self>> {
         if params.is_file() {
             return Self::from_keys(params);
         }
-        section.only("truncate", [true])?;
         section
             .only_keys(&[&SECTION_KEYS[..], &["truncate", "beta_fast", "beta_slow"], own_keys].concat())?;
         match scaling_type(section)? {
@@ -65,7 +70,7 @@ impl Yarn {
         params.set(BETA_FAST, self.ramp.beta_fast);
         params.set(BETA_SLOW, self.ramp.beta_slow);
         params.not_for_gguf(
-            self.ramp != Ramp::STANDARD,
+            Ramp { truncate: true, ..self.ramp } != Ramp::STANDARD,
             "YaRN's beta_fast and beta_slow are not 32 and 1, which llama.cpp would silently use",
         );
     }

@@ -3,7 +3,7 @@
 mod saved_products;
 mod state;
 
-use denforge_formats::{Error, Result};
+use denforge_formats::{Error, Result, invalid};
 use denforge_kernels::{Backend, Batch, Gate, Routes};
 
 pub use saved_products::SavedProducts;
@@ -19,6 +19,8 @@ pub(crate) struct Linear<B: Backend> {
 pub(crate) struct Stack<B: Backend> {
     pub name: String,
     pub weights: B::Stack,
+    /// A row for each expert.
+    pub biases: Option<B::Buf>,
 }
 
 /// Why a stage returned early.
@@ -26,6 +28,16 @@ pub enum Halt {
     /// The tap has what it was waiting for.
     Tapped,
     Failed(Error),
+}
+
+impl Halt {
+    /// For a pass that has no tap.
+    pub(crate) fn into_error(self) -> Error {
+        match self {
+            Self::Tapped => invalid!("a pass stopped at a tap that it does not have"),
+            Self::Failed(error) => error,
+        }
+    }
 }
 
 impl From<Error> for Halt {
@@ -111,12 +123,23 @@ pub struct Pass<'a, B: Backend> {
     pub tapped: Option<Tapped<B>>,
     /// On their way between the stream and an attention that lends or borrows them.
     pub(crate) lent: Option<KeysAndValues<B>>,
+    /// Likewise for the positions that an indexer has chosen.
+    pub(crate) selected: Option<B::Buf>,
     pub products: Option<&'a mut SavedProducts<B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
     pub fn new(backend: &'a B, batch: &'a Batch) -> Self {
-        Self { backend, batch, tap: None, halts_at_tap: false, tapped: None, lent: None, products: None }
+        Self {
+            backend,
+            batch,
+            tap: None,
+            halts_at_tap: false,
+            tapped: None,
+            lent: None,
+            selected: None,
+            products: None,
+        }
     }
 
     pub fn tapping(self, weight: &'a str, halt: bool) -> Self {
@@ -212,7 +235,14 @@ impl<'a, B: Backend> Pass<'a, B> {
         joins: Option<Joins<&B::Buf>>,
     ) -> Flow<[B::Buf; N]> {
         self.listen(&stacks.map(|stack| &*stack.name), x, joins, Some(routes))?;
-        Ok(self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?)
+        let mut outputs =
+            self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?;
+        for (output, stack) in outputs.iter_mut().zip(stacks) {
+            if let Some(biases) = &stack.biases {
+                self.backend.add_expert_biases(output, biases, routes)?;
+            }
+        }
+        Ok(outputs)
     }
 
     pub(crate) fn project_grouped(&mut self, x: &B::Buf, stack: &Stack<B>) -> Flow<B::Buf> {

@@ -12,6 +12,8 @@ use crate::config::MAX_SIZE;
 pub type Few<T> = smallvec::SmallVec<[T; 8]>;
 
 pub struct State<B: Backend> {
+    /// The length that the sequence is meant to reach.
+    pub(crate) planned: usize,
     pub(crate) kv: Option<B::KvCache>,
     /// Whether `kv` forgets old positions, or at least their F32 values.
     pub(crate) windowed: bool,
@@ -31,6 +33,7 @@ pub struct State<B: Backend> {
 impl<B: Backend> Default for State<B> {
     fn default() -> Self {
         Self {
+            planned: 0,
             kv: None,
             windowed: false,
             recent: Vec::new(),
@@ -95,7 +98,7 @@ impl<B: Backend> Snapshot<B> {
 
 impl<B: Backend> State<B> {
     pub(crate) fn new(backend: &B, memories: &[Memory], planned: usize) -> Result<Self> {
-        let mut state = Self::default();
+        let mut state = Self { planned, ..Self::default() };
         for &memory in memories {
             match memory {
                 Memory::Cache { heads, window } => {

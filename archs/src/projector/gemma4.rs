@@ -4,7 +4,6 @@ use denforge_formats::{Context, Result};
 
 use super::{Layout, Precision, Projector, Rule, Tower, rule};
 use crate::config::Config;
-use crate::params::check_layers;
 
 /// llama.cpp requires the key, but takes each image at its own size.
 const IMAGE_SIZE: u32 = 224;
@@ -74,17 +73,6 @@ const AUDIO: [Rule; 28] = [
     rule("output_proj", "a.pre_encode.out"),
 ];
 
-/// `usual` has transformers' defaults.
-fn tower(config: Config, usual: Tower) -> Result<Tower> {
-    Ok(Tower {
-        width: config.size("hidden_size")?.unwrap_or(usual.width),
-        feed_forward: config.size("intermediate_size")?.unwrap_or(usual.feed_forward),
-        blocks: check_layers(config.size("num_hidden_layers")?.unwrap_or(usual.blocks))?,
-        heads: config.size("num_attention_heads")?.unwrap_or(usual.heads),
-        epsilon: config.positive("rms_norm_eps")?.unwrap_or(EPSILON),
-    })
-}
-
 fn without_blocks(width: usize) -> Tower {
     Tower { width, feed_forward: 0, blocks: 0, heads: 0, epsilon: EPSILON }
 }
@@ -109,8 +97,8 @@ fn describe_vision(
         projector.state("vision", config, &without_blocks(vision.size("mm_embed_dim")?.unwrap_or(3840)))?;
         projector.take("model.embed_vision.", &UNIFIED_VISION, 0)?;
     } else {
-        let tower =
-            tower(vision, Tower { width: 768, feed_forward: 3072, blocks: 16, heads: 12, epsilon: EPSILON })?;
+        let tower = Tower { width: 768, feed_forward: 3072, blocks: 16, heads: 12, epsilon: EPSILON }
+            .updated(vision)?;
         projector.state("vision", config, &tower)?;
         projector.take("model.vision_tower.", &VISION, tower.blocks)?;
     }
@@ -130,7 +118,7 @@ fn describe_audio(projector: &mut Projector, config: Config, audio: Config, is_u
         projector.state("audio", config, &without_blocks(audio.size("audio_embed_dim")?.unwrap_or(640)))?;
     } else {
         let mut tower =
-            tower(audio, Tower { width: 1024, feed_forward: 0, blocks: 12, heads: 8, epsilon: EPSILON })?;
+            Tower { width: 1024, feed_forward: 0, blocks: 12, heads: 8, epsilon: EPSILON }.updated(audio)?;
         tower.feed_forward = 4 * tower.width;
         projector.state("audio", config, &tower)?;
         projector.take("model.audio_tower.", &AUDIO, tower.blocks)?;

@@ -1,24 +1,28 @@
 //! llama.cpp's `mmproj` file, which holds the towers that turn images and sound into embeddings.
 
 mod gemma4;
+mod glm5;
+mod kimi;
 mod layout;
-mod qwen35;
+mod muse;
+mod pixtral;
+mod preprocessing;
+mod qwen;
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use denforge_formats::{
-    Encoding, Metadata, Result, Tensor, TensorInfo, Value, ValueType, ensure, file, invalid,
-};
+use denforge_formats::{Encoding, Metadata, Result, Tensor, TensorInfo, Value, ValueType, ensure, invalid};
 
 use crate::config::{Config, missing};
 use crate::multimodal::is_in_tower;
+use crate::params::check_layers;
 use crate::tensors::Checkpoint;
 use layout::Layout;
+pub use preprocessing::PROCESSOR_FILES;
+use preprocessing::Preprocessing;
+pub use qwen::deepstack_layers;
 
-/// The second wins.
-const IMAGE_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
-pub const PROCESSOR_FILES: [&str; 3] = [IMAGE_FILES[0], IMAGE_FILES[1], "video_preprocessor_config.json"];
 /// What may follow a module's name.
 const LEAVES: [&str; 6] = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"];
 /// Small, so that the towers of a model that streams in little memory do so too.
@@ -70,6 +74,7 @@ pub struct ProjectorTensor {
 
 pub struct Projector<'a> {
     checkpoint: &'a Checkpoint,
+    preprocessing: Preprocessing,
     /// The `clip.` keys.
     pub metadata: Metadata,
     pub tensors: Vec<ProjectorTensor>,
@@ -84,6 +89,24 @@ struct Tower {
     epsilon: f32,
 }
 
+impl Tower {
+    /// It has transformers' defaults, which the config overrides under any of its spellings.
+    fn updated(self, config: Config) -> Result<Self> {
+        let size = |keys: &[&str], usual: usize| Ok(config.first(keys, Config::size)?.unwrap_or(usual));
+        let blocks: Result<usize> =
+            size(&["num_hidden_layers", "depth", "vt_num_hidden_layers"], self.blocks);
+        Ok(Self {
+            width: size(&["hidden_size", "vt_hidden_size"], self.width)?,
+            feed_forward: size(&["intermediate_size", "vt_intermediate_size"], self.feed_forward)?,
+            blocks: check_layers(blocks?)?,
+            heads: size(&["num_attention_heads", "num_heads", "vt_num_attention_heads"], self.heads)?,
+            epsilon: config
+                .first(&["rms_norm_eps", "layer_norm_eps"], Config::positive)?
+                .unwrap_or(self.epsilon),
+        })
+    }
+}
+
 fn size(config: Config, key: &str) -> Result<usize> {
     config.size(key)?.ok_or_else(|| missing(key))
 }
@@ -95,17 +118,27 @@ impl<'a> Projector<'a> {
         config: &serde_json::Value,
         checkpoint: &'a Checkpoint,
         folders: &[&Path],
+        token_id: &dyn Fn(&str) -> Result<Option<usize>>,
     ) -> Result<Option<Self>> {
         let config = Config::new(config);
+        let Some(vision) = config.section("vision_config")? else { return Ok(None) };
+        let preprocessing = Preprocessing::read(folders)?;
+        let mut projector =
+            Self { checkpoint, preprocessing, metadata: Metadata::default(), tensors: Vec::new() };
         let describe = match checkpoint.family.gguf_name {
-            "qwen35" | "qwen35moe" => qwen35::describe,
+            "qwen35" | "qwen35moe" | "qwen4exp" | "qwen3vl" | "qwen3vlmoe" => qwen::describe,
             "gemma4" => gemma4::describe,
+            "glm5-next" => glm5::describe,
+            "deepseek2" => kimi::describe,
+            "muse-glimmer" => muse::describe,
+            "mistral3" => {
+                pixtral::take_row_break(&mut projector, token_id)?;
+                pixtral::describe
+            }
             _ => return Ok(None),
         };
-        let Some(vision) = config.section("vision_config")? else { return Ok(None) };
-        let mut projector = Self { checkpoint, metadata: Metadata::default(), tensors: Vec::new() };
         let usual_colours = describe(&mut projector, config, vision)?;
-        projector.state_colours(folders, usual_colours)?;
+        projector.state_colours(usual_colours)?;
         let sources = projector.tensors.iter().map(|tensor| &tensor.source);
         let used: HashSet<String> =
             sources.flat_map(|name| checkpoint.scale_names(name).into_iter().chain([name.clone()])).collect();
@@ -117,24 +150,18 @@ impl<'a> Projector<'a> {
     }
 
     /// The mean and the deviation of each colour.
-    fn state_colours(&mut self, folders: &[&Path], usual: Option<[f32; 2]>) -> Result<()> {
+    fn state_colours(&mut self, usual: Option<[f32; 2]>) -> Result<()> {
         for (index, key) in ["image_mean", "image_std"].into_iter().enumerate() {
-            let mut found = None;
-            for path in folders.iter().rev().flat_map(|folder| IMAGE_FILES.map(|name| folder.join(name))) {
-                let json = file::read_optional_json(&path)?;
-                let Some(value) = json["image_processor"].get(key).or(json.get(key)) else { continue };
-                let wrong = || {
-                    invalid!("{}: {key} is {value}, but must be three numbers; correct it", path.display())
-                };
-                let three: [f32; 3] = serde_json::from_value(value.clone()).map_err(|_| wrong())?;
-                found = Some(three);
-            }
-            let lacking =
-                || invalid!("{} is missing, or has no {key}; copy it from the release", IMAGE_FILES[0]);
-            let values = found.or(usual.map(|usual| [usual[index]; 3])).ok_or_else(lacking)?;
+            let values = self.preprocessing.colours(key, usual.map(|usual| usual[index]))?;
             self.metadata.set(format!("clip.vision.{key}"), Value::array(ValueType::F32, values));
         }
         Ok(())
+    }
+
+    /// The sizes of the images, and of their patches, in pixels.
+    fn state_patches(&mut self, image: usize, patch: usize) {
+        self.metadata.set("clip.vision.image_size", image as u32);
+        self.metadata.set("clip.vision.patch_size", patch as u32);
     }
 
     /// `kind` is `vision` or `audio`.
@@ -187,7 +214,7 @@ impl<'a> Projector<'a> {
             let is_plain_bias =
                 leaf == ".bias" && self.tensors[before..].iter().any(|weight| weight.shape.len() > 1);
             let layouts = match rule.layout {
-                _ if is_plain_bias => vec![("", Layout::Same)],
+                layout if is_plain_bias && !layout.moves_rows() => vec![("", Layout::Same)],
                 Layout::Frame(_) => vec![("", Layout::Frame(0)), (".1", Layout::Frame(1))],
                 layout => vec![("", layout)],
             };

@@ -6,7 +6,7 @@ use denforge_formats::{Encoding, Result, Tensor, ensure};
 
 use super::checkpoint::{Checkpoint, Entry};
 use super::spec::check_shape;
-use super::stacks::unfuse;
+use super::stacks::{Stacking, unfuse};
 use crate::adapter::{Merge, Update};
 
 const RUN_VALUES: usize = 1 << 20;
@@ -14,6 +14,11 @@ const RUN_VALUES: usize = 1 << 20;
 impl Checkpoint {
     pub(crate) fn is_merged(&self, name: &str) -> bool {
         self.updates.contains_key(name)
+    }
+
+    /// Whether transformers too has its experts' gates and ups in turn, and transposed.
+    pub(crate) fn has_interleaved_experts(&self) -> bool {
+        self.stacking == Stacking::Interleaved
     }
 
     pub(crate) fn is_replaced(&self, name: &str) -> bool {
@@ -32,7 +37,7 @@ impl Checkpoint {
 
     /// `stored` is the adapter's name for the tensor. Only the `tables` may change their number of rows.
     pub(crate) fn replace(&mut self, stored: &str, tensor: &Tensor, tables: &[String]) -> Result<()> {
-        for (name, part) in unfuse(stored, || Ok(tensor.shape()))? {
+        for (name, part) in unfuse(stored, self.stacking, || Ok(tensor))? {
             let name = self.usual_name(&name);
             ensure!(
                 self.has(&name),

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use denforge_formats::integers::{IntegerTensors, Integers, Scheme, Width};
 use denforge_formats::safetensors::Shards;
 use denforge_formats::scaled::FP8_BLOCK;
 use denforge_formats::split::{Split, TensorScale};
 use denforge_formats::{Context, Encoding, Error, Result, Tensor, TensorInfo, bail, ensure, invalid};
-use serde_json::json;
 
-use super::stacks::{Part, unfuse};
+use super::stacks::{Part, Picked, Stacking, unfuse};
+use super::storage::read_storage;
 use crate::adapter::{Adapter, Update};
 use crate::config::Config;
 use crate::family::Family;
@@ -18,8 +19,19 @@ const FACTOR: &str = ".weight_scale_2";
 const DIVISOR: &str = ".weight_global_scale";
 const INPUT_FACTOR: &str = ".input_scale";
 const INPUT_DIVISOR: &str = ".input_global_scale";
-const ACTIVATION_SCALES: [&str; 6] =
-    [INPUT_FACTOR, INPUT_DIVISOR, ".activation_scale", ".k_scale", ".v_scale", ".q_scale"];
+const ACTIVATION_SCALES: [&str; 7] = [
+    INPUT_FACTOR,
+    INPUT_DIVISOR,
+    ".input_zero_point",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+    ".q_scale",
+];
+/// What a matrix of integers may have beside its codes and scales.
+const ZERO_POINTS: &str = ".weight_zero_point";
+const GROUPS: &str = ".weight_g_idx";
+const SHAPE: &str = ".weight_shape";
 /// Some versions of transformers saved these, and none loads them.
 const BUFFERS: [&str; 5] = [
     ".rotary_emb.inv_freq",
@@ -44,6 +56,8 @@ pub struct Checkpoint {
     /// Each token's class, if the architecture asks for it.
     pub token_map: Option<Vec<u32>>,
     pub(crate) family: &'static Family,
+    pub(super) stacking: Stacking,
+    integers: Option<Scheme>,
     pub(super) entries: BTreeMap<String, Entry>,
     /// The tensors that are merged as they are read, which makes them F32.
     pub(super) updates: BTreeMap<String, Vec<Update>>,
@@ -54,22 +68,34 @@ fn usual_name(family: &Family, name: &str) -> String {
 }
 
 impl Checkpoint {
-    pub(crate) fn new(shards: Shards, family: &'static Family) -> Result<Self> {
+    pub(crate) fn new(shards: Shards, family: &'static Family, config: Config) -> Result<Self> {
+        let stacking = (family.stacking)(config)?;
         let mut entries = BTreeMap::new();
         for stored in shards.names() {
             ensure!(
                 !stored.ends_with(".pre_quant_scale"),
                 "{stored} rescales a layer's input, which no GGUF runtime does; use a checkpoint made without AWQ"
             );
-            let shape = || Ok(shards.get(stored)?.map(Tensor::shape).unwrap_or_default());
-            for (name, part) in unfuse(stored, shape)? {
+            let tensor = || shards.get(stored)?.ok_or_else(|| invalid!("the tensor {stored} is missing"));
+            for (name, part) in unfuse(stored, stacking, tensor)? {
                 let entry = Entry { stored: stored.to_owned(), part, replacement: None };
                 if let Some(other) = entries.insert(usual_name(family, &name), entry) {
                     bail!("{} and {stored} are the same tensor; remove one of them", other.stored);
                 }
             }
         }
-        Ok(Self { shards, adapter: None, token_map: None, family, entries, updates: BTreeMap::new() })
+        share_scales_among_shards(&mut entries);
+        let integers = read_storage(config)?;
+        Ok(Self {
+            shards,
+            adapter: None,
+            token_map: None,
+            family,
+            stacking,
+            integers,
+            entries,
+            updates: BTreeMap::new(),
+        })
     }
 
     /// The layers' name for what a file, or transformers in memory, calls so.
@@ -100,6 +126,12 @@ impl Checkpoint {
         }
     }
 
+    /// Whether it is one of the biases of zeros that AutoGPTQ gives every layer.
+    pub fn is_empty_bias(&self, name: &str) -> bool {
+        let is_zero = |bias: Tensor| bias.to_f32().iter().all(|&value| value == 0.0);
+        self.integers.is_some() && name.ends_with(".bias") && self.raw(name).is_ok_and(is_zero)
+    }
+
     pub(crate) fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
@@ -107,8 +139,16 @@ impl Checkpoint {
     /// A tensor exactly as it lies in the file.
     pub fn raw(&self, name: &str) -> Result<Tensor> {
         let tensor = self.whole(name)?;
-        let part = self.entries.get(name).and_then(|entry| entry.part.as_ref());
-        Ok(part.map_or_else(|| tensor.clone(), |part| part.of(tensor)))
+        self.part(name).map_or_else(|| Ok(tensor.clone()), |part| part.of(tensor))
+    }
+
+    pub(super) fn part(&self, name: &str) -> Option<&Part> {
+        self.entries.get(name)?.part.as_ref()
+    }
+
+    /// Set if its rows must be picked out of what [`Self::raw`] gives.
+    pub(super) fn picked(&self, name: &str) -> Option<Picked> {
+        self.part(name)?.picked
     }
 
     /// The stored tensor that holds it, perhaps among others.
@@ -137,11 +177,44 @@ impl Checkpoint {
         let tensor_scale = || {
             [FACTOR, DIVISOR].map(|suffix| format!("{stem}{suffix}")).into_iter().find(|name| self.has(name))
         };
-        if Split::needs_scales(&codes) {
+        if self.integer_scheme(name).is_some() {
+            let others = [ZERO_POINTS, GROUPS, SHAPE].map(|suffix| format!("{stem}{suffix}"));
+            [format!("{stem}.scale")]
+                .into_iter()
+                .chain(others.into_iter().filter(|name| self.has(name)))
+                .collect()
+        } else if Split::needs_scales(&codes) {
             [format!("{stem}.scale")].into_iter().chain(tensor_scale()).collect()
         } else {
             Vec::new()
         }
+    }
+
+    /// `None` unless it is a weight of small integers.
+    fn integer_scheme(&self, name: &str) -> Option<&Scheme> {
+        let holds_integers =
+            || self.raw(name).is_ok_and(|codes| [Encoding::I32, Encoding::I8].contains(&codes.encoding()));
+        self.integers.as_ref().filter(|_| name.ends_with(".weight") && holds_integers())
+    }
+
+    fn integers(&self, name: &str) -> Result<Option<Integers<'_>>> {
+        let Some(scheme) = self.integer_scheme(name) else { return Ok(None) };
+        let beside = |suffix: &str| format!("{}{suffix}", name.trim_end_matches(".weight"));
+        let optional = |suffix| self.has(&beside(suffix)).then(|| self.raw(&beside(suffix))).transpose();
+        let tensors = IntegerTensors {
+            codes: self.raw(name)?,
+            scales: self.raw(&beside(".scale"))?,
+            zeros: optional(ZERO_POINTS)?,
+            groups: optional(GROUPS)?,
+            shape: optional(SHAPE)?,
+        };
+        Integers::new(tensors, scheme).map(Some).within(self.stored_name(name))
+    }
+
+    /// `None` unless it is a weight of small integers.
+    pub(super) fn integer_width(&self, name: &str) -> Option<Width> {
+        let integers = self.integers(name).ok()??;
+        Some(Width { bits: integers.bits, group: Some(integers.group) })
     }
 
     /// Whether it is FP8 with one scale in floating point, as opposed to a matrix of one block.
@@ -188,7 +261,11 @@ impl Checkpoint {
     /// The type and shape before any merging. No value is read.
     pub(crate) fn stored_info(&self, name: &str) -> Result<TensorInfo> {
         let stored = self.stored_name(name);
-        self.read(name, |tensor| tensor.info(stored), |split| Ok(split.info(stored)))
+        if let Some(integers) = self.integers(name)? {
+            return Ok(integers.info(stored));
+        }
+        let info = self.read(name, |tensor| tensor.info(stored), |split| Ok(split.info(stored)))?;
+        Ok(self.picked(name).into_iter().fold(info, |info, picked| picked.info(info)))
     }
 
     /// The type and shape of what [`Self::load`] gives.
@@ -212,8 +289,29 @@ impl Checkpoint {
     }
 
     pub(super) fn stored_rows(&self, name: &str, rows: Option<Range<usize>>) -> Result<Tensor> {
+        if let Some(integers) = self.integers(name)? {
+            return integers.join(rows).within(self.stored_name(name));
+        }
+        if let Some(picked) = self.picked(name) {
+            let whole = self.read(name, |tensor| tensor, |split| split.join(None))?;
+            return picked.rows_of(&whole, rows).inspect(|_| whole.release());
+        }
         let view = |tensor: Tensor| rows.clone().map(|rows| tensor.slice(rows)).unwrap_or(tensor);
         self.read(name, view, |split| split.join(rows.clone()))
+    }
+}
+
+/// The shards of a table in FP8 have one scale for all, under the table's name.
+fn share_scales_among_shards(entries: &mut BTreeMap<String, Entry>) {
+    let shards = entries.keys().filter_map(|name| name.strip_suffix(".weight")?.rsplit_once(".shard_"));
+    let names =
+        shards.map(|(table, shard)| [format!("{table}.scale"), format!("{table}.shard_{shard}.scale")]);
+    let names: Vec<_> = names.filter(|[shared, _]| entries.contains_key(shared)).collect();
+    for [shared, own] in &names {
+        entries.insert(own.clone(), entries[shared].clone());
+    }
+    for [shared, _] in &names {
+        entries.remove(shared);
     }
 }
 
@@ -234,20 +332,15 @@ pub(super) fn with_prefix(name: String, prefix: &str) -> String {
 }
 
 /// One spelling for the codes and the scales of every quantizer.
-fn plain_name(name: String) -> String {
-    let spellings =
-        [(".weight_packed", ".weight"), (".weight_scale", ".scale"), (".weight_scale_inv", ".scale")];
+pub(super) fn plain_name(name: String) -> String {
+    let spellings = [
+        (".weight_packed", ".weight"),
+        (".weight_scale", ".scale"),
+        (".weight_scale_inv", ".scale"),
+        (".qweight", ".weight"),
+        (".scales", ".scale"),
+        (".qzeros", ZERO_POINTS),
+        (".g_idx", GROUPS),
+    ];
     spellings.iter().find_map(|(from, to)| Some(name.strip_suffix(from)?.to_owned() + to)).unwrap_or(name)
-}
-
-/// Refuses a quantization whose tensors would be read but mean something else.
-pub(crate) fn check_storage(config: Config) -> Result<()> {
-    let storage = config.section_or_empty("quantization_config")?;
-    let check = || {
-        storage.only("quant_method", ["fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"])?;
-        storage.only("weight_block_size", [json!([128, 128]), json!([32, 32])])?;
-        storage.only("transform_config", [json!({})])?;
-        storage.section_or_empty("sparsity_config")?.only("format", ["dense"])
-    };
-    check().within("quantization_config")
 }

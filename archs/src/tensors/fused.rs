@@ -70,7 +70,8 @@ impl TensorSpec {
             let own = stored.slice(rows.of_head(part));
             return if rows.is_transposed { transposed(&own) } else { Ok(own) };
         }
-        let matrix = stored.matrix(part);
+        let matrix =
+            if self.shape.len() == 3 && !self.is_stack() { stored.clone() } else { stored.matrix(part) };
         match self.fused_in(file) {
             Some(fused) if self.shape.len() == 1 => {
                 let column = matrix.reshaped(vec![matrix.columns(), 1])?;

@@ -10,4 +10,6 @@ pub struct Fusion {
 impl Fusion {
     pub const ATTENTION: Self = Self { stem: "attn_qkv", parts: &["attn_q", "attn_k", "attn_v"] };
     pub const EXPERTS: Self = Self { stem: "ffn_gate_up_exps", parts: &["ffn_gate_exps", "ffn_up_exps"] };
+    pub const DELTA_INPUTS: Self = Self { stem: "attn_qkv_gate", parts: &["attn_qkv", "attn_gate"] };
+    pub const DELTA_RATES: Self = Self { stem: "ssm_beta_alpha", parts: &["ssm_beta", "ssm_alpha"] };
 }

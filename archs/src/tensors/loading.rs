@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use denforge_formats::integers::Width;
 use denforge_formats::{Context, Encoding, Result, RowTable, Tensor, TensorInfo, bail, ensure, row_runs};
 
 use super::checkpoint::Checkpoint;
@@ -34,7 +35,7 @@ impl TensorSpec {
     }
 
     /// The names of its weights in a checkpoint.
-    fn sources(&self) -> Vec<String> {
+    pub(super) fn sources(&self) -> Vec<String> {
         match &self.origin {
             Origin::Computed(_) | Origin::Zeros => Vec::new(),
             Origin::SideBySide(other) | Origin::Product(other) => vec![self.source.clone(), other.clone()],
@@ -50,6 +51,8 @@ impl TensorSpec {
             Origin::Reshaped(shape) => shape.clone(),
             Origin::NegatedExp => vec![self.shape[0]],
             Origin::SideBySide(_) => vec![self.shape[0], self.shape[1] / 2],
+            Origin::EveryOtherColumn(_) => vec![self.shape[0], self.shape[1] * 2],
+            Origin::Rows(rows) => [&[rows.all], &self.shape[1..]].concat(),
             Origin::HeadRows(rows) => {
                 vec![self.shape[0] * rows.per_head, self.shape[if rows.is_transposed { 1 } else { 2 }]]
             }
@@ -77,17 +80,22 @@ impl TensorSpec {
                 shape == expected,
                 "{name} has the shape {shape:?} where the hyperparameters give {expected:?}"
             );
-            let fits =
-                if is_lookup { encoding.is_integer() } else { !matches!(encoding, Encoding::Other(_)) };
+            let fits = if is_lookup {
+                encoding.is_integer()
+            } else {
+                encoding == Encoding::Q4_0 || !matches!(encoding, Encoding::Other(_))
+            };
             ensure!(fits, "{name} cannot be of the type {encoding}");
             let first = *stored.get_or_insert(encoding);
             ensure!(encoding == first, "{name} is {encoding}, but the first expert of its layer is {first}");
         }
         let encoding = match self.origin {
             _ if is_lookup => Encoding::I32,
-            Origin::NegatedExp | Origin::PlusOne | Origin::SideBySide(_) | Origin::Product(_) => {
-                Encoding::F32
-            }
+            Origin::NegatedExp
+            | Origin::PlusOne
+            | Origin::SideBySide(_)
+            | Origin::Product(_)
+            | Origin::EveryOtherColumn(_) => Encoding::F32,
             Origin::HeadRows(HeadRows { is_transposed: true, .. }) => {
                 stored.filter(|stored| stored.is_float()).unwrap_or(Encoding::F32)
             }
@@ -113,7 +121,16 @@ impl TensorSpec {
     /// Whether each of its matrices is FP8 with a single scale.
     pub fn has_one_fp8_scale_in(&self, checkpoint: &Checkpoint) -> bool {
         let sources = self.sources();
-        sources.len() == self.parts() && sources.iter().all(|name| checkpoint.has_one_fp8_scale(name))
+        let scale_of =
+            |name: &String| Some(checkpoint.stored_name(checkpoint.scale_names(name).first()?).to_owned());
+        let share_one = || sources.iter().all(|name| scale_of(name) == scale_of(&sources[0]));
+        let is_one_for_each = sources.len() == self.parts() || (self.role == Role::Table && share_one());
+        is_one_for_each && sources.iter().all(|name| checkpoint.has_one_fp8_scale(name))
+    }
+
+    /// `None` unless the checkpoint has it as small integers.
+    pub fn integer_width_in(&self, checkpoint: &Checkpoint) -> Option<Width> {
+        checkpoint.integer_width(self.sources().first()?)
     }
 
     pub fn table_in(&self, checkpoint: &Checkpoint) -> Result<RowTable> {
@@ -130,10 +147,11 @@ impl TensorSpec {
     pub fn is_view_of(&self, checkpoint: &Checkpoint) -> bool {
         matches!(self.origin, Origin::Copied | Origin::Reshaped(_))
             && self.transposition.is_none()
-            && self
-                .sources()
-                .iter()
-                .all(|name| checkpoint.scale_names(name).is_empty() && !checkpoint.is_merged(name))
+            && self.sources().iter().all(|name| {
+                checkpoint.scale_names(name).is_empty()
+                    && !checkpoint.is_merged(name)
+                    && checkpoint.picked(name).is_none()
+            })
     }
 
     /// The base's type, if an adapter is merged into it.
@@ -156,6 +174,13 @@ impl TensorSpec {
             Origin::Zeros => return from_values(&vec![0.0; self.shape.iter().product()]),
             Origin::Stacked(pieces) => return stacked_rows(checkpoint, pieces, run),
             Origin::HeadRows(rows) => checkpoint.load_rows(&source, Some(rows.of_head(part)))?,
+            Origin::Rows(rows) => {
+                let whole = checkpoint.load(&source)?;
+                let origins = Vec::from_iter(rows.own.iter().cloned().flatten());
+                let own = whole.gathered(origins.len(), |row| origins[row]);
+                whole.release();
+                own
+            }
             _ => checkpoint.load_rows(&source, run)?,
         };
         if let Role::Lookup { experts } = self.role {
@@ -169,6 +194,9 @@ impl TensorSpec {
             Origin::Reshaped(_) => stored.reshaped(self.shape.clone()),
             Origin::NegatedExp => mapped(|log| -log.exp()),
             Origin::PlusOne => mapped(|difference| 1.0 + difference),
+            Origin::EveryOtherColumn(first) => {
+                from_values(&Vec::from_iter(stored.to_f32().into_iter().skip(*first).step_by(2)))
+            }
             Origin::SideBySide(right) => {
                 let columns = stored.columns();
                 let left = stored.to_f32();

@@ -11,20 +11,21 @@ mod place;
 mod saving;
 mod spec;
 mod stacks;
+mod storage;
 mod transposition;
 mod tying;
 
 use denforge_formats::Container;
 
 pub use checkpoint::Checkpoint;
-pub(crate) use checkpoint::check_storage;
 pub use extras::Extras;
 pub use fusion::Fusion;
-pub use origin::{HeadRows, Origin};
+pub use origin::{HeadRows, Origin, SourceRows};
 pub use place::{Place, ProbeKind};
 pub use saving::{SavedPlace, SavedTensor};
 pub use spec::{InputId, Placed, Role, TensorSpec, check_expert_numbers, check_shape};
-pub(crate) use stacks::matrix_names;
+pub(crate) use stacks::{Stacking, matrix_names};
+pub(crate) use storage::read_storage;
 pub use transposition::transposed;
 pub(crate) use transposition::{Axis, Transposition};
 

@@ -23,6 +23,10 @@ pub enum Origin {
     Stacked(Vec<(String, usize)>),
     /// A matrix for each head, from a source that has each head's keys above its values.
     HeadRows(HeadRows),
+    /// Some of the rows of a source that holds other matrices too.
+    Rows(SourceRows),
+    /// Every other column of the source, from this one on.
+    EveryOtherColumn(usize),
     /// Derived from the config.
     Computed(Vec<f32>),
     Zeros,
@@ -38,5 +42,19 @@ pub struct HeadRows {
 impl HeadRows {
     pub(super) fn of_head(&self, head: usize) -> Range<usize> {
         head * self.per_head + self.own.start..head * self.per_head + self.own.end
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceRows {
+    pub all: usize,
+    pub own: Vec<Range<usize>>,
+}
+
+impl SourceRows {
+    /// The `index`th of matrices with these numbers of rows, one below the other.
+    pub fn of_part(sizes: &[usize], index: usize) -> Self {
+        let first = sizes[..index].iter().sum();
+        Self { all: sizes.iter().sum(), own: std::iter::once(first..first + sizes[index]).collect() }
     }
 }

@@ -1,8 +1,10 @@
 //! The way back: from a model's tensors to those of a checkpoint that is laid out as its source is.
 
+use std::ops::Range;
+
 use denforge_formats::{Encoding, Result, Tensor, bail, ensure};
 
-use super::checkpoint::{Checkpoint, with_prefix};
+use super::checkpoint::{Checkpoint, plain_name, with_prefix};
 use super::origin::{HeadRows, Origin};
 use super::spec::TensorSpec;
 use super::stacks::matrix_names;
@@ -15,7 +17,8 @@ pub struct SavedPlace {
     pub name: String,
     /// Of the whole tensor of that name, which may hold other parts too.
     pub shape: Vec<usize>,
-    pub first_row: usize,
+    /// The rows that it fills there, in its own order.
+    pub rows: Vec<Range<usize>>,
 }
 
 /// A tensor that is saved as the source has it.
@@ -33,11 +36,12 @@ impl Checkpoint {
         let is_in_base = matches!(self.shards.get(stored), Ok(Some(_)));
         // A tied table may be stored under the other's name.
         let is_borrowed = self.tables().iter().any(|table| table == name) && self.usual_name(stored) != name;
-        if is_in_base && !is_borrowed {
-            with_prefix(stored.to_owned(), self.family.base_prefix)
+        let name = if is_in_base && !is_borrowed {
+            with_prefix(plain_name(stored.to_owned()), self.family.base_prefix)
         } else {
             self.with_saved_prefix(name)
-        }
+        };
+        (self.family.vllm.spelling)(name)
     }
 
     /// Moves a usual name to where the source has its text model, which it shows by its final norm.
@@ -69,13 +73,25 @@ impl Checkpoint {
     /// The towers, and the tensors of `specs` that have no [place](TensorSpec::saved_place) but a source.
     pub fn saved_as_they_are(&self, specs: &[TensorSpec]) -> Result<Vec<SavedTensor>> {
         let towers = self.names().map(|(name, _)| name).filter(|name| is_in_tower(name));
-        // Their logarithms would not come back exactly.
-        let decays = specs.iter().filter(|spec| matches!(spec.origin, Origin::NegatedExp));
-        towers.chain(decays.map(|spec| spec.source.as_str())).map(|name| self.saved_as_it_is(name)).collect()
+        let constants = self.names().map(|(name, _)| name);
+        let constants =
+            constants.filter(|name| self.family.vllm.carried.iter().any(|end| name.ends_with(end)));
+        let sources = specs.iter().filter(|spec| spec.is_saved_as_it_is()).flat_map(TensorSpec::sources);
+        towers
+            .chain(constants)
+            .map(str::to_owned)
+            .chain(sources)
+            .map(|name| self.saved_as_it_is(&name))
+            .collect()
     }
 }
 
 impl TensorSpec {
+    /// Logarithms would not come back exactly, and the others are made of several tensors.
+    fn is_saved_as_it_is(&self) -> bool {
+        matches!(self.origin, Origin::NegatedExp | Origin::SideBySide(_) | Origin::Stacked(_))
+    }
+
     /// Experts that are `packed` each have tensors of their own, as vLLM needs for their scales.
     pub fn saved_place(
         &self,
@@ -83,33 +99,36 @@ impl TensorSpec {
         part: usize,
         packed: bool,
     ) -> Result<Option<SavedPlace>> {
-        match self.origin {
-            Origin::Computed(_) | Origin::Zeros | Origin::NegatedExp => return Ok(None),
-            Origin::SideBySide(_) | Origin::Product(_) | Origin::Stacked(_) => {
-                bail!("{} is made of several tensors, and cannot be saved", self.name)
+        let shape = self.source_shape();
+        let rows = shape.iter().rev().skip(1).product();
+        let place = |name, shape, run: Range<usize>| Ok(Some(SavedPlace { name, shape, rows: vec![run] }));
+        let source = if matches!(self.origin, Origin::HeadRows(_)) {
+            self.source.clone()
+        } else {
+            self.source_of(part)
+        };
+        let name = checkpoint.saved_name(&source);
+        match &self.origin {
+            Origin::Computed(_) | Origin::Zeros => return Ok(None),
+            _ if self.is_saved_as_it_is() => return Ok(None),
+            Origin::Product(_) | Origin::EveryOtherColumn(_) => {
+                bail!("{} cannot be saved as its source has it", self.name)
             }
-            Origin::HeadRows(ref rows) => {
-                let name = checkpoint.saved_name(&self.source);
-                return Ok(Some(SavedPlace {
-                    name,
-                    shape: self.source_shape(),
-                    first_row: rows.of_head(part).start,
-                }));
+            Origin::HeadRows(rows) => return place(name, shape, rows.of_head(part)),
+            Origin::Rows(own) => {
+                let each = rows / own.all;
+                let rows = own.own.iter().map(|run| run.start * each..run.end * each).collect();
+                return Ok(Some(SavedPlace { name, shape, rows }));
             }
             _ => {}
         }
-        let source = self.source_of(part);
-        let name = checkpoint.saved_name(&source);
-        let alone = |name| Ok(Some(SavedPlace { name, shape: self.source_shape(), first_row: 0 }));
-        let Some(within) = checkpoint.entries.get(&source).and_then(|entry| entry.part.as_ref()) else {
-            return alone(name);
-        };
-        let shape = checkpoint.whole(&source)?.shape().to_vec();
-        if packed && self.is_routed() {
-            return alone(matrix_names(&name, part).remove(within.rows.start / within.rows.len()));
+        let Some(within) = checkpoint.part(&source) else { return place(name, shape, 0..rows) };
+        if (packed && self.is_routed()) || within.picked.is_some() {
+            return place(matrix_names(&name, part).remove(within.projection), shape, 0..rows);
         }
-        let first_row = within.expert * shape[shape.len() - 2] + within.rows.start;
-        Ok(Some(SavedPlace { name, shape, first_row }))
+        let shape = checkpoint.whole(&source)?.shape().to_vec();
+        let first = within.expert * shape[shape.len() - 2] + within.rows.start;
+        place(name, shape, first..first + rows)
     }
 
     /// The name of the vector that has each expert's tensor scale, if the architecture has one.
@@ -119,7 +138,7 @@ impl TensorSpec {
 
     /// Whether its values can go back to a checkpoint's order without cutting through blocks of this type.
     pub fn can_be_saved_as(&self, encoding: Encoding) -> bool {
-        if matches!(self.origin, Origin::HeadRows(_)) {
+        if matches!(self.origin, Origin::HeadRows(_)) || self.is_saved_as_it_is() {
             return encoding.is_float();
         }
         self.transposition.is_none_or(|transposition| transposition.keeps(encoding))

@@ -139,7 +139,7 @@ impl TensorSpec {
     }
 
     pub fn is_stack(&self) -> bool {
-        self.shape.len() == 3
+        self.shape.len() == 3 && self.role != Role::Float
     }
 
     /// How many matrices have inputs of their own.

@@ -2,20 +2,73 @@
 
 use std::ops::Range;
 
-use denforge_formats::{Result, Tensor, bail, ensure};
+use denforge_formats::{Encoding, Result, Tensor, TensorInfo, bail, ensure};
 
+use super::transposition::columns_as_rows;
 use crate::config::MAX_EXPERTS;
+
+/// How a family's checkpoints lay out a stack of experts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stacking {
+    /// A row for each output, with the gate's above the up's.
+    ByRows,
+    /// As transformers has it for Qwen3-VL: transposed, unless the model's width shows that it is not.
+    PerhapsTransposed { width: usize },
+    /// gpt-oss: the gate's outputs and the up's take turns. It is transposed, or else in blocks of MXFP4.
+    Interleaved,
+}
 
 /// One matrix within such a tensor.
 #[derive(Clone)]
 pub struct Part {
     pub expert: usize,
+    /// Its number among the expert's matrices.
+    pub projection: usize,
     pub rows: Range<usize>,
+    /// What the stored bytes really are.
+    encoding: Option<Encoding>,
+    pub picked: Option<Picked>,
 }
 
 impl Part {
-    pub fn of(&self, tensor: &Tensor) -> Tensor {
-        tensor.matrix(self.expert).slice(self.rows.clone())
+    /// A view, from which the matrix may still have to be picked.
+    pub fn of(&self, tensor: &Tensor) -> Result<Tensor> {
+        let Some(encoding) = self.encoding else {
+            return Ok(tensor.matrix(self.expert).slice(self.rows.clone()));
+        };
+        let (stack, row) = tensor.shape().split_at(2);
+        let stack = tensor.reinterpreted(encoding, vec![stack[0], stack[1], row.iter().product()])?;
+        Ok(stack.matrix(self.expert))
+    }
+}
+
+/// Rows that lie apart in a matrix, or that are columns there.
+#[derive(Clone, Copy)]
+pub struct Picked {
+    is_transposed: bool,
+    first: usize,
+    step: usize,
+    rows: usize,
+}
+
+impl Picked {
+    /// Takes that of the whole matrix.
+    pub fn info(self, whole: TensorInfo) -> TensorInfo {
+        let is_decoded = self.is_transposed && !whole.encoding.is_float();
+        TensorInfo {
+            shape: vec![self.rows, whole.shape[usize::from(!self.is_transposed)]],
+            encoding: if is_decoded { Encoding::F32 } else { whole.encoding },
+            ..whole
+        }
+    }
+
+    pub fn rows_of(self, whole: &Tensor, rows: Option<Range<usize>>) -> Result<Tensor> {
+        let rows = rows.unwrap_or(0..self.rows);
+        let origin = |row: usize| self.first + (rows.start + row) * self.step;
+        match self.is_transposed {
+            true => columns_as_rows(whole, rows.len(), origin),
+            false => Ok(whole.gathered(rows.len(), origin)),
+        }
     }
 }
 
@@ -53,20 +106,85 @@ pub fn matrix_names(name: &str, expert: usize) -> Vec<String> {
     projections.iter().map(|projection| format!("{stem}{module}.{projection}_proj.weight")).collect()
 }
 
+/// The endings of gpt-oss's packed stacks, each with that of its matrices, their type and their dimensions.
+const MXFP4_LEAVES: [(&str, &str, Encoding, usize); 2] =
+    [("_blocks", "weight", Encoding::I8, 4), ("_scales", "scale", Encoding::E8M0, 3)];
+
+type Parts = Vec<(String, Option<Part>)>;
+
 /// The names of a tensor's matrices with their places, or else its own name.
 pub fn unfuse<'a>(
     name: &str,
-    shape: impl FnOnce() -> Result<&'a [usize]>,
-) -> Result<Vec<(String, Option<Part>)>> {
+    stacking: Stacking,
+    tensor: impl FnOnce() -> Result<&'a Tensor>,
+) -> Result<Parts> {
     if let Some((module, leaf)) = name.rsplit_once('.').filter(|(_, leaf)| *leaf != "weight")
         && let Some((_, fusion)) = fusion_of(module).filter(|(_, fusion)| !fusion.module.contains('*'))
     {
-        return cut_packed(module, leaf, fusion, shape()?);
+        return cut_packed(module, leaf, fusion, tensor()?.shape());
     }
-    fusion_of(name).map_or(Ok(vec![(name.to_owned(), None)]), |(_, fusion)| cut(name, fusion, shape()?))
+    for (ending, leaf, encoding, dimensions) in MXFP4_LEAVES {
+        let stack = name.strip_suffix(ending).filter(|_| stacking == Stacking::Interleaved);
+        let Some((stack, (_, fusion))) = stack.and_then(|stack| Some((stack, fusion_of(stack)?))) else {
+            continue;
+        };
+        let tensor = tensor()?;
+        ensure!(
+            tensor.encoding() == Encoding::U8 && tensor.shape().len() == dimensions,
+            "{name} is {} {:?}, which is no part of MXFP4",
+            tensor.encoding(),
+            tensor.shape()
+        );
+        let shape = &tensor.shape()[..3];
+        let parts = scattered(cut(stack, fusion, shape)?, fusion, shape[1], stacking, false).into_iter();
+        let retyped = |part: Part| Part { encoding: Some(encoding), ..part };
+        return Ok(parts.map(|(name, part)| (with_leaf(&name, leaf), part.map(retyped))).collect());
+    }
+    let Some((_, fusion)) = fusion_of(name) else { return Ok(vec![(name.to_owned(), None)]) };
+    let shape = tensor()?.shape();
+    let &[experts, down, across] = shape else { return cut(name, fusion, shape) };
+    let is_transposed = match stacking {
+        Stacking::ByRows => false,
+        Stacking::PerhapsTransposed { width } => {
+            width != if fusion.projections == ["down"] { down } else { across }
+        }
+        Stacking::Interleaved => true,
+    };
+    if !is_transposed {
+        return cut(name, fusion, shape);
+    }
+    Ok(scattered(cut(name, fusion, &[experts, across, down])?, fusion, down, stacking, true))
 }
 
-fn cut(name: &str, fusion: &Fusion, shape: &[usize]) -> Result<Vec<(String, Option<Part>)>> {
+/// Turns runs of rows into rows that are picked out of an expert's whole matrix, which has so many.
+fn scattered(
+    mut parts: Parts,
+    fusion: &Fusion,
+    stored_rows: usize,
+    stacking: Stacking,
+    is_transposed: bool,
+) -> Parts {
+    for part in parts.iter_mut().filter_map(|(_, part)| part.as_mut()) {
+        let (first, step) = match stacking {
+            Stacking::Interleaved => (part.projection, fusion.projections.len()),
+            _ => (part.rows.start, 1),
+        };
+        part.picked = (is_transposed || step > 1).then_some(Picked {
+            is_transposed,
+            first,
+            step,
+            rows: part.rows.len(),
+        });
+        part.rows = 0..stored_rows;
+    }
+    parts
+}
+
+fn with_leaf(weight: &str, leaf: &str) -> String {
+    format!("{}{leaf}", weight.trim_end_matches("weight"))
+}
+
+fn cut(name: &str, fusion: &Fusion, shape: &[usize]) -> Result<Parts> {
     let Fusion { module, projections, .. } = fusion;
     let (experts, rows) = match (shape, module.contains('*')) {
         (&[experts, rows, _], true) => (experts, rows),
@@ -78,28 +196,21 @@ fn cut(name: &str, fusion: &Fusion, shape: &[usize]) -> Result<Vec<(String, Opti
         experts <= MAX_EXPERTS && rows.is_multiple_of(projections.len()),
         "{name} has the impossible shape {shape:?}"
     );
-    let rows = rows / projections.len();
+    let each = rows / projections.len();
     let mut parts = Vec::new();
     for expert in 0..experts {
-        for (index, name) in matrix_names(name, expert).into_iter().enumerate() {
-            parts.push((name, Some(Part { expert, rows: index * rows..(index + 1) * rows })));
+        for (projection, name) in matrix_names(name, expert).into_iter().enumerate() {
+            let rows = projection * each..(projection + 1) * each;
+            parts.push((name, Some(Part { expert, projection, rows, encoding: None, picked: None })));
         }
     }
     Ok(parts)
 }
 
 /// A quantized module's codes and group scales go by rows. Its matrices share any scale that is one number.
-fn cut_packed(
-    module: &str,
-    leaf: &str,
-    fusion: &Fusion,
-    shape: &[usize],
-) -> Result<Vec<(String, Option<Part>)>> {
+fn cut_packed(module: &str, leaf: &str, fusion: &Fusion, shape: &[usize]) -> Result<Parts> {
     let names = matrix_names(module, 0).into_iter().map(|name| (name, None));
     let parts =
         if shape.iter().all(|&size| size == 1) { names.collect() } else { cut(module, fusion, shape)? };
-    Ok(parts
-        .into_iter()
-        .map(|(name, part)| (format!("{}{leaf}", name.trim_end_matches("weight")), part))
-        .collect())
+    Ok(parts.into_iter().map(|(name, part)| (with_leaf(&name, leaf), part)).collect())
 }

@@ -1,6 +1,7 @@
 //! Heads that GGUF lists in another order than checkpoints do. Nothing is rounded on the way.
 
 use denforge_formats::{Encoding, Result, Tensor};
+use rayon::prelude::*;
 
 /// Runs of rows or columns that a checkpoint lays out as `[outer][inner]`, and GGUF as `[inner][outer]`.
 #[derive(Clone, Copy, Debug)]
@@ -60,11 +61,41 @@ impl Transposition {
 
 /// Rows become columns. A quantized matrix becomes F32.
 pub fn transposed(matrix: &Tensor) -> Result<Tensor> {
-    if !matrix.encoding().is_float() {
-        return transposed(&Tensor::from_f32(matrix.shape().to_vec(), &matrix.to_f32())?);
+    columns_as_rows(matrix, matrix.columns(), |column| column)
+}
+
+/// The same for so many rows, of which the `i`th is the column `origin(i)`.
+pub(super) fn columns_as_rows(
+    matrix: &Tensor,
+    count: usize,
+    origin: impl Fn(usize) -> usize,
+) -> Result<Tensor> {
+    let origins = Vec::from_iter((0..count).map(origin));
+    let shape = vec![count, matrix.rows()];
+    match matrix.encoding() {
+        Encoding::F16 | Encoding::Bf16 => {
+            Tensor::new(matrix.encoding(), shape, gather::<2>(matrix, &origins))
+        }
+        Encoding::F32 => Tensor::new(Encoding::F32, shape, gather::<4>(matrix, &origins)),
+        _ => {
+            let decoded = Tensor::from_f32(matrix.shape().to_vec(), &matrix.to_f32())?;
+            Tensor::new(Encoding::F32, shape, gather::<4>(&decoded, &origins))
+        }
     }
+}
+
+/// A band of columns at a time, so that each line of the cache is read once.
+fn gather<const BYTES: usize>(matrix: &Tensor, columns: &[usize]) -> Vec<u8> {
+    const BAND: usize = 32;
     let rows = matrix.rows();
-    let columns = matrix.columns();
-    let values = matrix.reshaped(vec![rows * columns, 1])?;
-    values.reordered(|place| place % rows * columns + place / rows).reshaped(vec![columns, rows])
+    let mut out = vec![[0; BYTES]; columns.len() * rows];
+    out.par_chunks_mut(BAND * rows).zip(columns.par_chunks(BAND)).for_each(|(out, columns)| {
+        for row in 0..rows {
+            let values = matrix.row(row).as_chunks().0;
+            for (index, &column) in columns.iter().enumerate() {
+                out[index * rows + row] = values[column];
+            }
+        }
+    });
+    out.into_flattened()
 }

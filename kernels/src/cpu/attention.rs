@@ -51,12 +51,23 @@ pub fn attend(
             return drop(failure.set(error));
         }
         let tokens_per_task = (QUERIES_PER_TASK / (heads / kv_heads)).max(1);
-        let cuts = run.rows.len().div_ceil(tokens_per_task);
+        // Tokens with selections of their own cannot share keys, so each has its own tasks.
+        let budget = softmax.selected.map_or(usize::MAX, Buffer::columns);
+        let seeing_all = budget.saturating_sub(run.positions.start).min(run.rows.len());
+        let shared_cuts = seeing_all.div_ceil(tokens_per_task);
+        let cuts = shared_cuts + run.rows.len() - seeing_all;
         (0..kv_heads * cuts).into_par_iter().with_max_len(4).for_each(|task| {
-            let start = run.rows.start + task % cuts * tokens_per_task;
-            let rows = start..run.rows.end.min(start + tokens_per_task);
-            let first_position = run.position_of(start);
-            isa.run(Task { q, cache, kv_head: task / cuts, rows, first_position, softmax, out, reads });
+            let cut = task % cuts;
+            let tokens = match cut.checked_sub(shared_cuts) {
+                None => cut * tokens_per_task..seeing_all.min((cut + 1) * tokens_per_task),
+                Some(later) => seeing_all + later..seeing_all + later + 1,
+            };
+            let rows = run.rows.start + tokens.start..run.rows.start + tokens.end;
+            let first_position = run.position_of(rows.start);
+            let kept =
+                softmax.selected.filter(|_| cut >= shared_cuts).map(|selected| selected.row(rows.start));
+            let kv_head = task / cuts;
+            isa.run(Task { q, cache, kv_head, rows, first_position, kept, softmax, out, reads });
         });
         cache.forget(run.positions.end);
     });
@@ -73,6 +84,8 @@ struct Task<'a> {
     kv_head: usize,
     rows: Range<usize>,
     first_position: usize,
+    /// The only positions that its one token sees, filled up with -1.
+    kept: Option<&'a [f32]>,
     softmax: &'a Softmax<'a, Buffer>,
     out: &'a SharedBuffer<'a>,
     reads: &'a AtomicU64,
@@ -94,7 +107,8 @@ impl Kernel for Task<'_> {
         let (sums, rest) = rest.split_at_mut(count * value_stride);
         let (queries, rest) = rest.split_at_mut(count * head_dim);
         let (peaks, masses) = rest.split_at_mut(count);
-        let mut unpacked = self.cache.record().map(|_| Buffer::new(1, scratch_floats(head_dim)));
+        let copies_pages = self.cache.record().is_some() || self.kept.is_some();
+        let mut unpacked = copies_pages.then(|| Buffer::new(1, scratch_floats(head_dim)));
         let unpacked = unpacked.as_deref_mut().unwrap_or_default();
         let mut reads = 0;
         sums.fill(0.0);
@@ -114,7 +128,12 @@ impl Kernel for Task<'_> {
         }
 
         for tier in &self.cache.tiers {
-            let seen_by = |query: usize| tier.band.seen_from(self.first_position + query / group);
+            // Kept positions are gathered into pages of their own, and count from zero there.
+            let kept = self.kept.map(|kept| within(kept, tier.band.seen_from(self.first_position)));
+            let seen_by = |query: usize| match kept {
+                Some(kept) => 0..kept.len(),
+                None => tier.band.seen_from(self.first_position + query / group),
+            };
             // Queries whose window has left a tier see none of it, and say nothing of where it ends.
             let seen = (0..count).step_by(group).map(seen_by).filter(|seen| !seen.is_empty());
             let Some(all) = seen.reduce(|first, last| first.start..last.end) else { continue };
@@ -125,7 +144,10 @@ impl Kernel for Task<'_> {
             for span in spans(all.start / SPAN * SPAN..all.end, SPAN) {
                 let span = span.start.max(all.start / PAGE * PAGE)..span.end;
                 for page in spans(span.clone(), PAGE) {
-                    let keys = tier.keys(simd, page.start / PAGE, self.kv_head, unpacked);
+                    let keys = match kept {
+                        Some(kept) => tier.gathered_keys(simd, &kept[page.clone()], self.kv_head, unpacked),
+                        None => tier.keys(simd, page.start / PAGE, self.kv_head, unpacked),
+                    };
                     for tile in spans(0..count, TILE_ROWS) {
                         for column in (0..depth(&tile, &page)).step_by(S::PANEL) {
                             let left =
@@ -149,7 +171,10 @@ impl Kernel for Task<'_> {
                     }
                 }
                 for page in spans(span.clone(), PAGE) {
-                    let values = tier.values(simd, page.start / PAGE, self.kv_head, unpacked);
+                    let values = match kept {
+                        Some(kept) => tier.gathered_values(simd, &kept[page.clone()], self.kv_head, unpacked),
+                        None => tier.values(simd, page.start / PAGE, self.kv_head, unpacked),
+                    };
                     for tile in spans(0..count, TILE_ROWS) {
                         let depth = depth(&tile, &page);
                         for column in (0..if depth == 0 { 0 } else { head_dim }).step_by(S::PANEL) {
@@ -177,6 +202,13 @@ impl Kernel for Task<'_> {
             }
         }
     }
+}
+
+/// Those of a token's kept positions that lie in a range.
+fn within(kept: &[f32], range: Range<usize>) -> &[f32] {
+    let count_before =
+        |end: usize| kept.partition_point(|&position| position >= 0.0 && (position as usize) < end);
+    &kept[count_before(range.start)..count_before(range.end)]
 }
 
 /// Turns the `visible` scores into weights and zeroes the rest. Returns the factor by which

@@ -139,6 +139,72 @@ impl Tier {
         }
         scratch
     }
+
+    /// As [`Self::keys`], for up to a page of rising positions from anywhere.
+    #[inline(always)]
+    pub fn gathered_keys<'a, S: Simd>(
+        &self,
+        simd: S,
+        positions: &[f32],
+        head: usize,
+        scratch: &'a mut [f32],
+    ) -> &'a [f32] {
+        let (keys, row) = scratch.split_at_mut(PAGE * value_stride(self.head_dim));
+        let channels = &mut keys.as_chunks_mut::<PAGE>().0[..self.head_dim];
+        let mut place = 0;
+        while let Some(&position) = positions.get(place) {
+            let stored = self.pages.head(position as usize / PAGE, head);
+            let slot = position as usize % PAGE;
+            if let Some(PackedKvLayout { entries: [key, _], width, words, .. }) = self.record {
+                unpack(simd, cast_slice(&stored[slot * words..][..words]), key, &mut row[..width]);
+                channels.iter_mut().zip(&*row).for_each(|(channel, &value)| channel[place] = value);
+                place += 1;
+                continue;
+            }
+            let last = positions.get(place + NEIGHBOURS - 1);
+            let is_run = slot + NEIGHBOURS <= PAGE && last == Some(&(position + (NEIGHBOURS - 1) as f32));
+            place += match is_run {
+                true => copy_keys::<NEIGHBOURS>(stored, slot, channels, place),
+                false => copy_keys::<1>(stored, slot, channels, place),
+            };
+        }
+        keys
+    }
+
+    /// As [`Self::values`], likewise.
+    #[inline(always)]
+    pub fn gathered_values<'a, S: Simd>(
+        &self,
+        simd: S,
+        positions: &[f32],
+        head: usize,
+        scratch: &'a mut [f32],
+    ) -> &'a [f32] {
+        let stride = value_stride(self.head_dim);
+        for (row, &position) in scratch.chunks_exact_mut(stride).zip(positions) {
+            let stored = self.pages.head(position as usize / PAGE, head);
+            let slot = position as usize % PAGE;
+            match self.record {
+                Some(PackedKvLayout { entries: [_, value], width, words, .. }) => {
+                    unpack(simd, cast_slice(&stored[slot * words..][..words]), value, &mut row[..width]);
+                }
+                None => row.copy_from_slice(&stored[PAGE * self.head_dim + slot * stride..][..stride]),
+            }
+        }
+        scratch
+    }
+}
+
+/// Indexers keep whole blocks of positions, so this many keys usually move together.
+const NEIGHBOURS: usize = 4;
+
+/// Copies `N` keys from a `slot` of one page to a `place` in another, and gives their number.
+#[inline(always)]
+fn copy_keys<const N: usize>(from: &[f32], slot: usize, to: &mut [[f32; PAGE]], place: usize) -> usize {
+    for (to, from) in to.iter_mut().zip(from.as_chunks::<PAGE>().0) {
+        to[place..place + N].copy_from_slice(&from[slot..slot + N]);
+    }
+    N
 }
 
 pub const fn scratch_floats(head_dim: usize) -> usize {

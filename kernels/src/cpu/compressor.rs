@@ -1,9 +1,9 @@
-//! Pools groups of tokens into the entries that DeepSeek V4 attends to beyond its window.
+//! Pools groups of tokens into entries, for attention or for an indexer.
 
 use rayon::prelude::*;
 
 use super::sequences::for_each_run;
-use super::{Buffer, Isa, lanes, rope, rowwise};
+use super::{Buffer, Isa, lanes, rowwise};
 use crate::{Batch, Compressor, Norm, Run};
 
 pub fn compress(
@@ -46,17 +46,21 @@ fn pool(
     let width = entry.len();
     let start = group * ratio;
     let members = if compressor.overlaps { start.saturating_sub(ratio) } else { start }..start + ratio;
+    let mut scratch = Buffer::zeros(4, width);
+    let (zeros, rest) = scratch.split_at_mut(width);
+    let (peaks, rest) = rest.split_at_mut(width);
+    let (masses, sums) = rest.split_at_mut(width);
     let member = |position: usize| {
         let (values, gates) = match run.row_of(position) {
             Some(row) => (values.row(row), gates.row(row)),
             None => ring.recall(position).split_at(values.columns()),
         };
         let first = if compressor.overlaps && position >= start { width } else { 0 };
-        [values, gates, compressor.position_bias.row(position % ratio)].map(|row| &row[first..][..width])
+        match &compressor.position_bias {
+            Some(bias) => [values, gates, bias.row(position % ratio)].map(|row| &row[first..][..width]),
+            None => [&values[first..][..width], zeros, zeros],
+        }
     };
-    let mut scratch = Buffer::zeros(3, width);
-    let (peaks, rest) = scratch.split_at_mut(width);
-    let (masses, sums) = rest.split_at_mut(width);
     peaks.fill(f32::MIN);
     for [_, gates, bias] in members.clone().map(member) {
         for at in 0..width {
@@ -74,6 +78,9 @@ fn pool(
         *sum /= *mass;
     }
     let norm = Norm { width, epsilon: compressor.epsilon, centred: false };
-    rowwise::normalise(sums, Some(&compressor.norm), norm, entry);
-    rope::rotate_head(entry, compressor.rope.turns(start));
+    match &compressor.norm {
+        Some(weight) => rowwise::normalise(sums, Some(weight), norm, entry),
+        None => entry.copy_from_slice(sums),
+    }
+    compressor.rope.rotate_head(entry, compressor.rope.turns(start));
 }

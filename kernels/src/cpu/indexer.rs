@@ -173,6 +173,20 @@ pub(super) fn select(
     Ok(out)
 }
 
+pub(super) fn positions_in_blocks(isa: Isa, selected: &Buffer, length: usize, batch: &Batch) -> Buffer {
+    let mut out = Buffer::new(selected.rows(), (selected.columns() + 1) * length - 1);
+    out.for_each_row(isa, |row, out| {
+        let seen = batch.positions[row] as usize + 1;
+        let blocks = selected.row(row).iter().take_while(|&&block| block >= 0.0);
+        let finished = blocks.flat_map(|&block| (block as usize * length..).take(length));
+        out.fill(-1.0);
+        for (out, position) in out.iter_mut().zip(finished.chain(seen / length * length..seen)) {
+            *out = position as f32;
+        }
+    });
+    out
+}
+
 /// Lets a row see its candidates, or else all.
 fn reveal(mask: &mut [f16], among: Option<&Candidates<Buffer>>, row: usize) {
     let Some(Candidates { runs, length }) = among else { return mask.fill(f16::ZERO) };

@@ -34,7 +34,7 @@ use denforge_formats::{Fp4Scale, Result, Tensor, ensure};
 use crate::{
     Activations, Backend, Batch, Candidates, Compressor, Convolution, CrossSum, DeltaRule, Divergence, Gate,
     HeadShape, HyperConnection, Indexer, InputRules, Multiplication, Norm, Pick, Placement, Rope, Router,
-    Routes, Scan, SharedAttention, SharedCache, Softmax, Usage,
+    Routes, Scan, SharedAttention, SharedCache, Softmax, Swiglu, Usage,
 };
 pub use cache::KvCache;
 use matmul::experts::Slots;
@@ -285,8 +285,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
-        rowwise::swiglu(self.isa, gate, up, limit);
+    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, swiglu: Swiglu) -> Result<()> {
+        rowwise::swiglu(self.isa, gate, up, swiglu);
         Ok(())
     }
 
@@ -340,6 +340,11 @@ impl Backend for Cpu {
         Ok(self.multiply_routed(x, routes, experts, fp4[0]))
     }
 
+    fn add_expert_biases(&self, slots: &mut Buffer, biases: &Buffer, routes: &Routes<Buffer>) -> Result<()> {
+        routing::add_biases(self.isa, slots, biases, routes);
+        Ok(())
+    }
+
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {
         Ok(routing::join_slots(self.isa, slots, routes))
     }
@@ -387,6 +392,15 @@ impl Backend for Cpu {
         Ok(streams::write(self.isa, streams, y, weights))
     }
 
+    fn average_streams(&self, streams: &Buffer, gates: Option<&Buffer>, count: usize) -> Result<Buffer> {
+        Ok(streams::average(self.isa, streams, gates, count))
+    }
+
+    fn inject(&self, streams: &mut Buffer, y: &Buffer, logits: &Buffer) -> Result<()> {
+        streams::inject(self.isa, streams, y, logits);
+        Ok(())
+    }
+
     fn compress(
         &self,
         inputs: [&Buffer; 2],
@@ -422,6 +436,10 @@ impl Backend for Cpu {
         entries: &[&Buffer],
     ) -> Result<Buffer> {
         indexer::select(self.isa, inputs, indexer, among, batch, entries)
+    }
+
+    fn positions_in_blocks(&self, selected: &Buffer, length: usize, batch: &Batch) -> Result<Buffer> {
+        Ok(indexer::positions_in_blocks(self.isa, selected, length, batch))
     }
 
     fn shared_attention(

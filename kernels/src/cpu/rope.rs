@@ -5,18 +5,28 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Buffer, Isa};
-use crate::{Pairing, Rope};
+use crate::{Growth, Pairing, Rope};
 
 impl Rope {
     /// Cosine and sine of each pair. The angle is an F32 product, as in transformers.
     pub(super) fn turns(&self, position: usize) -> impl ExactSizeIterator<Item = [f32; 2]> {
         let turn = move |frequency: &f32| (position as f32 * frequency).sin_cos();
-        self.frequencies.iter().map(turn).map(|(sin, cos)| [cos * self.magnitude, sin * self.magnitude])
+        let Growth { weight, period } = self.growth;
+        let magnitude = self.magnitude * (1.0 + weight * ((position / period + 1) as f32).ln());
+        self.frequencies.iter().map(turn).map(move |(sin, cos)| [cos * magnitude, sin * magnitude])
+    }
+
+    #[inline(always)]
+    pub(super) fn rotate_head(&self, head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 2]>) {
+        match self.pairing {
+            Pairing::Adjacent => rotate_neighbours(head, turns),
+            Pairing::Halves => rotate_halves(head, turns),
+        }
     }
 }
 
 #[inline(always)]
-pub fn rotate_head(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 2]>) {
+fn rotate_neighbours(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 2]>) {
     let first = head.len() - 2 * turns.len();
     for (pair, [cos, sin]) in head[first..].as_chunks_mut::<2>().0.iter_mut().zip(turns) {
         *pair = [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
@@ -24,7 +34,7 @@ pub fn rotate_head(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 
 }
 
 #[inline(always)]
-fn rotate_halves(head: &mut [f32], turns: &[[f32; 2]]) {
+fn rotate_halves(head: &mut [f32], turns: impl ExactSizeIterator<Item = [f32; 2]>) {
     let (firsts, seconds) = head.split_at_mut(turns.len());
     for ((first, second), [cos, sin]) in firsts.iter_mut().zip(seconds).zip(turns) {
         let turned = *first * cos - *second * sin;
@@ -68,10 +78,7 @@ impl Tables {
             |index, row| {
                 let turns: &[[f32; 2]] = cast_slice(table.turns.row(index));
                 for head in row.chunks_exact_mut(rope.head_dim) {
-                    match rope.pairing {
-                        Pairing::Adjacent => rotate_head(head, turns.iter().copied()),
-                        Pairing::Halves => rotate_halves(head, turns),
-                    }
+                    rope.rotate_head(head, turns.iter().copied());
                 }
             },
         );

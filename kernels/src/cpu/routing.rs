@@ -79,6 +79,15 @@ fn choose(keys: impl Iterator<Item = f32> + Clone, chosen: &mut [f32]) {
     }
 }
 
+pub fn add_biases(isa: Isa, slots: &mut Buffer, biases: &Buffer, routes: &Routes<Buffer>) {
+    assert!(slots.rows() == routes.experts.len() && slots.columns() == biases.columns());
+    slots.for_each_row(
+        isa,
+        #[inline(always)]
+        |slot, row| lanes::add_scaled(row, 1.0, biases.row(routes.experts[slot] as usize)),
+    );
+}
+
 pub fn join_slots(isa: Isa, slots: &Buffer, routes: &Routes<Buffer>) -> Buffer {
     let weights = &routes.weights;
     let top_k = weights.columns();

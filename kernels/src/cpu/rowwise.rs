@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Buffer, Isa, lanes};
-use crate::{Gate, Norm};
+use crate::{Gate, Norm, Swiglu};
 
 #[inline(always)]
 pub fn normalise(values: &[f32], weight: Option<&[f32]>, norm: Norm, out: &mut [f32]) {
@@ -60,23 +60,23 @@ pub fn scale(isa: Isa, x: &mut Buffer, factor: f32) {
     );
 }
 
-pub fn swiglu(isa: Isa, gate: &mut Buffer, up: &Buffer, limit: f32) {
+pub fn swiglu(isa: Isa, gate: &mut Buffer, up: &Buffer, swiglu: Swiglu) {
     assert_eq!(gate.len(), up.len());
     gate.for_each_row(
         isa,
         #[inline(always)]
-        |index, row| swiglu_row(row, up.row(index), limit),
+        |index, row| swiglu_row(row, up.row(index), swiglu),
     );
 }
 
 /// A closure would read the limit through a reference, which keeps the loop from being vectorised.
 #[inline(always)]
-fn swiglu_row(gates: &mut [f32], ups: &[f32], limit: f32) {
+fn swiglu_row(gates: &mut [f32], ups: &[f32], Swiglu { limit, sharpness, offset }: Swiglu) {
     // Comparisons, because `min` and `max` would drop a NaN.
     let capped = |value: f32| if value > limit { limit } else { value };
     for (gate, &up) in gates.iter_mut().zip(ups) {
         let value = capped(*gate);
-        *gate = value / (1.0 + lanes::exp(-value)) * -capped(-capped(up));
+        *gate = value / (1.0 + lanes::exp(-sharpness * value)) * (offset - capped(-capped(up)));
     }
 }
 

@@ -47,9 +47,10 @@ pub fn attend(
                 None => recent.as_ref().map(|ring| ring.recall(at)),
             });
             let visible = (position + 1).checked_div(attention.ratio).unwrap_or(0);
-            let older = (0..selected.map_or(visible, |selected| visible.min(selected.columns())))
-                .map(|index| selected.map_or(index, |selected| selected.row(row)[index] as usize))
-                .filter_map(|entry| entries.map(|entries| entries.row(entry)));
+            let chosen = selected.map_or(&[][..], |selected| selected.row(row));
+            let chosen = chosen.iter().take_while(|&&entry| entry >= 0.0).map(|&entry| entry as usize);
+            let all = 0..if selected.is_some() { 0 } else { visible };
+            let older = all.chain(chosen).filter_map(|entry| entries.map(|entries| entries.row(entry)));
             let columns = heads.start * depth..heads.end * depth;
             isa.run(Task {
                 queries: &q.row(row)[columns.clone()],

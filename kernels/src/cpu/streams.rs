@@ -84,3 +84,47 @@ pub fn write(isa: Isa, streams: &Buffer, y: &Buffer, weights: &Buffer) -> Buffer
     );
     out
 }
+
+pub fn average(isa: Isa, streams: &Buffer, gates: Option<&Buffer>, count: usize) -> Buffer {
+    assert!(
+        streams.columns().is_multiple_of(count) && gates.is_none_or(|gates| gates.len() == streams.len())
+    );
+    let width = streams.columns() / count;
+    let mut out = Buffer::new(streams.rows(), width);
+    out.for_each_row(
+        isa,
+        #[inline(always)]
+        |token, out| {
+            let share = 1.0 / count as f32;
+            out.fill(0.0);
+            for (index, stream) in streams.row(token).chunks_exact(width).enumerate() {
+                match gates {
+                    Some(gates) => add_gated(out, share, stream, &gates.row(token)[index * width..]),
+                    None => lanes::add_scaled(out, share, stream),
+                }
+            }
+        },
+    );
+    out
+}
+
+#[inline(always)]
+fn add_gated(sums: &mut [f32], share: f32, values: &[f32], gates: &[f32]) {
+    for ((sum, value), &gate) in sums.iter_mut().zip(values).zip(gates) {
+        *sum += share * value * lanes::sigmoid(gate);
+    }
+}
+
+pub fn inject(isa: Isa, streams: &mut Buffer, y: &Buffer, logits: &Buffer) {
+    let count = logits.columns();
+    assert!(streams.len() == count * y.len() && logits.rows() == y.rows());
+    streams.for_each_row(
+        isa,
+        #[inline(always)]
+        |token, row| {
+            for (stream, logit) in row.chunks_exact_mut(y.columns()).zip(logits.row(token)) {
+                lanes::add_scaled(stream, 2.0 * lanes::sigmoid(logit / count as f32), y.row(token));
+            }
+        },
+    );
+}

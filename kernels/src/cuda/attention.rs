@@ -53,6 +53,12 @@ impl Cuda {
         let rows = |cache: &&mut KvCache| {
             cache.ring.rows + cache.packed.as_ref().map_or(0, |packed| packed.sink.rows + packed.records.rows)
         };
+        // Tokens that see everything can share their keys. A single one's launch may be replayed at any position.
+        let hides = |selected: &&Buffer| {
+            q.rows == 1 || batch.positions.iter().any(|&position| position as usize >= selected.columns)
+        };
+        let selected = softmax.selected.filter(hides);
+        let reach = selected.filter(|_| packed.is_none()).map_or(usize::MAX, |selected| selected.columns);
         let attend = |[q, k, v]: [&Buffer; 3], packed: &[&dyn Argument]| {
             let keys = Keys {
                 shape,
@@ -62,10 +68,14 @@ impl Cuda {
                 window,
                 ratio: 0,
                 sinks: softmax.sinks,
-                selected: None,
+                selected,
                 packed,
-                remembered: caches.iter().map(rows).max().unwrap_or(0),
-                met: batch.positions.iter().map(|&position| window.min(position as usize + 1)).sum(),
+                remembered: caches.iter().map(rows).max().unwrap_or(0).min(reach),
+                met: batch
+                    .positions
+                    .iter()
+                    .map(|&position| window.min(reach).min(position as usize + 1))
+                    .sum(),
             };
             let out = self.attend(q, &keys, softmax.scale, &groups)?;
             self.remember(RingRows::of(k, Some(v)), 2 * k.columns, &groups).map(|()| out)

@@ -5,7 +5,7 @@ use denforge_formats::Result;
 use super::launch::Fields;
 use super::sequences::RingRows;
 use super::{Buffer, Cuda};
-use crate::{Batch, Candidates, Compressor, Indexer, padded};
+use crate::{Batch, Candidates, Compressor, Indexer, Pairing, padded};
 
 impl Cuda {
     pub(super) fn pool_groups(
@@ -26,7 +26,10 @@ impl Cuda {
             self.sequences(batch, states.iter().map(|[ring, entries]| [Some(&**ring), Some(&**entries)]))?;
         let kernel = self.kernel("compress")?;
         let rotation = self.rotation(rope)?;
-        let fields = Fields(&[values, gates, position_bias, norm, ratio, overlaps, &stride, epsilon]);
+        let [position_bias, norm] = [position_bias, norm].map(Option::as_ref);
+        let in_halves = rope.pairing == Pairing::Halves;
+        let fields =
+            Fields(&[values, gates, &position_bias, &norm, ratio, overlaps, &in_halves, &stride, epsilon]);
         for group in &groups {
             let grid = [group.rows.div_ceil(*ratio), 1, group.count];
             self.launch(&kernel, grid, &[&fields, &rotation, group])?;

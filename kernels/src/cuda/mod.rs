@@ -43,7 +43,7 @@ use crate::{
     Activations, Backend, Batch, Candidates, Compressor, Convolution, Counts, CrossSum, DeltaRule,
     Divergence, ExpertHits, Gate, HeadShape, HyperConnection, Indexer, InputRules, Norm, Pairing, Parking,
     Pick, Placement, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS, Scan, SharedAttention, SharedCache,
-    Softmax, Usage,
+    Softmax, Swiglu, Usage,
 };
 use buffer::Buffer;
 use cache::KvCache;
@@ -392,9 +392,13 @@ impl Backend for Cuda {
         self.sum_over_rows(x, gram, cross)
     }
 
-    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, limit: f32) -> Result<()> {
+    fn swiglu(&self, gate: &mut Buffer, up: &Buffer, swiglu: Swiglu) -> Result<()> {
         assert_eq!(gate.len(), up.len());
-        self.elementwise("swiglu", gate, &[gate, up, &gate.columns, &limit])
+        self.elementwise(
+            "swiglu",
+            gate,
+            &[gate, up, &gate.columns, &swiglu.limit, &swiglu.sharpness, &swiglu.offset],
+        )
     }
 
     fn gate(&self, x: &mut Buffer, gates: &Buffer, gate: Gate) -> Result<()> {
@@ -440,6 +444,11 @@ impl Backend for Cuda {
         experts: [&Weights; N],
     ) -> Result<[Buffer; N]> {
         self.multiply_experts(x, &routes.experts, experts)
+    }
+
+    fn add_expert_biases(&self, slots: &mut Buffer, biases: &Buffer, routes: &Routes<Buffer>) -> Result<()> {
+        assert!(slots.rows == routes.experts.len() && slots.columns == biases.columns);
+        self.elementwise("add_expert_biases", slots, &[slots, biases, &routes.experts, &slots.columns])
     }
 
     fn join_slots(&self, slots: &Buffer, routes: &Routes<Buffer>) -> Result<Buffer> {
@@ -500,6 +509,20 @@ impl Backend for Cuda {
         self.elementwise("write_streams", y, &[streams, y, weights, &out, &y.columns]).map(|()| out)
     }
 
+    fn average_streams(&self, streams: &Buffer, gates: Option<&Buffer>, count: usize) -> Result<Buffer> {
+        assert!(
+            streams.columns.is_multiple_of(count) && gates.is_none_or(|gates| gates.len() == streams.len())
+        );
+        let out = self.buffer(streams.rows, streams.columns / count)?;
+        self.elementwise("average_streams", &out, &[streams, &gates, &out, &out.columns, &count])
+            .map(|()| out)
+    }
+
+    fn inject(&self, streams: &mut Buffer, y: &Buffer, logits: &Buffer) -> Result<()> {
+        assert!(streams.len() == logits.columns * y.len() && logits.rows == y.rows);
+        self.elementwise("inject", y, &[streams, y, logits, &y.columns, &logits.columns])
+    }
+
     fn compress(
         &self,
         inputs: [&Buffer; 2],
@@ -533,6 +556,17 @@ impl Backend for Cuda {
         entries: &[&Buffer],
     ) -> Result<Buffer> {
         self.best_entries(inputs, indexer, among, batch, entries)
+    }
+
+    fn positions_in_blocks(&self, selected: &Buffer, length: usize, batch: &Batch) -> Result<Buffer> {
+        let out = self.buffer(selected.rows, (selected.columns + 1) * length - 1)?;
+        let positions = self.send_batch(batch)?.positions;
+        self.elementwise(
+            "positions_in_blocks",
+            &out,
+            &[selected, &positions, &out, &selected.columns, &length],
+        )?;
+        Ok(out)
     }
 
     fn shared_attention(

@@ -67,14 +67,17 @@ impl Cuda {
     ) -> Result<Buffer> {
         let shape @ DeltaShape { key_heads, value_heads, key_dim, value_dim } = rule.shape;
         self.check_limit("a delta-net key size", key_dim, MAX_KEY_DIM)?;
-        assert_eq!([mixed, alpha, beta].map(|x| x.columns), [shape.channels(), value_heads, value_heads]);
+        let by_row = rule.step_bias.len() != value_heads;
+        let steps = value_heads * if by_row { key_dim } else { 1 };
+        assert_eq!([mixed, alpha, beta].map(|x| x.columns), [shape.channels(), steps, value_heads]);
         assert!(states.iter().all(|state| state.len() == shape.values() * key_dim));
         let out = self.buffer(mixed.rows, shape.values())?;
-        let kernel = self.kernel("delta_rule")?;
+        let kernel = self.kernel(if by_row { "delta_rule_by_row" } else { "delta_rule" })?;
         // Each entry of the state decays, is read for the key, is written to, and is read for the query.
         self.device.card.counters.other_multiplications.add(4 * out.len() * key_dim);
-        let sizes = [key_heads, value_heads, key_dim, value_dim];
-        let rule = Fields(&[mixed, alpha, beta, &rule.step_bias, &rule.decay, &out, &sizes, &rule.epsilon]);
+        let sizes = [key_heads, value_heads, key_dim, value_dim, rule.key_run];
+        let numbers = [rule.epsilon, rule.lower_bound.unwrap_or(0.0)];
+        let rule = Fields(&[mixed, alpha, beta, &rule.step_bias, &rule.decay, &out, &sizes, &numbers]);
         for group in self.sequences(batch, states.iter().map(|state| [Some(&**state), None]))? {
             let grid = [value_heads, value_dim.div_ceil(kernel.rows), group.count];
             self.launch(&kernel, grid, &[&rule, &group])?;

@@ -15,10 +15,17 @@ pub struct Rotation<'a>(&'a Rope);
 
 impl Argument for Rotation<'_> {
     fn push(&self, arguments: &mut Arguments) {
-        let Rope { head_dim, frequencies, magnitude, .. } = self.0;
+        let Rope { head_dim, frequencies, magnitude, growth, .. } = self.0;
         let mut padded = [0.0; MAX_PAIRS];
         padded[..frequencies.len()].copy_from_slice(frequencies);
-        arguments.structure(&[head_dim, &frequencies.len(), magnitude, &padded]);
+        arguments.structure(&[
+            head_dim,
+            &frequencies.len(),
+            &growth.period,
+            &growth.weight,
+            magnitude,
+            &padded,
+        ]);
     }
 }
 

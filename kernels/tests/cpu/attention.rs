@@ -59,7 +59,7 @@ fn attention_is_causal_across_windows_pages_spans_and_sequences() {
         for (isa, cpu) in each_cpu(Activations::F32) {
             let mut caches = [0, 600].map(|planned| cpu.kv_cache(shape, window, planned).unwrap());
             let sinks = has_sinks.then(|| cpu.upload(&sinks, heads).unwrap());
-            let softmax = Softmax { scale: 1.5, sinks: sinks.as_ref() };
+            let softmax = Softmax { sinks: sinks.as_ref(), ..Softmax::plain(1.5) };
             let mut fed = [0, 0];
             for counts in calls {
                 let rows = |sequence: usize, width: usize| {

@@ -41,7 +41,7 @@ fn the_delta_rule_matches_its_definition_with_the_same_bits_however_tokens_are_b
         let expected = plain_rule(shape, &inputs);
         for (isa, cpu) in each_cpu(Activations::F32) {
             let [step_bias, decay] = [STEP_BIAS, DECAY].map(|value| cpu.upload(&[value; 4], 4).unwrap());
-            let rule = DeltaRule { shape, epsilon: 0.0, step_bias, decay };
+            let rule = DeltaRule { shape, key_run: 1, epsilon: 0.0, step_bias, decay, lower_bound: None };
             let feed = |together: usize| {
                 let mut state = cpu.zeros(shape.values(), key_dim).unwrap();
                 let mut out = Vec::new();

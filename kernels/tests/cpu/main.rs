@@ -235,7 +235,7 @@ fn rowwise_operations_match_their_definitions() {
     };
     let wide = |values: &[f32], at: usize| f64::from(values[at]);
     let frequencies = vec![1.0, 0.25, 0.0625];
-    let rope = Rope { head_dim: 6, pairing: Pairing::Adjacent, frequencies, magnitude: 1.1 };
+    let rope = Rope { pairing: Pairing::Adjacent, frequencies, magnitude: 1.1, ..Rope::none(6) };
     let positions = (0..700).rev().collect::<Vec<u32>>();
     for (isa, cpu) in each_cpu(Activations::F32) {
         let upload = |values: &[f32]| cpu.upload(values, width).unwrap();
@@ -248,7 +248,7 @@ fn rowwise_operations_match_their_definitions() {
         assert_close(&normed, &expect(&|at, row| wide(&x, at) / rms(row) * wide(&y, at % width)), 1e-6, name);
 
         let [mut gated, mut biased, mut turned] = [(); 3].map(|()| upload(&x));
-        cpu.swiglu(&mut gated, &upload(&y), f32::INFINITY).unwrap();
+        cpu.swiglu(&mut gated, &upload(&y), denforge_kernels::Swiglu::PLAIN).unwrap();
         let expected = expect(&|at, _| wide(&x, at) / (1.0 + (-wide(&x, at)).exp()) * wide(&y, at));
         assert_close(&gated, &expected, 3e-7, name);
         cpu.add(&mut biased, &upload(&y[..width]), 1.0).unwrap();

@@ -170,14 +170,14 @@ impl Comparer {
         (f64::from(over_floor) > self.rules.outer_bounds()[1] * f64::from(peak)).then(|| {
             format!(
                 "a weight in row {index} is off by {:.3e}, more than {} explains",
-                worst.error_peak, precision.encoding
+                worst.error_peak, precision.name
             )
         })
     }
 
     pub fn finish(self) -> Difference {
         let Rules { precision, .. } = self.rules;
-        let encoding = precision.encoding;
+        let encoding = precision.name;
         let mut sums = Sums::default();
         self.rows.iter().for_each(|row| sums.add(&row.sums));
         let yardsticks = self.yardsticks();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::safetensors::Shards;
-use denforge_formats::{Fault, file};
+use denforge_formats::{Encoding, Fault, Tensor, file};
 use regex::Regex;
 use serde_json::{Value, json};
 
@@ -23,11 +23,19 @@ enum Stored {
     Nvfp4,
     /// With what each of its scales covers, in the config's words.
     Fp8(&'static str),
+    /// They cannot be read at all unless they fit a scheme.
+    Integers,
 }
 
 impl Stored {
     fn of(shards: &Shards, module: &str) -> Self {
         let get = |leaf: &str| shards.get(&format!("{module}.{leaf}")).ok().flatten();
+        let holds_integers = |codes: &Tensor| [Encoding::I32, Encoding::I8].contains(&codes.encoding());
+        if ["weight", "weight_packed"].into_iter().filter_map(get).any(holds_integers)
+            && get("weight_scale").is_some()
+        {
+            return Self::Integers;
+        }
         let Some(scales) = get("weight_scale").or_else(|| get("weight_scale_inv")) else {
             return Self::Float;
         };
@@ -45,6 +53,7 @@ impl Stored {
     fn settings(self) -> Value {
         match self {
             Self::Float => json!({}),
+            Self::Integers => json!({ "type": "int" }),
             Self::Nvfp4 => {
                 json!({ "num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": true })
             }
@@ -55,7 +64,11 @@ impl Stored {
     }
 
     fn format(self) -> &'static [&'static str] {
-        if self == Self::Nvfp4 { &["nvfp4-pack-quantized"] } else { &["float-quantized", "naive-quantized"] }
+        match self {
+            Self::Nvfp4 => &["nvfp4-pack-quantized"],
+            Self::Integers => &["pack-quantized", "int-quantized", "naive-quantized"],
+            _ => &["float-quantized", "naive-quantized"],
+        }
     }
 }
 

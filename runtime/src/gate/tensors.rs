@@ -57,7 +57,7 @@ impl Compared {
         TensorError {
             name: self.spec.name.clone(),
             relative_error: self.sums().relative_error(),
-            encoding: self.precision.encoding.name(),
+            encoding: self.precision.name,
         }
     }
 
@@ -102,7 +102,8 @@ impl Sides<'_> {
         // Rows are judged as they were rounded.
         let transposed_type = self.candidate.container().and_then(|file| spec.transposed_type_in(file));
         let columns = if transposed_type.is_some() { spec.shape[1] } else { info.columns() };
-        let mut precision = Precision::of(transposed_type.unwrap_or(info.encoding), info.scaled);
+        let mut precision =
+            self.candidate.precision(spec, transposed_type.unwrap_or(info.encoding), info.scaled);
         precision.uncertainty = self.transform.uncertainty(&spec.name);
         let sealed = self.candidate.container().filter(|file| file.is_sealed());
         let is_fast = sealed.is_some_and(|file| file.metadata.get(METHOD_KEY).ok().flatten() == Some("fast"));

@@ -8,6 +8,7 @@ use denforge_formats::safetensors::Shards;
 use denforge_formats::{Context, Encoding, Result, bail, file, invalid};
 
 use super::{Model, Storage};
+use crate::precision::Precision;
 use crate::tokenizer::{Folders, LibraryTokenizer};
 
 impl Model {
@@ -77,6 +78,17 @@ impl Model {
         spec.type_before_merging(self.checkpoint()?.0)
     }
 
+    /// What a tensor of this type holds, which for a checkpoint's integers is less than the type would.
+    pub(crate) fn precision(
+        &self,
+        spec: &TensorSpec,
+        encoding: Encoding,
+        has_tensor_scale: bool,
+    ) -> Precision {
+        let integers = self.checkpoint().and_then(|(checkpoint, _)| spec.integer_width_in(checkpoint));
+        integers.map_or_else(|| Precision::of(encoding, has_tensor_scale), Precision::of_integers)
+    }
+
     /// The folders of a checkpoint: an adapter's first, and then its base's.
     pub fn folders(&self) -> Vec<&Path> {
         [&self.path].into_iter().chain(&self.base).map(|path| path.as_path()).collect()
@@ -85,7 +97,11 @@ impl Model {
     /// What an `mmproj` file for this model holds, if it has towers.
     pub fn projector(&self) -> Result<Option<Projector<'_>>> {
         let Some((checkpoint, config)) = self.checkpoint() else { return Ok(None) };
-        Projector::of(config, checkpoint, &self.folders()).within(self.path.display())
+        let token_id = |text: &str| {
+            let tokens: Vec<&str> = self.vocabulary()?.require("tokenizer.ggml.tokens")?;
+            Ok(tokens.iter().position(|&token| token == text))
+        };
+        Projector::of(config, checkpoint, &self.folders(), &token_id).within(self.path.display())
     }
 }
 
@@ -96,6 +112,7 @@ fn account_for_tensors(arch: &Architecture, checkpoint: &Checkpoint) -> Result<V
     let used: HashSet<String> = specs.iter().flat_map(|spec| spec.source_names(checkpoint)).collect();
     let rule = |name: &str, stored: &str| match arch.drop_rule(name).or(Checkpoint::drop_rule(name)) {
         Some(rule) => Ok((stored.to_owned(), rule)),
+        None if checkpoint.is_empty_bias(name) => Ok((stored.to_owned(), "it is all zeros")),
         None => Err(invalid!("the tensor {stored} has no place in the model that the config describes")),
     };
     let unused = checkpoint.names().filter(|(name, _)| !used.contains(*name));

@@ -189,7 +189,14 @@ impl Tokenizer {
     /// As [`Self::is_stop`], with the added tokens that llama.cpp knows by name.
     pub fn ends_answer(&self, id: u32) -> bool {
         let is_known = |(text, kind)| kind != kind::NORMAL && keys::STOPS_BY_NAME.contains(&text);
-        self.is_stop(id) || self.entry(id).is_some_and(is_known)
+        let is_within_answer = |(text, _)| text == "<|end|>" && self.has_channels();
+        self.is_stop(id) || self.entry(id).is_some_and(|entry| is_known(entry) && !is_within_answer(entry))
+    }
+
+    /// Whether an answer has several messages, as in gpt-oss, where the reasoning comes as one of its own.
+    fn has_channels(&self) -> bool {
+        let has = |texts: &[&str]| self.tokens.iter().any(|token| texts.contains(&token.as_str()));
+        has(&["<|call|>", "<|calls|>"]) && has(&["<|return|>", "<|flush|>"])
     }
 
     pub(crate) fn stop_ids(&self) -> &[u32] {

@@ -87,6 +87,10 @@ pub fn all() -> Vec<Splitter> {
     let chinese_and_korean = "[一-龥ࠀ-一가-퟿]+";
     let seed = &format!(r"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{SPACES}");
     let joined_letters = &llama3.replace(r"?\p{L}+", r"?(?:\p{L}|\p{M}|\x{200C}|\x{200D})+");
+    let [upper, lower] = [UPPER, LOWER].map(|letters| letters.replace(']', r"&&[^\p{Han}]]"));
+    let kimi = &format!(
+        r"[\p{{Han}}]+|{LEAD}{upper}*{lower}+{CONTRACTIONS}?|{LEAD}{upper}+{lower}*{CONTRACTIONS}?|{THREE_DIGITS}|{MARKS}[\r\n]*|{SPACES}"
+    );
     let new = Splitter::new;
     vec![
         new(
@@ -135,6 +139,7 @@ pub fn all() -> Vec<Splitter> {
         new("seed-coder", &[seed]),
         new("ufakzeka", &[&qwen2[CONTRACTIONS.len() + 1..]]),
         new("laguna", &[r"[^\n]+|[\n]+", qwen2]),
+        new("kimi-k2", &[kimi]),
         new("k2-horizon", &[joined_letters]),
     ]
 }

@@ -86,8 +86,9 @@ impl Modules {
             .collect();
         let mut config = source.clone();
         super::settings::publish(&mut config);
-        for (key, value) in (self.needs.settings)().as_object().into_iter().flatten() {
-            config[key] = value.clone();
+        let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+        for (key, value) in (self.needs.settings)(text).as_object().into_iter().flatten() {
+            text[key] = value.clone();
         }
         config["tie_word_embeddings"] = json!(!self.has_head);
         if let Some(text) = config.get_mut("text_config").and_then(Value::as_object_mut) {

@@ -69,7 +69,7 @@ impl Matrix {
                 if part == 0 {
                     modules.add(spec, choice, &place.name);
                 }
-                own = Piece::all(&place, choice, part_rows * choice.target.columns());
+                own = Piece::all(&place, choice);
             }
             own.extend(spec.saved_factors(checkpoint).map(|name| Piece::factor(name, part, spec.parts())));
             pieces.push(own);
@@ -193,10 +193,10 @@ impl Layout for Export {
         let first = matrix.rows_done % matrix.part_rows;
         for piece in &matrix.pieces[matrix.rows_done / matrix.part_rows] {
             let bytes = contents.bytes(piece)?;
-            let skipped = if piece.is_by_rows() { first * bytes.len() / rows.rows() } else { 0 };
-            self.files
-                .write(files, &piece.entry.name, piece.span.start + skipped as u64, &bytes)
-                .map_err(failed)?;
+            let (place, bytes) = piece.share(&bytes, first..first + rows.rows());
+            if !bytes.is_empty() {
+                self.files.write(files, &piece.entry.name, place, bytes).map_err(failed)?;
+            }
         }
         matrix.rows_done += rows.rows();
         if matrix.rows_done == matrix.pieces.len() * matrix.part_rows {

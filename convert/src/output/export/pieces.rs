@@ -25,50 +25,51 @@ enum Content {
 pub struct Piece {
     pub entry: Entry,
     pub span: Range<u64>,
+    /// Where its bytes start among the matrix's own. `None` for a number that serves all rows.
+    first: Option<usize>,
     content: Content,
 }
 
 impl Piece {
     fn number(name: String, content: Content, index: usize, count: usize) -> Self {
         let entry = Entry { name, dtype: "F32", shape: vec![count], value_bytes: 4 };
-        Self { entry, span: 4 * index as u64..4 * (index as u64 + 1), content }
+        Self { entry, span: 4 * index as u64..4 * (index as u64 + 1), first: None, content }
     }
 
     pub fn factor(name: String, expert: usize, experts: usize) -> Self {
         Self::number(name, Content::Factor, expert, experts)
     }
 
-    /// For a matrix of so many values.
-    pub fn all(place: &SavedPlace, choice: &Choice, values: usize) -> Vec<Self> {
+    pub fn all(place: &SavedPlace, choice: &Choice) -> Vec<Self> {
         let name = &place.name;
         let encoding = choice.target.encoding;
         let columns = place.shape[place.shape.len() - 1];
-        let rows = values / columns;
-        let by_rows = |suffix: &str, content, dtype, value_bytes: usize, width: usize| {
+        let mut pieces = Vec::new();
+        let mut by_rows = |suffix: &str, content, dtype, value_bytes: usize, width: usize| {
             let mut shape = place.shape.clone();
             if content != Content::Values {
                 shape[1] = width;
             }
-            let [start, end] =
-                [place.first_row, place.first_row + rows].map(|row| (row * width * value_bytes) as u64);
-            Self {
-                entry: Entry { name: format!("{name}{suffix}"), dtype, shape, value_bytes },
-                span: start..end,
-                content,
+            let entry = Entry { name: format!("{name}{suffix}"), dtype, shape, value_bytes };
+            let mut first = 0;
+            for run in &place.rows {
+                let [start, end] = [run.start, run.end].map(|row| (row * width * value_bytes) as u64);
+                pieces.push(Self { entry: entry.clone(), span: start..end, first: Some(first), content });
+                first += run.len() * width * value_bytes;
             }
         };
-        let mut pieces = match encoding {
-            Encoding::NVFP4 => vec![
-                by_rows("_packed", Content::Codes, "U8", 1, columns / 2),
-                by_rows("_scale", Content::Scales, "F8_E4M3", 1, columns / fp4::GROUP),
-                Self::number(format!("{name}_global_scale"), Content::TensorDivisor, 0, 1),
-            ],
-            FP8 => vec![
-                by_rows("", Content::Codes, "F8_E4M3", 1, columns),
-                by_rows("_scale", Content::Scales, "F32", 4, 1),
-            ],
-            _ => vec![by_rows("", Content::Values, encoding.name(), encoding.bits() as usize / 8, columns)],
-        };
+        match encoding {
+            Encoding::NVFP4 => {
+                by_rows("_packed", Content::Codes, "U8", 1, columns / 2);
+                by_rows("_scale", Content::Scales, "F8_E4M3", 1, columns / fp4::GROUP);
+                pieces.push(Self::number(format!("{name}_global_scale"), Content::TensorDivisor, 0, 1));
+            }
+            FP8 => {
+                by_rows("", Content::Codes, "F8_E4M3", 1, columns);
+                by_rows("_scale", Content::Scales, "F32", 4, 1);
+            }
+            _ => by_rows("", Content::Values, encoding.name(), encoding.bits() as usize / 8, columns),
+        }
         if choice.fp4_inputs {
             let name = format!("{}input_global_scale", name.trim_end_matches("weight"));
             pieces.push(Self::number(name, Content::InputDivisor, 0, 1));
@@ -76,9 +77,13 @@ impl Piece {
         pieces
     }
 
-    /// Whether each row has bytes of its own in it.
-    pub fn is_by_rows(&self) -> bool {
-        matches!(self.content, Content::Values | Content::Codes | Content::Scales)
+    /// Its share of the bytes of these rows, with the place of that share in its tensor.
+    pub fn share<'a>(&self, bytes: &'a [u8], given: Range<usize>) -> (u64, &'a [u8]) {
+        let Some(own) = self.first else { return (self.span.start, bytes) };
+        let offset = given.start * (bytes.len() / given.len());
+        let own_end = own + (self.span.end - self.span.start) as usize;
+        let [first, end] = [own, own_end].map(|at| at.clamp(offset, offset + bytes.len()));
+        (self.span.start + first.saturating_sub(own) as u64, &bytes[first - offset..end - offset])
     }
 }
 

@@ -42,7 +42,10 @@ fn encoding_of(model: &Model, spec: &TensorSpec, choice: &Choice, rules: &TypeRu
     let float = float_for(model, spec, choice);
     let can_be = |encoding: Encoding| {
         let fits = encoding.row_bytes(choice.target.columns()).is_some();
-        spec.input().is_some() && fits && spec.can_be_saved_as(encoding)
+        spec.input().is_some()
+            && fits
+            && spec.can_be_saved_as(encoding)
+            && model.arch.vllm_needs().quantizes(name)
     };
     Ok(match rules.named(name).filter(|_| spec.role != Role::Float) {
         // Whether llama.cpp could apply its tensor scale is of no account here.
@@ -65,11 +68,11 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
         model.container().is_none(),
         "{path}: an export needs the config and names of a checkpoint; give its folder or id"
     );
-    ensure!(
-        model.specs.iter().all(|spec| spec.is_stack() || !matches!(spec.role, Role::Grouped { .. })),
-        "{path}: vLLM runs DeepSeek V4 or V4.1 from its release, whose experts have four bits already; \
-         write a GGUF or a .den"
-    );
+    if let Some(name) = model.arch.vllm_needs().runs_only_the_release {
+        bail!(
+            "{path}: vLLM runs {name} from its release, whose experts have four bits already; write a GGUF or a .den"
+        );
+    }
     ensure!(
         rules.default == Some(Encoding::NVFP4),
         "compressed-tensors is written as NVFP4; use quantize, with no other --type"
@@ -77,8 +80,12 @@ pub fn restrict(model: &Model, rules: &TypeRules, choices: &mut [Choice]) -> Res
     let mut widest = HashMap::new();
     for (spec, choice) in model.specs.iter().zip(&mut *choices) {
         let encoding = encoding_of(model, spec, choice, rules)?;
+        // Some models are released only as FP8, or as integers.
+        let has_integers = [Encoding::Q4_0, Encoding::Q8_0].contains(&choice.source);
         ensure!(
-            choice.source.is_float() || (choice.source.name() == FP8.name() && choice.source != encoding),
+            choice.source.is_float()
+                || has_integers
+                || (choice.source.name() == FP8.name() && choice.source != encoding),
             "{path}: {} is already {}; export from the unquantized checkpoint",
             spec.name,
             choice.source

@@ -121,7 +121,11 @@ fn delta_rule(
     value_dim: usize,
     steps: Steps,
 ) -> Operation {
-    Operation::DeltaRule { shape: DeltaShape { key_heads, value_heads, key_dim, value_dim }, steps }
+    Operation::DeltaRule {
+        shape: DeltaShape { key_heads, value_heads, key_dim, value_dim },
+        by_row: false,
+        steps,
+    }
 }
 
 pub fn ragged() -> Vec<Case> {
@@ -142,6 +146,14 @@ pub fn ragged() -> Vec<Case> {
         packed(heads, kv_heads, head_dim, window, KvFormat::default(), steps)
     };
     let kv = |kind, tail, sink| KvFormat { kind, tail, sink };
+    let blocks = |kv, length| Blocks {
+        shape: HeadShape { heads: 4, kv_heads: 2, head_dim: 22 },
+        kv,
+        length,
+        top_k: 17,
+        steps: LONG,
+    };
+    let two_by_four = DeltaShape { key_heads: 2, value_heads: 4, key_dim: 37, value_dim: 35 };
     let shared =
         |heads, head_dim, ratio, top_k, steps| Shared { heads, head_dim, window: 20, ratio, top_k, steps };
     let route = |gating, biased, fixed| Route { size: [9, 45], gating, biased, fixed, groups: None };
@@ -180,6 +192,8 @@ pub fn ragged() -> Vec<Case> {
         ),
         ("route by table", route(Gating::SqrtSoftplus, false, true)),
         ("join slots", JoinSlots([3, 1031])),
+        ("biases of experts", ExpertBiases([3, 1031])),
+        ("mixer of streams", Mixer([3, 1031])),
         ("sinkhorn", Sinkhorn([5, STREAM_WEIGHTS])),
         ("stream weights", Sinkhorn([5, STREAMS])),
         ("streams", Streams([3, 1031])),
@@ -196,6 +210,8 @@ pub fn ragged() -> Vec<Case> {
         ("attention, f16, many sequences", packed(2, 1, 7, None, kv(KvType::F16, 1, 1), MANY)),
         ("attention, k8v8, wide heads", packed(2, 1, 192, Some(290), kv(KvType::K8V8, 70, 20), LATE)),
         ("attention, nvfp4, wide heads", packed(2, 1, 160, None, kv(KvType::Nvfp4, 5, 2), MIXED)),
+        ("attention, blocks", blocks(KvFormat::default(), 4)),
+        ("attention, k8v8, blocks", blocks(kv(KvType::K8V8, 9, 3), 3)),
         ("shared attention", shared(3, 22, 0, None, MIXED)),
         ("shared attention, entries", shared(5, 140, 4, None, LATE)),
         ("shared attention, selected", shared(3, 22, 4, Some(7), MIXED)),
@@ -208,8 +224,16 @@ pub fn ragged() -> Vec<Case> {
         ("scan, large state", Scan { heads: 1, head_dim: 5, groups: 1, state_size: 131, steps: MANY }),
         ("delta rule", delta_rule(2, 4, 19, 35, MIXED)),
         ("delta rule, large state", delta_rule(1, 1, 128, 83, MANY)),
-        ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, steps: MIXED }),
-        ("compressor, overlapping", Compress { head_dim: 300, ratio: 4, overlaps: true, steps: MIXED }),
+        ("delta rule, decay by row", DeltaRule { shape: two_by_four, by_row: true, steps: LONG }),
+        (
+            "compressor, mean",
+            Compress { head_dim: 22, ratio: 3, overlaps: false, is_mean: true, steps: LONG },
+        ),
+        ("compressor", Compress { head_dim: 22, ratio: 13, overlaps: false, is_mean: false, steps: MIXED }),
+        (
+            "compressor, overlapping",
+            Compress { head_dim: 300, ratio: 4, overlaps: true, is_mean: false, steps: MIXED },
+        ),
         ("indexer", Index { heads: 3, head_dim: 10, top_k: 7, run: None, steps: MIXED }),
         ("indexer, candidates", Index { heads: 3, head_dim: 10, top_k: 5, run: Some(3), steps: LATE }),
         (
@@ -309,7 +333,7 @@ pub fn timed(with_fp4: bool) -> Vec<Case> {
         ("delta rule, decode", delta_rule(16, 32, 128, 128, (0, &[&[1]])), Bytes(8 * 32 * 128 * 128)),
         (
             "compressor",
-            Compress { head_dim: 512, ratio: 4, overlaps: true, steps: PROMPT },
+            Compress { head_dim: 512, ratio: 4, overlaps: true, is_mean: false, steps: PROMPT },
             Bytes(8 * TOKENS * 1024),
         ),
         ("indexer, prefill", index((32768, &[&[128]])), Flops(2 * 128 * 8192 * 64 * 128)),

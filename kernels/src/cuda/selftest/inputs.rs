@@ -4,7 +4,7 @@ use denforge_formats::scaled::{FP8_BLOCK_BYTES, MX_BLOCK_BYTES};
 use denforge_formats::{Encoding, Q8_BLOCK_BYTES, Result, Tensor, fp4};
 
 use crate::cuda::weights::PACKED;
-use crate::{Backend, Batch, Pairing, Rope};
+use crate::{Backend, Batch, Growth, Pairing, Rope};
 
 pub struct Inputs<'a, B> {
     pub backend: &'a B,
@@ -93,7 +93,13 @@ impl<'a, B: Backend> Inputs<'a, B> {
 
 pub fn rope(head_dim: usize, pairs: usize) -> Rope {
     let frequencies = (0..pairs).map(|pair| 1e4_f32.powf(-(pair as f32) / pairs as f32)).collect();
-    Rope { head_dim, pairing: Pairing::Adjacent, frequencies, magnitude: 1.1 }
+    Rope {
+        head_dim,
+        pairing: Pairing::Adjacent,
+        frequencies,
+        magnitude: 1.1,
+        growth: Growth { weight: 0.1, period: 9 },
+    }
 }
 
 /// Batches in which each sequence goes on from `start`, by the given lengths.

@@ -7,6 +7,7 @@ use super::operations::{Job, Operation, TOP_K};
 use super::{with_memory, with_weights};
 use crate::{
     Backend, Batch, Gate, Gating, HyperConnection, Norm, Pick, Rope, Router, Routes, STREAM_WEIGHTS, STREAMS,
+    Swiglu,
 };
 
 /// A job that uploads nothing, if it has one batch, and takes its `copies` of the weights in turn.
@@ -17,6 +18,7 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             with_weights::prepare(operation, inputs, copies)
         }
         Operation::Attention { steps, .. }
+        | Operation::Blocks { steps, .. }
         | Operation::Shared { steps, .. }
         | Operation::Convolve { steps, .. }
         | Operation::Scan { steps, .. }
@@ -80,7 +82,9 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
             let mut gate = inputs.values(rows, columns)?;
             let up = inputs.values(rows, columns)?;
             Ok(Box::new(move |results| {
-                backend.swiglu(&mut gate, &up, 2.0).and_then(|()| results.keep(&gate))
+                backend
+                    .swiglu(&mut gate, &up, Swiglu { limit: 2.0, sharpness: 1.7, offset: 1.0 })
+                    .and_then(|()| results.keep(&gate))
             }))
         }
         Operation::Gate([rows, columns], gate) => {
@@ -135,6 +139,28 @@ pub fn prepare<B: Backend>(operation: Operation, backend: &B, copies: usize) -> 
                 Routes { experts: backend.zeros(tokens, TOP_K)?, weights: inputs.values(tokens, TOP_K)? };
             let slots = inputs.values(tokens * TOP_K, columns)?;
             Ok(Box::new(move |results| results.keep(&backend.join_slots(&slots, &routes)?)))
+        }
+        Operation::ExpertBiases([tokens, columns]) => {
+            let experts = Vec::from_iter((0..tokens * TOP_K).map(|slot| (slot * 5 % 7) as f32));
+            let routes =
+                Routes { experts: backend.upload(&experts, TOP_K)?, weights: backend.zeros(tokens, TOP_K)? };
+            let biases = inputs.values(7, columns)?;
+            let mut slots = inputs.values(tokens * TOP_K, columns)?;
+            Ok(Box::new(move |results| {
+                backend.add_expert_biases(&mut slots, &biases, &routes).and_then(|()| results.keep(&slots))
+            }))
+        }
+        Operation::Mixer([tokens, width]) => {
+            const COUNT: usize = 3;
+            let mut streams = inputs.values(tokens, COUNT * width)?;
+            let gates = inputs.values(tokens, COUNT * width)?;
+            let logits = inputs.values(tokens, COUNT)?;
+            Ok(Box::new(move |results| {
+                let y = backend.average_streams(&streams, Some(&gates), COUNT)?;
+                backend.inject(&mut streams, &y, &logits)?;
+                results.keep(&streams)?;
+                results.keep(&backend.average_streams(&streams, None, COUNT)?)
+            }))
         }
         Operation::Sinkhorn([tokens, columns]) => {
             let mut logits = inputs.values(tokens, columns)?;

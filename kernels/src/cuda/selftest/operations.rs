@@ -64,6 +64,8 @@ pub enum Operation {
         groups: Option<ExpertGroups>,
     },
     JoinSlots(Size),
+    ExpertBiases(Size),
+    Mixer(Size),
     Sinkhorn(Size),
     Streams(Size),
     Divergence(Size),
@@ -73,6 +75,14 @@ pub enum Operation {
         window: Option<usize>,
         kv: KvFormat,
         activations: Activations,
+        steps: Steps,
+    },
+    /// Attention over some blocks of positions.
+    Blocks {
+        shape: HeadShape,
+        kv: KvFormat,
+        length: usize,
+        top_k: usize,
         steps: Steps,
     },
     Shared {
@@ -96,12 +106,16 @@ pub enum Operation {
     },
     DeltaRule {
         shape: DeltaShape,
+        /// If so, its decay is bounded too, and neighbours share a key head.
+        by_row: bool,
         steps: Steps,
     },
     Compress {
         head_dim: usize,
         ratio: usize,
         overlaps: bool,
+        /// If so, it has neither bias nor norm, and rotates halves.
+        is_mean: bool,
         steps: Steps,
     },
     Index {

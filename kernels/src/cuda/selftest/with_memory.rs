@@ -5,12 +5,23 @@ use denforge_formats::Result;
 use super::inputs::{Inputs, rope};
 use super::operations::{Job, Operation};
 use crate::{
-    Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Indexer, Placement, Scan,
+    Backend, Batch, Candidates, Compressor, Convolution, DeltaRule, Indexer, Pairing, Placement, Rope, Scan,
     SharedAttention, SharedCache, Softmax, padded,
 };
 
 const TAPS: usize = 4;
 const INDEXER_RATIO: usize = 4;
+
+/// Entries spread evenly over those that each position sees.
+fn selection<B: Backend>(backend: &B, batch: &Batch, ratio: usize, top_k: usize) -> Result<B::Buf> {
+    let row = |&position: &u32| {
+        let visible = (position as usize + 1) / ratio;
+        (0..top_k).map(
+            move |place| if place < visible { (place * visible.max(top_k) / top_k) as f32 } else { -1.0 },
+        )
+    };
+    backend.upload(&batch.positions.iter().flat_map(row).collect::<Vec<_>>(), top_k)
+}
 
 pub fn prepare<'a, B: Backend>(
     operation: Operation,
@@ -57,8 +68,28 @@ pub fn prepare<'a, B: Backend>(
             let steps = rows(&mut inputs, &widths)?;
             Box::new(move |results| {
                 let caches = &mut Vec::from_iter(&mut caches);
-                let softmax = Softmax { scale, sinks: sinks.as_ref() };
+                let softmax = Softmax { sinks: sinks.as_ref(), ..Softmax::plain(scale) };
                 steps.iter().try_for_each(|(batch, x)| {
+                    results.keep(&backend.attention([&x[0], &x[1], &x[2]], &softmax, batch, caches)?)
+                })
+            })
+        }
+        Operation::Blocks { shape, kv, length: block, top_k, .. } => {
+            let placed = backend.with_placement(Placement { kv, ..Placement::default() });
+            let mut caches =
+                (0..sequences).map(|_| placed.kv_cache(shape, None, length)).collect::<Result<Vec<_>>>()?;
+            let widths = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
+            let steps = rows(&mut inputs, &widths)?;
+            Box::new(move |results| {
+                let caches = &mut Vec::from_iter(&mut caches);
+                steps.iter().try_for_each(|(batch, x)| {
+                    let kept = backend.positions_in_blocks(
+                        &selection(backend, batch, block, top_k)?,
+                        block,
+                        batch,
+                    )?;
+                    let softmax = Softmax { selected: Some(&kept), ..Softmax::plain(0.1) };
+                    results.keep(&kept)?;
                     results.keep(&backend.attention([&x[0], &x[1], &x[2]], &softmax, batch, caches)?)
                 })
             })
@@ -67,18 +98,9 @@ pub fn prepare<'a, B: Backend>(
             let attention = SharedAttention { window, ratio, scale: 0.1, sinks: inputs.values(1, heads)? };
             let mut rings = each(&mut inputs, &|inputs| inputs.entries(window, head_dim))?;
             let entries = each(&mut inputs, &|inputs| inputs.entries(length / ratio.max(1) + 1, head_dim))?;
-            // Entries spread evenly over those that a position sees.
-            let selection = |batch: &Batch, top_k: usize| {
-                let row = |&position: &u32| {
-                    let visible = (position as usize + 1) / ratio;
-                    (0..top_k).map(move |place| {
-                        if place < visible { (place * visible.max(top_k) / top_k) as f32 } else { -1.0 }
-                    })
-                };
-                backend.upload(&batch.positions.iter().flat_map(row).collect::<Vec<_>>(), top_k)
-            };
-            let selections =
-                batches.iter().map(|batch| top_k.map(|top_k| selection(batch, top_k)).transpose());
+            let selections = batches
+                .iter()
+                .map(|batch| top_k.map(|top_k| selection(backend, batch, ratio, top_k)).transpose());
             let selections = selections.collect::<Result<Vec<_>>>()?;
             let steps = rows(&mut inputs, &[heads * head_dim, head_dim])?;
             Box::new(move |results| {
@@ -126,13 +148,16 @@ pub fn prepare<'a, B: Backend>(
                 })
             })
         }
-        Operation::DeltaRule { shape, .. } => {
+        Operation::DeltaRule { shape, by_row, .. } => {
             let heads = shape.value_heads;
-            let step_bias = inputs.values(1, heads)?;
+            let alphas = heads * if by_row { shape.key_dim } else { 1 };
+            let step_bias = inputs.values(1, alphas)?;
             let decay = inputs.shaped(1, heads, |value| -0.01 - 0.1 * value.abs())?;
-            let rule = DeltaRule { shape, epsilon: 0.1, step_bias, decay };
+            let key_run = if by_row { heads / shape.key_heads } else { 1 };
+            let lower_bound = by_row.then_some(-0.3);
+            let rule = DeltaRule { shape, key_run, epsilon: 0.1, step_bias, decay, lower_bound };
             let mut states = each(&mut inputs, &|_| backend.zeros(heads, shape.key_dim * shape.value_dim))?;
-            let steps = rows(&mut inputs, &[shape.channels(), heads, heads])?;
+            let steps = rows(&mut inputs, &[shape.channels(), alphas, heads])?;
             Box::new(move |results| {
                 let states = &mut Vec::from_iter(&mut states);
                 steps.iter().try_for_each(|(batch, x)| {
@@ -140,12 +165,13 @@ pub fn prepare<'a, B: Backend>(
                 })
             })
         }
-        Operation::Compress { head_dim, ratio, overlaps, .. } => {
+        Operation::Compress { head_dim, ratio, overlaps, is_mean, .. } => {
             let width = head_dim * (1 + usize::from(overlaps));
-            let position_bias = inputs.values(ratio, width)?;
-            let norm = inputs.values(1, head_dim)?;
-            let compressor =
-                Compressor { ratio, overlaps, position_bias, norm, epsilon: 1e-3, rope: rope(head_dim, 8) };
+            let position_bias = (!is_mean).then(|| inputs.values(ratio, width)).transpose()?;
+            let norm = (!is_mean).then(|| inputs.values(1, head_dim)).transpose()?;
+            let pairing = if is_mean { Pairing::Halves } else { Pairing::Adjacent };
+            let rope = Rope { pairing, ..rope(head_dim, 8) };
+            let compressor = Compressor { ratio, overlaps, position_bias, norm, epsilon: 1e-3, rope };
             let mut rings =
                 each(&mut inputs, &|_| backend.zeros(compressor.ring_shape().0, compressor.ring_shape().1))?;
             let mut entries = each(&mut inputs, &|_| backend.zeros(length / ratio, padded(head_dim)))?;

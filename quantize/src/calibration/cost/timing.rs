@@ -6,7 +6,9 @@ use std::time::Instant;
 use denforge_archs::Memory;
 use denforge_formats::{Encoding, Result, Tensor, invalid};
 use denforge_kernels::rounding::{RowSolver, Schedule};
-use denforge_kernels::{Activations, Backend, Batch, CrossSum, DeltaRule, DeltaShape, HeadShape, Softmax};
+use denforge_kernels::{
+    Activations, Backend, Batch, CrossSum, DeltaRule, DeltaShape, HeadShape, Softmax, Swiglu,
+};
 use denforge_runtime::{Model, sweep};
 use faer::{Mat, MatMut, MatRef};
 
@@ -163,7 +165,7 @@ impl<'a, B: Backend> Speeds<'a, B> {
             }
             Operation::Gating => {
                 let x = self.rows(tokens, inputs)?;
-                self.on_device(tokens * inputs, || backend.swiglu(&mut backend.copy(&x)?, &x, f32::INFINITY))
+                self.on_device(tokens * inputs, || backend.swiglu(&mut backend.copy(&x)?, &x, Swiglu::PLAIN))
             }
             Operation::Drawing => {
                 let (logits, amount) = self.logits(tokens)?;
@@ -287,6 +289,8 @@ impl<'a, B: Backend> Speeds<'a, B> {
         let shape =
             DeltaShape { key_heads: heads, value_heads: heads, key_dim: head_dim, value_dim: head_dim };
         let rule = DeltaRule {
+            key_run: 1,
+            lower_bound: None,
             shape,
             epsilon: 1e-6,
             step_bias: self.rows(1, heads)?,

@@ -7,6 +7,7 @@ mod legacy;
 mod proto;
 mod roles;
 mod templates;
+mod tiktoken;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -24,11 +25,13 @@ pub use templates::TEMPLATES_FOLDER;
 const JSON_FILE: &str = "tokenizer.json";
 const SETTINGS_FILE: &str = "tokenizer_config.json";
 const PROTO_FILE: &str = "tokenizer.model";
+const TIKTOKEN_FILE: &str = "tiktoken.model";
 const LEGACY_FILE: &str = "vocab.json";
 /// Goes with vocab.json.
 pub const MERGES_FILE: &str = "merges.txt";
 /// The first that is present wins, as in transformers. The third is Mistral's name for a SentencePiece model.
-pub const VOCABULARY_FILES: [&str; 4] = [JSON_FILE, PROTO_FILE, "tokenizer.model.v3", LEGACY_FILE];
+pub const VOCABULARY_FILES: [&str; 5] =
+    [JSON_FILE, PROTO_FILE, "tokenizer.model.v3", TIKTOKEN_FILE, LEGACY_FILE];
 
 const IMAGE_TOKEN: &str = "<image_soft_token>";
 
@@ -204,6 +207,9 @@ pub fn import(folders: &Folders, needs: &Needs) -> Result<Imported> {
     };
     if path.ends_with(JSON_FILE) {
         json::read(&read_tokenizer_json(&path)?, &mut draft).within(path.display())?;
+    } else if path.ends_with(TIKTOKEN_FILE) {
+        draft.splitter = Some(splitter.unwrap_or(tiktoken::SPLITTER).to_owned());
+        json::read(&tiktoken::read(&path, &settings, rows)?, &mut draft).within(path.display())?;
     } else if path.ends_with(LEGACY_FILE) {
         let (json, splitter) = legacy::read(&path, &settings, splitter)?;
         draft.splitter = Some(splitter);

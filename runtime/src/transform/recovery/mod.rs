@@ -13,7 +13,6 @@ use denforge_archs::{Channels, Side};
 use denforge_formats::{Fault, Result, Tensor};
 
 use super::{Kind, Transform, side_of_producer};
-use crate::precision::Precision;
 use crate::{Model, Progress};
 
 /// Tools often save a transformed checkpoint in BF16 before they round it.
@@ -45,7 +44,8 @@ impl Recovery<'_> {
     fn noise(&self, name: &str) -> Result<f32> {
         let Some(spec) = self.file.spec(name) else { return Ok(1.0) };
         let uncertainty = self.found.uncertainty(name).max(STORAGE_ERROR);
-        Ok(Precision::of(self.file.info(spec)?.encoding, true).usual_noise() + uncertainty.powi(2))
+        Ok(self.file.precision(spec, self.file.info(spec)?.encoding, true).usual_noise()
+            + uncertainty.powi(2))
     }
 
     /// `None` unless both sides have the tensor.

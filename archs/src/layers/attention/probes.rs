@@ -5,7 +5,7 @@
 use denforge_formats::Result;
 use denforge_kernels::{Backend, Batch, HeadShape, Softmax};
 
-use super::attention::{Attention, HeadProjection};
+use super::{Attention, HeadProjection, OutputGates};
 use crate::pass::Probes;
 
 /// Attention falls off about as `1 / (distance + NEAR)`, up to `FAR`.
@@ -48,7 +48,7 @@ impl<B: Backend> Attention<B> {
         [mut queries, keys]: [B::Buf; 2],
     ) -> Result<Vec<Probes<B::Buf>>> {
         let mut keys = key_differences(backend, keys)?;
-        if let Some(rope) = &self.rope {
+        if let Some(rope) = k.rope() {
             let batch = at_distances(batch);
             backend.rope(&mut queries, rope, &batch)?;
             backend.rope(&mut keys, &rope.reversed(), &batch)?;
@@ -56,24 +56,28 @@ impl<B: Backend> Attention<B> {
         let queries = backend.download(&queries)?;
         let keys = backend.download(&keys)?;
         let HeadShape { heads, kv_heads, head_dim: size } = self.heads;
-        // A norm's weight, the same for each head, scales the errors that pass through it.
+        // A norm's weight scales the errors that pass through it.
         let gains = |projection: &HeadProjection<B>| match &projection.norm {
-            Some(norm) => backend.download(&norm.weight).map(|weight| weight[..size].to_vec()),
-            None => Ok(vec![1.0; size]),
+            Some(norm) => backend.download(&norm.weight).map(|weight| weight.to_vec()),
+            None => Ok(vec![1.0; heads * size]),
         };
         let query_gains = gains(&self.q)?;
         let key_gains = gains(k)?;
         let sharing = heads / kv_heads;
         // A query's gates follow it, and do not reach the scores.
-        let query_block = if self.gated { 2 * size } else { size };
+        let query_block = if self.gates == OutputGates::InQueries { 2 * size } else { size };
         let of_query = |head: usize| {
             let met = keys.chunks_exact(size).skip(head / sharing).step_by(kv_heads);
-            met.flat_map(|key| scaled(key, &query_gains).chain(std::iter::repeat(0.0)).take(query_block))
-                .collect()
+            met.flat_map(|key| {
+                scaled(key, &query_gains[head * size..][..size])
+                    .chain(std::iter::repeat(0.0))
+                    .take(query_block)
+            })
+            .collect()
         };
         let of_key = |head: usize| {
             let met = queries.chunks_exact(sharing * size).skip(head).step_by(kv_heads);
-            met.flat_map(|queries| scaled(queries, &key_gains)).collect()
+            met.flat_map(|queries| scaled(queries, &key_gains[head * size..][..size])).collect()
         };
         Ok(vec![
             Probes::Directions {
@@ -110,7 +114,7 @@ impl<B: Backend> Attention<B> {
             let own =
                 backend.select_columns(all, head * head_dim..(head + 1) * head_dim, backend.shape(all).1)?;
             let mut copied = backend.join_columns(&vec![&own; copies])?;
-            self.rope.iter().try_for_each(|rope| backend.rope(&mut copied, rope, batch)).map(|()| copied)
+            self.q.rope().iter().try_for_each(|rope| backend.rope(&mut copied, rope, batch)).map(|()| copied)
         };
         let stride = heads.div_ceil(AVERAGED_HEADS);
         let first = batch.tokens.iter().map(|&token| token as usize).sum::<usize>() % stride;
@@ -139,10 +143,11 @@ fn scaled(heads: &[f32], gains: &[f32]) -> impl Iterator<Item = f32> {
 #[cfg(test)]
 mod tests {
     use denforge_formats::Tensor;
-    use denforge_kernels::{Activations, Cpu, Isa, Pairing, Rope};
+    use denforge_kernels::{Activations, Cpu, Isa, Rope};
 
     use super::*;
     use crate::layers::KeySource;
+    use crate::layers::attention::Rotation;
     use crate::pass::Linear;
 
     #[test]
@@ -155,22 +160,19 @@ mod tests {
             let weight = cpu.matrix(Tensor::from_f32(vec![1, 1], &[0.0]).unwrap()).unwrap();
             Linear { name: name.into(), weight, bias: None }
         };
+        let rotation = Some(Rotation { rope: Rope { frequencies: vec![0.1], ..Rope::none(2) }, long: None });
         let attention = Attention::<Cpu> {
-            q: HeadProjection { linear: linear("q"), norm: None },
+            q: HeadProjection { linear: linear("q"), norm: None, rotation: rotation.clone() },
+            gate: None,
+            indexer: None,
             k: None,
             v: None,
             keys: KeySource::Projected,
             output: linear("output"),
             heads: HeadShape { heads: 4, kv_heads: 2, head_dim: 2 },
-            rope: Some(Rope {
-                head_dim: 2,
-                pairing: Pairing::Adjacent,
-                frequencies: vec![0.1],
-                magnitude: 1.0,
-            }),
             scale: 1.0,
             value_norm: None,
-            gated: true,
+            gates: OutputGates::InQueries,
             sinks: None,
         };
         // Each head lies along the first axis, with a length of its own.
@@ -178,7 +180,7 @@ mod tests {
             let values = (0..ROWS * count).flat_map(|at| [(at * at) as f32, 0.0]);
             cpu.upload(&values.collect::<Vec<_>>(), 2 * count).unwrap()
         };
-        let k = HeadProjection { linear: linear("k"), norm: None };
+        let k = HeadProjection { linear: linear("k"), norm: None, rotation };
         let probes = attention.directions(&cpu, &batch, &k, [heads(4), heads(2)]).unwrap();
         let probes = [0, 1].map(|at| match &probes[at] {
             Probes::Directions { weight, block, directions } => ((weight.as_str(), *block), directions),
