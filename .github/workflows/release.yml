@@ -43,6 +43,8 @@ jobs:
         run: cargo test --release --locked
       - name: Package
         run: scripts/package.sh dist
+      - name: Build the wheel
+        run: pipx run maturin==1.17.3 build --release --out dist
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.target }}

@@ -30,17 +30,21 @@ mod program;
 mod terminal;
 mod text;
 
-pub use denforge_convert::{CalibrationPlan, CheaperChoice, Estimate, Format, Method, Mmproj, Part, Size};
+pub use denforge_convert::{
+    CalibrationPlan, CheaperChoice, Estimate, Fit, Footprint, Format, Method, Mmproj, NamedSource, Part, Size,
+};
 pub use denforge_kernels::{Activations, Counts, Isa};
 pub use denforge_quantize::{Coverage, Recipe};
-pub use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
+pub use denforge_runtime::gate::{
+    AnswerReport, AnswerScores, Conduct, ControlScores, Distribution, Perplexity, TensorError,
+};
 pub use denforge_runtime::{Costs, Phase, PhaseCost};
 pub use device::Device;
 #[doc(hidden)]
 pub use exit::ExitOnExhaustion;
 pub use library::{
-    Cancellation, Comparison, DraftHead, Dropped, Error, Event, Failure, FileReport, Job, Ladder, Outcome,
-    PlanReport, PlannedMmproj, PlannedTensor, Type, WriteReport,
+    Cancellation, Comparison, DraftHead, Dropped, Error, Event, Failure, FileReport, Job, Ladder, Neighbours,
+    Outcome, PlanReport, PlannedMmproj, PlannedTensor, Type, WriteReport,
 };
 #[doc(hidden)]
 pub use program::main;

@@ -1,5 +1,7 @@
 //! Figures and names as people read them. Text from a model file passes through here and stays text.
 
+use denforge_runtime::gate::{AnswerScores, Conduct, Distribution};
+
 /// Control characters, those that break a line, and those that reorder the text around them.
 fn is_active(letter: char) -> bool {
     (letter.is_control() && !matches!(letter, '\n' | '\t'))
@@ -83,4 +85,24 @@ pub fn activations_text(chosen: &str, fp4_share: f64) -> String {
     } else {
         format!("{chosen} activations")
     }
+}
+
+pub fn interval(kld: &Distribution) -> String {
+    format!("{} to {}", figure(kld.interval[0]), figure(kld.interval[1]))
+}
+
+/// A file's loops, unfinished answers and broken calls, each with the source's in brackets.
+pub fn conduct(scores: &AnswerScores) -> [String; 3] {
+    let counts = |of: Conduct| {
+        [of.loops.to_string(), of.unfinished.to_string(), format!("{} of {}", of.broken_calls, of.calls)]
+    };
+    let [file, source] = [scores.file, scores.reference].map(counts);
+    std::array::from_fn(|index| format!("{} ({})", file[index], source[index]))
+}
+
+/// As a shell would take it.
+pub fn quoted(word: &str) -> String {
+    let is_plain = !word.is_empty()
+        && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
 }

@@ -17,6 +17,7 @@ pub use jobs::{
 };
 pub use output::{Credits, Format, write_large};
 pub use plan::{
-    Amount, Calibration, CalibrationPlan, CheaperChoice, Estimate, Method, Part, Plan, Size, Types,
+    Amount, Calibration, CalibrationPlan, CheaperChoice, Estimate, Fit, Footprint, Method, Part, Plan,
+    Serving, Size, Types,
 };
-pub use source::{Located, files_of};
+pub use source::{Located, NamedSource, files_of, pack_beside};

@@ -42,6 +42,15 @@ struct Candidate {
 #[derive(Serialize, Deserialize)]
 pub struct Sensitivity(HashMap<String, HashMap<u32, f64>>);
 
+/// The bytes that a mix may take beyond the smallest one.
+#[derive(Clone, Copy)]
+pub struct Spare<'a> {
+    pub in_all: u64,
+    /// The part of them that may go to the matrices which need a card.
+    pub on_card: u64,
+    pub needs_card: &'a dyn Fn(&TensorSpec) -> bool,
+}
+
 /// The matrices whose type is free, each with the types that it can take.
 pub struct Mix<'a> {
     model: &'a Model,
@@ -131,11 +140,10 @@ impl<'a> Mix<'a> {
         Sensitivity(self.free.iter().map(klds).collect())
     }
 
-    /// Spends up to `spare` bytes more than [`Self::smallest`] takes.
     pub fn best(
         mut self,
         sensitivity: &Sensitivity,
-        spare: u64,
+        spare: Spare,
         calibrates: bool,
     ) -> HashMap<String, Encoding> {
         for (spec, candidates) in &mut self.free {
@@ -151,7 +159,8 @@ impl<'a> Mix<'a> {
             }
         }
         let menus: Vec<&[Candidate]> = self.free.iter().map(|(_, candidates)| &candidates[..]).collect();
-        self.types(spend(&menus, spare))
+        let on_card = Vec::from_iter(self.free.iter().map(|(spec, _)| (spare.needs_card)(spec)));
+        self.types(spend(&menus, &on_card, spare))
     }
 }
 
@@ -161,18 +170,21 @@ fn smallest(candidates: &[Candidate]) -> Candidate {
 }
 
 /// Again and again takes the change that fits and saves the most KLD for each byte.
-fn spend(menus: &[&[Candidate]], mut spare: u64) -> Vec<Candidate> {
+fn spend(menus: &[&[Candidate]], on_card: &[bool], mut spare: Spare) -> Vec<Candidate> {
     let mut chosen: Vec<Candidate> = menus.iter().map(|menu| smallest(menu)).collect();
     loop {
         let changes = menus.iter().zip(&chosen).enumerate().flat_map(|(index, (menu, now))| {
-            let better =
-                menu.iter().filter(move |next| next.kld < now.kld && next.bytes <= now.bytes + spare);
+            let room = if on_card[index] { spare.in_all.min(spare.on_card) } else { spare.in_all };
+            let better = menu.iter().filter(move |next| next.kld < now.kld && next.bytes <= now.bytes + room);
             better.map(move |&next| {
                 ((now.kld - next.kld) / next.bytes.saturating_sub(now.bytes).max(1) as f64, index, next)
             })
         });
         let Some((_, index, next)) = changes.max_by(|a, b| a.0.total_cmp(&b.0)) else { return chosen };
-        spare = spare + chosen[index].bytes - next.bytes;
+        spare.in_all = spare.in_all + chosen[index].bytes - next.bytes;
+        if on_card[index] {
+            spare.on_card = spare.on_card.saturating_add(chosen[index].bytes) - next.bytes;
+        }
         chosen[index] = next;
     }
 }
@@ -191,14 +203,16 @@ mod tests {
             })
         };
         let menus = [menu(10, 1.0), menu(10, 100.0), menu(1, 1.0)];
-        let bytes = |spare| {
-            let chosen = spend(&menus.each_ref().map(|menu| &menu[..]), spare);
+        let spare = |in_all| Spare { in_all, on_card: 20, needs_card: &|_| true };
+        let bytes = |in_all| {
+            let chosen = spend(&menus.each_ref().map(|menu| &menu[..]), &[false; 3], spare(in_all));
             chosen.iter().map(|chosen| chosen.bytes).collect::<Vec<_>>()
         };
         assert_eq!(
             [0, 19, 22, 88, 1000].map(bytes),
             [[90, 90, 9], [90, 90, 17], [90, 110, 11], [90, 170, 17], [170, 170, 17]]
         );
-        assert_eq!(spend(&[&menus[0]], 0)[0].kld, 0.8);
+        assert_eq!(spend(&[&menus[0]], &[false], spare(0))[0].kld, 0.8);
+        assert_eq!(spend(&[&menus[0]], &[true], spare(1000))[0].bytes, 110);
     }
 }

@@ -1,5 +1,6 @@
 //! Opens models and runs them: stage by stage for measurement, token by token for generation.
 
+pub mod decoder;
 mod drafter;
 pub mod gate;
 pub mod generation;

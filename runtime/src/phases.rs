@@ -28,6 +28,8 @@ pub enum Phase {
     Comparing,
     /// Measuring the KLD.
     Scoring,
+    /// The source and the files answer prompts.
+    Answering,
 }
 
 /// What one phase costs in all.

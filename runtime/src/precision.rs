@@ -104,6 +104,20 @@ impl Precision {
         peak * peak / (12.0 * steps * steps)
     }
 
+    /// The most error of a matrix relative to its weights, and of one weight relative to the largest.
+    pub fn most_errors(self) -> [f64; 2] {
+        let encoding = self.encoding;
+        match encoding.canonical() {
+            Encoding::F16 => [1e-3, 1e-3],
+            Encoding::Bf16 => [4e-3, 4e-3],
+            Encoding::Q8_0 => [0.03, 0.01],
+            _ if encoding.is_integer() || encoding.bits() >= 32.0 => [1e-6, 1e-6],
+            _ if encoding.bits() >= 5.0 => [0.2, 0.5],
+            _ if encoding.bits() >= 3.0 => [0.7, 2.0],
+            _ => [0.95, 2.0],
+        }
+    }
+
     /// Whether it takes several weights at a time from a codebook.
     pub fn has_codebook(self) -> bool {
         ["IQ1", "IQ2", "IQ3"].iter().any(|start| self.encoding.name().starts_with(start))

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -262,7 +263,12 @@ def converted_by_llama_cpp(checkpoint, folder):
         )
     if config["model_type"].startswith("qwen4"):
         # transformers would rename the attention layers, and the converter then drops their indexers.
-        edit_config(copy, model_type="unknown")
+        text = {"linear_conv_kernel_dim": 4} | config["text_config"]
+        edit_config(copy, model_type="unknown", text_config=text)
+    if config["model_type"] == "qwen3_vl_moe":
+        tensors = load_file(copy / "model.safetensors")
+        released = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+        save_file(tensors | released, copy / "model.safetensors")
     llama_convert(copy, folder / "theirs.gguf", "f32", splitter="gpt-2")
     return folder / "theirs.gguf"
 

@@ -401,7 +401,11 @@ def draft_shapes(config: Config, shapes: dict[str, Shape]) -> dict[str, Shape]:
 
 
 def qwen35_draft(text: Config, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    copied = text["layer_types"].index(FULL) if "layer_types" in text else text["full_attention_interval"] - 1
+    copied = (
+        text["layer_types"].index(FULL)
+        if "layer_types" in text
+        else text.get("full_attention_interval", 4) - 1
+    )
     width, block = text["hidden_size"], f".layers.{copied}."
     draft = {
         f"mtp.layers.0.{name.partition(block)[2]}": shape for name, shape in shapes.items() if block in name

@@ -3,7 +3,7 @@
 # them. Safe to run again.
 #   DIR/py/bin/python   PyTorch (CPU), transformers, pytest, ruff, mypy
 #   DIR/llama.cpp       llama.cpp f5e6915 with its gguf-py, as vendored by llama-cpp-python 0.3.38
-#   DIR/build/bin       its programs, llama_logits, llama_draft, ggml_indexer and drain_log.so
+#   DIR/build/bin       its programs, llama_logits, llama_draft, llama_memory, ggml_indexer and drain_log.so
 #   DIR/vllm            the Python half of vLLM, for PYTHONPATH
 # Needs a C++ compiler, and micromamba or else Python 3.11 or later with venv.
 set -euo pipefail
@@ -40,7 +40,7 @@ if [ "$(cat built-for 2>/dev/null)" != "$processor" ] || [ ! -x build/bin/llama-
     ninja -C build --quiet -j"$(nproc)" llama-{quantize,gguf-split,imatrix,perplexity,bench,tokenize,completion,mtmd-cli}
     echo "$processor" >built-for
 fi
-for program in llama_logits llama_draft ggml_indexer; do
+for program in llama_logits llama_draft llama_memory ggml_indexer; do
     c++ -std=c++17 -O1 -Wno-deprecated-declarations "$here/$program.cpp" -Illama.cpp/include -Illama.cpp/ggml/include \
         -Lbuild/bin -lllama -lggml-cpu -lggml-base -Wl,-rpath,"$PWD/build/bin" -o "build/bin/$program"
 done

@@ -145,7 +145,9 @@ def test_qwen(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
 )
 def test_a_draft_that_follows_the_layers(small_tokenizer: Path, tmp_path: Path, base: Config) -> None:
     config = base | {"vocab_size": VOCABULARY, "num_nextn_predict_layers": 1}
-    checkpoint = make_tiny(tmp_path / "tiny", config, small_tokenizer, int(base is GLM_FLASH))
+    # With these seeds, some guess is right.
+    seed = int(base is GLM_FLASH or base["model_type"] == GLM_SHARED["model_type"])
+    checkpoint = make_tiny(tmp_path / "tiny", config, small_tokenizer, seed)
     favour_few_tokens(checkpoint, "lm_head.weight")
     tensors = load_file(checkpoint / "model.safetensors")
     own_head = next(name for name in tensors if name.endswith("shared_head.head.weight"))

@@ -1,6 +1,7 @@
 """Split and edited files as llama.cpp reads them, parts under a real Slurm, and the release archive."""
 
 import shutil
+import sys
 
 import gguf
 import numpy as np
@@ -84,3 +85,16 @@ def test_the_archive_runs_the_main_job_from_an_empty_folder(tiny, tmp_path, monk
     monkeypatch.chdir(empty)
     done = run("env", "-i", root / "denforge", "quantize", checkpoint, "-o", "a.gguf", "--calib-tokens", 1024)
     assert done.stdout.startswith("PASSED") and [path.name for path in empty.iterdir()] == ["a.gguf"]
+
+
+def test_the_wheel_installs_the_program_into_a_fresh_environment(tiny, tmp_path, monkeypatch):
+    checkpoint = tiny()
+    monkeypatch.chdir(ROOT)
+    run(sys.executable, "-m", "maturin", "build", "--release", "--out", tmp_path / "dist")
+    monkeypatch.chdir(tmp_path)
+    run(sys.executable, "-m", "venv", "fresh")
+    run("fresh/bin/pip", "install", "--no-index", "--find-links", "dist", "denforge")
+    done = run(
+        "env", "-i", "fresh/bin/denforge", "quantize", checkpoint, "-o", "a.gguf", "--calib-tokens", 1024
+    )
+    assert done.stdout.startswith("PASSED")

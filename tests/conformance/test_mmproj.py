@@ -1,6 +1,7 @@
 """mmproj files, against llama.cpp's converter and in its multimodal program."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -73,9 +74,14 @@ def contents(path):
 
 def test_it_has_the_converters_keys_and_values(release, tmp_path):
     is_qwen = "Qwen3_5" in (release / "config.json").read_text()
+    copy, tensors = shutil.copytree(release, tmp_path / "copy"), load_file(release / "model.safetensors")
+    if "pixtral" in (release / "config.json").read_text():
+        # The converter skips the text model, and so misses the row of [IMG_BREAK] that its loader needs.
+        embedding = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name)
+        save_file(tensors | {"model.embed_tokens.weight": embedding.clone()}, copy / "model.safetensors")
     for kind in ("f16", "q8_0") if is_qwen else ("bf16",):
         theirs = tmp_path / f"mmproj-theirs-{kind}.gguf"
-        llama_convert(release, theirs, kind, "--mmproj")
+        llama_convert(copy, theirs, kind, "--mmproj")
         report = denforge("convert", release, "-o", tmp_path / "a.gguf", "--force", "--mmproj", kind)
         (keys, tensors), (expected_keys, expected) = contents(report["mmproj"]["file"]), contents(theirs)
         assert keys == expected_keys and tensors.keys() == expected.keys()

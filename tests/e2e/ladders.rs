@@ -23,7 +23,7 @@ fn a_ladder_has_the_bytes_of_single_runs_and_one_report() {
             scratch.assert_same(name, "b.gguf");
             assert_eq!(single["kld"], file["kld"]);
         }
-        assert_eq!(scratch.files().len(), 5, "{:?}", scratch.files());
+        assert_eq!(scratch.files().len(), 6, "{:?}", scratch.files());
     }
 }
 
@@ -50,7 +50,7 @@ fn one_file_that_fails_leaves_the_others() {
     let scratch = Scratch::with_width(256);
     let line = format!("quantize tiny -o a.gguf --type q2_k,q8_0 --method fast --max-kld 0.02 {QUICK}");
     assert_eq!(scratch.json(&line, 1)["passed"], false);
-    assert_eq!(scratch.files(), ["a-Q2_K.gguf.rejected", "a-Q8_0.gguf", "tiny"]);
+    assert_eq!(scratch.files(), ["a-Q2_K.gguf.rejected", "a-Q8_0.gguf", "a.reference", "tiny"]);
 }
 
 #[test]

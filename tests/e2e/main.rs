@@ -2,6 +2,7 @@
 
 mod activations;
 mod adapters;
+mod answers;
 mod architectures;
 mod bad_input;
 mod caches;

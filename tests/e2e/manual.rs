@@ -33,16 +33,21 @@ fn fields(json: &Value, found: &mut BTreeSet<String>) {
 fn the_table_has_every_field_that_is_printed_and_no_other() {
     let scratch = Scratch::of("qwen35moe");
     scratch.write("ids", [7, 0, 0, 0]);
-    let cases: [(&str, &[&str], &[&str]); 10] = [
+    let cases: [(&str, &[&str], &[&str]); 11] = [
         (
             &format!("quantize tiny -o a.gguf --calib-tokens 128 {QUICK}"),
-            &["verify", "quantize, convert"],
+            &["verify", "quantize, convert", "`memory`"],
             &["subject", "problem"],
         ),
-        ("quantize tiny -o b.gguf --dry-run", &["with `--dry-run`"], &["rule"]),
+        ("quantize tiny -o b.gguf --dry-run", &["with `--dry-run`", "`memory`"], &["rule"]),
         (
             &format!("verify a.gguf a.gguf --reference tiny {QUICK}"),
             &["verify", "verify with several files"],
+            &["subject", "problem"],
+        ),
+        (
+            &format!("verify a.gguf --reference tiny {QUICK} --answer-tokens 2"),
+            &["verify", "`answers`"],
             &["subject", "problem"],
         ),
         ("edit a.gguf --set general.name=B -o b.gguf", &["edit"], &[]),

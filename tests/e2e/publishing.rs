@@ -172,7 +172,7 @@ fn a_rejected_file_is_not_where_an_upload_would_find_it() {
     let flags = format!("--type q2_k,q8_0 --pure --method fast --max-kld 0.02 {QUICK}");
     let ladder = scratch.json(&format!("quantize tiny -o out {flags} --report out/README.md"), 1);
     let names = |folder: &str| Vec::from_iter(contents(&scratch.path(folder)).into_keys());
-    assert_eq!(names("out"), ["README.md", "tiny-Q8_0.gguf"].map(PathBuf::from));
+    assert_eq!(names("out"), ["README.md", "tiny-Q8_0.gguf", "tiny.reference"].map(PathBuf::from));
     assert!(!text(&scratch, "out/README.md").contains("Q2"));
     let rejected = Path::new("out.rejected").join("tiny-Q2_K.gguf.rejected");
     assert_eq!(ladder["files"][0]["file"], json!(rejected));

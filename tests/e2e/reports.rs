@@ -62,9 +62,24 @@ fn a_card_is_short_and_lists_the_files_by_size_beside_their_plot() {
         .map(|name| String::from_utf8(scratch.read(&format!("out/{name}"))).unwrap());
     let front =
         "---\nbase_model: \"org/parent\"\nbase_model_relation: \"finetune\"\nlicense: \"a: b\\n---\"\n";
-    assert!(card.starts_with(front) && card.lines().count() < 40, "{card}");
-    let parts =
-        ["| tiny-NVFP4", "| tiny-Q5", "| tiny-Q8", "(README-kld.svg)", "Kullback", "Which file", &line];
+    assert!(card.starts_with(front) && card.lines().count() < 80, "{card}");
+    let advice = card.lines().find(|line| line.starts_with("Take the file")).unwrap();
+    assert!(advice.contains("Q8") && !advice.contains("NVFP4"), "{card}");
+    let parts = [
+        "pipeline_tag: \"text-generation\"",
+        "](./tiny-NVFP4.gguf)",
+        "](./tiny-Q5_0.gguf)",
+        "](./tiny-Q8_0.gguf)",
+        "(README-kld.svg)",
+        "Kullback",
+        "Which file",
+        "spring 2026",
+        "llama-server -m tiny-Q8_0.gguf",
+        "ollama create",
+        "<|user|>{prompt}<|end|>",
+        "--reference tiny.reference",
+        &line,
+    ];
     assert!(parts.map(|part| card.find(part).expect(part)).is_sorted(), "{card}");
     assert!(plot.matches("<circle").count() == 3 && plot.contains(">Q5_0<"), "{plot}");
 }

@@ -8,8 +8,8 @@ use denforge_convert::{Format, GateOptions, Method, Mmproj, Part};
 
 use super::MAX_CONTEXT;
 use super::values::{
-    Sizes, TypeName, count, parse_format, parse_method, parse_mmproj, parse_non_negative, parse_part,
-    parse_probability, parse_size, parse_sizes, parse_tensor_type, parse_time, parse_type_name,
+    Fits, Sizes, TypeName, count, parse_fits, parse_format, parse_method, parse_mmproj, parse_non_negative,
+    parse_part, parse_probability, parse_size, parse_sizes, parse_tensor_type, parse_time, parse_type_name,
 };
 use crate::library::Type;
 
@@ -35,6 +35,15 @@ pub struct Quantize {
     /// The same, with the size in bits for each weight
     #[arg(long, value_name = "X,...", value_parser = parse_non_negative, value_delimiter = ',')]
     pub bits: Vec<f64>,
+    /// The best file that llama.cpp runs in this memory, such as 16GB; with 16GB+64GB, routed experts go to the host
+    #[arg(long, value_name = "MEMORY,...", value_parser = parse_fits, conflicts_with_all = ["bits", "target_size"])]
+    pub fit: Option<Fits>,
+    /// The tokens that llama.cpp is to have room for, in --fit and in the plan [default: 8192]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_CONTEXT))]
+    pub context: Option<usize>,
+    /// Also save an importance matrix of the calibration text, for llama.cpp's tools
+    #[arg(long, value_name = "FILE")]
+    pub save_imatrix: Option<PathBuf>,
     /// Give FP4 activations to the layers where they cost least, up to at least this share of the multiplications
     #[arg(long, value_name = "X", value_parser = parse_probability)]
     pub fp4_share: Option<f64>,
@@ -114,6 +123,18 @@ pub struct Gate {
     /// Your own limit on the mean KLD [default: what the file's types explain on this model]
     #[arg(long, value_name = "X", value_parser = parse_non_negative, help_heading = "Verification")]
     pub max_kld: Option<f64>,
+    /// Also judge on the source's answers to built-in prompts, and count the loops and broken tool calls of both
+    #[arg(long, help_heading = "Verification")]
+    pub answers: bool,
+    /// Your own prompts for --answers: one on each line, or JSON Lines with messages and tools
+    #[arg(long, value_name = "FILE", help_heading = "Verification")]
+    pub prompts: Option<PathBuf>,
+    /// Where an answer is cut off [default: 512, or 4096 for a model that reasons]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_CONTEXT), help_heading = "Verification")]
+    pub answer_tokens: Option<usize>,
+    /// Save a small reference pack, which --reference takes in place of the source
+    #[arg(long, value_name = "FILE", help_heading = "Verification")]
+    pub save_reference: Option<PathBuf>,
     /// Write a full report in HTML, or a model card in Markdown; may be repeated
     #[arg(long, value_name = "FILE.html|FILE.md", help_heading = "Verification")]
     pub report: Vec<PathBuf>,
@@ -124,20 +145,29 @@ pub struct Gate {
 
 impl Gate {
     pub fn options(&self) -> GateOptions {
-        let text = self.text.clone();
-        GateOptions { text, window: self.ctx, windows: self.windows, max_kld: self.max_kld, detailed: false }
+        GateOptions {
+            text: self.text.clone(),
+            window: self.ctx,
+            windows: self.windows,
+            max_kld: self.max_kld,
+            detailed: false,
+            answers: self.answers,
+            prompts: self.prompts.clone(),
+            answer_tokens: self.answer_tokens,
+            save_reference: self.save_reference.clone(),
+        }
     }
 }
 
 #[derive(Args)]
 pub struct Verify {
-    /// GGUF or .den files, mmproj files, or quantized checkpoint folders; several share one pass of the reference
+    /// GGUF or .den files, mmproj files, quantized checkpoint folders, or names such as org/repo:Q4_K_M; several share one pass of the reference
     #[arg(value_name = "FILE", required = true)]
     pub files: Vec<PathBuf>,
     /// Replace an existing report
     #[arg(long)]
     pub force: bool,
-    /// The source: a Hugging Face id, a checkpoint folder, a GGUF or a .den
+    /// The source: a Hugging Face id, a checkpoint folder, a GGUF, a .den, a reference pack, or auto for what the file names
     #[arg(long, value_name = "SRC")]
     pub reference: Option<PathBuf>,
     /// The model that an adapter is merged into [default: the one that its config names]
@@ -171,7 +201,7 @@ pub struct Merge {
     #[arg(long, value_name = "TYPE", value_parser = parse_mmproj, conflicts_with = "no_verify")]
     pub mmproj: Option<Mmproj>,
     /// Do not measure the KLD; the structure is still checked
-    #[arg(long, conflicts_with_all = ["reference", "report"])]
+    #[arg(long, conflicts_with_all = ["reference", "report", "answers", "prompts", "answer_tokens", "save_reference"])]
     pub no_verify: bool,
     /// Replace an existing output
     #[arg(long)]

@@ -56,13 +56,8 @@ impl Arguments {
 
 /// For a report, as a shell would take it.
 pub fn command_line() -> String {
-    let quote = |word: String| {
-        let is_plain = !word.is_empty()
-            && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=@:,+".contains(letter));
-        if is_plain { word } else { format!("'{}'", word.replace('\'', "'\\''")) }
-    };
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    let words: Vec<_> = public::arguments(&words).into_iter().map(quote).collect();
+    let words: Vec<_> = public::arguments(&words).iter().map(|word| crate::text::quoted(word)).collect();
     format!("denforge {}", words.join(" "))
 }
 

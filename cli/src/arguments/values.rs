@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use denforge_convert::{Format, Method, Mmproj, Part};
+use denforge_convert::{Fit, Format, Method, Mmproj, Part};
 use denforge_kernels::{Activations, Isa};
 use denforge_quantize::Recipe;
 use jiff::{Span, SpanRelativeTo};
@@ -147,6 +147,20 @@ pub fn parse_sizes(text: &str) -> Result<Sizes, &'static str> {
         return Err("use a size such as 4.2GB, or several that each have a unit");
     }
     sizes.into_iter().map(parse_size).collect::<Result<_, _>>().map(Sizes)
+}
+
+#[derive(Clone)]
+pub struct Fits(pub Vec<Fit>);
+
+pub fn parse_fits(text: &str) -> Result<Fits, &'static str> {
+    // This refuses a decimal comma.
+    parse_sizes(&text.replace('+', ","))?;
+    let fit = |text: &str| {
+        let (card, host) =
+            text.split_once('+').map_or((text, None), |(card, host)| (card, Some(host.trim())));
+        Ok(Fit { bytes: parse_size(card.trim())?, host_bytes: host.map(parse_size).transpose()? })
+    };
+    text.split(',').map(fit).collect::<Result<_, _>>().map(Fits)
 }
 
 pub fn parse_tensor_type(text: &str) -> Result<(String, Type), String> {

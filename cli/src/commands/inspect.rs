@@ -24,17 +24,25 @@ struct Contents {
 }
 
 fn read(path: &Path, tokenizer: Option<&Path>, terminal: &Terminal) -> Result<Contents> {
-    let source = Located::find(path, terminal)?;
+    let source = Located::find_headers(path, None, false, terminal)?;
+    contents(&source, tokenizer, terminal).map_err(|error| source.explain(error))
+}
+
+fn contents(source: &Located, tokenizer: Option<&Path>, terminal: &Terminal) -> Result<Contents> {
     if !source.path.is_dir() && tokenizer.is_none() {
         let Container { kind, bytes, metadata, tensors, header_faults, .. } = Container::open(&source.path)?;
         header_faults.iter().for_each(|fault| terminal.warn(&fault.to_string()));
+        // Scales lie among the weights.
+        let has_scales = !source.lacks_weights();
         return Ok(Contents {
             kind: kind.to_string(),
             bytes,
             metadata,
             tensors: tensors
                 .iter()
-                .map(|(name, tensor)| (tensor.info(name), tensor.scales().first().copied()))
+                .map(|(name, tensor)| {
+                    (tensor.info(name), tensor.scales().first().copied().filter(|_| has_scales))
+                })
                 .collect(),
         });
     }

@@ -20,9 +20,13 @@ pub fn quantize(options: &Quantize) -> Result<Job> {
     job.quantizing.fp4_share = options.fp4_share;
     job.quantizing.calibration_tokens = options.calib_tokens;
     job.quantizing.time = options.time;
+    job.quantizing.context = options.context;
+    job.quantizing.save_imatrix = options.save_imatrix.clone();
 
     let bytes = target_size.iter().flat_map(|sizes| &sizes.0).copied().map(Size::Bytes);
-    let mut rungs: Vec<Rung> = bytes.chain(bits.iter().copied().map(Size::Bits)).map(Rung::Mix).collect();
+    let fits = options.fit.iter().flat_map(|fits| &fits.0).copied().map(Size::Memory);
+    let mut rungs: Vec<Rung> =
+        bytes.chain(fits).chain(bits.iter().copied().map(Size::Bits)).map(Rung::Mix).collect();
     if rungs.is_empty() {
         for name in &convert.types {
             ensure!(

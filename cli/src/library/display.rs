@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use denforge_convert::{CalibrationPlan, Estimate, Method, Part};
+use denforge_convert::{CalibrationPlan, Estimate, Footprint, Method, Part};
 use denforge_quantize::{Coverage, MIN_TOKENS};
+use denforge_runtime::gate::AnswerReport;
 
-use super::{FileReport, Outcome, PlanReport, PlannedTensor};
+use super::{FileReport, Neighbours, Outcome, PlanReport, PlannedTensor};
 use crate::text::{
-    BAR_LENGTH, activations_text, agreement, bar, figure, line, one_line, percent, printable, size,
-    type_counts,
+    BAR_LENGTH, activations_text, agreement, bar, figure, interval, line, one_line, percent, printable,
+    quoted, size, type_counts,
 };
 
 const MAX_FAILURES_SHOWN: usize = 12;
@@ -22,15 +23,25 @@ impl fmt::Display for Outcome {
             }
             Self::Written(written) => {
                 let time = line("time", format!("{:.1} s", written.seconds));
-                written.file.to_string() + &coverage(&written.expert_coverage) + &time
+                let command = written.file.passed.then(|| {
+                    command(
+                        &written.file.file,
+                        written.file.mmproj.as_ref().map(|mmproj| &*mmproj.file),
+                        &written.memory,
+                    )
+                });
+                written.file.to_string()
+                    + &coverage(&written.expert_coverage)
+                    + &command.unwrap_or_default()
+                    + &time
             }
             Self::Verified(file) => file.to_string(),
-            Self::Compared(all) => several(&all.files),
+            Self::Compared(all) => several(&all.files, &all.neighbours),
             Self::Ladder(ladder) if ladder.files.is_empty() => {
                 ladder.plans.iter().map(|plan| format!("{plan}\n")).collect()
             }
             Self::Ladder(ladder) => {
-                several(&ladder.files) + &line("time", format!("{:.1} s", ladder.seconds))
+                several(&ladder.files, &ladder.neighbours) + &line("time", format!("{:.1} s", ladder.seconds))
             }
         };
         f.write_str(&printable(&text))
@@ -45,6 +56,7 @@ impl fmt::Display for FileReport {
         if let Some((kld, limit)) = self.kld.zip(self.max_kld) {
             text +=
                 &line("mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr)));
+            text += &line("", format!("95% interval {}", interval(&kld)));
             let [median, p99, max] = [kld.median, kld.p99, kld.max].map(figure);
             text += &line("", format!("median {median}, 99th percentile {p99}, largest {max}"));
             text.extend(self.same_top_token.map(|share| line("same top token", percent(share))));
@@ -70,6 +82,15 @@ impl fmt::Display for FileReport {
                 false => "structure and values (no checksums cover the whole file)",
             };
             text += &line("checked", format!("{checked}; KLD was not measured"));
+        }
+        text.extend(self.answers.iter().map(answers));
+        text.extend(self.unchecked.iter().map(|what| line("not checked", what)));
+        if let Some(source) = &self.source {
+            let bytes = size(source.bytes);
+            text += &line(
+                "source",
+                format!("{}, about {bytes} in 16 bits; --reference auto compares with it", source.name),
+            );
         }
         text.extend(self.summary.iter().map(|summary| line("in short", summary)));
         text.extend(
@@ -110,6 +131,8 @@ impl fmt::Display for PlanReport {
             text +=
                 &line("activations", format!("fp4 in {} of the multiplications", percent(self.fp4_share)));
         }
+        text += &footprint(&self.memory);
+        text += &command(&self.file, self.mmproj.as_ref().map(|mmproj| &*mmproj.file), &self.memory);
         text += &line("peak memory", format!("about {}", size(self.peak_memory_bytes)));
         text.extend(self.method.map(|method| line("method", method.to_string())));
         if let Some(CalibrationPlan { tokens, seconds }) = self.calibration {
@@ -138,6 +161,24 @@ impl fmt::Display for PlanReport {
         text.extend(self.notes.iter().map(|note| line("note", note)));
         f.write_str(&printable(&text))
     }
+}
+
+fn footprint(memory: &Footprint) -> String {
+    let Footprint { context, total, on_host, .. } = *memory;
+    let places = match on_host {
+        0 => size(total),
+        _ => format!("{} on the card and {} on the host", size(total - on_host), size(on_host)),
+    };
+    let cache =
+        format!("{} for each token, {} in all", size(memory.cache_bytes_per_token), size(memory.cache));
+    line("runs in", format!("{places}, at a context of {context}")) + &line("cache", cache)
+}
+
+/// Only for a GGUF.
+fn command(file: &str, mmproj: Option<&str>, memory: &Footprint) -> String {
+    let mmproj = mmproj.map(|file| format!(" --mmproj {}", quoted(file))).unwrap_or_default();
+    let command = format!("llama-server -m {}{mmproj} {}", quoted(file), memory.options());
+    if file.ends_with(".gguf") { line("run with", command) } else { String::new() }
 }
 
 fn rough_time(seconds: f64) -> String {
@@ -188,8 +229,36 @@ fn coverage(coverage: &[Coverage]) -> String {
     text
 }
 
-fn several(files: &[FileReport]) -> String {
-    files.iter().map(|file| format!("{file}\n")).collect::<String>() + &by_size(files)
+fn answers(report: &AnswerReport) -> String {
+    let row = |cells: [&str; 6]| {
+        let [kind, kld, same, loops, unfinished, broken] = cells;
+        format!("{kind:<15}{kld:>10}{same:>12}{loops:>9}{unfinished:>12}{broken:>22}")
+    };
+    let mut text =
+        line("answers", row(["kind", "mean KLD", "same start", "loops", "unfinished", "broken calls"]));
+    for scores in report.kinds.iter().chain([&report.all]) {
+        let [loops, unfinished, broken] = crate::text::conduct(scores);
+        let cells = [
+            &scores.kind,
+            &figure(scores.kld.mean),
+            &percent(scores.same_start),
+            &loops,
+            &unfinished,
+            &broken,
+        ];
+        text += &line("", row(cells.map(String::as_str)));
+    }
+    let AnswerReport { most_tokens, all, .. } = report;
+    text + &line(
+        "",
+        format!("{} answers of up to {most_tokens} tokens; the source's counts are in brackets", all.answers),
+    )
+}
+
+fn several(files: &[FileReport], neighbours: &[Neighbours]) -> String {
+    let each: String = files.iter().map(|file| format!("{file}\n")).collect();
+    let findings: String = neighbours.iter().map(|pair| pair.sentence(one_line) + "\n").collect();
+    each + &findings + &by_size(files)
 }
 
 /// The files from the smallest up, each with a bar for its KLD.

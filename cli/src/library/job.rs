@@ -65,6 +65,8 @@ pub(crate) struct Quantizing {
     pub time: Option<Duration>,
     pub size: Option<Size>,
     pub fp4_share: Option<f64>,
+    pub context: Option<usize>,
+    pub save_imatrix: Option<PathBuf>,
     /// The files after the first.
     pub more: Vec<Rung>,
 }
@@ -204,8 +206,12 @@ impl Job {
         calib_tokens(count: usize) => quantizing.calibration_tokens = Some(count);
         /// `--time`: calibrates as well as lets the whole job end within this time.
         time(time: Duration) => quantizing.time = Some(time);
-        /// `--target-size`, `--bits`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.
+        /// `--target-size`, `--bits`, `--fit`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.
         size(size: Size) => quantizing.size = Some(size);
+        /// `--context`: the tokens that llama.cpp is to have room for.
+        context(tokens: usize) => quantizing.context = Some(tokens);
+        /// `--save-imatrix`.
+        save_imatrix(file: impl AsRef<Path>) => quantizing.save_imatrix = Some(file.as_ref().to_owned());
         /// `--fp4-share`: the least share of the multiplications, from 0 to 1, that get FP4 activations.
         fp4_share(share: f64) => quantizing.fp4_share = Some(share);
         /// `--format` or `--den-compat`.
@@ -236,6 +242,14 @@ impl Job {
         windows(count: usize) => gate.windows = Some(count);
         /// `--max-kld`.
         max_kld(limit: f64) => gate.max_kld = Some(limit);
+        /// `--answers`: also judges on the source's answers to built-in prompts.
+        answers() => gate.answers = true;
+        /// `--prompts`: the same, on prompts of your own.
+        prompts(file: impl AsRef<Path>) => gate.prompts = Some(file.as_ref().to_owned());
+        /// `--answer-tokens`: where an answer is cut off.
+        answer_tokens(count: usize) => gate.answer_tokens = Some(count);
+        /// `--save-reference`: saves a pack, which [`reference`](Self::reference) takes in place of the source.
+        save_reference(file: impl AsRef<Path>) => gate.save_reference = Some(file.as_ref().to_owned());
         /// `--max-memory`, in bytes.
         max_memory(bytes: u64) => max_memory = Some(bytes);
         /// `--force`: replaces outputs that exist.

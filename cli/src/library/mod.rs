@@ -4,6 +4,7 @@ mod display;
 mod error;
 mod events;
 mod job;
+mod neighbours;
 mod outcome;
 mod running;
 mod stopwatch;
@@ -12,6 +13,7 @@ pub use error::Error;
 pub use events::{Cancellation, Event};
 pub(crate) use job::Rung;
 pub use job::{Job, Type};
+pub use neighbours::Neighbours;
 pub use outcome::{
     Comparison, DraftHead, Dropped, Failure, FileReport, Ladder, Outcome, PlanReport, PlannedMmproj,
     PlannedTensor, WriteReport,

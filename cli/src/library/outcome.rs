@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use denforge_convert::{CalibrationPlan, Conversion, Estimate, Judged, Method, Part, Plan};
+use denforge_convert::{
+    CalibrationPlan, Conversion, Estimate, Footprint, Judged, Method, NamedSource, Part, Plan,
+};
 use denforge_formats::{Fault, TensorInfo};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
 use denforge_runtime::Costs;
-use denforge_runtime::gate::{ControlScores, Distribution, Perplexity, TensorError};
+use denforge_runtime::gate::{AnswerReport, ControlScores, Distribution, Perplexity, TensorError};
 use serde::Serialize;
 
+use super::Neighbours;
 use crate::text::{json_line, size};
 
 /// What a job found. It displays as the command's report, and serializes to its JSON.
@@ -101,6 +104,8 @@ pub struct FileReport {
     pub scored_tokens: usize,
     /// The KL divergence from the source.
     pub kld: Option<Distribution>,
+    /// The mean of each window or conversation, or of each eighth of a single one.
+    pub kld_by_window: Vec<f64>,
     /// The limit on its mean.
     pub max_kld: Option<f64>,
     /// What plain rounding to the same types costs.
@@ -111,6 +116,12 @@ pub struct FileReport {
     pub perplexity: Option<Perplexity>,
     /// Where both have one.
     pub draft_head: Option<DraftHead>,
+    /// With `--answers`.
+    pub answers: Option<AnswerReport>,
+    /// The one that the file names, if it was verified with no reference.
+    pub source: Option<NamedSource>,
+    /// What a reference pack could not show.
+    pub unchecked: Vec<String>,
     /// How much was lost, in a sentence, or that the weights were not compared.
     pub summary: Option<String>,
     /// The one that is furthest from the source's.
@@ -171,6 +182,7 @@ impl FileReport {
             fp4_share: verdict.fp4_share,
             scored_tokens: scores.map_or(0, |scores| scores.tokens),
             kld: scores.map(|scores| scores.kld),
+            kld_by_window: verdict.subtotals.iter().map(|part| part.sum / part.count as f64).collect(),
             max_kld: verdict.max_kld,
             control: verdict.control,
             same_top_token: scores.map(|scores| scores.same_top_token),
@@ -180,6 +192,9 @@ impl FileReport {
                 kld: scores.kld,
                 same_top_token: scores.same_top_token,
             }),
+            answers: verdict.answers.clone(),
+            source: None,
+            unchecked: verdict.unchecked.clone(),
             summary: verdict.summary(),
             worst_tensor: verdict.worst_tensor.clone(),
             first_divergent_layer: verdict.first_divergent_layer.clone(),
@@ -212,6 +227,8 @@ pub struct WriteReport {
     pub method: Option<Method>,
     /// How many files it is split into.
     pub shards: usize,
+    /// What llama.cpp takes to run it.
+    pub memory: Footprint,
     /// One for each calibrated stack of experts.
     pub expert_coverage: Vec<Coverage>,
     /// Of the whole job.
@@ -226,6 +243,8 @@ pub struct Comparison {
     pub passed: bool,
     /// In the order given.
     pub files: Vec<FileReport>,
+    /// Each file against the next in size.
+    pub neighbours: Vec<Neighbours>,
     /// Those of the job and of every file.
     pub warnings: Vec<String>,
     /// Of the whole job.
@@ -241,6 +260,8 @@ pub struct Ladder {
     pub passed: bool,
     /// In the order given. A dry run has none.
     pub files: Vec<FileReport>,
+    /// Each file against the next in size.
+    pub neighbours: Vec<Neighbours>,
     /// Those of a dry run.
     pub plans: Vec<PlanReport>,
     /// Those of the job and of every file.
@@ -271,6 +292,8 @@ pub struct PlanReport {
     pub bytes: u64,
     /// An estimate, for the CPU.
     pub peak_memory_bytes: u64,
+    /// What llama.cpp takes to run the model.
+    pub memory: Footprint,
     /// A bound on the disk that calibration takes beside the job's files.
     pub scratch_bytes: u64,
     /// The whole file over the number of weights.
@@ -371,6 +394,7 @@ impl PlanReport {
             dry_run: job.dry_run,
             bytes: plan.bytes,
             peak_memory_bytes: plan.peak_memory,
+            memory: plan.footprint.clone(),
             scratch_bytes: plan.scratch_bytes,
             bits_per_weight: plan.bits_per_weight(),
             method: plan.method,

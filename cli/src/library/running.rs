@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use denforge_convert::{
-    Amount, Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method, Outputs,
-    Size, Types, Verification,
+    Amount, Calibration, Claims, Conversion, Converted, Format, Gate, GateOptions, Judged, Method,
+    NamedSource, Outputs, Size, Types, Verification,
 };
 use denforge_formats::{ContainerKind, Encoding, Result, ensure};
 use denforge_kernels::{Activations, Backend};
@@ -15,7 +15,7 @@ use denforge_quantize::{Fp4Inputs, TypeRules};
 use super::events::{Event, Listener};
 use super::job::{Job, Kind, Quantizing, Rung, Writing};
 use super::stopwatch::Stopwatch;
-use super::{Comparison, Error, FileReport, Ladder, Outcome, PlanReport, WriteReport};
+use super::{Comparison, Error, FileReport, Ladder, Neighbours, Outcome, PlanReport, WriteReport};
 use crate::device::{Backends, Work, measured_on};
 use crate::page::{Findings, Pages, Subject};
 
@@ -61,7 +61,12 @@ impl Job {
         if self.kind == Kind::Verify {
             claims.read(&self.files)?;
         }
-        let files = self.files.len() + self.quantizing.more.len();
+        // One name on the hub may list several files.
+        let lists = self
+            .files
+            .iter()
+            .filter(|file| self.kind == Kind::Verify && file.to_string_lossy().contains(','));
+        let files = lists.count() + self.files.len() + self.quantizing.more.len();
         let pages = Pages::claim(&self.reports, files, self.command_line.clone(), &mut claims)?;
         let listener = Listener::new(&self.callback, &self.cancellation);
         let running = Running { job: self, pages, claims, listener: &listener };
@@ -73,7 +78,9 @@ impl Job {
         let counts = [
             ("--calib-tokens", self.quantizing.calibration_tokens, 1..=1 << 22),
             ("--ctx", self.gate.window, 3..=1 << 24),
+            ("--context", self.quantizing.context, 1..=1 << 24),
             ("--windows", self.gate.windows, 1..=usize::MAX),
+            ("--answer-tokens", self.gate.answer_tokens, 1..=1 << 24),
             ("--threads", self.machine.threads, 1..=1024),
         ];
         for (name, count, range) in counts {
@@ -111,7 +118,7 @@ impl Job {
         let Self { quantizing, writing, .. } = self;
         ensure!(
             self.kind == Kind::Quantize || *quantizing == Quantizing::default(),
-            "--method, --calib, --calib-tokens, --time, --fp4-share and a size are options of quantize; leave them out"
+            "--method, --calib, --calib-tokens, --time, --fp4-share, --context, --save-imatrix and a size are options of quantize; leave them out"
         );
         if self.kind == Kind::Verify {
             ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
@@ -121,8 +128,8 @@ impl Job {
                         || self.base.is_some()
                         || self.tokenizer.is_some()
                         || self.pre_tokenizer.is_some()),
-                "--text, --ctx, --windows, --max-kld, --report, --base, --tokenizer and --splitter need a source to measure \
-                 against; add --reference SRC"
+                "--text, --ctx, --windows, --max-kld, --answers, --prompts, --save-reference, --report, --base, \
+                 --tokenizer and --splitter need a source to measure against; add --reference SRC"
             );
             return Ok(());
         }
@@ -133,6 +140,12 @@ impl Job {
             "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
         );
         self.check_time()?;
+        ensure!(
+            !(self.gate.has_answers() || self.gate.save_reference.is_some())
+                || !(writing.no_verify || writing.part.is_some()),
+            "--answers, --prompts and --save-reference are part of verification; leave out --no-verify, and with parts \
+             give them to `denforge merge`"
+        );
         ensure!(
             self.reports.is_empty() || !(writing.no_verify || writing.dry_run),
             "--report shows the measured KLD; leave out --no-verify and --dry-run"
@@ -222,6 +235,8 @@ impl Job {
             types: self.types()?,
             mmproj: writing.mmproj,
             save_plan: writing.save_plan.clone(),
+            save_imatrix: quantizing.save_imatrix.clone(),
+            context: quantizing.context,
             calibration: (quantizes && quantizing.method != Some(Method::Fast)).then_some(calibration),
             gate: match writing.no_verify {
                 true => Gate::Never,
@@ -298,7 +313,17 @@ impl Running<'_> {
             let planned = all.iter().filter(|converted| converted.written.is_none());
             let plans = planned.map(|converted| report_of(&converted.output, &converted.plan)).collect();
             let passed = files.iter().all(|file| file.passed);
-            return Ok(Outcome::Ladder(Ladder { passed, files, plans, warnings, seconds, costs }));
+            let neighbours =
+                Neighbours::among(&Vec::from_iter(subjects.iter().map(|subject| subject.judged)));
+            return Ok(Outcome::Ladder(Ladder {
+                passed,
+                files,
+                neighbours,
+                plans,
+                warnings,
+                seconds,
+                costs,
+            }));
         }
         let Converted { output, plan, written, coverage } = all.remove(0);
         let Some(judged) = written else { return Ok(Outcome::Planned(report_of(&output, &plan))) };
@@ -307,6 +332,7 @@ impl Running<'_> {
             file: FileReport { costs: Some(costs), ..file },
             method: plan.method,
             shards: plan.shards,
+            memory: plan.footprint,
             expert_coverage: coverage,
             seconds,
         }))
@@ -329,13 +355,18 @@ impl Running<'_> {
         self.write_page(backend, &Vec::from_iter(all.iter().map(Subject::of)))?;
         let warnings = self.listener.warnings();
         let costs = stopwatch.costs();
+        let report_with = |judged: &Judged, warnings| FileReport {
+            source: NamedSource::of(&judged.path).filter(|_| job.source.is_none()),
+            ..FileReport::new(backend, judged, warnings)
+        };
         if let [only] = &all[..] {
-            let file = FileReport::new(backend, only, warnings);
+            let file = report_with(only, warnings);
             return Ok(Outcome::Verified(FileReport { costs: Some(costs), ..file }));
         }
-        let report = |judged: &Judged| FileReport::new(backend, judged, judged.verdict.warnings.clone());
+        let report = |judged: &Judged| report_with(judged, judged.verdict.warnings.clone());
         let files: Vec<FileReport> = all.iter().map(report).collect();
         let passed = files.iter().all(|file| file.passed);
-        Ok(Outcome::Compared(Comparison { passed, files, warnings, costs }))
+        let neighbours = Neighbours::among(&Vec::from_iter(&all));
+        Ok(Outcome::Compared(Comparison { passed, files, neighbours, warnings, costs }))
     }
 }

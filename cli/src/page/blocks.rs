@@ -15,6 +15,8 @@ pub enum Block {
     },
     Paragraph(String),
     Table(Table),
+    /// One whose first column names files beside the page. Each row has the path that it links to, if any.
+    Files(Table, Vec<Option<String>>),
     /// A long table behind a summary line.
     Folded(String, Table),
     /// A command line, whose arguments are fit to be published.
@@ -56,6 +58,10 @@ impl Block {
             }
             Self::Paragraph(text) => Self::Paragraph(public::sentence(&text)),
             Self::Table(table) => Self::Table(table.published()),
+            Self::Files(table, links) => {
+                let is_public = |link: &String| public::sentence(link) == *link;
+                Self::Files(table.published(), links.into_iter().map(|link| link.filter(is_public)).collect())
+            }
             Self::Folded(summary, table) => Self::Folded(public::sentence(&summary), table.published()),
             Self::Chart(chart) => Self::Chart(chart.published()),
             Self::Code(_) | Self::Image(..) => self,

@@ -9,7 +9,8 @@ use denforge_runtime::gate::Loss;
 use serde_json::json;
 
 use super::content::{self, Findings, Subject, by_size};
-use super::{Block, markdown, table};
+use super::usage::{self, Listed};
+use super::{Block, answers, markdown, table};
 use crate::text::{figure, percent, size};
 
 const MOST_TYPES: usize = 3;
@@ -22,19 +23,33 @@ pub fn listed<'a>(subjects: &[Subject<'a>]) -> Vec<Subject<'a>> {
     if kept.is_empty() { subjects.to_vec() } else { kept }
 }
 
-/// The front matter and the title, from the keys of the smallest file.
+/// From the keys of the smallest model.
+fn credits(findings: &Findings) -> Credits {
+    by_size(findings.subjects).first().map(|subject| Credits::of(&subject.judged.path)).unwrap_or_default()
+}
+
+pub fn title(findings: &Findings) -> String {
+    credits(findings).name.unwrap_or_else(|| "Quantized model".to_owned())
+}
+
+fn mmproj<'a>(subjects: &'a [Subject<'a>]) -> Option<&'a Subject<'a>> {
+    subjects.iter().find(|subject| subject.judged.verdict.passed() && subject.judged.verdict.scores.is_none())
+}
+
+/// The front matter and the title.
 pub fn opening(findings: &Findings) -> String {
-    let smallest = by_size(findings.subjects).first().map(|subject| Credits::of(&subject.judged.path));
-    let Credits { name, format, base_models, relation, licence } = smallest.unwrap_or_default();
+    let Credits { format, base_models, relation, licence, .. } = credits(findings);
     let mut fields = Vec::new();
     if let [first, others @ ..] = &base_models[..] {
         fields.push(("base_model", if others.is_empty() { json!(first) } else { json!(base_models) }));
         fields.push(("base_model_relation", json!(relation)));
     }
     fields.extend(licence.into_iter().map(|(field, text)| (field, json!(text))));
+    let task = if mmproj(findings.subjects).is_some() { "image-text-to-text" } else { "text-generation" };
+    fields.push(("pipeline_tag", json!(task)));
     // JSON is YAML too, whatever it holds.
     let lines: String = fields.iter().map(|(field, value)| format!("{field}: {value}\n")).collect();
-    let title = markdown::escape(name.as_deref().unwrap_or("Quantized model"));
+    let title = markdown::escape(&title(findings));
     format!("---\n{lines}tags: [{format}, denforge]\n---\n\n# {title}\n\n")
 }
 
@@ -69,27 +84,43 @@ fn row(subject: &Subject) -> [String; 7] {
         size(verdict.bytes),
         format!("{:.2}", verdict.bits_per_weight),
         types(subject),
-        scores.map(|scores| figure(scores.kld.mean)).unwrap_or_default(),
+        scores
+            .map(|scores| format!("{} ± {}", figure(scores.kld.mean), figure(scores.kld.stderr)))
+            .unwrap_or_default(),
         scores.map(|scores| percent(scores.same_top_token)).unwrap_or_default(),
         scores.map(|scores| figure(scores.perplexity.candidate)).unwrap_or_default(),
     ]
 }
 
-/// `subjects` are in the order of their sizes.
-fn advice(subjects: &[Subject]) -> Option<String> {
-    let passed = subjects.iter().filter(|subject| subject.judged.verdict.passed());
-    let scored: Vec<_> =
-        passed.filter_map(|subject| Some((subject.name(), subject.judged.verdict.loss()?))).collect();
-    if scored.len() < 2 {
-        return subjects.first()?.judged.verdict.summary();
+/// The files to choose from, in the order of their sizes. Those for rare runtimes are left out if there are others.
+fn choices<'a>(files: &'a [Listed<'a>]) -> Vec<&'a Listed<'a>> {
+    let mut passed: Vec<&Listed> = files.iter().filter(|file| file.subject.judged.verdict.passed()).collect();
+    if passed.iter().any(|file| file.runtime.is_common()) {
+        passed.retain(|file| file.runtime.is_common());
+    }
+    passed
+}
+
+fn smallest_within<'a>(choices: &[&'a Listed<'a>], most: Loss) -> Option<&'a Listed<'a>> {
+    choices.iter().copied().find(|file| file.subject.judged.verdict.loss().is_some_and(|loss| loss <= most))
+}
+
+fn advice(files: &[Listed]) -> Option<String> {
+    let choices = choices(files);
+    if files.len() < 2 || choices.is_empty() {
+        return files.first()?.subject.judged.verdict.summary();
     }
     let mut advice =
-        "Take the file with the lowest KLD that fits your memory, with room left for the context.".to_owned();
-    let smallest_within = |most: Loss| scored.iter().find(|(_, loss)| *loss <= most).map(|(name, _)| name);
-    let [good, best] = [Loss::Little, Loss::VeryLittle].map(smallest_within);
-    match good {
+        "Take the file with the lowest KLD that your runtime loads and that fits your memory.".to_owned();
+    let [good, best] = [Loss::Little, Loss::VeryLittle]
+        .map(|most| smallest_within(&choices, most).map(|file| file.subject.name()));
+    if choices.len() < files.iter().filter(|file| file.subject.judged.verdict.passed()).count() {
+        advice += " The rest of this advice leaves out the files that only a recent or rare runtime loads.";
+    }
+    match &good {
         None => {
-            advice += &format!(" Even the best of them loses {}.", scored.iter().map(|(_, loss)| loss).min()?)
+            let least = choices.iter().filter_map(|file| file.subject.judged.verdict.loss()).min()?;
+            advice += &format!(" Even the best of them loses {least}.");
         }
         Some(name) if good != best => advice += &format!(" {name} is the smallest that loses only a little."),
         Some(_) => {}
@@ -98,11 +129,23 @@ fn advice(subjects: &[Subject]) -> Option<String> {
     Some(advice)
 }
 
+fn running(findings: &Findings, files: &[Listed]) -> Vec<Block> {
+    let choices = choices(files);
+    let Some(file) = smallest_within(&choices, Loss::Little).or(choices.last().copied()) else {
+        return Vec::new();
+    };
+    let Credits { base_models, relation, .. } = credits(findings);
+    let source = base_models.first().filter(|_| relation == "quantized");
+    let mut blocks = usage::commands(file, mmproj(findings.subjects), source.map(String::as_str));
+    blocks.extend(usage::checking(&file.subject.judged.path));
+    blocks
+}
+
 fn meaning(findings: &Findings) -> String {
     let reference = findings.reference();
     let mut text = format!(
         "KLD, the Kullback-Leibler divergence, measures how far a file's next-token probabilities are from those of \
-         {reference}: 0 means the same, and lower is better. \"Same top token\" is how often the two agree on the \
+         {reference}: 0 means the same, and lower is better. After ± comes its standard error. \"Same top token\" is how often the two agree on the \
          likeliest token."
     );
     let scores = findings.subjects.iter().find_map(|subject| subject.judged.verdict.scores);
@@ -126,11 +169,16 @@ pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
         ("Same top token", true),
         ("Perplexity", true),
     ];
-    let mut blocks = vec![Block::Table(table(headers, subjects.iter().map(row)))];
+    let files: Vec<Listed> = subjects.iter().filter_map(Listed::of).collect();
+    let link = |subject: &Subject| {
+        (subject.judged.verdict.passed() && subject.judged.path.is_file()).then(|| subject.name())
+    };
+    let links = subjects.iter().map(link).collect();
+    let mut blocks = vec![Block::Files(table(headers, subjects.iter().map(row)), links)];
     blocks.extend(plot.map(|name| Block::Image(name, "Size against KLD")));
     blocks.push(Block::Paragraph(meaning(findings)));
     blocks.push(Block::Heading("Which file to pick".into()));
-    blocks.extend(advice(&subjects).map(Block::Paragraph));
+    blocks.extend(advice(&files).map(Block::Paragraph));
     for subject in &subjects {
         let name = subject.name();
         match subject.judged.verdict.faults.first() {
@@ -143,6 +191,16 @@ pub fn blocks(findings: &Findings, plot: Option<String>) -> Vec<Block> {
             None => {}
         }
     }
+    if let pairs @ [_, ..] = &content::neighbours(&subjects)[..] {
+        let summary = "Whether the differences are more than noise";
+        blocks.push(Block::Folded(
+            summary.into(),
+            table([("Files of neighbouring sizes", false)], pairs.to_vec()),
+        ));
+    }
+    blocks.extend(usage::memory(&files));
+    blocks.extend(running(findings, &files));
+    blocks.extend(answers::of_files(&subjects));
     // The job's other warnings are for its maker.
     let warnings = findings.subjects.iter().flat_map(|subject| &subject.judged.verdict.warnings);
     let warnings: BTreeSet<_> = warnings.map(|warning| [warning.clone()]).collect();

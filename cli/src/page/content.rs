@@ -5,8 +5,9 @@ use denforge_quantize::{Coverage, ShareCost};
 use denforge_runtime::gate::{Reference, Verdict};
 
 use super::chart::{Chart, Shape};
-use super::{Block, fp4_shares, table};
-use crate::text::{agreement, figure, percent, plain, size};
+use super::{Block, answers, fp4_shares, table};
+use crate::library::Neighbours;
+use crate::text::{agreement, figure, interval, percent, plain, size};
 
 const WORST_TENSORS: usize = 10;
 /// The histogram's bins are half a decade wide, from this power of ten up.
@@ -44,16 +45,36 @@ pub struct Findings<'a> {
 impl Findings<'_> {
     /// What the files were compared with.
     pub(super) fn reference(&self) -> Reference {
-        self.subjects.first().map(|subject| subject.judged.verdict.reference).unwrap_or_default()
+        self.subjects.first().map(|subject| subject.judged.verdict.reference.clone()).unwrap_or_default()
     }
 }
 
 pub(super) fn method(findings: &Findings) -> String {
-    format!(
-        "The text is cut into windows, each starts from an empty state, and its second half is scored against {}, \
-         as llama-perplexity does.",
-        findings.reference()
-    )
+    let reference = findings.reference();
+    let first = findings.subjects.first().map(|subject| &subject.judged.verdict);
+    let name = first.map_or("", |verdict| &verdict.text);
+    let mut text = format!(
+        "The text, {name}, is cut into windows. Each starts from an empty state, and its second half is scored \
+         against {reference}, as llama-perplexity does. Of a conversation, only the assistant's turns are scored. \
+         Error bars come from resampling whole windows."
+    );
+    if let Some(verdict) = first.filter(|_| reference.is_pack) {
+        text += &format!(
+            " A reference pack stood in for the source, which left unchecked: {}.",
+            verdict.unchecked.join("; ")
+        );
+    }
+    text
+}
+
+/// Whether each file differs from the next in size by more than noise.
+pub(super) fn neighbours(subjects: &[Subject]) -> Vec<[String; 1]> {
+    let name = |path: &str| {
+        let subject = subjects.iter().find(|subject| subject.judged.path.to_string_lossy() == path);
+        subject.map(Subject::name).unwrap_or_default()
+    };
+    let pairs = Neighbours::among(&Vec::from_iter(subjects.iter().map(|subject| subject.judged)));
+    pairs.iter().map(|pair| [pair.sentence(name)]).collect()
 }
 
 pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
@@ -75,8 +96,10 @@ pub(super) fn blocks(findings: &Findings) -> Vec<Block> {
         }
         blocks.extend(
             [
+                answers::of_file(subject),
                 fp4_shares::blocks(subject),
                 distribution(verdict),
+                positions(verdict),
                 layers(verdict),
                 tensors(verdict),
                 experts(subject.coverage),
@@ -114,6 +137,7 @@ fn comparison(subjects: &[Subject]) -> Vec<Block> {
     heading
         .chain(plot(subjects).map(Block::Chart))
         .chain([Block::Table(table(headers, subjects.iter().map(row)))])
+        .chain(neighbours(subjects).into_iter().flatten().map(Block::Paragraph))
         .collect()
 }
 
@@ -155,6 +179,7 @@ fn summary(verdict: &Verdict, measured_on: &str) -> Vec<[String; 2]> {
         let perplexity = scores.perplexity;
         rows.extend([
             ("Mean KLD", format!("{} ± {} (limit {limit})", figure(kld.mean), figure(kld.stderr))),
+            ("95% interval", interval(&kld)),
             ("Median, 99th percentile, largest", [kld.median, kld.p99, kld.max].map(figure).join(", ")),
             ("Same top token", percent(scores.same_top_token)),
             (
@@ -204,6 +229,27 @@ fn distribution(verdict: &Verdict) -> Vec<Block> {
             points,
         }),
         Block::Folded("Tokens in each bin".into(), table([("KLD", false), ("Tokens", true)], rows)),
+    ]
+}
+
+fn positions(verdict: &Verdict) -> Vec<Block> {
+    let bins = &verdict.details.by_position;
+    if bins.is_empty() {
+        return Vec::new();
+    }
+    let points: Vec<_> =
+        bins.iter().map(|(range, kld)| (format!("{} to {}", range.start + 1, range.end), *kld)).collect();
+    let rows: Vec<_> = points.iter().map(|(label, kld)| [label.clone(), figure(*kld)]).collect();
+    let meaning = "If the bars rise to the right, the file does worse as the context grows. The first half of a window \
+                   is only sampled, and does not count for the mean.";
+    vec![
+        Block::Heading("KLD by position".into()),
+        Block::Paragraph(meaning.into()),
+        Block::Chart(Chart { shape: Shape::Bars, axes: ["position in tokens", "mean KLD"], points }),
+        Block::Folded(
+            "Each range of positions".into(),
+            table([("Positions", false), ("Mean KLD", true)], rows),
+        ),
     ]
 }
 

@@ -7,10 +7,10 @@ const OPENING: &str = r#"<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>denforge report</title>
 <style>
 :root { color-scheme: light dark; --line: #8884; --mark: #3b7dd8 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 800px; margin: 2rem auto; padding: 0 1rem }
+header { font-size: 2rem; font-weight: 700; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem; margin-top: 2.5rem; overflow-wrap: anywhere }
 h2 { font-size: 1.15rem; margin-top: 2rem }
 h1 span { color: #fff; border-radius: 6px; padding: .1em .5em; font-size: .8em }
@@ -49,7 +49,7 @@ fn table(table: &Table) -> String {
     )
 }
 
-pub(super) fn render(blocks: &[Block]) -> String {
+pub(super) fn render(title: &str, blocks: &[Block]) -> String {
     let block = |block: &Block| match block {
         Block::Heading(text) => format!("<h2>{}</h2>\n", escape(text)),
         Block::Verdict { passed, subject } => {
@@ -57,7 +57,7 @@ pub(super) fn render(blocks: &[Block]) -> String {
             format!("<h1>{} <span class=\"{word}\">{word}</span></h1>\n", escape(subject))
         }
         Block::Paragraph(text) => format!("<p>{}</p>\n", escape(text)),
-        Block::Table(rows) => table(rows),
+        Block::Table(rows) | Block::Files(rows, _) => table(rows),
         Block::Folded(summary, rows) => {
             format!("<details><summary>{}</summary>\n{}</details>\n", escape(summary), table(rows))
         }
@@ -65,5 +65,8 @@ pub(super) fn render(blocks: &[Block]) -> String {
         Block::Chart(chart) => chart.svg(),
         Block::Image(..) => String::new(),
     };
-    OPENING.to_owned() + &blocks.iter().map(block).collect::<String>() + "</html>\n"
+    let title = escape(title);
+    format!("{OPENING}<title>{title}</title>\n<header>{title}</header>\n")
+        + &blocks.iter().map(block).collect::<String>()
+        + "</html>\n"
 }

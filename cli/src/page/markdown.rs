@@ -21,11 +21,17 @@ fn in_address(byte: u8) -> String {
     }
 }
 
-fn table(table: &Table) -> String {
+fn table(table: &Table, links: &[Option<String>]) -> String {
     let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
     let rule = table.headers.iter().map(|&(_, number)| if number { "---:" } else { "---" }.to_owned());
-    let body: String =
-        table.rows.iter().map(|cells| line(cells.iter().map(|cell| escape(cell)).collect())).collect();
+    let row = |(index, cells): (usize, &Vec<String>)| {
+        let mut cells: Vec<String> = cells.iter().map(|cell| escape(cell)).collect();
+        if let Some(Some(path)) = links.get(index) {
+            cells[0] = format!("[{}](./{})", cells[0], path.bytes().map(in_address).collect::<String>());
+        }
+        line(cells)
+    };
+    let body: String = table.rows.iter().enumerate().map(row).collect();
     line(table.headers.iter().map(|header| header.0.to_owned()).collect()) + &line(rule.collect()) + &body
 }
 
@@ -37,9 +43,14 @@ pub(super) fn render(blocks: &[Block]) -> String {
                 format!("## {}: {}\n", escape(subject), if *passed { "passed" } else { "failed" })
             }
             Block::Paragraph(text) => escape(text) + "\n",
-            Block::Table(rows) => table(rows),
+            Block::Table(rows) => table(rows, &[]),
+            Block::Files(rows, links) => table(rows, links),
             Block::Folded(summary, rows) => {
-                format!("<details><summary>{}</summary>\n\n{}\n</details>\n", escape(summary), table(rows))
+                format!(
+                    "<details><summary>{}</summary>\n\n{}\n</details>\n",
+                    escape(summary),
+                    table(rows, &[])
+                )
             }
             Block::Code(text) => format!("    {}\n", text.replace('\n', "\n    ")),
             Block::Image(name, shows) => {

@@ -1,5 +1,6 @@
 //! `--report`: a full report as one page of HTML, or a short model card in Markdown.
 
+mod answers;
 mod axes;
 mod blocks;
 mod card;
@@ -9,6 +10,7 @@ mod fp4_shares;
 mod html;
 mod markdown;
 mod scatter;
+mod usage;
 
 use std::path::{Path, PathBuf};
 
@@ -72,7 +74,10 @@ impl Pages {
         for (path, form) in &self.pages {
             let path = self.still_free(path, progress);
             let text = if *form == Form::Html {
-                html::render(&self.finished(content::blocks(findings), &content::method(findings)))
+                html::render(
+                    &card::title(findings),
+                    &self.finished(content::blocks(findings), &content::method(findings)),
+                )
             } else {
                 let listed = card::listed(findings.subjects);
                 let findings = Findings { subjects: &listed, ..*findings };
@@ -94,7 +99,11 @@ impl Pages {
     pub fn write_blocks(&self, blocks: Vec<Block>, progress: &dyn Progress) -> Result<()> {
         let blocks = self.finished(blocks, "");
         self.pages.iter().try_for_each(|(path, form)| {
-            let text = if *form == Form::Html { html::render(&blocks) } else { markdown::render(&blocks) };
+            let text = if *form == Form::Html {
+                html::render("denforge report", &blocks)
+            } else {
+                markdown::render(&blocks)
+            };
             write_whole(&self.still_free(path, progress), printable(&text).as_bytes())
         })
     }

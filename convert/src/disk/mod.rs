@@ -11,7 +11,10 @@ use denforge_formats::{Error, Result, file};
 use fs4::fs_std::FileExt;
 
 pub use claims::Claims;
-pub use pending::{abandon_pending_files, kept_note, remove_drafts_of, scratch_folder, started, write_whole};
+pub use pending::{
+    abandon_pending_files, kept_note, remove_drafts_of, scratch_folder, started, write_whole,
+    write_whole_with,
+};
 
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))

@@ -1,6 +1,7 @@
 //! Output goes to a hidden file beside its target, and is renamed only when it is whole.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -52,11 +53,15 @@ pub fn remove_drafts_of(target: &Path) {
 
 /// Writes a small file, which appears only once it is whole.
 pub fn write_whole(target: &Path, bytes: &[u8]) -> Result<()> {
+    write_whole_with(target, |mut file| file.write_all(bytes).map_err(|error| Error::writing(target, &error)))
+}
+
+pub fn write_whole_with(target: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     // An interrupt waits for it, and so never leaves it behind.
     let _started = started();
     let file = denforge_platform::files::draft_in(folder_of(target), &draft_prefix(target), ".partial");
-    let mut file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
-    file.as_file_mut().write_all(bytes).map_err(|error| Error::writing(target, &error))?;
+    let file = file.map_err(|error| Error::writing(target, &error.kind().into()))?;
+    write(file.as_file())?;
     if file::is_present(target) {
         // A power cut must leave the old file or the new one.
         file.as_file().sync_all().map_err(|error| Error::writing(target, &error))?;

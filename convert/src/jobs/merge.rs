@@ -131,7 +131,11 @@ impl Merge {
         let judge = |options| -> Result<_> {
             let reference = self.reference(backend, path, first, progress)?;
             let evaluation = Evaluation::prepare(&reference, &reference.tokenizer()?, options)?;
-            let work = Work { gate: Some(evaluation.tokens()), ..Work::default() };
+            let work = Work {
+                gate: Some(evaluation.tokens()),
+                answers: evaluation.answer_lengths(),
+                ..Work::default()
+            };
             memory::allot(&reference, &work, self.max_memory, true)?;
             Ok((reference, evaluation))
         };
@@ -140,7 +144,7 @@ impl Merge {
         let mut claims = self.claims.clone();
         claims.read(&part_files)?;
         claims.read(judge.iter().flat_map(|(reference, _)| files_of(reference)))?;
-        claims.read(self.gate.iter().flat_map(|gate| &gate.text))?;
+        self.gate.iter().try_for_each(|gate| gate.claim(&mut claims))?;
         let destination = Destination::claim(&self.output, kind.into(), claims, false)?;
         let mut mmproj = None;
         if let Some((reference, _)) = judge.as_ref().filter(|_| kind == ContainerKind::Gguf) {
@@ -158,13 +162,19 @@ impl Merge {
         let dependencies = Dependencies::new("merge").with_status_of(&part_files);
         Rewrite { writer, source: &parts, dependencies, destination: &destination }.run(progress, |written| {
             let files = [written.path()];
-            let trial = judge.as_ref().map(|(reference, evaluation)| {
-                reference.check_values()?;
-                evaluation.trial_of(reference, &files, self.max_memory)
-            });
-            let verdict =
-                gate::verify(&following_own_marks(backend), &files, trial.transpose()?.as_ref(), progress)?
-                    .remove(0);
+            let backend = &following_own_marks(backend);
+            let mut verdicts = match &judge {
+                Some((reference, evaluation)) => {
+                    reference.check_values()?;
+                    evaluation.judge(
+                        backend,
+                        &evaluation.hearing(reference, &files, self.max_memory)?,
+                        progress,
+                    )?
+                }
+                None => gate::verify(backend, &files, None, progress)?,
+            };
+            let verdict = verdicts.remove(0);
             let mmproj = mmproj.filter(|_| verdict.passed()).map(|file| file.write(progress)).transpose()?;
             let path = written.keep(verdict.passed(), progress)?;
             Ok((Judged { path, verdict }, mmproj))

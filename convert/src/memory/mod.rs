@@ -8,6 +8,7 @@ use denforge_formats::{Error, Result, ensure};
 use denforge_kernels::cpu;
 use denforge_quantize::{Choice, Sampling};
 use denforge_runtime::Model;
+use denforge_runtime::gate::WritingRoom;
 
 pub(crate) use phases::MOST_HELD_ROW_BYTES;
 
@@ -28,6 +29,8 @@ pub(crate) struct Work<'a> {
     pub judged: &'a [Model],
     /// The tokens in one of the gate's windows, and in all of them.
     pub gate: Option<(usize, usize)>,
+    /// The most tokens that each prompt has with its answer.
+    pub answers: Vec<usize>,
     pub calibration_tokens: usize,
     pub mixes: bool,
     /// What writing an `mmproj` file holds.
@@ -50,6 +53,7 @@ pub(crate) struct Allotment {
     /// Of calibration's streams and inputs. The rest lie on disk.
     pub held_row_bytes: usize,
     pub sampling: Sampling,
+    pub writing: WritingRoom,
 }
 
 /// `limit` is the user's, and counts mapped weights while they are in use. The machine's counts only what

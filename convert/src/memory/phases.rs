@@ -2,6 +2,7 @@
 
 use denforge_archs::TensorSpec;
 use denforge_quantize::{Sampling, SamplingNeeds, SensitivityNeeds};
+use denforge_runtime::gate::{WritingRoom, sequence_bytes};
 use denforge_runtime::{Model, sweep};
 
 use super::stages::{FLOAT, Stage, stages, stored_bytes, target_bytes};
@@ -85,6 +86,8 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     phases.push(phase("streaming its towers", ", or add --mmproj none", (work.tower_bytes, 0)));
 
     if let Some((window, tokens)) = work.gate {
+        let window = work.answers.iter().copied().fold(window, usize::max);
+        let tokens = tokens.max(work.answers.iter().sum());
         // The reference, and each file with its control.
         let models = 1 + 2 * files;
         let chunk = window.max(sweep::CHUNK_TOKENS).min(tokens);
@@ -111,6 +114,27 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             unit_bytes: stream,
             set: |allotment, granted| allotment.held_tokens = granted.units,
             ..phase("the gate", way_out, worst(&need))
+        });
+    }
+    if !work.answers.is_empty() {
+        let sequences = || work.answers.iter().map(|&tokens| sequence_bytes(model, tokens));
+        let weights: usize = stages.iter().map(|stage| stage.source.max(stage.targets.largest)).sum();
+        let head = stages.iter().filter(|stage| stage.is_head).map(|stage| stage.source).max().unwrap_or(0);
+        let need = |stage: &Stage| {
+            (
+                stage.copied + sweep::CHUNK_TOKENS * stage.activations,
+                head + stage.source.max(stage.targets.largest),
+            )
+        };
+        let fits = weights as u64 <= denforge_platform::memory::available() / 2;
+        phases.push(Phase {
+            keepable: if fits { weights } else { 0 },
+            units: [sequences().max().unwrap_or(0), sequences().sum()],
+            unit_bytes: 1,
+            set: |allotment, granted| {
+                allotment.writing = WritingRoom { states: granted.units, weights: granted.kept_bytes }
+            },
+            ..phase("answering", ", or lower --answer-tokens", worst(&need))
         });
     }
     if work.mixes {

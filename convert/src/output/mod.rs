@@ -16,9 +16,11 @@ use denforge_formats::{
 use denforge_quantize::Output;
 use denforge_runtime::Progress;
 
+use crate::disk::write_whole_with;
 use crate::disk::{Claims, folder_of, reserve};
 use crate::work::{Dependencies, Receipt, Receipts, WorkFolder};
 pub use credits::Credits;
+use denforge_formats::Metadata;
 pub use destination::Destination;
 pub use layout::Layout;
 pub use written::Written;
@@ -215,5 +217,16 @@ pub fn write_large(
         reserve(&file, bytes, target)?;
         write(&file)?;
         Written::single(path, &destination, work).keep(true, progress).map(drop)
+    })
+}
+
+/// Writes a small GGUF that is no model. It appears only once it is whole.
+pub fn write_tensors(target: &Path, metadata: Metadata, tensors: &[(impl AsRef<str>, Tensor)]) -> Result<()> {
+    let infos = tensors.iter().map(|(name, tensor)| tensor.info(name.as_ref()));
+    let mut writer = Writer::new(ContainerKind::Gguf, metadata, infos)?;
+    write_whole_with(target, |file| {
+        let files = std::slice::from_ref(file);
+        tensors.iter().try_for_each(|(name, tensor)| writer.put(files, target, name.as_ref(), tensor))?;
+        writer.finish(files, target)
     })
 }

@@ -3,6 +3,7 @@
 mod calibration;
 pub mod compat;
 mod estimate;
+mod footprint;
 pub mod names;
 mod notes;
 pub mod part;
@@ -21,6 +22,7 @@ use serde::Serialize;
 
 pub use calibration::{Amount, Calibration, CalibrationData, CalibrationPlan};
 pub use estimate::{CheaperChoice, Estimate, best_within};
+pub use footprint::{Fit, Footprint, Serving};
 pub use part::Part;
 pub use planner::{Draft, Planner, Types};
 pub use size::Size;
@@ -66,6 +68,8 @@ pub struct Plan {
     pub estimate: Estimate,
     /// The path and the size of the `mmproj` file that goes beside it.
     pub mmproj: Option<(PathBuf, u64)>,
+    /// Of the whole model, in llama.cpp.
+    pub footprint: Footprint,
     /// The size of the output.
     pub bytes: u64,
     /// An estimate, for the CPU.

@@ -15,6 +15,7 @@ use denforge_runtime::{Model, Phase};
 use super::{
     CalibrationData, CalibrationPlan, Estimate, Method, Part, Plan, Size, compat, provenance, saved,
 };
+use super::{Fit, Footprint, Serving};
 use crate::memory::Allotment;
 use crate::output::export::{self, Export};
 use crate::output::{Format, Layout};
@@ -39,6 +40,7 @@ pub struct Planner<'a> {
     pub metadata: Metadata,
     pub part: Option<Part>,
     pub split_size: Option<u64>,
+    pub serving: Serving,
 }
 
 /// The whole model with its types, before it is cut to a part or into shards.
@@ -49,14 +51,16 @@ pub struct Draft {
     pub bytes: u64,
     pub rules: TypeRules,
     pub is_guess: bool,
+    /// The memory that it is to run in.
+    pub fit: Option<Fit>,
     /// Empty unless the layers with FP4 activations were chosen by measurement.
     pub fp4_curve: Vec<ShareCost>,
     /// The channel scales that are folded in. They are all one until they have been measured.
     pub scales: ChannelSteps,
-    carried: Vec<TensorInfo>,
+    pub(super) carried: Vec<TensorInfo>,
     /// In the order of the file.
     pub(super) tensors: Vec<TensorInfo>,
-    metadata: Metadata,
+    pub(super) metadata: Metadata,
 }
 
 impl Planner<'_> {
@@ -180,12 +184,17 @@ impl Planner<'_> {
             bytes,
             rules: rules.clone(),
             is_guess: false,
+            fit: None,
             fp4_curve: Vec::new(),
             scales,
             carried,
             tensors,
             metadata,
         })
+    }
+
+    pub(super) fn footprint(&self, draft: &Draft) -> Footprint {
+        Footprint::of(self.model, &draft.tensors, self.serving, draft.fit)
     }
 
     fn layout(
@@ -213,6 +222,7 @@ impl Planner<'_> {
         allotment: Allotment,
         estimate: &Estimate,
     ) -> Result<(Plan, Box<dyn Layout>)> {
+        let footprint = self.footprint(&draft);
         let Draft {
             choices,
             method,
@@ -264,6 +274,7 @@ impl Planner<'_> {
                 calibration,
                 estimate: estimate.clone(),
                 mmproj: None,
+                footprint,
                 bytes,
                 peak_memory: allotment.peak,
                 scratch_bytes: allotment.scratch_bytes,

@@ -7,9 +7,7 @@ use denforge_runtime::gate::METHOD_KEY;
 use super::names::{model_name, source_name};
 use super::{CalibrationData, Method};
 use crate::source::Located;
-use crate::source::card::{BASE_KEY, RELATION_KEY, SOURCE_KEY};
-
-const REVISION_KEY: &str = "denforge.revision";
+use crate::source::card::{BASE_KEY, RELATION_KEY, REVISION_KEY, SOURCE_KEY};
 
 pub fn record(
     metadata: &mut Metadata,

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
+use denforge_archs::TensorSpec;
 use denforge_formats::{Encoding, Result, ensure};
-use denforge_quantize::{Mix, Recipe, Sensitivity, TypeRules};
+use denforge_quantize::{Mix, Recipe, Sensitivity, Spare, TypeRules};
 
-use super::{Draft, Planner, bits_per_weight};
+use super::footprint::needs_card;
+use super::{Draft, Fit, Footprint, Planner, bits_per_weight};
 use crate::output::Format;
 
 /// A size for a mix of types to meet.
@@ -17,6 +19,8 @@ pub enum Size {
     Bits(f64),
     /// That of llama.cpp's file of this type.
     Like(Recipe),
+    /// The most with which llama.cpp runs it in this memory.
+    Memory(Fit),
 }
 
 impl Planner<'_> {
@@ -48,6 +52,7 @@ impl Planner<'_> {
             Size::Bytes(bytes) => bytes,
             Size::Bits(bits) => (bits / least_bits * least.bytes as f64) as u64,
             Size::Like(recipe) => bytes_of(recipe),
+            Size::Memory(fit) => self.bytes_within(&least, fit)?,
         };
         ensure!(
             least.bytes <= bytes,
@@ -62,7 +67,39 @@ impl Planner<'_> {
             _ if rules.default == Some(Encoding::NVFP4) => None,
             _ => Recipe::ALL.into_iter().min_by_key(|&recipe| bytes_of(recipe).abs_diff(bytes)),
         };
-        Ok((self.draft_with(rules, mix.smallest())?, bytes))
+        let mut least = self.draft_with(rules, mix.smallest())?;
+        if let Size::Memory(fit) = size {
+            least.fit = Some(fit);
+        }
+        Ok((least, bytes))
+    }
+
+    /// The size of the largest file that could run in this memory.
+    fn bytes_within(&self, least: &Draft, fit: Fit) -> Result<u64> {
+        let path = self.model.path.display();
+        ensure!(
+            self.format == Format::Gguf,
+            "--fit counts what llama.cpp allocates; write a GGUF, or use --target-size"
+        );
+        ensure!(
+            fit.host_bytes.is_none() || self.model.has_experts(),
+            "{path}: has no routed experts to keep on the host; give --fit one size"
+        );
+        let needs = Footprint::of(self.model, &least.tensors, self.serving, Some(fit));
+        let [on_card, on_host] =
+            [needs.total - needs.on_host, needs.on_host].map(|bytes| bytes.div_ceil(1_000_000));
+        let on_host = fit.host_bytes.map(|_| format!("+{on_host}MB")).unwrap_or_default();
+        ensure!(
+            needs.excess_over(fit) == [0; 2],
+            "{path}: its smallest mix needs {on_card}MB{on_host} at a context of {}, of which the cache is {}MB; raise \
+             --fit or lower --context",
+            needs.context,
+            needs.cache.div_ceil(1_000_000)
+        );
+        let spare = fit.bytes.saturating_add(fit.host_bytes.unwrap_or(0)) - needs.total;
+        // No mix is finer than eight and a half bits.
+        let finest: usize = least.tensors.iter().map(|info| info.elements() * 17 / 16).sum();
+        Ok(least.bytes + spare.min(finest as u64))
     }
 
     pub fn best_mix(
@@ -74,9 +111,26 @@ impl Planner<'_> {
     ) -> Result<Draft> {
         // Other types have longer or shorter names in the header, which is then padded to a page.
         let header_slack = 4096 + 2 * least.choices.len() as u64;
-        let spare = bytes.saturating_sub(least.bytes + header_slack);
-        let types = self.mix(rules)?.best(sensitivity, spare, self.calibration.text().is_some());
-        let best = self.draft_with(rules, types)?;
-        Ok(if best.bytes <= bytes { best } else { least })
+        let in_all = bytes.saturating_sub(least.bytes + header_slack);
+        let mut spare = Spare {
+            in_all,
+            on_card: u64::MAX,
+            needs_card: &|spec: &TensorSpec| needs_card(self.model, spec),
+        };
+        if let Some(fit) = least.fit.filter(|fit| fit.host_bytes.is_some()) {
+            let on_host =
+                Footprint::of(self.model, &least.tensors, self.serving, Some(Fit { bytes: 0, ..fit }));
+            spare.on_card = fit.bytes.saturating_sub(on_host.total - on_host.on_host);
+        }
+        // Experts go to the host a block at a time, so a mix may leave some of the card empty and overfill the host.
+        loop {
+            let types = self.mix(rules)?.best(sensitivity, spare, self.calibration.text().is_some());
+            let best = Draft { fit: least.fit, ..self.draft_with(rules, types)? };
+            let excess = least.fit.map_or(0, |fit| self.footprint(&best).excess_over(fit).iter().sum());
+            if excess == 0 || spare.in_all == 0 {
+                return Ok(if excess == 0 && best.bytes <= bytes { best } else { least });
+            }
+            spare.in_all = spare.in_all.saturating_sub(excess.max(bytes / 1000));
+        }
     }
 }

@@ -8,7 +8,7 @@ use denforge_formats::{Context, Result, bail, ensure, file, invalid};
 use denforge_runtime::Progress;
 
 use super::Located;
-use super::hub::{Need, Repository, snapshot_in};
+use super::hub::{HubName, Need, Repository, snapshot_in};
 
 /// Where a base is.
 enum Base {
@@ -87,8 +87,9 @@ impl Located {
             bail!("{folder}: its {ADAPTER_CONFIG_FILE} names no base; name one with --base SRC");
         };
         let revision = config.revision.as_ref().map_or(String::new(), |revision| format!("@{revision}"));
+        let id = HubName::parse(&format!("{name}{revision}")).filter(|id| id.choice.is_none());
         match &local[..] {
-            [] => Repository::parse(&format!("{name}{revision}"), false).map(Base::Hub).ok_or_else(|| {
+            [] => id.map(|id| Base::Hub(Repository::new(id, false))).ok_or_else(|| {
                 invalid!(
                     "the base of {}: {name} is no Hugging Face id, and no model has that path from the adapter's \
                      folder or one above it; name the base with --base SRC",

@@ -15,6 +15,7 @@ pub const CARD_FILE: &str = "README.md";
 pub const HUB: &str = "https://huggingface.co/";
 /// What a file was made from, and if that was an adapter, its base.
 pub const SOURCE_KEY: &str = "denforge.source";
+pub const REVISION_KEY: &str = "denforge.revision";
 pub const BASE_KEY: &str = "denforge.base";
 /// Set where the card says that the source is itself a quantization of its base model.
 pub const RELATION_KEY: &str = "denforge.base_model_relation";

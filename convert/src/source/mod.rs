@@ -3,6 +3,7 @@
 mod adapter;
 pub mod card;
 mod hub;
+mod origin;
 mod purpose;
 
 use std::path::{Path, PathBuf};
@@ -14,7 +15,8 @@ use denforge_runtime::{Model, Progress, tokenizer};
 use tempfile::TempDir;
 
 use crate::disk::folder_of;
-use hub::{Need, Repository, Snapshot};
+use hub::{HubName, Need, Repository, Snapshot};
+pub use origin::{NamedSource, lineage, pack_beside};
 
 /// A source on this disk, with the name that a file made from it records.
 pub struct Located {
@@ -61,18 +63,26 @@ impl Located {
     }
 
     fn with(source: &Path, need: Need, prefers_adapter: bool, progress: &dyn Progress) -> Result<Self> {
-        let id = source.to_str().filter(|_| !looks_local(source));
-        match id.and_then(|id| Repository::parse(id, prefers_adapter)) {
-            Some(repository) => Self::from_hub(repository, need, progress),
+        match hub_name(source) {
+            Some(name) => Self::from_hub(Repository::new(name, prefers_adapter), need, progress),
             None => Self::on_disk(source),
         }
     }
 
+    /// The files that one argument of `verify` names: several, if it has a list of types. A path stays as it is.
+    pub(crate) fn find_files(file: &Path, progress: &dyn Progress) -> Result<Vec<Self>> {
+        let fetch = |name| Self::from_hub(Repository::new(name, false), Need::Everything, progress);
+        match hub_name(file) {
+            Some(name) => name.each().into_iter().map(fetch).collect(),
+            None => Ok(vec![Self { path: file.to_owned(), ..Self::on_disk(file)? }]),
+        }
+    }
+
     fn from_hub(repository: Repository, need: Need, progress: &dyn Progress) -> Result<Self> {
-        let Snapshot { folder, commit, temporary, download } = repository.fetch(need, progress)?;
+        let Snapshot { path, commit, temporary, download } = repository.fetch(need, progress)?;
         let name = repository.id;
         let revision = Some(commit);
-        Ok(Self { path: folder, name, revision, temporary, download, is_id: true, base: None })
+        Ok(Self { path, name, revision, temporary, download, is_id: true, base: None })
     }
 
     fn on_disk(source: &Path) -> Result<Self> {
@@ -86,7 +96,7 @@ impl Located {
         Ok(Self { path, name, revision, temporary: None, download: None, is_id: false, base: None })
     }
 
-    pub(crate) fn lacks_weights(&self) -> bool {
+    pub fn lacks_weights(&self) -> bool {
         self.whole().temporary.is_some()
     }
 
@@ -96,7 +106,7 @@ impl Located {
     }
 
     /// Puts the id in place of a temporary folder's name.
-    pub(crate) fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         if self.lacks_weights() { error.renaming(&self.whole().path, &self.whole().name) } else { error }
     }
 
@@ -110,7 +120,7 @@ impl Located {
     /// An argument that finds it again, from any folder.
     pub(crate) fn argument(&self) -> String {
         match &self.revision {
-            Some(commit) if self.is_id => format!("{}@{commit}", self.name),
+            Some(commit) if self.is_id && self.path.is_dir() => format!("{}@{commit}", self.name),
             _ => std::path::absolute(&self.path).unwrap_or_default().to_string_lossy().into_owned(),
         }
     }
@@ -164,10 +174,13 @@ pub fn files_of(model: &Model) -> Vec<PathBuf> {
     files
 }
 
-/// `models/typo` and `out/x.gguf` are missing files, not ids to send to the network.
-fn looks_local(source: &Path) -> bool {
-    let is_model_file = source.extension().is_some_and(|extension| {
-        ["gguf", "den", "safetensors", "bin"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-    });
-    is_model_file || file::is_present(source) || source.parent().is_some_and(Path::is_dir)
+/// `models/typo`, `out/x.gguf` and `out/old/x.gguf` are missing files, not names to send to the network.
+fn hub_name(source: &Path) -> Option<HubName> {
+    let text = source.to_str().filter(|_| !file::is_present(source))?;
+    let name = HubName::parse(text)?;
+    let is_model_file = [".gguf", ".den", ".safetensors", ".bin", ".reference"]
+        .iter()
+        .any(|ending| name.id.to_lowercase().ends_with(ending));
+    let has_folder = source.iter().next().is_some_and(|first| Path::new(first).is_dir());
+    (hub::after_host(text).is_some() || !(is_model_file || has_folder)).then_some(name)
 }

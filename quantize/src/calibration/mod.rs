@@ -7,7 +7,6 @@ mod batches;
 mod checkpoint;
 mod collect;
 mod cost;
-mod decoder;
 mod effort;
 mod job;
 mod last_layer;

@@ -1,16 +1,15 @@
 //! The model writes calibration text. It does so in plain NVFP4, which is faster and smaller.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{Encoding, Result, TensorInfo};
 use denforge_kernels::{Activations, Backend};
+use denforge_runtime::decoder::{Decoder, Seat};
 use denforge_runtime::sweep::{self, Head};
 use denforge_runtime::tokenizer::Tokenizer;
 use denforge_runtime::{Model, Progress};
 
-use super::decoder::{Decoder, Seat};
 use super::openings::openings;
 use crate::overlay::Overlay;
 use crate::tuning::Tuning;
@@ -81,35 +80,13 @@ impl SamplingNeeds {
         first.max(last) + layers.iter().max().unwrap_or(&0)
     }
 
-    /// The first stages stay loaded, as far as there is room.
     fn on_cpu(&self, sampling: Sampling) -> Seating {
-        let mut bytes = 0;
-        let seat = |stage: &usize| {
-            bytes += stage;
-            if bytes <= sampling.kept_bytes { Seat::Loaded } else { Seat::OnDisk }
-        };
-        Seating {
-            seats: self.stages[..self.stages.len() - 1].iter().map(seat).collect(),
-            runs: sampling.runs,
-        }
+        Seating { seats: Seat::on_cpu(&self.stages, sampling.kept_bytes), runs: sampling.runs }
     }
 
-    /// Weights may take three quarters of the free memory, and caches three quarters of the rest. The largest
-    /// stages are the first to stay on the host: the embedding and experts, which compute least for their size.
     pub(super) fn on_card(&self, free: usize) -> Seating {
-        let mut seats = vec![Seat::Loaded; self.stages.len() - 1];
-        let mut by_size = Vec::from_iter(0..seats.len());
-        by_size.sort_by_key(|&stage| Reverse(self.stages[stage]));
-        // A tied head has no bytes in its own stage.
-        let head = self.stages[0].max(self.stages[seats.len()]);
-        let mut bytes = self.stages[..seats.len()].iter().sum::<usize>() + head;
-        for stage in by_size {
-            if bytes > free / 4 * 3 {
-                seats[stage] = Seat::OnHost;
-                bytes -= self.stages[stage];
-            }
-        }
-        Seating { seats, runs: (free.saturating_sub(bytes) / 4 * 3 / self.for_each_run).clamp(1, MAX_RUNS) }
+        let (seats, for_caches) = Seat::on_card(&self.stages, free);
+        Seating { seats, runs: (for_caches / self.for_each_run).clamp(1, MAX_RUNS) }
     }
 }
 
@@ -162,11 +139,11 @@ pub fn write<B: Backend>(
         weights.encode(spec, &choice, progress, work_files)?;
     }
     let backend = &backend.with_activations(Activations::Rough);
-    let mut decoder = Decoder::new(backend, &weights, &seating.seats, RUN_TOKENS)?;
+    let mut decoder = Decoder::new(backend, &weights, &seating.seats)?;
     let head = Head::load(backend, model)?;
     let mut tokens = Vec::new();
     for group in groups(starts.len(), seating.runs) {
-        decoder.restart();
+        decoder.restart(vec![RUN_TOKENS; group.len()]);
         if let Some(leading) = tokenizer.leading_token() {
             decoder.step(&vec![leading; group.len()])?;
         }

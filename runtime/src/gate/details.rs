@@ -1,18 +1,24 @@
 //! What a report shows beyond the verdict.
 
+use std::ops::Range;
+
 use denforge_kernels::Divergence;
 
-use super::TensorError;
 use super::layers::StageError;
+use super::scores::Measured;
+use super::{Passage, TensorError};
 use crate::tokenizer::Tokenizer;
 
 const WORST_TOKENS: usize = 10;
 const CONTEXT_TOKENS: usize = 12;
+const POSITION_BINS: usize = 16;
 
 #[derive(Default)]
 pub struct Details {
     /// One for each scored token.
     pub klds: Vec<f64>,
+    /// The mean KLD within each range of positions that has any.
+    pub by_position: Vec<(Range<usize>, f64)>,
     pub stages: Vec<StageError>,
     pub tensors: Vec<TensorError>,
     pub worst_tokens: Vec<WorstToken>,
@@ -27,11 +33,35 @@ pub struct WorstToken {
     pub probabilities: [f64; 2],
 }
 
-/// `scored` holds the second half of each window, less its last token.
-pub fn worst_tokens(tokenizer: &Tokenizer, windows: &[Vec<u32>], scored: &[Divergence]) -> Vec<WorstToken> {
-    let places =
-        windows.iter().flat_map(|window| (window.len() / 2..window.len() - 1).map(move |at| (window, at)));
-    let mut tokens: Vec<_> = scored.iter().zip(places).collect();
+impl Details {
+    /// The parts that the scored tokens give.
+    pub(super) fn of_tokens(tokenizer: &Tokenizer, passages: &[Passage], measured: &[Measured]) -> Self {
+        Self {
+            klds: measured.iter().flat_map(|passage| &passage.scored).map(|token| token.kld).collect(),
+            by_position: by_position(passages, measured),
+            worst_tokens: worst_tokens(tokenizer, passages, measured),
+            ..Self::default()
+        }
+    }
+}
+
+fn by_position(passages: &[Passage], measured: &[Measured]) -> Vec<(Range<usize>, f64)> {
+    let longest = passages.iter().map(|passage| passage.tokens.len()).max().unwrap_or(1);
+    let width = longest.div_ceil(POSITION_BINS);
+    let mut bins = vec![Vec::new(); POSITION_BINS];
+    for (passage, Measured { probed, scored }) in passages.iter().zip(measured) {
+        let tokens = passage.positions().zip(probed.iter().chain(scored));
+        tokens.for_each(|(position, token)| bins[position / width].push(token.kld));
+    }
+    let mean = |(bin, klds): (usize, &Vec<f64>)| {
+        (bin * width..longest.min((bin + 1) * width), klds.iter().sum::<f64>() / klds.len() as f64)
+    };
+    bins.iter().enumerate().filter(|(_, klds)| !klds.is_empty()).map(mean).collect()
+}
+
+fn worst_tokens(tokenizer: &Tokenizer, passages: &[Passage], measured: &[Measured]) -> Vec<WorstToken> {
+    let places = passages.iter().flat_map(|passage| passage.scored.iter().map(|&at| (&passage.tokens, at)));
+    let mut tokens: Vec<_> = measured.iter().flat_map(|passage| &passage.scored).zip(places).collect();
     tokens.sort_by(|a, b| b.0.kld.abs().total_cmp(&a.0.kld.abs()));
     let text = |ids: &[u32]| {
         String::from_utf8_lossy(&ids.iter().flat_map(|&id| tokenizer.bytes_of(id)).collect::<Vec<_>>())

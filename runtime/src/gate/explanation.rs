@@ -8,6 +8,7 @@ use denforge_kernels::Backend;
 use super::compensation;
 use super::control::Control;
 use super::tensors::{Compared, Sides};
+use super::verdict::Standard;
 use crate::transform::{Kind, Recovered, Transform};
 use crate::{Model, Progress};
 
@@ -31,8 +32,7 @@ impl Explained {
     }
 
     pub fn coarsest(&self) -> Encoding {
-        let encodings = self.tensors.iter().map(|tensor| tensor.precision.encoding);
-        encodings.min_by(|a, b| a.bits().total_cmp(&b.bits())).unwrap_or(Encoding::F32)
+        Standard::coarsest_of(self.tensors.iter().map(|tensor| tensor.precision.encoding))
     }
 }
 

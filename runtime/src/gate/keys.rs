@@ -17,13 +17,33 @@ fn difference(key: &str, source: &Metadata, file: &Metadata) -> Fault {
     Fault::new(key, format!("is {} here and {} in the source", show(file), show(source)))
 }
 
-pub fn compare(reference: &Model, candidate: &Model, verdict: &mut Verdict) -> Result<()> {
-    let source = reference.arch.metadata();
+/// What a file's keys are compared with.
+pub struct SourceKeys {
+    pub settings: Metadata,
+    /// Those that llama.cpp reads and denforge does not.
+    pub unread: Metadata,
+    pub generation: Metadata,
+    /// A sliding window that a GGUF cannot have.
+    pub ignored_window: Option<usize>,
+}
+
+impl SourceKeys {
+    pub fn of(model: &Model) -> Result<Self> {
+        Ok(Self {
+            settings: model.arch.metadata(),
+            unread: model.arch.unread_keys().clone(),
+            generation: model.generation_keys()?,
+            ignored_window: model.arch.window_that_gguf_ignores(),
+        })
+    }
+}
+
+pub fn compare(expected: &SourceKeys, candidate: &Model, verdict: &mut Verdict) -> Result<()> {
+    let source = &expected.settings;
     let file = candidate.arch.metadata();
-    let ignored_window = reference.arch.window_that_gguf_ignores();
     let context = candidate.arch.dimensions().context;
-    for key in differing(&source, &file) {
-        match ignored_window {
+    for key in differing(source, &file) {
+        match expected.ignored_window {
             Some(window) if key.ends_with(".context_length") && context == window => {}
             Some(window) if key.ends_with(".sliding_windows") && file.value(key).is_none() => {
                 verdict.warnings.extend((context > window).then(|| {
@@ -32,12 +52,12 @@ pub fn compare(reference: &Model, candidate: &Model, verdict: &mut Verdict) -> R
                     )
                 }));
             }
-            _ => verdict.faults.push(difference(key, &source, &file)),
+            _ => verdict.faults.push(difference(key, source, &file)),
         }
     }
-    let [source, file] = [reference, candidate].map(|model| model.arch.unread_keys());
+    let [source, file] = [&expected.unread, candidate.arch.unread_keys()];
     verdict.faults.extend(differing(source, file).map(|key| difference(key, source, file)));
-    compare_generation(&reference.generation_keys()?, &candidate.generation_keys()?, verdict)
+    compare_generation(&expected.generation, &candidate.generation_keys()?, verdict)
 }
 
 /// With no source, nothing says whether such a key is meant.

@@ -1,10 +1,12 @@
 //! The gate: does a file, reopened from disk, still compute what its source does?
 
 mod adapter;
+mod answers;
 mod chat;
 mod columns;
 mod compensation;
 mod control;
+mod conversations;
 mod details;
 mod divergence;
 mod explanation;
@@ -12,18 +14,23 @@ mod hearing;
 mod inputs;
 mod keys;
 mod layers;
+mod logbook;
 mod opening;
+mod pack;
+mod passage;
 pub mod projector;
 mod records;
 mod reference;
 mod rows;
 mod scheme;
+mod scores;
 mod summary;
 mod sums;
 mod tensors;
 mod text;
 mod tokens;
 mod towers;
+mod uncertainty;
 mod unrun;
 mod verdict;
 
@@ -33,29 +40,41 @@ use denforge_formats::{Fault, Result};
 use denforge_kernels::{Activations, Backend};
 
 use crate::{Model, Phase, Progress};
+pub use answers::{
+    AnswerReport, AnswerScores, Answers, Conduct, Questions, START_TOKENS, WritingRoom, sequence_bytes,
+};
 use control::Control;
 pub use details::{Details, WorstToken};
-pub(crate) use divergence::summarise;
-pub use divergence::{CONTROL_ONE_IN, ControlScores, Distribution, Perplexity, Scores};
+pub use divergence::{CONTROL_ONE_IN, ControlScores};
 use divergence::{Measurement, Scored};
 use explanation::{Explained, Explainer};
+use keys::SourceKeys;
 pub use opening::check_structure;
+pub use pack::{Pack, PackTrial};
+pub use passage::Passage;
 pub use reference::Reference;
+pub use scores::{Distribution, Perplexity, Scores};
+pub(crate) use scores::{Measured, summarise};
 pub use summary::Loss;
 use tensors::Compared;
 pub use tensors::{METHOD_KEY, TensorError};
-pub use text::{Text, windows_of};
+pub use text::{Cutting, Text, windows_of};
 pub use tokens::check_import;
+pub use uncertainty::Mean;
 use verdict::Standard;
 pub use verdict::Verdict;
 
 /// The source, and what to judge against it.
+#[derive(Clone, Copy)]
 pub struct Trial<'a> {
     pub reference: &'a Model,
-    /// Each is scored on its second half.
-    pub windows: &'a [Vec<u32>],
-    /// The text that the windows came from.
+    pub passages: &'a [Passage],
+    /// The text that they came from, and what reports call it.
     pub text: &'a str,
+    pub text_name: &'a str,
+    /// The reference's, if the files are judged on answers too.
+    pub answers: Option<&'a Answers>,
+    pub room: WritingRoom,
     /// `None` takes the limit from the file's control.
     pub max_kld: Option<f64>,
     /// Whether to fill in every part of the [`Details`].
@@ -83,7 +102,10 @@ pub fn verify<B: Backend>(
     let opened = paths.iter().map(|path| opening::open(path, trial.map(|trial| trial.reference)));
     let (mut verdicts, models): (Vec<Verdict>, Vec<Option<Model>>) = opened.collect::<Result<_>>()?;
     if let Some(trial) = trial {
-        verdicts.iter_mut().for_each(|verdict| verdict.reference = Reference::of(trial.reference));
+        for verdict in &mut verdicts {
+            verdict.reference = Reference::of(trial.reference);
+            verdict.text = trial.text_name.to_owned();
+        }
         let exact = backend.with_activations(Activations::F32);
         let gate = Gate { exact: &exact, backend, trial, progress };
         let mut candidates = Vec::new();
@@ -91,9 +113,13 @@ pub fn verify<B: Backend>(
             candidates.extend(model.map(|model| gate.examine(model, verdict)).transpose()?.flatten());
         }
         // A file that has already failed gets one window: enough to show the damage, and quick.
-        let (sound, failed) = candidates.into_iter().partition(|candidate| candidate.verdict.passed());
-        gate.score(sound, trial.windows)?;
-        gate.score(failed, &trial.windows[..1])?;
+        let (mut sound, mut failed): (Vec<_>, _) =
+            candidates.into_iter().partition(|candidate| candidate.verdict.passed());
+        gate.score(&mut sound, trial.passages)?;
+        gate.score(&mut failed, &trial.passages[..1])?;
+        if let Some(answers) = trial.answers {
+            gate.hear(sound.into_iter().chain(failed).collect(), answers)?;
+        }
     }
     show_warnings(paths, &verdicts, progress);
     Ok(verdicts)
@@ -126,7 +152,7 @@ impl<B: Backend> Gate<'_, B> {
     /// `None` if the file is too unlike the source to be run beside it.
     fn examine<'v>(&self, model: Model, verdict: &'v mut Verdict) -> Result<Option<Candidate<'v>>> {
         let reference = self.trial.reference;
-        keys::compare(reference, &model, verdict)?;
+        keys::compare(&SourceKeys::of(reference)?, &model, verdict)?;
         tokens::compare(reference, &model, self.trial.text, verdict)?;
         towers::compare(reference, &model, verdict)?;
         unrun::compare_extras(reference, &model, verdict)?;
@@ -141,7 +167,7 @@ impl<B: Backend> Gate<'_, B> {
             backend: self.exact,
             reference,
             candidate: &model,
-            windows: self.trial.windows,
+            windows: &passage::token_lists(self.trial.passages),
             progress: self.progress,
         };
         let can_run = mismatches.is_empty();
@@ -158,49 +184,71 @@ impl<B: Backend> Gate<'_, B> {
         Ok(Some(Candidate { verdict, model, explained }))
     }
 
-    fn score(&self, mut candidates: Vec<Candidate>, windows: &[Vec<u32>]) -> Result<()> {
-        if candidates.is_empty() {
-            return Ok(());
-        }
+    fn measurement<'m>(&'m self, candidates: &'m [Candidate]) -> Measurement<'m, B> {
         let reference = self.trial.reference;
         let controls =
             candidates.iter().map(|Candidate { model, explained, .. }| explained.control(reference, model));
-        let measurement = Measurement {
+        self.progress.enter(Phase::Scoring);
+        Measurement {
             exact: self.exact,
             backend: self.backend,
             reference,
             controls: controls.collect(),
             held_tokens: self.trial.held_tokens,
             progress: self.progress,
-        };
-        self.progress.enter(Phase::Scoring);
-        let scored = measurement.run(windows)?;
+        }
+    }
+
+    fn score(&self, candidates: &mut [Candidate], passages: &[Passage]) -> Result<()> {
+        if candidates.is_empty() {
+            return Ok(());
+        }
+        let scored = self.measurement(candidates).run(passages)?;
         for (candidate, scored) in candidates.iter_mut().zip(scored) {
-            self.conclude(candidate, &scored, windows)?;
+            self.conclude(candidate, &scored, passages)?;
         }
         Ok(())
     }
 
-    fn conclude(&self, candidate: &mut Candidate, scored: &Scored, windows: &[Vec<u32>]) -> Result<()> {
+    /// A file that has failed answers too, which shows what its users would see.
+    fn hear(&self, mut candidates: Vec<Candidate>, answers: &Answers) -> Result<()> {
+        candidates.retain(|candidate| candidate.model.tokenizer().is_ok());
+        if candidates.is_empty() {
+            return Ok(());
+        }
+        let measured = self.measurement(&candidates).run_files(&answers.passages())?;
+        for (Candidate { verdict, model, explained }, measured) in candidates.into_iter().zip(measured) {
+            let backend = explained.control(self.trial.reference, &model).backend(self.backend)?;
+            let conduct = answers.conduct_of(&backend, &model, self.trial.room, self.progress)?;
+            answers.report(measured, conduct, verdict);
+        }
+        Ok(())
+    }
+
+    fn conclude(&self, candidate: &mut Candidate, scored: &Scored, passages: &[Passage]) -> Result<()> {
         let Candidate { verdict, model, explained } = candidate;
         let trial = self.trial;
-        verdict.draft_scores = (!scored.draft_head.is_empty()).then(|| summarise(&scored.draft_head));
+        verdict.draft_scores = summarise(&scored.draft_head);
         verdict.control = scored.control;
         verdict.fp4_share = model.fp4_share(self.backend.input_rules())?;
-        let standard = Standard { max_kld: trial.max_kld, coarsest: explained.coarsest() };
-        verdict.judge(summarise(&scored.model), &standard);
+        let standard = Standard {
+            max_kld: trial.max_kld,
+            least_limit: verdict::LEAST_LIMIT,
+            coarsest: explained.coarsest(),
+        };
+        verdict.judge(&scored.model, &standard)?;
         let is_damaged = verdict.faults.iter().any(|fault| fault.subject != verdict::TYPES);
         if trial.detailed || is_damaged {
             let expected = Control { rounds: false, ..explained.control(trial.reference, model) };
-            let stages = layers::stage_errors(self.exact, &expected, model, &windows[0])?;
+            let stages = layers::stage_errors(self.exact, &expected, model, &passages[0].tokens)?;
             let first = stages.iter().find(|stage| stage.diverges && is_damaged);
             verdict.first_divergent_layer = first.map(|stage| stage.name.clone());
             verdict.details.stages = stages;
         }
         if trial.detailed {
-            verdict.details.klds = scored.model.iter().map(|token| token.kld).collect();
-            verdict.details.worst_tokens =
-                details::worst_tokens(&trial.reference.tokenizer()?, windows, &scored.model);
+            let Details { stages, tensors, .. } = std::mem::take(&mut verdict.details);
+            let of_tokens = Details::of_tokens(&trial.reference.tokenizer()?, passages, &scored.model);
+            verdict.details = Details { stages, tensors, ..of_tokens };
         }
         Ok(())
     }

@@ -3,16 +3,16 @@
 use std::path::Path;
 
 use denforge_formats::{Context, Result, ensure, invalid};
-use serde_json::Value;
+use minijinja::value::ValueKind;
 
-use crate::tokenizer::Message;
+use crate::tokenizer::{Chat, Json, Message};
 
 const SHAPES: &str =
     "give each record a `text` or a list of `messages`, or end the name in .txt to use it as it is";
 
 pub enum TextEntry {
     Document(String),
-    Chat(Vec<Message>),
+    Chat(Chat),
 }
 
 impl TextEntry {
@@ -20,79 +20,133 @@ impl TextEntry {
     pub fn plain(&self) -> String {
         match self {
             Self::Document(text) => text.clone(),
-            Self::Chat(messages) => {
-                let lines = messages.iter().map(|Message { role, content }| format!("{role}: {content}"));
+            Self::Chat(chat) => {
+                let lines =
+                    chat.messages.iter().map(|Message { role, content, .. }| format!("{role}: {content}"));
                 lines.collect::<Vec<_>>().join("\n")
             }
         }
     }
 }
 
-fn field<'a>(json: &'a Value, names: &[&str]) -> Option<&'a Value> {
-    names.iter().find_map(|name| json.get(name).filter(|value| !value.is_null()))
+pub fn field(json: &Json, names: &[&str]) -> Option<Json> {
+    let is_there = |value: &Json| !value.is_none() && !value.is_undefined();
+    names.iter().find_map(|name| json.get_attr(name).ok().filter(is_there))
 }
 
-fn message(json: &Value) -> Option<Message> {
-    let role = match field(json, &["role", "from"])?.as_str()? {
+pub fn text_field(json: &Json, names: &[&str]) -> Option<String> {
+    field(json, names)?.as_str().map(str::to_owned)
+}
+
+fn items(json: &Json) -> Option<Vec<Json>> {
+    json.try_iter().ok().filter(|_| json.kind() == ValueKind::Seq).map(Iterator::collect)
+}
+
+/// Many data sets hold tools and arguments as JSON within a string.
+fn unquoted(json: Json) -> Json {
+    json.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(json)
+}
+
+/// In the form that transformers gives to templates.
+fn function_of(json: &Json) -> Json {
+    field(json, &["function"]).unwrap_or_else(|| json.clone())
+}
+
+fn tool_call(json: Json) -> Json {
+    let function = function_of(&json);
+    let name = field(&function, &["name"]);
+    let arguments = field(&function, &["arguments"]).map(unquoted).unwrap_or_else(|| minijinja::context! {});
+    let id = text_field(&json, &["id"]).unwrap_or_else(|| "call00000".to_owned());
+    minijinja::context! { id, type => "function", function => minijinja::context! { name, arguments } }
+}
+
+fn message(json: &Json) -> Option<Message> {
+    let role = text_field(json, &["role", "from"])?;
+    let role = match role.as_str() {
         "human" => "user",
         "gpt" => "assistant",
         role => role,
     };
     let content = match field(json, &["content", "value"]) {
-        Some(Value::Array(parts)) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
         // A turn that only calls a tool.
         None => String::new(),
-        Some(text) => text.as_str()?.to_owned(),
+        Some(content) => match items(&content) {
+            Some(parts) => parts.iter().filter_map(|part| text_field(part, &["text"])).collect(),
+            None => content.as_str()?.to_owned(),
+        },
     };
-    Some(Message::new(role, &content))
-}
-
-fn chat(json: &Value) -> Option<TextEntry> {
-    let messages = json.as_array().filter(|messages| !messages.is_empty())?;
-    messages.iter().map(message).collect::<Option<_>>().map(TextEntry::Chat)
-}
-
-fn record(json: &Value) -> Option<TextEntry> {
-    if let Some(messages) = field(json, &["messages", "conversations", "conversation"]) {
-        return chat(messages);
+    let mut message = Message::new(role, &content);
+    for name in ["name", "tool_call_id", "reasoning_content", "thinking"] {
+        message.more.extend(field(json, &[name]).map(|value| (name.to_owned(), value)));
     }
-    let text = |names: &[&str]| field(json, names)?.as_str();
-    let null = json.get("text").filter(|text| text.is_null()).map(|_| "");
-    if let Some(text) = json.as_str().or(text(&["text", "content"])).or(null) {
-        return Some(TextEntry::Document(text.to_owned()));
+    let calls = field(json, &["tool_calls"]).and_then(|calls| items(&unquoted(calls)));
+    if let Some(calls) = calls.filter(|calls| !calls.is_empty()) {
+        message.more.insert("tool_calls".to_owned(), calls.into_iter().map(tool_call).collect());
+    }
+    Some(message)
+}
+
+fn messages(json: &Json) -> Option<Vec<Message>> {
+    items(json).filter(|messages| !messages.is_empty())?.iter().map(message).collect()
+}
+
+pub fn tools(json: &Json) -> Vec<Json> {
+    let listed = field(json, &["tools"]).and_then(|tools| items(&unquoted(tools))).unwrap_or_default();
+    let tool = |tool: &Json| minijinja::context! { type => "function", function => function_of(tool) };
+    listed.iter().map(tool).collect()
+}
+
+pub fn record(json: &Json) -> Option<TextEntry> {
+    let chat = |messages| TextEntry::Chat(Chat { messages, tools: tools(json) });
+    if let Some(listed) = field(json, &["messages", "conversations", "conversation"]) {
+        return messages(&listed).map(chat);
+    }
+    let text = |names: &[&str]| text_field(json, names);
+    let null = json.get_attr("text").ok().filter(Json::is_none).map(|_| String::new());
+    if let Some(text) = json.as_str().map(str::to_owned).or(text(&["text", "content"])).or(null) {
+        return Some(TextEntry::Document(text));
     }
     let exchange = || {
-        let question = [text(&["prompt", "instruction", "question"])?, text(&["input"]).unwrap_or_default()];
         let answer = text(&["completion", "response", "output", "answer"])?;
-        Some(vec![Message::new("user", question.join("\n").trim_end()), Message::new("assistant", answer)])
+        Some(vec![question(json)?, Message::new("assistant", &answer)])
     };
-    chat(json).or_else(|| exchange().map(TextEntry::Chat))
+    messages(json).or_else(exchange).map(chat)
+}
+
+pub fn question(json: &Json) -> Option<Message> {
+    let instruction = text_field(json, &["prompt", "instruction", "question"])?;
+    let input = text_field(json, &["input"]).unwrap_or_default();
+    Some(Message::new("user", format!("{instruction}\n{input}").trim_end()))
 }
 
 /// One JSON document, or several in a row.
-fn parse(content: &str) -> Result<Vec<TextEntry>> {
-    let values =
-        serde_json::Deserializer::from_str(content).into_iter::<Value>().collect::<Result<Vec<_>, _>>();
-    let values = match values.map_err(|error| invalid!("is not valid JSON ({error})"))? {
-        values if values.len() == 1 && values[0].is_array() => {
-            values[0].as_array().cloned().unwrap_or_default()
-        }
-        values => values,
-    };
-    ensure!(!values.is_empty(), "has no records");
-    if let Some(messages) = values.iter().map(message).collect() {
-        return Ok(vec![TextEntry::Chat(messages)]);
+pub fn values(content: &str) -> Result<Vec<Json>> {
+    let values = serde_json::Deserializer::from_str(content).into_iter().collect::<Result<Vec<Json>, _>>();
+    let mut values = values.map_err(|error| invalid!("is not valid JSON ({error})"))?;
+    if let [only] = &values[..] {
+        values = items(only).unwrap_or(values);
     }
-    let read = |(json, number)| record(json).ok_or_else(|| invalid!("record {number} holds no text"));
-    values.iter().zip(1_usize..).map(read).collect()
+    ensure!(!values.is_empty(), "has no records");
+    // Messages alone are one conversation.
+    let is_one_chat = values.iter().all(|value| message(value).is_some());
+    Ok(if is_one_chat { vec![Json::from(values)] } else { values })
 }
 
-/// `None` for plain text. The extension decides; with an unknown one, or none, the content does.
-pub fn read(path: &Path, content: &str) -> Result<Option<Vec<TextEntry>>> {
+fn parse(content: &str) -> Result<Vec<TextEntry>> {
+    let read = |(json, number)| record(json).ok_or_else(|| invalid!("record {number} holds no text"));
+    values(content)?.iter().zip(1_usize..).map(read).collect()
+}
+
+/// The extension decides; with an unknown one, or none, the content does.
+pub fn is_json(path: &Path, content: &str) -> bool {
     match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
-        "json" | "jsonl" | "ndjson" => parse(content).within(path.display()).remedy(SHAPES).map(Some),
-        "txt" => Ok(None),
-        _ if content.trim_start().starts_with(['{', '[']) => Ok(parse(content).ok()),
-        _ => Ok(None),
+        "json" | "jsonl" | "ndjson" => true,
+        "txt" => false,
+        _ => content.trim_start().starts_with(['{', '[']) && parse(content).is_ok(),
     }
+}
+
+/// `None` for plain text.
+pub fn read(path: &Path, content: &str) -> Result<Option<Vec<TextEntry>>> {
+    is_json(path, content).then(|| parse(content).within(path.display()).remedy(SHAPES)).transpose()
 }

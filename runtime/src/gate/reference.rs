@@ -5,10 +5,12 @@ use std::fmt;
 
 use crate::Model;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reference {
     /// Its main type, if it is quantized itself. It has then lost something that no comparison with it shows.
-    pub quantized: Option<&'static str>,
+    pub quantized: Option<String>,
+    /// Whether a reference pack stood in for it.
+    pub is_pack: bool,
 }
 
 impl Reference {
@@ -21,13 +23,14 @@ impl Reference {
                 *weights.entry(stored.name()).or_insert(0) += info.elements();
             }
         }
-        Self { quantized: weights.into_iter().max_by_key(|&(_, count)| count).map(|(name, _)| name) }
+        let main_type = weights.into_iter().max_by_key(|&(_, count)| count);
+        Self { quantized: main_type.map(|(name, _)| name.to_owned()), is_pack: false }
     }
 }
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.quantized {
+        match &self.quantized {
             Some(name) => write!(f, "a source that is itself quantized ({name})"),
             None => f.write_str("the source"),
         }

@@ -38,18 +38,11 @@ impl Rules {
         self.precision.encoding.bits() < 8.0 && !self.is_fast
     }
 
-    /// The most error of a matrix relative to its weights, and of one weight relative to the largest.
+    /// As [`Precision::most_errors`], for what is known of the file.
     fn outer_bounds(self) -> [f64; 2] {
-        let encoding = self.precision.encoding;
-        let bounds = match encoding.canonical() {
-            Encoding::F16 => [1e-3, 1e-3],
-            Encoding::Bf16 => [4e-3, 4e-3],
-            Encoding::Q8_0 => [0.03, 0.01],
+        let bounds = match self.precision.encoding.canonical() {
             Encoding::NVFP4 if self.is_fast => [0.15, 0.35],
-            _ if encoding.is_integer() || encoding.bits() >= 32.0 => [1e-6, 1e-6],
-            _ if encoding.bits() >= 5.0 => [0.2, 0.5],
-            _ if encoding.bits() >= 3.0 => [0.7, 2.0],
-            _ => [0.95, 2.0],
+            _ => self.precision.most_errors(),
         };
         bounds.map(|bound| bound + ROW_MARGIN * f64::from(self.precision.uncertainty))
     }

@@ -1,6 +1,6 @@
 //! Does the file's tokenizer give the source's ids?
 
-use denforge_formats::{Context, Fault, Result, bail, ensure, file};
+use denforge_formats::{Context, Fault, Metadata, Result, bail, ensure, file};
 
 use super::Verdict;
 use super::chat::{self, SUBJECT, Vocabulary};
@@ -49,7 +49,7 @@ pub fn check_chat_alone(candidate: &Model, verdict: &mut Verdict) -> Result<()> 
 
 /// Refuses, before any long work, a checkpoint whose tokenizer would not survive conversion.
 pub fn check_import(model: &Model, tokenizer: &Tokenizer, text: &str) -> Result<()> {
-    if let Some(problem) = differing_ids(model, tokenizer, tokenizer, text)? {
+    if let Some(problem) = differing_ids(Some(model), tokenizer, tokenizer, text)? {
         bail!(
             "{}: GGUF cannot describe this tokenizer exactly: {problem}; use --no-verify to convert it anyway",
             model.path.display()
@@ -59,32 +59,59 @@ pub fn check_import(model: &Model, tokenizer: &Tokenizer, text: &str) -> Result<
 }
 
 pub fn compare(reference: &Model, candidate: &Model, text: &str, verdict: &mut Verdict) -> Result<()> {
-    let (source, built) = rayon::join(
-        || reference.tokenizer(),
-        || Tokenizer::new(candidate.vocabulary()?, candidate.arch.dimensions().vocabulary),
-    );
+    let (source, built) = rayon::join(|| reference.tokenizer(), || tokenizer_of(candidate));
     let source = Vocabulary { tokenizer: &source?, keys: reference.vocabulary()? };
-    let file = match &built {
-        Ok(tokenizer) => Vocabulary { tokenizer, keys: candidate.vocabulary()? },
-        Err(error) => {
-            verdict.faults.push(Fault::new(SUBJECT, error.to_string()));
-            return Ok(());
-        }
-    };
-    let merges = source.keys.value(keys::MERGES).zip(file.keys.value(keys::MERGES));
-    // The source's own splitter was overridden on purpose.
-    let has_chosen_splitter =
-        reference.splitter.is_some() && reference.splitter.as_deref() == file.keys.get(keys::SPLITTER)?;
-    let problem = match differing_entries(source.tokenizer, file.tokenizer) {
-        Some(problem) => Some(problem),
-        None if merges.is_some_and(|(expected, found)| expected != found) => {
-            Some(format!("{} differs from the source's", keys::MERGES))
-        }
-        None if has_chosen_splitter => None,
-        None => differing_ids(reference, source.tokenizer, file.tokenizer, text)?,
-    };
-    verdict.faults.extend(problem.map(|problem| Fault::new(SUBJECT, problem)));
-    chat::compare(&source, &file, verdict)
+    Comparison { source, reference: Some(reference), text }.run(candidate, built, verdict)
+}
+
+/// As [`compare`], where only the source's keys are at hand.
+pub fn compare_with_keys(
+    tokenizer: &Tokenizer,
+    keys: &Metadata,
+    candidate: &Model,
+    text: &str,
+    verdict: &mut Verdict,
+) -> Result<()> {
+    let comparison = Comparison { source: Vocabulary { tokenizer, keys }, reference: None, text };
+    comparison.run(candidate, tokenizer_of(candidate), verdict)
+}
+
+/// Its errors do not name the file.
+fn tokenizer_of(candidate: &Model) -> Result<Tokenizer> {
+    Tokenizer::new(candidate.vocabulary()?, candidate.arch.dimensions().vocabulary)
+}
+
+struct Comparison<'a> {
+    source: Vocabulary<'a>,
+    reference: Option<&'a Model>,
+    text: &'a str,
+}
+
+impl Comparison<'_> {
+    fn run(self, candidate: &Model, built: Result<Tokenizer>, verdict: &mut Verdict) -> Result<()> {
+        let Self { source, reference, text } = self;
+        let file = match &built {
+            Ok(tokenizer) => Vocabulary { tokenizer, keys: candidate.vocabulary()? },
+            Err(error) => {
+                verdict.faults.push(Fault::new(SUBJECT, error.to_string()));
+                return Ok(());
+            }
+        };
+        let merges = source.keys.value(keys::MERGES).zip(file.keys.value(keys::MERGES));
+        // The source's own splitter was overridden on purpose.
+        let splitter = reference.and_then(|reference| reference.splitter.as_deref());
+        let has_chosen_splitter = splitter.is_some() && splitter == file.keys.get(keys::SPLITTER)?;
+        let problem = match differing_entries(source.tokenizer, file.tokenizer) {
+            Some(problem) => Some(problem),
+            None if merges.is_some_and(|(expected, found)| expected != found) => {
+                Some(format!("{} differs from the source's", keys::MERGES))
+            }
+            None if has_chosen_splitter => None,
+            None => differing_ids(reference, source.tokenizer, file.tokenizer, text)?,
+        };
+        verdict.faults.extend(problem.map(|problem| Fault::new(SUBJECT, problem)));
+        chat::compare(&source, &file, verdict)
+    }
 }
 
 fn differing_entries(source: &Tokenizer, built: &Tokenizer) -> Option<String> {
@@ -113,15 +140,15 @@ fn differing_entries(source: &Tokenizer, built: &Tokenizer) -> Option<String> {
 
 /// Where the source has a tokenizer.json, the judge is the `tokenizers` library, set up as transformers does it.
 fn differing_ids(
-    reference: &Model,
+    reference: Option<&Model>,
     source: &Tokenizer,
     built: &Tokenizer,
     text: &str,
 ) -> Result<Option<String>> {
-    let json = reference.tokenizer_folders.vocabulary().join("tokenizer.json");
-    let mut library = file::is_present(&json)
-        .then(|| LibraryTokenizer::from_checkpoint(&reference.tokenizer_folders))
-        .transpose()?;
+    let folders = reference.map(|reference| &reference.tokenizer_folders);
+    let json = folders.map(|folders| folders.vocabulary().join("tokenizer.json")).unwrap_or_default();
+    let mut library =
+        folders.filter(|_| file::is_present(&json)).map(LibraryTokenizer::from_checkpoint).transpose()?;
     let opening: String = text.trim_start().chars().take(MAX_PROBE_CHARS).collect();
     let known = source.entries().filter(|(_, kind)| [kind::CONTROL, kind::USER_DEFINED].contains(kind));
     // The library's own list shows a token that the import has missed.

@@ -1,15 +1,17 @@
 //! What the gate found, and the limit on a file's KLD.
 
-use denforge_formats::{Container, Encoding, Fault};
+use denforge_formats::{Container, Encoding, Fault, Result, invalid};
 
-use super::{ControlScores, Details, Reference, Scores, TensorError};
+use super::scores::{Measured, subtotals, summarise};
+use super::uncertainty::{Mean, Subtotal};
+use super::{AnswerReport, ControlScores, Details, Reference, Scores, TensorError};
 
 /// The subject of the one fault that is no damage.
 pub(super) const TYPES: &str = "types";
 /// Sound files of llama.cpp's types mostly have less KLD than their control, and at most about twice.
 const CONTROL_MARGIN: f64 = 3.0;
 /// What summing in another order and 16-bit weights may cost.
-const LEAST_LIMIT: f64 = 1e-4;
+pub(super) const LEAST_LIMIT: f64 = 1e-4;
 /// A model is ruined if it keeps under half of the top tokens and its KLD is over this. Where many tokens
 /// are about as likely, the top one changes at no loss.
 const RUINOUS_KLD: f64 = 0.5;
@@ -36,13 +38,28 @@ pub struct Verdict {
     pub first_divergent_layer: Option<String>,
     pub details: Details,
     pub reference: Reference,
+    /// What reports call the text that it was scored on.
+    pub text: String,
+    /// Of the KLD, by passage.
+    pub subtotals: Vec<Subtotal>,
+    pub answers: Option<AnswerReport>,
+    /// What only the whole source could have shown.
+    pub unchecked: Vec<String>,
 }
 
 /// What bears on the limit, besides the scores.
 pub(super) struct Standard {
     /// The publisher's own, which takes the place of the default.
     pub max_kld: Option<f64>,
+    /// The default where there is no control.
+    pub least_limit: f64,
     pub coarsest: Encoding,
+}
+
+impl Standard {
+    pub fn coarsest_of(encodings: impl Iterator<Item = Encoding>) -> Encoding {
+        encodings.min_by(|a, b| a.bits().total_cmp(&b.bits())).unwrap_or(Encoding::F32)
+    }
 }
 
 impl Verdict {
@@ -67,8 +84,16 @@ impl Verdict {
         self.worst_tensor = errors.max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)).cloned();
     }
 
-    pub(super) fn judge(&mut self, scores: Scores, standard: &Standard) {
-        let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores));
+    /// Its mean KLD less the other's, passage by passage.
+    pub fn excess_over(&self, other: &Self) -> Option<Mean> {
+        Mean::of_difference(&self.subtotals, &other.subtotals).filter(|mean| mean.value.is_finite())
+    }
+
+    pub(super) fn judge(&mut self, measured: &[Measured], standard: &Standard) -> Result<()> {
+        let scores = summarise(measured)
+            .ok_or_else(|| invalid!("no token could be scored; give a longer --text or a larger --ctx"))?;
+        let limit = standard.max_kld.unwrap_or_else(|| self.default_limit(&scores, standard.least_limit));
+        self.subtotals = subtotals(measured);
         self.scores = Some(scores);
         self.max_kld = Some(limit);
         let mean = scores.kld.mean;
@@ -90,12 +115,14 @@ impl Verdict {
             let problem = format!("{mean:.4e} is over the limit of {limit}, which {origin}");
             self.faults.push(Fault::new("mean KLD", problem));
         }
+        Ok(())
     }
 
-    fn default_limit(&self, scores: &Scores) -> f64 {
-        let Some(control) = self.control else { return LEAST_LIMIT };
-        let chance = 2.0 * (CONTROL_MARGIN * control.stderr).hypot(scores.kld.stderr);
-        let limit = LEAST_LIMIT.max(CONTROL_MARGIN * control.kld + chance);
+    fn default_limit(&self, scores: &Scores, least: f64) -> f64 {
+        let explained = |control: ControlScores| {
+            CONTROL_MARGIN * control.kld + 2.0 * (CONTROL_MARGIN * control.stderr).hypot(scores.token_stderr)
+        };
+        let limit = least.max(self.control.map_or(0.0, explained));
         // Three digits, so that the limit that is shown is the one that is applied.
         format!("{limit:.2e}").parse().unwrap_or(limit)
     }

@@ -5,7 +5,7 @@ use denforge_kernels::{Backend, Divergence};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::gate::{Distribution, Perplexity, summarise};
+use crate::gate::{Distribution, Measured, Perplexity, summarise};
 
 #[derive(Clone, Copy)]
 pub(super) struct Compared {
@@ -35,7 +35,7 @@ pub struct Agreement {
 impl Agreement {
     pub(super) fn of(tokens: &[Compared]) -> Option<Self> {
         let divergences: Vec<Divergence> = tokens.iter().map(|token| token.divergence).collect();
-        let scores = (!tokens.is_empty()).then(|| summarise(&divergences))?;
+        let scores = summarise(&[Measured { scored: divergences, ..Measured::default() }])?;
         let similarity = |value: fn(&Compared) -> f64| Similarity {
             mean: tokens.iter().map(value).sum::<f64>() / tokens.len() as f64,
             min: tokens.iter().map(value).fold(f64::NAN, f64::min),

@@ -3,22 +3,22 @@
 use denforge_formats::{Metadata, Result, invalid};
 
 use super::confined;
-pub use super::jinja::Message;
 use super::jinja::Request;
+pub use super::jinja::{Chat, Json, Message};
 use super::keys::{self, kind};
 
 const ANSWER: &str = "Certainly";
 
 /// `ends` are the texts of the BOS and the EOS token. With `prompts`, the assistant's turn is opened.
-pub fn render(template: &str, messages: &[Message], ends: [&str; 2], prompts: bool) -> Result<String> {
-    let request = Request { add_generation_prompt: prompts, ..request(template, messages, ends) };
+pub fn render(template: &str, chat: &Chat, ends: [&str; 2], prompts: bool) -> Result<String> {
+    let request = Request { add_generation_prompt: prompts, ..request(template, chat, ends) };
     confined::render(&request).map_err(|failure| invalid!("its chat template fails ({})", failure.cause))
 }
 
-fn request(template: &str, messages: &[Message], ends: [&str; 2]) -> Request {
+fn request(template: &str, chat: &Chat, ends: [&str; 2]) -> Request {
     Request {
         template: template.to_owned(),
-        messages: messages.to_vec(),
+        chat: chat.clone(),
         bos_token: ends[0].to_owned(),
         eos_token: ends[1].to_owned(),
         ..Request::default()
@@ -28,7 +28,7 @@ fn request(template: &str, messages: &[Message], ends: [&str; 2]) -> Request {
 /// What comes before a user's first message, and what comes after it up to the answer. It is the same on any day.
 pub fn frame(template: &str, ends: [&str; 2]) -> Option<[String; 2]> {
     const MESSAGE: &str = "Zyxwv";
-    let request = request(template, &[Message::new("user", MESSAGE)], ends);
+    let request = request(template, &Chat::of(vec![Message::new("user", MESSAGE)]), ends);
     let text =
         confined::render(&Request { add_generation_prompt: true, is_timeless: true, ..request }).ok()?;
     text.split_once(MESSAGE).map(|(before, after)| [before.to_owned(), after.to_owned()])
@@ -47,7 +47,12 @@ pub fn render_sample(template: &str, metadata: &Metadata) -> Result<String> {
     let tokens: Vec<&str> = metadata.get(keys::TOKENS)?.unwrap_or_default();
     let text_of = |key| tokens.get(keys::token_id(metadata, key)? as usize).copied();
     let ends = [keys::BOS, keys::EOS].map(|key| text_of(key).unwrap_or_default());
-    render(template, &[Message::new("user", "Hello"), Message::new("assistant", ANSWER)], ends, false)
+    render(
+        template,
+        &Chat::of(vec![Message::new("user", "Hello"), Message::new("assistant", ANSWER)]),
+        ends,
+        false,
+    )
 }
 
 /// The added token with which the template ends an answer.
@@ -78,7 +83,12 @@ pub fn check_template(metadata: &Metadata) -> Result<Option<String>> {
 #[cfg(test)]
 mod tests {
     fn render(template: &str, message: &str, bos: &str, eos: &str) -> denforge_formats::Result<String> {
-        super::render(template, &[super::Message::new("user", message)], [bos, eos], true)
+        super::render(
+            template,
+            &super::Chat::of(vec![super::Message::new("user", message)]),
+            [bos, eos],
+            true,
+        )
     }
 
     #[test]
@@ -107,6 +117,14 @@ mod tests {
         let template = "{{ bos_token }}\n  {% for m in messages %}\n{% generation %}[{{ m.role.upper() }}] \
                         {{ m['content'].strip() }}{% endgeneration %}{% endfor %}{% if add_generation_prompt %}>{% endif %}";
         assert_eq!(render(template, " hi ", "<s>", "</s>").unwrap(), "<s>\n[USER] hi>");
+    }
+
+    #[test]
+    fn json_is_written_as_python_writes_it() {
+        let template =
+            "{% set x = {'b': [1, '<é>'], 'a': none} %}{{ x | tojson }} {{ x.b | tojson(indent=1) }}";
+        let expected = "{\"b\": [1, \"<é>\"], \"a\": null} [\n 1,\n \"<é>\"\n]";
+        assert_eq!(render(template, "", "", "").unwrap(), expected);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Runs a chat template with the settings and functions that transformers gives it.
 
+use std::collections::BTreeMap;
+
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use minijinja::{Environment, Error, ErrorKind, context};
@@ -11,15 +13,43 @@ const FUEL: u64 = 2_000_000;
 const MAX_ADDED_BYTES: usize = 1 << 20;
 const FIXED_TIME: Timestamp = Timestamp::constant(1_750_000_000, 0);
 
+/// JSON whose keys keep their order, as they do in Python.
+pub type Json = minijinja::Value;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// Such as `tool_calls` and `reasoning_content`.
+    #[serde(flatten)]
+    pub more: BTreeMap<String, Json>,
 }
 
 impl Message {
     pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.to_owned(), content: content.to_owned() }
+        Self { role: role.to_owned(), content: content.to_owned(), more: BTreeMap::new() }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Json>,
+}
+
+impl Chat {
+    pub fn of(messages: Vec<Message>) -> Self {
+        Self { messages, tools: Vec::new() }
+    }
+
+    /// With only its first messages.
+    pub fn first(&self, count: usize) -> Self {
+        Self { messages: self.messages[..count].to_vec(), tools: self.tools.clone() }
+    }
+
+    /// The places of the assistant's messages, apart from a greeting that answers nothing.
+    pub fn answers(&self) -> impl Iterator<Item = usize> {
+        (1..self.messages.len()).filter(|&index| self.messages[index].role == "assistant")
     }
 }
 
@@ -27,7 +57,7 @@ impl Message {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Request {
     pub template: String,
-    pub messages: Vec<Message>,
+    pub chat: Chat,
     pub bos_token: String,
     pub eos_token: String,
     pub add_generation_prompt: bool,
@@ -53,8 +83,7 @@ impl Request {
             cause: error.to_string().chars().take(400).collect(),
             is_syntax: error.kind() == ErrorKind::SyntaxError,
         })?;
-        let limit =
-            MAX_ADDED_BYTES + 4 * self.messages.iter().map(|message| message.content.len()).sum::<usize>();
+        let limit = MAX_ADDED_BYTES + 4 * serde_json::to_vec(&self.chat).map_or(0, |json| json.len());
         if text.len() > limit {
             return Err(Failure::new(format!("it writes over the limit of {limit} bytes")));
         }
@@ -67,6 +96,7 @@ impl Request {
         environment.set_lstrip_blocks(true);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", super::tojson::filter);
         environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -83,7 +113,13 @@ impl Request {
                     template.replace(&format!("{open}{tag}{close}"), &format!("{open}{neutral}{close}"));
             }
         }
-        let Self { messages, bos_token, eos_token, add_generation_prompt, .. } = self;
-        environment.render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt })
+        let Self { chat: Chat { messages, tools }, bos_token, eos_token, add_generation_prompt, .. } = self;
+        let variables = context! { messages, bos_token, eos_token, add_generation_prompt };
+        let variables = if tools.is_empty() {
+            variables
+        } else {
+            context! { tools, ..variables }
+        };
+        environment.render_str(&template, variables)
     }
 }

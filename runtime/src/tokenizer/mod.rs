@@ -8,11 +8,12 @@ pub mod keys;
 mod library;
 mod sentencepiece;
 pub(crate) mod splitters;
+mod tojson;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use denforge_formats::{Context, Metadata, Result, bail, ensure, invalid};
 
-pub use chat::{Message, check_syntax, check_template};
+pub use chat::{Chat, Json, Message, check_syntax, check_template};
 pub(crate) use chat::{closing_token, render_sample};
 pub use import::{
     Folders, Imported, MERGES_FILE, Needs, SETTINGS_FILES, TEMPLATES_FOLDER, VOCABULARY_FILES, file_names,
@@ -55,6 +56,8 @@ pub struct Tokenizer {
     add_bos: bool,
     stop_ids: Vec<u32>,
     template: Option<String>,
+    /// Some models have another for chats with tools.
+    tool_template: Option<String>,
 }
 
 impl Tokenizer {
@@ -115,6 +118,9 @@ impl Tokenizer {
             add_bos: needs_bos || metadata.get(keys::ADD_BOS)?.unwrap_or(adds_bos_by_default),
             stop_ids,
             template: metadata.get::<&str>(keys::CHAT_TEMPLATE)?.map(str::to_owned),
+            tool_template: metadata
+                .get::<&str>(&format!("{}.tool_use", keys::CHAT_TEMPLATE))?
+                .map(str::to_owned),
             tokens: tokens.into_iter().map(str::to_owned).collect(),
             kinds,
         })
@@ -159,7 +165,7 @@ impl Tokenizer {
     /// The ids of a user's message in the model's chat format, up to where the answer starts.
     pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
         ensure!(self.has_template(), "it has no chat template; leave out --chat");
-        self.encode_messages(&[Message::new("user", message)], true)
+        self.encode_messages(&Chat::of(vec![Message::new("user", message)]), true)
             .remedy("leave out --chat and format the prompt yourself")
     }
 
@@ -168,9 +174,33 @@ impl Tokenizer {
     }
 
     /// As in transformers, the template alone decides whether there is a BOS.
-    pub(crate) fn encode_messages(&self, messages: &[Message], prompts: bool) -> Result<Vec<u32>> {
-        let template = self.template.as_deref().unwrap_or_default();
-        self.encode(&chat::render(template, messages, self.ends(), prompts)?, Specials::Parse)
+    pub(crate) fn encode_messages(&self, chat: &Chat, prompts: bool) -> Result<Vec<u32>> {
+        self.encode(&self.render(chat, prompts)?, Specials::Parse)
+    }
+
+    fn render(&self, chat: &Chat, prompts: bool) -> Result<String> {
+        let for_tools = self.tool_template.as_deref().filter(|_| !chat.tools.is_empty());
+        chat::render(for_tools.or(self.template.as_deref()).unwrap_or_default(), chat, self.ends(), prompts)
+    }
+
+    /// Whether the template tells the model of this chat's tools.
+    pub(crate) fn shows_tools(&self, chat: &Chat) -> bool {
+        self.render(chat, true).ok() != self.render(&Chat::of(chat.messages.clone()), true).ok()
+    }
+
+    /// Whether the template has a place for reasoning before an answer.
+    pub(crate) fn reasons(&self) -> bool {
+        let template = self.template.as_deref().unwrap_or_default().to_lowercase();
+        ["<think>", "[think]", "thinking", "reasoning"].iter().any(|sign| template.contains(sign))
+    }
+
+    /// The text of these tokens, with the names of the control tokens among them.
+    pub(crate) fn spell_out(&self, ids: &[u32]) -> String {
+        let bytes = |&id: &u32| match self.entry(id) {
+            Some((name, kind::CONTROL)) => name.as_bytes().to_vec(),
+            _ => self.bytes_of(id),
+        };
+        String::from_utf8_lossy(&Vec::from_iter(ids.iter().flat_map(bytes))).into_owned()
     }
 
     /// The text before a user's first message and after it, if there is a template that works.

@@ -73,7 +73,7 @@ impl ChannelSteps {
         )
     }
 
-    fn of(model: &Model) -> Self {
+    pub(crate) fn of(model: &Model) -> Self {
         let of_export = || serde_json::from_value(file::read_json(&model.path.join(Self::FILE)).ok()?).ok();
         model.container().map(|file| Self::read(&file.metadata)).or_else(of_export).unwrap_or_default()
     }

@@ -1,5 +1,6 @@
 //! Downloads: whole checkpoints, headers alone and tokenizers alone.
 
+mod files;
 mod integrity;
 #[path = "../../../formats/tests/pytorch/save.rs"]
 mod save;

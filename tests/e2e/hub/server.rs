@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -51,7 +51,7 @@ fn send(mut stream: TcpStream, status: u16, header: &str, body: &[u8], length: u
 
 /// As the hub gives them: SHA-256 for a large file, and Git's hash for a small one.
 fn hash_headers(name: &str, file: &[u8]) -> String {
-    let hash = match name.ends_with(".safetensors") || name.ends_with(".bin") {
+    let hash = match [".safetensors", ".bin", ".gguf"].iter().any(|ending| name.ends_with(ending)) {
         true => digest(&SHA256, file),
         false => {
             digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", file.len()).as_bytes(), file].concat())
@@ -59,6 +59,17 @@ fn hash_headers(name: &str, file: &[u8]) -> String {
     };
     let hex: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     format!("X-Linked-Etag: \"{hex}\"\r\nX-Linked-Size: {}\r\n", file.len())
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let names = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().unwrap();
+        match entry.path().is_dir() {
+            true => names_in(&entry.path()).iter().map(|inner| format!("{name}/{inner}")).collect(),
+            false => vec![name],
+        }
+    };
+    folder.read_dir().unwrap().flatten().flat_map(names).collect()
 }
 
 impl Hub {
@@ -93,19 +104,19 @@ impl Hub {
                 code(401, "RepoNotFound")
             }
             _ if !request.iter().any(|line| line.ends_with("Bearer secret")) => code(401, "GatedRepo"),
-            ["api", "models", "org", model, "revision", "main"] => {
-                let files = self.root.join(model).read_dir().unwrap().flatten();
-                let names: Vec<_> =
-                    files.map(|file| json!({ "rfilename": file.file_name().to_str() })).collect();
+            ["api", "models", "org", model, "revision", asked] if asked == "main" || asked == commit => {
+                let names = names_in(&self.root.join(model));
+                let names: Vec<_> = names.iter().map(|name| json!({ "rfilename": name })).collect();
                 (200, String::new(), json!({ "sha": commit, "siblings": names }).to_string().into_bytes())
             }
             // The real hub redirects too, and a range has to survive that.
-            ["org", model, "resolve", asked, name] if asked == commit => {
+            ["org", model, "resolve", asked, ref name @ ..] if asked == commit => {
+                let name = &name.join("/");
                 let file = fs::read(self.root.join(model).join(name)).unwrap_or_default();
                 (302, format!("Location: /store/{model}/{name}\r\n{}", hash_headers(name, &file)), Vec::new())
             }
             ["api", ..] => code(404, "RevisionNotFound"),
-            ["store", model, name] => return self.send_file(stream, model, name, range),
+            ["store", model, ref name @ ..] => return self.send_file(stream, model, &name.join("/"), range),
             _ => (404, String::new(), Vec::new()),
         };
         send(stream, status, &header, &body, body.len());
@@ -116,7 +127,9 @@ impl Hub {
             return send(stream, 404, "", &[], 0);
         };
         match (self.quirk, name) {
-            (Quirk::ZeroesWeights, "model.safetensors") => file[100_000..][..256 << 10].fill(0),
+            (Quirk::ZeroesWeights, "model.safetensors" | "tiny-Q8_0.gguf") => {
+                file[100_000..][..256 << 10].fill(0)
+            }
             (Quirk::ShortensSettings, "tokenizer_config.json") => file.truncate(20),
             _ => {}
         }
@@ -128,7 +141,9 @@ impl Hub {
         let fails = self.quirk == Quirk::Flaky && served.len() % 2 == 1;
         let sent = match self.quirk {
             _ if fails => first,
-            Quirk::CutsWeights if name.ends_with(".safetensors") => end.min(size / 2).max(first),
+            Quirk::CutsWeights if name.ends_with(".safetensors") || name.ends_with(".gguf") => {
+                end.min(size / 2).max(first)
+            }
             Quirk::Flaky => end.min(first + 200_000),
             _ => end,
         };

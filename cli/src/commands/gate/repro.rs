@@ -35,6 +35,8 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         }],
         mmproj: Default::default(),
         save_plan: None,
+        save_imatrix: None,
+        context: None,
         calibration: (options.method == Method::Best)
             .then_some(Calibration { file: None, amount: Amount::Tokens(CALIBRATION_TOKENS) }),
         gate: Gate::Never,

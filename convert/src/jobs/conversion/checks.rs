@@ -1,24 +1,27 @@
 //! All that can be refused from headers and small files, before any long work.
 
 use std::cell::Cell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::{Backend, InputRules};
 use denforge_quantize::{CalibrationText, Choice, GateTokens, Mix, Sensitivity, TypeRules};
+use denforge_runtime::gate::{self, Pack, Verdict};
 use denforge_runtime::tokenizer::{check_template, keys};
 use denforge_runtime::{Model, Phase, Progress, Silent};
 
 use super::rung::Rung;
 use super::texts::Texts;
 use super::{Conversion, Gate};
+use crate::disk::Claims;
 use crate::jobs::Evaluation;
+use crate::jobs::evaluation::Hearing;
 use crate::jobs::mmproj::MmprojFile;
 use crate::memory::{self, Allotment, PlannedFile, Work};
 use crate::output::Layout;
 use crate::output::{Destination, Format};
 use crate::plan::Plan;
-use crate::plan::{CalibrationData, Draft, Estimate, Planner, compat};
+use crate::plan::{CalibrationData, Draft, Estimate, Planner, Serving, Size, compat};
 use crate::source::{Located, card, files_of};
 use crate::work::{Dependencies, WorkFolder};
 
@@ -41,6 +44,8 @@ pub struct Checked<'a> {
     /// Set once every weight has been read and found sound.
     is_sound: Cell<bool>,
     pub mmproj: Option<MmprojFile<'a>>,
+    /// The reference pack that a ladder saves beside its files.
+    pack: Option<PathBuf>,
 }
 
 impl Conversion {
@@ -86,7 +91,10 @@ impl Conversion {
         rules: InputRules,
         progress: &dyn Progress,
     ) -> Result<Planner<'a>> {
+        let mmproj = self.mmproj_file(source, model, &Claims::new(true), &Silent)?;
+        let mmproj_bytes = mmproj.as_ref().map_or(Ok(0), MmprojFile::bytes)?;
         Ok(Planner {
+            serving: Serving { context: self.context, mmproj_bytes },
             source,
             model,
             format: self.format,
@@ -96,6 +104,36 @@ impl Conversion {
             part: self.part,
             split_size: self.split_size,
         })
+    }
+
+    fn mmproj_file<'a>(
+        &self,
+        source: &Located,
+        model: &'a Model,
+        claims: &Claims,
+        progress: &dyn Progress,
+    ) -> Result<Option<MmprojFile<'a>>> {
+        if self.format != Format::Gguf || self.part.is_some() {
+            return Ok(None);
+        }
+        let file = MmprojFile::plan(self.mmproj, model, &self.start_of_names(source), claims, progress)?;
+        Ok(file.map(|file| file.in_upload_folder(self.ladder_folder())))
+    }
+
+    fn warn_of_context(&self, model: &Model, progress: &dyn Progress) {
+        const LONG_WINDOW: usize = 4096;
+        let trained = model.arch.dimensions().context;
+        if self.context.is_some_and(|context| context > trained) {
+            progress.warn(&format!("--context is over the {trained} tokens that the model was trained for"));
+        }
+        let is_long =
+            self.context.is_some() || self.gate_options.window.is_some_and(|window| window >= LONG_WINDOW);
+        if is_long && self.types.iter().any(|types| matches!(types.size, Some(Size::Bytes(_)))) {
+            progress.warn(
+                "--target-size is the size of the file, which needs more memory than that to run; --fit with \
+                 --context leaves room for the cache",
+            );
+        }
     }
 
     /// The output whose work folder keeps what the job's files share.
@@ -129,16 +167,13 @@ impl Conversion {
                  within which it is exact; a .den keeps the window"
             ));
         }
+        self.warn_of_context(model, progress);
         let rungs = self.types.iter().map(|types| self.rung(&planner, types));
         let rungs = rungs.collect::<Result<Vec<_>>>()?;
         let claims = self.claims(&files_of(model))?;
         let destinations =
             self.destinations(&claims, &rungs.iter().map(|rung| &rung.path).collect::<Vec<_>>())?;
-        let mut mmproj = None;
-        if self.format == Format::Gguf && self.part.is_none() {
-            let file = MmprojFile::plan(self.mmproj, model, &self.start_of_names(source), &claims, progress)?;
-            mmproj = file.map(|file| file.in_upload_folder(self.ladder_folder()));
-        }
+        let mmproj = self.mmproj_file(source, model, &claims, progress)?;
         let has_fp4 = rungs.iter().any(|rung| rung.draft.choices.iter().any(|choice| choice.fp4_inputs));
         ensure!(
             !has_fp4 || !self.is_ladder(),
@@ -165,6 +200,11 @@ impl Conversion {
         let rounds = draft.choices.iter().any(Choice::rounds);
         let gated = self.gate == Gate::Always || (self.gate == Gate::IfRounded && (rounds || has_fp4));
         let text = data.text().filter(|_| draft.method.is_some());
+        ensure!(
+            self.save_imatrix.is_none() || (text.is_some() && self.part.is_none()),
+            "--save-imatrix needs a whole job that calibrates on text; use --method best with a type of under eight \
+             bits, and leave out --part and any importance matrix"
+        );
         let texts = self.read_texts(model, texts, gated, text.is_some(), progress)?;
         texts.check_given(model, text)?;
         // Parts are gated when they have been merged.
@@ -177,6 +217,7 @@ impl Conversion {
         let work = Work {
             files: files.collect(),
             gate: gate_tokens.map(|_| most_gate_tokens),
+            answers: texts.evaluation.as_ref().map(Evaluation::answer_lengths).unwrap_or_default(),
             calibration_tokens: text.map_or(0, |text| text.effort.tokens),
             mixes: mixes || self.fp4_share().is_some(),
             tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
@@ -194,6 +235,7 @@ impl Conversion {
             WorkFolder::check_space(&rungs[0].path, bytes.saturating_sub(begun))?;
         }
         let prepares_fp4 = has_fp4 && (text.is_some() || self.fp4_share().is_some());
+        let pack = self.pack_of_ladder(source, &claims)?;
         let is_sound = Cell::new(false);
         Ok((
             Checked {
@@ -208,9 +250,24 @@ impl Conversion {
                 prepares_fp4,
                 is_sound,
                 mmproj,
+                pack,
             },
             rungs,
         ))
+    }
+
+    /// One that an earlier ladder left there is of the same source, so it stays unless the job is forced.
+    fn pack_of_ladder(&self, source: &Located, claims: &Claims) -> Result<Option<PathBuf>> {
+        let mut path = self.start_of_names(source).into_os_string();
+        path.push(format!(".{}", Pack::ENDING));
+        let path = PathBuf::from(path);
+        if !self.is_ladder()
+            || self.gate_options.save_reference.is_some()
+            || (path.exists() && !claims.is_forced())
+        {
+            return Ok(None);
+        }
+        claims.clone().write(&path).map(|()| Some(path))
     }
 
     /// A dry run needs no tokenizer.
@@ -262,6 +319,21 @@ impl Checked<'_> {
             plan.mmproj = Some((file.path.clone(), file.bytes()?));
         }
         Ok((plan, layout))
+    }
+
+    pub fn judge<B: Backend>(
+        &self,
+        backend: &B,
+        files: &[&Path],
+        progress: &dyn Progress,
+    ) -> Result<Vec<Verdict>> {
+        let Some(evaluation) = self.texts.evaluation.as_ref().filter(|_| self.gate_tokens.is_some()) else {
+            return gate::verify(backend, files, None, progress);
+        };
+        let reference = self.planner.model;
+        let hearing =
+            Hearing { reference, files, allotment: self.allotment, public_pack: self.pack.as_deref() };
+        evaluation.judge(backend, &hearing, progress)
     }
 
     pub fn measure<B: Backend>(

@@ -20,7 +20,9 @@ impl Conversion {
         let mut claims = self.claims.clone();
         claims.read([&self.source].into_iter().chain(model_files))?;
         claims.read(self.calibration.iter().flat_map(|calibration| &calibration.file))?;
-        claims.read(self.gate_options.text.iter().chain(&self.types[0].saved_plan))?;
+        claims.read(&self.types[0].saved_plan)?;
+        self.gate_options.claim(&mut claims)?;
+        self.save_imatrix.iter().try_for_each(|path| claims.write(path))?;
         if let Some(path) = &self.save_plan {
             ensure!(
                 !same_file::is_same_file(folder_of(path), &self.output).unwrap_or(false),

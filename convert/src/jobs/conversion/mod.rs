@@ -15,7 +15,7 @@ use std::time::Instant;
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::Coverage;
-use denforge_runtime::{Model, Phase, Progress, Silent, gate};
+use denforge_runtime::{Model, Phase, Progress, Silent};
 
 use super::mmproj::MmprojFile;
 use super::verification::following_own_marks;
@@ -56,6 +56,9 @@ pub struct Conversion {
     pub types: Vec<Types>,
     pub mmproj: Mmproj,
     pub save_plan: Option<PathBuf>,
+    pub save_imatrix: Option<PathBuf>,
+    /// The tokens that llama.cpp is to have room for. `None` takes a usual number.
+    pub context: Option<usize>,
     pub calibration: Option<Calibration>,
     pub gate: Gate,
     pub gate_options: GateOptions,
@@ -246,11 +249,8 @@ impl Conversion {
             .zip(&checked.destinations)
             .for_each(|(output, destination)| announce(&destination.path, &output.plan));
         let weights = folded.as_ref().unwrap_or(model);
-        Writing { checked, weights, shared, progress, steps: &steps }.run(
-            backend,
-            &calibration,
-            &mut outputs,
-        )?;
+        Writing { checked, weights, shared, progress, steps: &steps, imatrix: self.save_imatrix.as_deref() }
+            .run(backend, &calibration, &mut outputs)?;
         let mut converted = Vec::new();
         let mut written = Vec::new();
         for (Unfinished { plan, pending, work, coverage }, destination) in
@@ -262,15 +262,8 @@ impl Conversion {
         }
 
         steps.next();
-        let held_tokens = checked.allotment.held_tokens;
-        let trial = checked
-            .texts
-            .evaluation
-            .as_ref()
-            .filter(|_| checked.gate_tokens.is_some())
-            .map(|evaluation| evaluation.trial(model, held_tokens));
         let paths: Vec<&Path> = written.iter().map(Written::path).collect();
-        let verdicts = gate::verify(&following_own_marks(backend), &paths, trial.as_ref(), progress)?;
+        let verdicts = checked.judge(&following_own_marks(backend), &paths, progress)?;
         progress.enter(Phase::Writing);
         // A file that was removed stays mapped as it was.
         let is_changed = |(before, now): (&Option<Stamp>, &Option<Stamp>)| now.is_some() && now != before;

@@ -46,10 +46,17 @@ impl Conversion {
 
     /// Tools read a file's type from the end of its name.
     fn path_in_ladder(&self, source: &Located, size: Option<Size>, rules: &TypeRules) -> PathBuf {
+        let in_units = |bytes: u64| match bytes {
+            1_000_000_000.. => format!("{}GB", bytes as f64 / 1e9),
+            _ => format!("{}MB", bytes as f64 / 1e6),
+        };
         let size = match size {
             Some(Size::Bits(bits)) => format!("-{bits}bpw"),
-            Some(Size::Bytes(bytes @ 1_000_000_000..)) => format!("-{}GB", bytes as f64 / 1e9),
-            Some(Size::Bytes(bytes)) => format!("-{}MB", bytes as f64 / 1e6),
+            Some(Size::Bytes(bytes)) => format!("-{}", in_units(bytes)),
+            Some(Size::Memory(fit)) => {
+                let host = fit.host_bytes.map(|bytes| format!("-{}", in_units(bytes))).unwrap_or_default();
+                format!("-for-{}{host}", in_units(fit.bytes))
+            }
             Some(Size::Like(_)) | None => String::new(),
         };
         let ending = if self.format == Format::Den { "den" } else { "gguf" };

@@ -1,17 +1,20 @@
 //! The long part of a job: reads the weights, rounds them and stores them. Each step is skipped if an earlier
 //! run finished it.
 
+use std::path::Path;
+
 use denforge_archs::TensorSpec;
 use denforge_formats::{Context, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::{
-    CalibratedFile, CalibrationJob, Choice, Coverage, Output, encode_calibrated, encode_runs, share_scales,
+    CalibratedFile, CalibrationJob, Choice, Coverage, Importance, Output, encode_calibrated, encode_runs,
+    share_scales,
 };
 use denforge_runtime::{Model, Phase, Progress};
 
 use super::checks::Checked;
 use super::steps::Steps;
-use crate::output::{Format, Pending};
+use crate::output::{Format, Pending, write_tensors};
 use crate::plan::{Plan, Planner};
 use crate::work::{Dependencies, WorkFolder};
 
@@ -33,6 +36,8 @@ pub struct Writing<'a> {
     pub shared: &'a WorkFolder<'a>,
     pub progress: &'a dyn Progress,
     pub steps: &'a Steps<'a>,
+    /// Where to save an importance matrix.
+    pub imatrix: Option<&'a Path>,
 }
 
 impl Writing<'_> {
@@ -43,7 +48,7 @@ impl Writing<'_> {
         text_dependencies: &Dependencies,
         outputs: &mut [Unfinished],
     ) -> Result<()> {
-        let Self { checked, weights, shared, progress, steps } = *self;
+        let Self { checked, weights, shared, progress, steps, imatrix } = *self;
         steps.next();
         progress.enter(Phase::Checking);
         let Planner { model, format, .. } = checked.planner;
@@ -89,6 +94,11 @@ impl Writing<'_> {
             steps.next();
             progress.enter(Phase::Passes);
             encode_calibrated(backend, &job, &mut files, progress)?;
+            if let Some(path) = imatrix {
+                let Importance { metadata, tensors } =
+                    Importance::measure(backend, model, &windows, progress)?;
+                write_tensors(path, metadata, &tensors)?;
+            }
             steps.next();
         }
         progress.enter(Phase::Writing);

@@ -2,8 +2,10 @@
 
 mod cache;
 mod client;
+mod files;
 mod hash;
 mod layout;
+mod name;
 mod remote;
 mod settings;
 
@@ -20,6 +22,7 @@ use tempfile::TempDir;
 use crate::disk::{check_space, scratch_folder, write_whole};
 use cache::{Cache, make_folder_for};
 pub use layout::{origin_of, snapshot_in};
+pub use name::{Choice, HubName, after_host};
 use remote::{CONFIG_FILE, Remote};
 
 /// The part of a repository that a command needs.
@@ -45,9 +48,10 @@ fn has_every_shard(folder: &Path, weights: &WeightFiles) -> bool {
 
 /// One commit's files on this disk.
 pub struct Snapshot {
-    pub folder: PathBuf,
+    /// Their folder, or the file that was chosen.
+    pub path: PathBuf,
     pub commit: String,
-    /// Owns `folder` where it holds headers without their weights, which must never enter the cache.
+    /// Owns `path` where it holds headers without their weights, which must never enter the cache.
     pub temporary: Option<TempDir>,
     /// Where those weights would go, and the bytes that are not there yet.
     pub download: Option<(PathBuf, u64)>,
@@ -56,6 +60,7 @@ pub struct Snapshot {
 pub struct Repository {
     pub id: String,
     revision: String,
+    choice: Option<Choice>,
     /// Over whole weights, where it has both.
     prefers_adapter: bool,
 }
@@ -72,12 +77,8 @@ fn is_commit(revision: &str) -> bool {
 }
 
 impl Repository {
-    /// Reads `org/name` or `org/name@revision`.
-    pub fn parse(text: &str, prefers_adapter: bool) -> Option<Self> {
-        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
-        let (owner, name) = id.split_once('/')?;
-        let valid = [owner, name].into_iter().chain(revision.split('/')).all(is_plain_name);
-        valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned(), prefers_adapter })
+    pub fn new(HubName { id, revision, choice }: HubName, prefers_adapter: bool) -> Self {
+        Self { id, revision, choice, prefers_adapter }
     }
 
     fn folder(&self) -> PathBuf {
@@ -86,7 +87,7 @@ impl Repository {
 
     fn snapshot(&self, commit: &str) -> Snapshot {
         Snapshot {
-            folder: self.folder().join("snapshots").join(commit),
+            path: self.folder().join("snapshots").join(commit),
             commit: commit.to_owned(),
             temporary: None,
             download: None,
@@ -97,13 +98,16 @@ impl Repository {
         self.folder().join("refs").join(&self.revision)
     }
 
+    /// That of the commit which the revision was last seen to name.
+    fn last_snapshot(&self) -> Option<Snapshot> {
+        if is_commit(&self.revision) {
+            return Some(self.snapshot(&self.revision));
+        }
+        Some(self.snapshot(fs::read_to_string(self.reference_file()).ok()?.trim()))
+    }
+
     fn cached(&self, need: Need) -> Option<Snapshot> {
-        let commit = if is_commit(&self.revision) {
-            self.revision.clone()
-        } else {
-            fs::read_to_string(self.reference_file()).ok()?
-        };
-        Some(self.snapshot(commit.trim())).filter(|snapshot| self.meets(need, &snapshot.folder))
+        self.last_snapshot().filter(|snapshot| self.choice.is_none() && self.meets(need, &snapshot.path))
     }
 
     fn meets(&self, need: Need, folder: &Path) -> bool {
@@ -116,48 +120,76 @@ impl Repository {
 
     /// A cached snapshot, once every file that is needed has matched the name of its blob.
     fn checked(&self, snapshot: Snapshot, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
-        let folder = self.folder();
-        let cache = Cache { folder: &folder, commit: &snapshot.commit, progress };
-        let mut names = tokenizer::file_names(&snapshot.folder);
+        let mut names = tokenizer::file_names(&snapshot.path);
         names.extend([CONFIG_FILE, ENCODER_FILE].map(str::to_owned));
         names.extend(PROCESSOR_FILES.map(str::to_owned));
-        if let Some(files) = adapter_files(&snapshot.folder).filter(|_| self.prefers_adapter) {
+        if let Some(files) = adapter_files(&snapshot.path).filter(|_| self.prefers_adapter) {
             names.extend(files.map(str::to_owned));
         } else if matches!(need, Need::Everything | Need::Headers { weights_follow: true }) {
-            let weights = WeightFiles::in_folder(&snapshot.folder)?;
+            let weights = WeightFiles::in_folder(&snapshot.path)?;
             names.extend(weights.index().map(str::to_owned));
-            names.extend(weights.shards(&snapshot.folder)?);
+            names.extend(weights.shards(&snapshot.path)?);
         }
+        self.check_cached(&snapshot, &names, progress).map(|()| snapshot)
+    }
+
+    fn check_cached(&self, snapshot: &Snapshot, names: &[String], progress: &dyn Progress) -> Result<()> {
+        let folder = self.folder();
+        let cache = Cache { folder: &folder, commit: &snapshot.commit, progress };
         for name in names {
-            if cache.is_intact(&name)? == Some(false) {
+            if cache.is_intact(name)? == Some(false) {
                 return Err(Error::environment(format!(
                     "{}: the cached {name} does not match its hash; run this once with the hub in reach",
                     self.id
                 )));
             }
         }
-        Ok(snapshot)
+        Ok(())
+    }
+
+    fn in_cache(&self, need: Need, progress: &dyn Progress) -> Result<Option<Snapshot>> {
+        match self.cached(need) {
+            Some(snapshot) => self.checked(snapshot, need, progress).map(Some),
+            None => self.cached_file(self.choice.as_ref(), progress),
+        }
     }
 
     pub fn fetch(&self, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
         if settings::is_offline() {
             let absent = format!("{}: is not in the cache and HF_HUB_OFFLINE is set; unset it", self.id);
-            return self.checked(self.cached(need).ok_or(Error::environment(absent))?, need, progress);
+            return self.in_cache(need, progress)?.ok_or(Error::environment(absent));
         }
-        match (Remote::open(self, progress).within(&self.id), self.cached(need)) {
-            (Err(error), Some(cached)) => {
+        match Remote::open(self, progress).within(&self.id) {
+            Ok(remote) => self.download(&remote, need, progress).within(&self.id),
+            Err(error) => {
+                let cached = self.in_cache(need, progress)?.ok_or_else(|| error.clone())?;
                 progress.warn(&format!("{error}. Using the cached copy"));
-                self.checked(cached, need, progress)
+                Ok(cached)
             }
-            (remote, _) => self.download(&remote?, need, progress).within(&self.id),
+        }
+    }
+
+    /// The file that is meant. A repository of GGUFs needs a name for it, unless it has only one.
+    fn chosen(&self, remote: &Remote, need: Need) -> Result<Option<Choice>> {
+        let has_more = remote.weights().is_ok() || remote.has(ADAPTER_CONFIG_FILE) || need == Need::Tokenizer;
+        if self.choice.is_some() || has_more {
+            return Ok(self.choice.clone());
+        }
+        match files::models(&remote.files)[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(Choice::File(only.to_owned()))),
+            ref models => Err(files::which_of(&self.id, models, &format!("holds {} GGUFs", models.len()))),
         }
     }
 
     fn download(&self, remote: &Remote, need: Need, progress: &dyn Progress) -> Result<Snapshot> {
+        if let Some(choice) = self.chosen(remote, need)? {
+            return self.download_file(remote, &choice, need, progress);
+        }
         let folder = self.folder();
         let cache = Cache { folder: &folder, commit: &remote.commit, progress };
         let snapshot = self.snapshot(&remote.commit);
-        let missing = remote.weights().ok().filter(|weights| !has_every_shard(&snapshot.folder, weights));
+        let missing = remote.weights().ok().filter(|weights| !has_every_shard(&snapshot.path, weights));
         match need {
             Need::Tokenizer => remote.download_tokenizer(cache)?,
             _ if self.prefers_adapter && remote.has(ADAPTER_CONFIG_FILE) => remote.download_adapter(cache)?,
@@ -177,16 +209,20 @@ impl Repository {
                 shards.iter().try_for_each(|name| remote.download(name, cache))?;
             }
         }
-        // A newer tokenizer alone must not hide an older, whole checkpoint from offline use.
-        let as_source = Self { id: self.id.clone(), revision: self.revision.clone(), prefers_adapter: true };
-        let hides_weights = need == Need::Tokenizer && as_source.cached(Need::Everything).is_some();
-        let is_recorded =
-            fs::read_to_string(self.reference_file()).is_ok_and(|commit| commit == remote.commit);
-        if self.revision != remote.commit && !hides_weights && !is_recorded {
+        self.record(&remote.commit, need != Need::Tokenizer).map(|()| snapshot)
+    }
+
+    /// Notes the commit that the revision names. A newer tokenizer or file alone must not hide an older, whole
+    /// checkpoint from offline use.
+    fn record(&self, commit: &str, has_weights: bool) -> Result<()> {
+        let name = HubName { id: self.id.clone(), revision: self.revision.clone(), choice: None };
+        let hides_weights = !has_weights && Self::new(name, true).cached(Need::Everything).is_some();
+        let is_recorded = fs::read_to_string(self.reference_file()).is_ok_and(|recorded| recorded == commit);
+        if self.revision != commit && !hides_weights && !is_recorded {
             make_folder_for(&self.reference_file())?;
-            write_whole(&self.reference_file(), remote.commit.as_bytes())?;
+            write_whole(&self.reference_file(), commit.as_bytes())?;
         }
-        Ok(snapshot)
+        Ok(())
     }
 }
 
@@ -217,5 +253,5 @@ fn outline(remote: &Remote, cache: Cache, weights_follow: bool) -> Result<Snapsh
         check_space(&cache.snapshot(), bytes).remedy("HF_HOME moves the cache")?;
     }
     let download = Some((cache.snapshot(), bytes));
-    Ok(Snapshot { folder, temporary: Some(temporary), download, commit: cache.commit.to_owned() })
+    Ok(Snapshot { path: folder, temporary: Some(temporary), download, commit: cache.commit.to_owned() })
 }

@@ -29,7 +29,7 @@ const CONNECTIONS: usize = 8;
 pub struct Remote<'a> {
     pub commit: String,
     id: &'a str,
-    files: Vec<String>,
+    pub files: Vec<String>,
     client: Client,
     progress: &'a dyn Progress,
 }
@@ -166,9 +166,20 @@ impl<'a> Remote<'a> {
             start = start_of(header_end)?.0;
         }
         start.truncate(header_end as usize);
-        let written = File::create(target)
-            .inspect(make_sparse)
-            .and_then(|mut file| file.write_all(&start).and_then(|()| file.set_len(size)));
-        written.map_err(|error| Error::writing(target, &error))
+        write_sparse(target, &start, size)
     }
+
+    /// Makes `target` a sparse file of the right size with up to `count` bytes of its start, which it returns.
+    pub fn download_start(&self, name: &str, count: u64, target: &Path) -> Result<Vec<u8>> {
+        let (start, size) =
+            retrying(self.progress, || 0, || self.client.start_of(&self.address(name), count))?;
+        make_folder_for(target)?;
+        write_sparse(target, &start, size).map(|()| start)
+    }
+}
+
+fn write_sparse(target: &Path, start: &[u8], size: u64) -> Result<()> {
+    let file = File::create(target).inspect(make_sparse);
+    let written = file.and_then(|mut file| file.write_all(start).and_then(|()| file.set_len(size)));
+    written.map_err(|error| Error::writing(target, &error))
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use denforge_archs::{Place, ProbeKind};
 use denforge_formats::Encoding;
 use denforge_kernels::Activations;
+use denforge_runtime::decoder::Seat;
 use denforge_runtime::{Phase, sweep};
 
 use super::operation::Operation;
@@ -12,7 +13,6 @@ use super::tally::{FLOAT, Matrix, Pass, Tally, Weights};
 use super::{Workload, tokens_in};
 use crate::Choice;
 use crate::calibration::checkpoint::{BYTES_PER_ROUNDED_BYTE, SMALL_BYTES};
-use crate::calibration::decoder::Seat;
 use crate::calibration::effort::Effort;
 use crate::calibration::job::input_of;
 use crate::calibration::text::WINDOW_TOKENS;
