@@ -5,8 +5,9 @@ use denforge_kernels::Gating;
 
 use crate::config::{SILU, SLIDING_KINDS};
 use crate::family::{Family, Part};
-use crate::layers::{AttentionConfig, Block, DraftNames, ExpertsConfig, Layer, Residual};
+use crate::layers::{AttentionConfig, Block, ExpertsConfig, Layer, Residual};
 use crate::params::*;
+use crate::tensors::DraftNames;
 
 pub const FAMILY: Family = Family {
     parts: &[Part::Whole],

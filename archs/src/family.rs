@@ -5,8 +5,7 @@ use std::path::Path;
 use denforge_formats::Result;
 
 use crate::config::Config;
-use crate::layers::DraftNames;
-use crate::tensors::{Fusion, SourceNames, Stacking};
+use crate::tensors::{DraftNames, Fusion, SourceNames, Stacking};
 use crate::vllm::VllmNeeds;
 
 pub struct Family {

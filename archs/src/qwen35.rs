@@ -5,12 +5,11 @@ use denforge_formats::{Result, ValueType};
 use crate::config::SILU;
 use crate::family::Family;
 use crate::layers::{
-    AttentionConfig, Block, DeltaNetConfig, DraftEnds, DraftNames, ExpertsConfig, Layer, OutputGates,
-    QkNorms, Residual,
+    AttentionConfig, Block, DeltaNetConfig, ExpertsConfig, Layer, OutputGates, QkNorms, Residual,
 };
 use crate::multimodal;
 use crate::params::*;
-use crate::tensors::{Fusion, TensorSpec};
+use crate::tensors::{DraftEnds, DraftNames, Fusion, TensorSpec};
 
 const FUSIONS: &[Fusion] = &[Fusion::ATTENTION, Fusion::EXPERTS, Fusion::DELTA_INPUTS, Fusion::DELTA_RATES];
 

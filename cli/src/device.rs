@@ -94,6 +94,7 @@ impl Machine {
             device.with_input_rules(self.activations.map_or(by_default, InputRules::fixed))
         };
         let exact = with_default(Activations::F32);
+        let exact = exact.with_input_rules(InputRules { has_long_blocks: true, ..exact.input_rules() });
         let fast = with_default(fastest);
         Backends { exact, fast, isa }
     }

@@ -69,6 +69,9 @@ pub struct InputRules {
     pub activations: Activations,
     /// Whether a weight's mark outranks `activations` in the choice for or against FP4.
     pub follows_marks: bool,
+    /// Whether a CPU rounds the `Int8` inputs of K and IQ types in blocks of 256, as llama.cpp's CPU does. That is
+    /// coarser, and here slower, so it is only for measuring.
+    pub has_long_blocks: bool,
     /// Decides how `Rough` products round. Their errors cancel over batches with different seeds.
     pub seed: u64,
 }
@@ -85,7 +88,7 @@ pub struct Multiplication {
 impl InputRules {
     /// Whatever the marks say.
     pub fn fixed(activations: Activations) -> Self {
-        Self { activations, follows_marks: false, seed: 0 }
+        Self { activations, follows_marks: false, has_long_blocks: false, seed: 0 }
     }
 
     /// `None` unless the inputs are rounded to FP4.

@@ -22,6 +22,8 @@ use crate::{Choice, encode};
 
 /// Rows on which a type's error is measured.
 const SAMPLE_ROWS: usize = 64;
+/// One of them counts for at most so many times the median row.
+const MOST_ROW_ENERGY: f64 = 4.0;
 /// The first stages of a kind, and its last, differ most from their neighbours and so are bands of their own.
 const SINGLE_AT_START: usize = 2;
 /// For the stages between them. It is fixed, so the measurement grows only in step with the depth.
@@ -69,7 +71,7 @@ pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Ve
         if !from_source.rounds() || from_source.repacks_mxfp4() {
             return Ok(0.0);
         }
-        let lost = relative_distance(&encode(sample.clone(), &choice)?.to_f32(), &values);
+        let lost = distance_of_rows(&encode(sample.clone(), &choice)?.to_f32(), &values, sample.columns());
         Ok(lost / (1.0 - lost).max(0.5))
     };
     types.par_iter().map(noise).collect()
@@ -79,6 +81,21 @@ pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Ve
 fn relative_distance(found: &[f32], expected: &[f32]) -> f64 {
     let error: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
     error / expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().max(1e-60)
+}
+
+/// As [`relative_distance`], but no row counts for much more than a usual one. One huge weight would otherwise
+/// hide the error of all the others, and a coarse type might hit it by chance.
+fn distance_of_rows(found: &[f32], expected: &[f32], columns: usize) -> f64 {
+    let energy = |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
+    let mut energies: Vec<f64> =
+        expected.chunks(columns).map(energy).filter(|&energy| energy > 0.0).collect();
+    energies.sort_by(f64::total_cmp);
+    let most = MOST_ROW_ENERGY * energies.get(energies.len() / 2).unwrap_or(&0.0);
+    let weight = |row: &[f32]| energy(row).min(most);
+    let rows = found.chunks(columns).zip(expected.chunks(columns));
+    let error: f64 =
+        rows.map(|(found, expected)| weight(expected) * relative_distance(found, expected)).sum();
+    error / expected.chunks(columns).map(weight).sum::<f64>().max(1e-60)
 }
 
 /// The band of each of so many stages of one kind.

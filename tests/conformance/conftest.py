@@ -264,7 +264,7 @@ def converted_by_llama_cpp(checkpoint, folder):
     if config["model_type"].startswith("qwen4"):
         # transformers would rename the attention layers, and the converter then drops their indexers.
         text = {"linear_conv_kernel_dim": 4} | config["text_config"]
-        edit_config(copy, model_type="unknown", text_config=text)
+        edit_config(copy, model_type="unknown", text_config=text, image_token_id=248056)
     if config["model_type"] == "qwen3_vl_moe":
         tensors = load_file(copy / "model.safetensors")
         released = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}

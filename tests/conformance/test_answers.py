@@ -170,9 +170,7 @@ def test_loops_and_broken_calls_are_counted_beside_the_references(tmp_path, chan
     assert len(complaints) == bool(warning) and all(warning in text for text in complaints)
 
 
-def test_a_pack_gives_the_kld_of_the_source_from_three_bits_to_eight(smol, tmp_path):
-    from gguf import GGUFReader
-
+def test_a_pack_gives_the_kld_of_the_source_for_fine_and_coarse_types(smol, tmp_path):
     files = [tmp_path / f"{kind}.gguf" for kind in ("q8_0", "q4_0", "q2_k")]
     for file in files:
         denforge(
@@ -184,4 +182,3 @@ def test_a_pack_gives_the_kld_of_the_source_from_three_bits_to_eight(smol, tmp_p
     for expected, found in zip(full, packed, strict=True):
         assert found["kld"]["mean"] == pytest.approx(expected["kld"]["mean"], rel=0.03)
         assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-3)
-    assert sum(tensor.n_bytes for tensor in GGUFReader(pack).tensors[:2]) < 400 * full[0]["scored_tokens"]

@@ -99,12 +99,6 @@ REASONS = [
     ),
     ("qwen2|granite.*", r"\w+.attention.(key|value)_length", "ours", "they are llama.cpp's defaults"),
     ("qwen3(vl)?moe", r"\w+.feed_forward_length", "both", "no layer is dense, so neither value is used"),
-    (
-        "qwen4",
-        r"\w+.ple.image_token_id",
-        "ours",
-        "it is transformers' default, which the converter is not given",
-    ),
     ("qwen35moe|qwen4", r"\w+.feed_forward_length", "ours", "no layer is dense, so it is not used"),
     (
         "qwen(35.*|3next|4)",

@@ -62,9 +62,9 @@ fn a_step_is_captured_once_and_only_its_logits_leave_the_card() {
         let events = ["embed", "capturing", "replaying", "downloading"].map(|event| count(&output, event));
         // DeepSeek V4 also looks up one layer's experts by token, and Gemma 4 each layer's input.
         let tables = if ["deepseek4", "gemma4"].contains(&architecture) { 2 } else { 1 };
-        // In each step of DeepSeek V4.1, the host looks up n-grams. The last download is for the report.
-        let expected =
-            if architecture == "deepseek41" { [8, 0, 0, 8 + 1] } else { [2 * tables, 1, 7, 8 + 1] };
+        // In each step of these, the host looks up n-grams. The last download is for the report.
+        let has_ngrams = ["deepseek41", "qwen4exp"].contains(&architecture);
+        let expected = if has_ngrams { [8, 0, 0, 8 + 1] } else { [2 * tables, 1, 7, 8 + 1] };
         assert_eq!(events, expected, "{architecture}");
     }
 }

@@ -94,8 +94,8 @@ fn a_mixture_of_experts_calibrates_as_well_as_on_the_cpu() {
     on_card(&scratch, &quantize("card.gguf"));
     on_cpu(&scratch, &quantize("cpu.gguf"));
     on_cpu(&scratch, "quantize tiny -o fast.gguf --method fast --no-verify");
-    let report =
-        on_cpu(&scratch, "verify card.gguf cpu.gguf fast.gguf --reference tiny --ctx 64 --windows 64");
+    // A few changed routes have most of the KLD, so fewer windows would be off by several percent.
+    let report = on_cpu(&scratch, "verify card.gguf cpu.gguf fast.gguf --reference tiny --ctx 64");
     let [card, cpu, fast] = [0, 1, 2].map(|index| &report["files"][index]);
     assert_close_kld(card, cpu, 0.1, "calibrated");
     assert!(card["kld"]["mean"].as_f64().unwrap() < 0.85 * fast["kld"]["mean"].as_f64().unwrap());

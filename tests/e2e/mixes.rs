@@ -69,3 +69,19 @@ fn a_saved_plan_gives_the_same_bytes_and_can_be_edited() {
         scratch.run("quantize tiny -o c.gguf --plan bad.json", 2).says(&["bad.json", name, message]);
     }
 }
+
+#[test]
+fn one_huge_weight_does_not_get_its_matrix_a_coarse_type() {
+    for (matrix, name) in
+        [("mlp.up_proj", "ffn_up"), ("self_attn.v_proj", "attn_v"), ("self_attn.q_proj", "attn_q")]
+    {
+        let scratch = Scratch::with_width(256);
+        let mut weights = crate::fixture::weights(256);
+        weights.get_mut(&format!("model.layers.0.{matrix}.weight")).unwrap().1[5] = 300.0;
+        scratch.save("tiny/model.safetensors", &weights);
+        let plan = scratch.json("quantize tiny -o a.gguf --bits 4.5 --method fast --dry-run", 0);
+        let mut tensors = plan["tensors"].as_array().unwrap().iter();
+        let tensor = tensors.find(|tensor| tensor["name"] == format!("blk.0.{name}.weight")).unwrap();
+        assert!(!tensor["type"].as_str().unwrap().contains("Q2"), "{tensor}");
+    }
+}

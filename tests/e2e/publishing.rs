@@ -184,7 +184,8 @@ fn a_rejected_file_is_not_where_an_upload_would_find_it() {
         scratch.command(&format!("quantize ../tiny -o . {flags}")).current_dir(scratch.path("here")),
         1,
     );
-    let expected = [".cache/huggingface/denforge.rejected/tiny-Q2_K.gguf.rejected", "tiny-Q8_0.gguf"];
+    let expected =
+        [".cache/huggingface/denforge.rejected/tiny-Q2_K.gguf.rejected", "tiny-Q8_0.gguf", "tiny.reference"];
     assert_eq!(names("here"), expected.map(PathBuf::from));
 }
 

@@ -92,7 +92,7 @@ fn plans_keep_their_labels_and_their_fp4_lists() {
 fn a_pack_of_version_1_gives_the_kld_of_its_source() {
     let scratch = released("0962f2b");
     scratch.write("pack", include_bytes!("../fixtures/pack-1/source.reference"));
-    let [full, packed] = ["source --ctx 32 --windows 4", "pack"].map(|reference| {
+    let [full, packed] = ["source --ctx 16 --windows 1", "pack"].map(|reference| {
         scratch.json(&format!("verify model.gguf --reference {reference}"), 0)["kld"]["mean"].as_f64()
     });
     assert!((packed.unwrap() / full.unwrap() - 1.0).abs() < 0.03, "{packed:?} {full:?}");

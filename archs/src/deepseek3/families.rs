@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::family::Family;
-use crate::layers::DraftNames;
 use crate::multimodal;
+use crate::tensors::DraftNames;
 use crate::vllm::VllmNeeds;
 
 pub const V3: Family = Family {

@@ -16,12 +16,12 @@ use denforge_kernels::{Backend, Gating, STREAMS};
 
 use crate::config::{Config, SILU};
 use crate::family::{Family, Part};
-use crate::layers::{Builder, ConnectionConfig, DraftEnds, DraftNames, ExpertsConfig, Head, Reader, Weights};
+use crate::layers::{Builder, ConnectionConfig, ExpertsConfig, Head, Reader, Weights};
 use crate::multimodal;
 use crate::params::*;
 use crate::pass::BoxedStage;
 use crate::stages::Stages;
-use crate::tensors::SourceNames;
+use crate::tensors::{DraftEnds, DraftNames, SourceNames};
 use crate::vllm::VllmNeeds;
 use attention::Attention;
 use blocks::{Block, HEAVY_RATIO, SPARSE_RATIO};

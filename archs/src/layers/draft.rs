@@ -8,43 +8,7 @@ use super::ends::Ending;
 use super::{Builder, Embedding, Head, Mixer, Normalization, Weights};
 use crate::params::Outline;
 use crate::pass::{Flow, Pass, Stage, State};
-use crate::tensors::{Origin, Role, check_shape, weight_of};
-
-/// What a checkpoint calls a draft block's tensors. llama.cpp names them alike in every architecture.
-pub struct DraftNames {
-    /// The prefix of the block's own layers. Its number replaces any `*`.
-    pub block: &'static str,
-    /// The same for the tensors below.
-    pub around: &'static str,
-    /// One matrix, or its left and right halves.
-    pub projection: &'static [&'static str],
-    pub embedding_norm: &'static str,
-    pub seed_norm: &'static str,
-    pub ends: DraftEnds,
-}
-
-impl DraftNames {
-    /// For a draft block that is numbered and named as one more layer.
-    pub const TRAILING: Self = Self {
-        block: "model.layers.*.",
-        around: "model.layers.*.",
-        projection: &["eh_proj"],
-        embedding_norm: "enorm",
-        seed_norm: "hnorm",
-        ends: DraftEnds::AnyOf {
-            embedding: "embed_tokens",
-            head: "shared_head.head",
-            norm: "shared_head.norm",
-        },
-    };
-}
-
-/// Which ends a draft block has of its own. For the others, the model's serve.
-pub enum DraftEnds {
-    Norm(&'static str),
-    Mixer(&'static str),
-    AnyOf { embedding: &'static str, head: &'static str, norm: &'static str },
-}
+use crate::tensors::{DraftEnds, DraftNames, Origin, Role, check_shape, weight_of};
 
 pub struct DraftHead<B: Backend> {
     /// The first takes [seeds](Seeds).

@@ -29,7 +29,7 @@ pub use attention::{AttentionConfig, BlockIndexerConfig, KeySource, OutputGates,
 pub use builder::{Builder, Scope, Weights};
 pub use connections::{ConnectionConfig, Reader, STREAM_COUNT};
 pub use delta_net::DeltaNetConfig;
-pub use draft::{DraftEnds, DraftHead, DraftNames, Join, Seeds, draft_head};
+pub use draft::{DraftHead, Join, Seeds, draft_head};
 pub use ends::{Embedding, Head};
 pub use experts::{Experts, ExpertsConfig, RouterDefaults, Routing};
 pub use feed_forward::{Activation, FeedForward};

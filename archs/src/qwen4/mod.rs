@@ -6,11 +6,11 @@ mod ngrams;
 use denforge_formats::{Result, ValueType, ensure};
 
 use crate::family::Family;
-use crate::layers::{Block, BlockIndexerConfig, DraftEnds, DraftNames, PoolShape, Residual, STREAM_COUNT};
+use crate::layers::{Block, BlockIndexerConfig, PoolShape, Residual, STREAM_COUNT};
 use crate::multimodal;
 use crate::params::*;
 use crate::qwen35::{self, Hybrid};
-use crate::tensors::{Fusion, SourceNames};
+use crate::tensors::{DraftEnds, DraftNames, Fusion, SourceNames};
 use crate::vllm::VllmNeeds;
 
 const FUSIONS: &[Fusion] = &[

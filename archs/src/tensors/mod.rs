@@ -2,6 +2,7 @@
 
 mod adapted;
 mod checkpoint;
+mod draft_names;
 mod extras;
 mod fused;
 mod fusion;
@@ -18,6 +19,7 @@ mod tying;
 use denforge_formats::Container;
 
 pub use checkpoint::Checkpoint;
+pub use draft_names::{DraftEnds, DraftNames};
 pub use extras::Extras;
 pub use fusion::Fusion;
 pub use origin::{HeadRows, Origin, SourceRows};

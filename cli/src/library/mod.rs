@@ -6,6 +6,7 @@ mod events;
 mod job;
 mod neighbours;
 mod outcome;
+mod planned;
 mod running;
 mod stopwatch;
 
@@ -14,7 +15,5 @@ pub use events::{Cancellation, Event};
 pub(crate) use job::Rung;
 pub use job::{Job, Type};
 pub use neighbours::Neighbours;
-pub use outcome::{
-    Comparison, DraftHead, Dropped, Failure, FileReport, Ladder, Outcome, PlanReport, PlannedMmproj,
-    PlannedTensor, WriteReport,
-};
+pub use outcome::{Comparison, DraftHead, Failure, FileReport, Ladder, Outcome, WriteReport};
+pub use planned::{Dropped, PlanReport, PlannedMmproj, PlannedTensor};

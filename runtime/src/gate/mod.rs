@@ -7,6 +7,7 @@ mod columns;
 mod compensation;
 mod control;
 mod conversations;
+mod cutting;
 mod details;
 mod divergence;
 mod explanation;
@@ -44,6 +45,7 @@ pub use answers::{
     AnswerReport, AnswerScores, Answers, Conduct, Questions, START_TOKENS, WritingRoom, sequence_bytes,
 };
 use control::Control;
+pub use cutting::Cutting;
 pub use details::{Details, WorstToken};
 pub use divergence::{CONTROL_ONE_IN, ControlScores};
 use divergence::{Measurement, Scored};
@@ -58,7 +60,7 @@ pub(crate) use scores::{Measured, summarise};
 pub use summary::Loss;
 use tensors::Compared;
 pub use tensors::{METHOD_KEY, TensorError};
-pub use text::{Cutting, Text, windows_of};
+pub use text::{Text, windows_of};
 pub use tokens::check_import;
 pub use uncertainty::Mean;
 use verdict::Standard;

@@ -2,7 +2,9 @@
 
 const RESAMPLES: usize = 2000;
 /// With fewer passages, too many resamples hold only one of them.
-const FEWEST_TO_RESAMPLE: usize = 5;
+const FEWEST_TO_RESAMPLE: usize = 4;
+/// A resample of one passage alone has no spread but that of rounding.
+const MOST_PIVOT: f64 = 1e6;
 /// The 97.5th percentile of Student's t, from one degree of freedom up.
 const STUDENT: [f64; 6] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447];
 
@@ -45,12 +47,14 @@ fn resampled_reach(parts: &[Subtotal], mean: f64) -> [f64; 2] {
         let [own, stderr] = ratio(&drawn);
         (own - mean) / stderr
     };
-    let mut pivots: Vec<f64> = (0..RESAMPLES).map(|_| resample()).filter(|pivot| pivot.is_finite()).collect();
+    let mut pivots: Vec<f64> =
+        (0..RESAMPLES).map(|_| resample()).filter(|pivot| pivot.abs() < MOST_PIVOT).collect();
     if parts.len() < FEWEST_TO_RESAMPLE || pivots.is_empty() {
         return [0.0; 2];
     }
     pivots.sort_by(f64::total_cmp);
-    let tail = pivots.len() / 40;
+    // Resamples of a few skewed passages spread too little, so each tail is 1% and not 2.5%.
+    let tail = pivots.len() / 100;
     [pivots[pivots.len() - 1 - tail], -pivots[tail]]
 }
 

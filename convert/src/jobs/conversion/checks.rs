@@ -1,52 +1,27 @@
 //! All that can be refused from headers and small files, before any long work.
 
 use std::cell::Cell;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
-use denforge_kernels::{Backend, InputRules};
-use denforge_quantize::{CalibrationText, Choice, GateTokens, Mix, Sensitivity, TypeRules};
-use denforge_runtime::gate::{self, Pack, Verdict};
+use denforge_kernels::InputRules;
+use denforge_quantize::Choice;
+use denforge_runtime::gate::Pack;
 use denforge_runtime::tokenizer::{check_template, keys};
-use denforge_runtime::{Model, Phase, Progress, Silent};
+use denforge_runtime::{Model, Progress, Silent};
 
+use super::checked::Checked;
 use super::rung::Rung;
 use super::texts::Texts;
 use super::{Conversion, Gate};
 use crate::disk::Claims;
 use crate::jobs::Evaluation;
-use crate::jobs::evaluation::Hearing;
 use crate::jobs::mmproj::MmprojFile;
-use crate::memory::{self, Allotment, PlannedFile, Work};
-use crate::output::Layout;
-use crate::output::{Destination, Format};
-use crate::plan::Plan;
-use crate::plan::{CalibrationData, Draft, Estimate, Planner, Serving, Size, compat};
+use crate::memory::{self, PlannedFile, Work};
+use crate::output::Format;
+use crate::plan::{CalibrationData, Planner, Serving, Size, compat};
 use crate::source::{Located, card, files_of};
-use crate::work::{Dependencies, WorkFolder};
-
-/// A job that has passed its checks.
-pub struct Checked<'a> {
-    pub planner: Planner<'a>,
-    /// One for each rung.
-    pub destinations: Vec<Destination>,
-    pub allotment: Allotment,
-    pub texts: Texts,
-    /// `None` unless it calibrates on text.
-    pub text: Option<&'a CalibrationText>,
-    /// `None` unless it measures the KLD.
-    pub gate_tokens: Option<GateTokens>,
-    pub mixes: bool,
-    /// Whether only a share of the layers gets FP4 activations.
-    pub narrows_fp4: bool,
-    /// Whether it measures activations, for channel scales or for a share.
-    pub prepares_fp4: bool,
-    /// Set once every weight has been read and found sound.
-    is_sound: Cell<bool>,
-    pub mmproj: Option<MmprojFile<'a>>,
-    /// The reference pack that a ladder saves beside its files.
-    pack: Option<PathBuf>,
-}
+use crate::work::WorkFolder;
 
 impl Conversion {
     pub(super) fn check_options(&self) -> Result<()> {
@@ -256,7 +231,7 @@ impl Conversion {
         ))
     }
 
-    /// One that an earlier ladder left there is of the same source, so it stays unless the job is forced.
+    /// One that an earlier ladder left under the same name stays, unless the job is forced.
     fn pack_of_ladder(&self, source: &Located, claims: &Claims) -> Result<Option<PathBuf>> {
         let mut path = self.start_of_names(source).into_os_string();
         path.push(format!(".{}", Pack::ENDING));
@@ -293,80 +268,5 @@ impl Conversion {
             card::record(&mut metadata, source, progress);
         }
         Ok(metadata)
-    }
-}
-
-impl Checked<'_> {
-    /// Gives each rung that has a size its best mix. `weigh` finds out which matrices matter, once for all.
-    pub fn settle(
-        &self,
-        rungs: Vec<Rung>,
-        weigh: impl FnOnce(&Mix, &TypeRules) -> Result<Sensitivity>,
-    ) -> Result<Vec<Draft>> {
-        let planner = &self.planner;
-        let first = rungs.iter().find(|rung| rung.budget.is_some());
-        let sensitivity = first.map(|rung| weigh(&planner.mix(&rung.rules)?, &rung.rules)).transpose()?;
-        let settle = |Rung { rules, budget, draft, .. }| match budget.zip(sensitivity.as_ref()) {
-            Some((bytes, sensitivity)) => planner.best_mix(&rules, draft, bytes, sensitivity),
-            None => Ok(draft),
-        };
-        rungs.into_iter().map(settle).collect()
-    }
-
-    pub fn plan(&self, draft: Draft, estimate: &Estimate) -> Result<(Plan, Box<dyn Layout>)> {
-        let (mut plan, layout) = self.planner.plan(draft, self.allotment, estimate)?;
-        if let Some(file) = &self.mmproj {
-            plan.mmproj = Some((file.path.clone(), file.bytes()?));
-        }
-        Ok((plan, layout))
-    }
-
-    pub fn judge<B: Backend>(
-        &self,
-        backend: &B,
-        files: &[&Path],
-        progress: &dyn Progress,
-    ) -> Result<Vec<Verdict>> {
-        let Some(evaluation) = self.texts.evaluation.as_ref().filter(|_| self.gate_tokens.is_some()) else {
-            return gate::verify(backend, files, None, progress);
-        };
-        let reference = self.planner.model;
-        let hearing =
-            Hearing { reference, files, allotment: self.allotment, public_pack: self.pack.as_deref() };
-        evaluation.judge(backend, &hearing, progress)
-    }
-
-    pub fn measure<B: Backend>(
-        &self,
-        backend: &B,
-        mix: &Mix,
-        progress: &dyn Progress,
-    ) -> Result<Sensitivity> {
-        self.begin_measuring(progress)?;
-        mix.measure(backend, progress)
-    }
-
-    /// Damage is best reported before it shows as strange measurements.
-    pub fn begin_measuring(&self, progress: &dyn Progress) -> Result<()> {
-        if !self.is_sound.get() {
-            progress.enter(Phase::Checking);
-            progress.begin("checking the weights", 0);
-            self.planner.model.check_values()?;
-            self.is_sound.set(true);
-        }
-        progress.enter(Phase::Measuring);
-        Ok(())
-    }
-
-    /// Adds what the calibration's tokens, or the importance matrix, depend on.
-    pub fn calibration_dependencies(&self, source: Dependencies) -> Result<Dependencies> {
-        let Planner { model, calibration, .. } = self.planner;
-        let tokenizer = self.texts.tokenizer.as_ref().map(|_| model.vocabulary()).transpose()?;
-        let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
-        let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
-        let settings = (calibration.describe(), calibration.text().map(|text| text.effort));
-        Ok(source
-            .with("the calibration (--method, --calib, --calib-tokens or --time)", settings)
-            .with("the tokenizer", keys))
     }
 }

@@ -9,7 +9,7 @@ use denforge_quantize::{Effort, Estimator, Workload, tokens_in};
 use denforge_runtime::{Costs, Model, Phase};
 
 use super::Conversion;
-use super::checks::Checked;
+use super::checked::Checked;
 use super::rung::Rung;
 use crate::memory::MOST_HELD_ROW_BYTES;
 use crate::plan::{Amount, Draft, Estimate, best_within};

@@ -7,7 +7,7 @@ use denforge_runtime::transform::ChannelSteps;
 use denforge_runtime::{Model, Progress, Silent};
 
 use super::Conversion;
-use super::checks::Checked;
+use super::checked::Checked;
 use crate::output::Format;
 use crate::plan::{Draft, Planner};
 use crate::work::{Dependencies, WorkFolder};

@@ -1,5 +1,6 @@
 //! One conversion: check, plan, write, judge, and move into place.
 
+mod checked;
 mod checks;
 mod claiming;
 mod effort;
@@ -25,7 +26,7 @@ use crate::output::{Destination, Format, Pending, Written};
 use crate::plan::{Calibration, CalibrationData, Draft, Estimate, Part, Plan, Types, saved};
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
-use checks::Checked;
+use checked::Checked;
 use effort::Forecast;
 use fp4::Memo;
 use rung::Rung;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use denforge_runtime::Progress;
 
-use super::checks::Checked;
+use super::checked::Checked;
 
 pub struct Steps<'a> {
     progress: &'a dyn Progress,

@@ -12,7 +12,7 @@ use denforge_quantize::{
 };
 use denforge_runtime::{Model, Phase, Progress};
 
-use super::checks::Checked;
+use super::checked::Checked;
 use super::steps::Steps;
 use crate::output::{Format, Pending, write_tensors};
 use crate::plan::{Plan, Planner};

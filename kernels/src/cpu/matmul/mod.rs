@@ -60,6 +60,8 @@ enum Route {
     Rough,
     /// Int8 activations where no integer kernel is faster: rounded, then multiplied in F32.
     RoundedFloat,
+    /// Likewise, in long blocks.
+    LongBlocks,
     Fp4Single(Layout),
     MxSingle,
     Q8Single,
@@ -157,9 +159,15 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
     fn multiply(self, isa: Isa, rules: InputRules, x: &Buffer) -> [Buffer; N] {
         let Self { count, few, rows_per_task, .. } = &self;
         let first = (self.part)(0).1;
-        let routes = first.map(|weight| Route::choose(isa, rules.activations, *few, weight));
+        let has_long_blocks = rules.has_long_blocks && rules.activations == Activations::Int8;
+        let routes =
+            first.map(|weight| match has_long_blocks && rounding::meets_long_blocks(weight.encoding()) {
+                true => Route::LongBlocks,
+                false => Route::choose(isa, rules.activations, *few, weight),
+            });
         let needs = |wanted: fn(&Route) -> bool| routes.iter().any(wanted);
         let rounded = needs(|route| *route == Route::RoundedFloat).then(|| rounding::round_trip(isa, x));
+        let long = needs(|route| *route == Route::LongBlocks).then(|| rounding::long_round_trip(isa, x));
         let fp4 =
             needs(|route| matches!(route, Route::Fp4Single(_))).then(|| int8_single::Fp4Input::new(isa, x));
         let mx = needs(|route| *route == Route::MxSingle).then(|| int8_single::MxInput::new(isa, x));
@@ -201,6 +209,9 @@ impl<'a, const N: usize, F: Fn(usize) -> (Range<usize>, [&'a Tensor; N]) + Sync>
                 Route::Rough => float::multiply(isa, Left::Rough(rough.as_ref().expect(PREPARED)), share),
                 Route::RoundedFloat => {
                     float::multiply(isa, Left::Floats(rounded.as_ref().expect(PREPARED)), share)
+                }
+                Route::LongBlocks => {
+                    float::multiply(isa, Left::Floats(long.as_ref().expect(PREPARED)), share)
                 }
                 Route::Fp4Single(layout) => fp4.as_ref().expect(PREPARED).multiply(isa, layout, share),
                 Route::MxSingle => mx.as_ref().expect(PREPARED).multiply(isa, share),

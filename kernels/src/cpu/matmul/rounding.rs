@@ -1,6 +1,6 @@
-//! Rounds activations to Q8_0 blocks the way llama.cpp does, so that divergences compare.
+//! Rounds activations to Q8_0 and Q8_K blocks the way llama.cpp does, so that divergences compare.
 
-use denforge_formats::Q8_BLOCK;
+use denforge_formats::{Encoding, Q8_BLOCK};
 
 use crate::cpu::primitives::buffer::Buffer;
 use crate::cpu::primitives::lanes::ROUNDER;
@@ -46,6 +46,35 @@ pub fn round_trip(isa: Isa, x: &Buffer) -> Buffer {
                 }
             }
             out_rest.copy_from_slice(rest);
+        },
+    );
+    out
+}
+
+const LONG_BLOCK: usize = 256;
+
+/// Whether llama.cpp rounds this type's inputs to Q8_K. It does for every type whose own blocks are as long.
+pub fn meets_long_blocks(encoding: Encoding) -> bool {
+    encoding.row_bytes(LONG_BLOCK / 2).is_none()
+        && encoding.row_bytes(LONG_BLOCK).is_some()
+        && !matches!(encoding, Encoding::Nvfp4(_))
+}
+
+/// The values that Q8_K blocks stand for. Their scales are F32.
+pub fn long_round_trip(isa: Isa, x: &Buffer) -> Buffer {
+    let mut out = Buffer::new(x.rows(), x.columns());
+    out.for_each_row(
+        isa,
+        #[inline(always)]
+        |index, row| {
+            for (out, block) in row.chunks_mut(LONG_BLOCK).zip(x.row(index).chunks(LONG_BLOCK)) {
+                let largest =
+                    f32::from_bits(block.iter().fold(0, |bits, value| value.abs().to_bits().max(bits)));
+                let gain = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+                for (out, value) in out.iter_mut().zip(block) {
+                    *out = (value * gain + ROUNDER - ROUNDER) * (largest / 127.0);
+                }
+            }
         },
     );
     out

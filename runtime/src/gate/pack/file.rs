@@ -7,7 +7,7 @@ use denforge_formats::{
 };
 use half::bf16;
 
-use super::likeliest::{IDS, LOG_PROBABILITIES, Likeliest};
+use super::likeliest::Likeliest;
 use super::sketch::SUMS;
 use super::{Index, Pack};
 use crate::gate::keys::SourceKeys;
@@ -74,10 +74,15 @@ impl Pack {
         );
         let index: Index =
             serde_json::from_str(json).map_err(|error| invalid!("its index is damaged ({error})"))?;
-        let ids = rows(file, TENSORS[0], Encoding::I32, IDS)?;
-        let log_probabilities = rows(file, TENSORS[1], Encoding::F32, LOG_PROBABILITIES)?.to_f32();
+        let width = file.tensor(TENSORS[0])?.columns().max(1).next_multiple_of(2);
+        let ids = rows(file, TENSORS[0], Encoding::I32, width)?;
+        let log_probabilities = rows(file, TENSORS[1], Encoding::F32, width + 2)?.to_f32();
         let ids: Vec<u32> = ids.data().as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)).collect();
-        let pairs = ids.as_chunks().0.iter().zip(log_probabilities.as_chunks().0);
+        let pairs = ids.chunks(width).zip(log_probabilities.chunks(width + 2));
+        let token = |(ids, logarithms): (&[u32], &[f32])| Likeliest {
+            ids: ids.to_vec(),
+            log_probabilities: logarithms.to_vec(),
+        };
         let mut vocabulary = file.metadata.clone();
         vocabulary.remove_prefixed("denforge.");
         let pack = Self {
@@ -88,7 +93,7 @@ impl Pack {
                 ignored_window: index.ignored_window,
             },
             vocabulary,
-            likeliest: pairs.map(|(&ids, &log_probabilities)| Likeliest { ids, log_probabilities }).collect(),
+            likeliest: pairs.map(token).collect(),
             sketches: rows(file, TENSORS[2], Encoding::Bf16, SUMS)?.to_f32().as_chunks().0.to_vec(),
             index,
         };
@@ -133,15 +138,16 @@ impl Pack {
     /// The keys and the tensors of its file.
     pub fn contents(&self) -> Result<(Metadata, Vec<(&'static str, Tensor)>)> {
         let count = self.likeliest.len();
+        let width = self.likeliest[0].ids.len();
         let ids: Vec<u8> =
-            self.likeliest.iter().flat_map(|token| token.ids).flat_map(u32::to_le_bytes).collect();
+            self.likeliest.iter().flat_map(|token| &token.ids).flat_map(|id| id.to_le_bytes()).collect();
         let log_probabilities: Vec<f32> =
-            self.likeliest.iter().flat_map(|token| token.log_probabilities).collect();
+            self.likeliest.iter().flat_map(|token| &token.log_probabilities).copied().collect();
         let sums: Vec<u8> =
             self.sketches.iter().flatten().flat_map(|&sum| bf16::from_f32(sum).to_le_bytes()).collect();
         let tensors = [
-            Tensor::new(Encoding::I32, vec![count, IDS], ids)?,
-            Tensor::from_f32(vec![count, LOG_PROBABILITIES], &log_probabilities)?,
+            Tensor::new(Encoding::I32, vec![count, width], ids)?,
+            Tensor::from_f32(vec![count, width + 2], &log_probabilities)?,
             Tensor::new(Encoding::Bf16, vec![self.sketches.len(), SUMS], sums)?,
         ];
         Ok((self.metadata()?, TENSORS.into_iter().zip(tensors).collect()))

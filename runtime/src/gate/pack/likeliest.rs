@@ -5,20 +5,23 @@
 
 use denforge_kernels::Divergence;
 
-const TOP: usize = 24;
-const SAMPLES: usize = 24;
-pub const IDS: usize = TOP + SAMPLES;
-/// Those of the ids, then that of all but the top ones together, then that of the text's next token.
-pub const LOG_PROBABILITIES: usize = IDS + 2;
+/// The ids that a pack keeps in all, unless it has too many or too few positions for that.
+const ALL_IDS: usize = 1 << 20;
 /// Stands for no probability, since a file holds only finite values.
 const NEVER: f32 = -1e4;
 /// Under this KLD of the top tokens, the two distributions are near.
 const NEAR: f64 = 0.05;
 
-#[derive(Clone, Copy)]
 pub struct Likeliest {
-    pub ids: [u32; IDS],
-    pub log_probabilities: [f32; LOG_PROBABILITIES],
+    /// The likeliest tokens, and as many samples of the others.
+    pub ids: Vec<u32>,
+    /// Those of the ids, then that of all but the likeliest together, then that of the text's next token.
+    pub log_probabilities: Vec<f32>,
+}
+
+/// How many of the likeliest tokens to keep. A short text needs more, since its samples have less to average over.
+pub fn top_count(positions: usize) -> usize {
+    (ALL_IDS / 2 / positions.max(1)).clamp(24, 256)
 }
 
 /// A row of logits, as probabilities that are not yet divided by their sum.
@@ -56,10 +59,10 @@ fn term(reference: f64, candidate: f64) -> f64 {
 
 impl Likeliest {
     /// `seed` differs from token to token.
-    pub fn of(logits: &[f32], next: u32, seed: u64) -> Self {
+    pub fn of(logits: &[f32], next: u32, top: usize, seed: u64) -> Self {
         let mut order: Vec<u32> = (0..logits.len() as u32).collect();
         let by_logit = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
-        let kept = TOP.min(order.len());
+        let kept = top.min(order.len());
         order.select_nth_unstable_by(kept - 1, by_logit);
         order.truncate(kept);
         order.sort_by(by_logit);
@@ -67,7 +70,7 @@ impl Likeliest {
         let rest = masses.rest(&order);
         let log_probability = |id: u32| ((f64::from(logits[id as usize]) - masses.shift) as f32).max(NEVER);
 
-        let mut kept = Self { ids: [order[0]; IDS], log_probabilities: [NEVER; LOG_PROBABILITIES] };
+        let mut kept = Self { ids: vec![order[0]; 2 * top], log_probabilities: vec![NEVER; 2 * top + 2] };
         let mut keep = |slot: usize, id: u32| {
             kept.ids[slot] = id;
             kept.log_probabilities[slot] = log_probability(id);
@@ -79,37 +82,38 @@ impl Likeliest {
         let mut drawn = 0;
         for (id, &mass) in masses.each.iter().enumerate() {
             passed += f64::from(mass);
-            while drawn < SAMPLES && passed * SAMPLES as f64 > rest * (drawn as f64 + offset) {
-                keep(TOP + drawn, id as u32);
+            while drawn < top && passed * top as f64 > rest * (drawn as f64 + offset) {
+                keep(top + drawn, id as u32);
                 drawn += 1;
             }
         }
-        kept.log_probabilities[IDS] = ((rest / masses.all).ln() as f32).max(NEVER);
-        kept.log_probabilities[IDS + 1] = log_probability(next);
+        kept.log_probabilities[2 * top] = ((rest / masses.all).ln() as f32).max(NEVER);
+        kept.log_probabilities[2 * top + 1] = log_probability(next);
         kept
     }
 
     /// Every id must lie within the logits.
     pub fn compare(&self, logits: &[f32], next: u32) -> Divergence {
+        let top = self.ids.len() / 2;
         let mut masses = Masses::of(logits);
-        let found_rest = (masses.rest(&self.ids[..TOP]) / masses.all).ln().max(f64::from(NEVER));
+        let found_rest = (masses.rest(&self.ids[..top]) / masses.all).ln().max(f64::from(NEVER));
         let found = |id: u32| f64::from(logits[id as usize]) - masses.shift;
         let expected = |slot: usize| f64::from(self.log_probabilities[slot]);
         let is_used = |slot: &usize| self.log_probabilities[*slot] > NEVER;
-        let rest = expected(IDS);
+        let rest = expected(2 * top);
         let of_top: f64 =
-            (0..TOP).filter(is_used).map(|slot| term(expected(slot), found(self.ids[slot]))).sum();
+            (0..top).filter(is_used).map(|slot| term(expected(slot), found(self.ids[slot]))).sum();
         let lumped = of_top + term(rest, found_rest);
         // Both means are the KLD within the rest. The first spreads less near the reference, the second far away.
         let within_rest = |slot: usize| {
             let log_ratio = (found(self.ids[slot]) - found_rest) - (expected(slot) - rest);
             if lumped < NEAR { excess(log_ratio) } else { -log_ratio }
         };
-        let sampled = (TOP..IDS).filter(is_used).map(within_rest).sum::<f64>() / SAMPLES as f64;
+        let sampled = (top..2 * top).filter(is_used).map(within_rest).sum::<f64>() / top as f64;
         Divergence {
             kld: lumped + rest.exp() * sampled,
             same_top_token: logits.iter().all(|&logit| logit <= logits[self.ids[0] as usize]),
-            reference_loss: -expected(IDS + 1),
+            reference_loss: -expected(2 * top + 1),
             candidate_loss: -found(next),
         }
     }
@@ -127,6 +131,12 @@ mod tests {
     }
 
     #[test]
+    fn twenty_thousand_tokens_take_under_nine_megabytes() {
+        let kept = Likeliest::of(&[0.0; 600], 0, super::top_count(20_000), 0);
+        assert!(20_000 * 4 * (kept.ids.len() + kept.log_probabilities.len()) < 9_000_000);
+    }
+
+    #[test]
     fn the_mean_is_that_of_the_whole_vocabulary_for_flat_and_for_peaked_distributions() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut normal = || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
@@ -137,7 +147,7 @@ mod tests {
                     let reference: Vec<f32> = (0..vocabulary).map(|_| spread * normal()).collect();
                     let candidate: Vec<f32> =
                         reference.iter().map(|logit| logit + noise * normal()).collect();
-                    sums[0] += Likeliest::of(&reference, 0, seed).compare(&candidate, 0).kld;
+                    sums[0] += Likeliest::of(&reference, 0, 24, seed).compare(&candidate, 0).kld;
                     sums[1] += exact(&reference, &candidate);
                 }
                 assert!((sums[0] / sums[1] - 1.0).abs() < 0.03, "{vocabulary} {spread} {noise}: {sums:?}");

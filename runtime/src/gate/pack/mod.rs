@@ -144,8 +144,10 @@ impl Pack {
         };
         let backend = &backend.with_activations(Activations::F32);
         let reader = Reader { backend, model, held_tokens: trial.held_tokens, progress };
-        let keep = |row: Prediction| Likeliest::of(row.logits, row.next, row.index as u64);
-        let likeliest = reader.map("saving the reference", &index.all_passages(), keep)?;
+        let passages = index.all_passages();
+        let top = likeliest::top_count(passages.iter().flat_map(Passage::positions).count());
+        let keep = |row: Prediction| Likeliest::of(row.logits, row.next, top, row.index as u64);
+        let likeliest = reader.map("saving the reference", &passages, keep)?;
         let mut vocabulary = Metadata::default();
         let tokenizer_keys = model.vocabulary()?.iter().filter(|(key, _)| key.starts_with("tokenizer."));
         tokenizer_keys.for_each(|(key, value)| vocabulary.set(key, value.clone()));
