@@ -97,7 +97,11 @@ pub fn conduct(scores: &AnswerScores) -> [String; 3] {
         [of.loops.to_string(), of.unfinished.to_string(), format!("{} of {}", of.broken_calls, of.calls)]
     };
     let [file, source] = [scores.file, scores.reference].map(counts);
-    std::array::from_fn(|index| format!("{} ({})", file[index], source[index]))
+    let mut cells = std::array::from_fn(|index| format!("{} ({})", file[index], source[index]));
+    if scores.file.calls + scores.reference.calls == 0 {
+        cells[2] = "no calls".to_owned();
+    }
+    cells
 }
 
 /// As a shell would take it.

@@ -9,7 +9,7 @@ const OPENING: &str = r#"<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
 :root { color-scheme: light dark; --line: #8884; --mark: #3b7dd8 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 800px; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2rem auto; padding: 0 1rem }
 header { font-size: 2rem; font-weight: 700; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem; margin-top: 2.5rem; overflow-wrap: anywhere }
 h2 { font-size: 1.15rem; margin-top: 2rem }
@@ -19,6 +19,7 @@ h1 span { color: #fff; border-radius: 6px; padding: .1em .5em; font-size: .8em }
 table { border-collapse: collapse; width: 100%; margin: .6rem 0 }
 th, td { text-align: left; vertical-align: top; padding: .25rem .6rem; border-bottom: 1px solid var(--line); unicode-bidi: isolate }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+th.number { white-space: normal }
 pre { background: #8882; padding: .8rem; border-radius: 6px; white-space: pre-wrap; overflow-wrap: anywhere }
 summary { cursor: pointer }
 svg { width: 100%; font-size: 12px; fill: currentColor }
