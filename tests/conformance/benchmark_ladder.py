@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from benchmark import header, row
-from judges import checkpoint_folder, denforge, llama, llama_kld, llama_store_logits
+from judges import checkpoint_folder, denforge, llama, llama_benchmark_imatrix, llama_kld, llama_store_logits
 
 THREADS = os.cpu_count()
 WINDOWS = ["-c", 512, "--chunks", 8, "-t", THREADS]
@@ -20,8 +20,7 @@ def make_theirs(checkpoint: Path, folder: Path, calibration: Path) -> None:
     source, matrix = folder / "bf16.gguf", folder / "imatrix.gguf"
     if not matrix.exists():
         denforge("convert", checkpoint, "-o", source, "--force")
-        flags = ["-f", calibration, "-c", 512, "--chunks", 32, "-t", THREADS]
-        llama("llama-imatrix", "-m", source, "-o", matrix, *flags)
+        llama_benchmark_imatrix(source, calibration, matrix, THREADS)
     for mix in MIXES:
         if not (out := folder / f"llama.cpp-{mix}.gguf").exists():
             llama("llama-quantize", "--imatrix", matrix, source, out, mix)
@@ -63,7 +62,7 @@ def main() -> None:
     parser.add_argument("model", help="a Hugging Face id or a checkpoint folder")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--calib", type=Path, required=True, help="for the importance matrix")
-    parser.add_argument("--calib-tokens", type=int, required=True, help="for denforge")
+    parser.add_argument("--calib-tokens", type=int, help="for denforge, in place of its default")
     parser.add_argument("--text", type=Path, action="append", required=True, help="may be repeated")
     parser.add_argument("--speed", action="store_true", help="also time both runtimes on llama.cpp's files")
     options = parser.parse_args()
@@ -72,7 +71,9 @@ def main() -> None:
     folder.mkdir(exist_ok=True)
     make_theirs(checkpoint, folder, options.calib)
     if not (folder / f"denforge-{MIXES[-1]}.gguf").exists():
-        flags = ["--type", ",".join(MIXES), "--calib-tokens", options.calib_tokens, "--no-verify"]
+        flags = ["--type", ",".join(MIXES), "--no-verify"]
+        if options.calib_tokens:
+            flags += ["--calib-tokens", options.calib_tokens]
         denforge("quantize", checkpoint, "-o", folder / "denforge.gguf", *flags)
     quality(folder, [store_logits(checkpoint, folder, text) for text in options.text])
     if options.speed:

@@ -121,7 +121,7 @@ impl<B: Backend> Stage<B> for Head<B> {
     }
 }
 
-fn scaled<B: Backend>(backend: &B, mut x: B::Buf, scale: f32) -> Result<B::Buf> {
+pub(super) fn scaled<B: Backend>(backend: &B, mut x: B::Buf, scale: f32) -> Result<B::Buf> {
     if scale != 1.0 {
         backend.scale(&mut x, scale)?;
     }

@@ -7,6 +7,7 @@ use super::access::{Access, LoadedAccess, NormNames, Reading};
 use super::attention::{Attention, AttentionConfig};
 use super::carriage::Carriage;
 use super::delta_net::{DeltaNet, DeltaNetConfig};
+use super::ends::scaled;
 use super::experts::{Experts, ExpertsConfig};
 use super::feed_forward::FusedFeedForward;
 use super::kimi_delta::{KimiDelta, KimiDeltaConfig};
@@ -186,11 +187,12 @@ struct LoadedTerm<B: Backend> {
 }
 
 impl<B: Backend> LoadedResidual<B> {
+    /// With no `sum` to add to, it starts from the first term: a card cannot replay a step that makes zeros.
     fn add_terms(
         &self,
         pass: &mut Pass<B>,
         input: &B::Buf,
-        mut sum: B::Buf,
+        mut sum: Option<B::Buf>,
         states: &mut [&mut State<B>],
     ) -> Flow<B::Buf> {
         for term in &self.terms {
@@ -202,9 +204,12 @@ impl<B: Backend> LoadedResidual<B> {
                 // The sum is not the stream, so a tap must not take it for that.
                 update = Update::Values(update.values(pass)?);
             }
-            sum = update.add_to(pass, sum, term.scale)?;
+            sum = Some(match sum {
+                Some(sum) => update.add_to(pass, sum, term.scale)?,
+                None => scaled(pass.backend, update.values(pass)?, term.scale)?,
+            });
         }
-        Ok(sum)
+        Ok(sum.expect("a stage has a layer"))
     }
 }
 
@@ -216,9 +221,8 @@ impl<B: Backend> Stage<B> for LoadedResidual<B> {
         }
         let Reading { input, weights } = self.access.read(pass, &x)?;
         pass.offer(&self.readers, &input)?;
-        let Some(weights) = weights else { return self.add_terms(pass, &input, x, states) };
-        let (rows, columns) = backend.shape(&input);
-        let y = self.add_terms(pass, &input, backend.zeros(rows, columns)?, states)?;
+        let Some(weights) = weights else { return self.add_terms(pass, &input, Some(x), states) };
+        let y = self.add_terms(pass, &input, None, states)?;
         Ok(self.access.write(backend, x, &y, &weights)?)
     }
 

@@ -1,7 +1,7 @@
 //! Capturing a token's step as a CUDA graph, and replaying it for the tokens that follow.
 //!
 //! A sequence's second single token is captured, and again only after a prompt, a rewind or a state's
-//! growth. A pass with guesses has no graph. Nor has DeepSeek V4.1, whose n-grams the host looks up.
+//! growth. A pass with guesses has no graph. Nor have DeepSeek V4.1 and Qwen 4, whose n-grams the host looks up.
 
 use std::ptr;
 use std::sync::atomic::Ordering;
