@@ -62,3 +62,35 @@ fn the_host_runs_the_stages_that_a_card_has_no_room_to_sample_with() {
     // Each step sends its stream to the host and gets its token back, and no step uploads a weight.
     assert!(count("downloading") >= 2 * 127 && count("uploading beside") < 127, "{said}");
 }
+
+#[test]
+fn a_mix_with_a_tied_embedding_is_as_good_as_the_cpus_and_gives_the_same_answers() {
+    let Some(emulator) = Emulator::get() else { return };
+    let scratch = Scratch::with_width(256);
+    let mut weights = crate::fixture::weights(256);
+    weights.retain(|name, _| name != "lm_head.weight" && !name.contains("layers.1"));
+    scratch.save("tiny/model.safetensors", &weights);
+    scratch.edit_json("tiny/config.json", |config| {
+        config["tie_word_embeddings"] = true.into();
+        config["num_hidden_layers"] = 1.into();
+        // The measurement's windows are then short.
+        config["max_position_embeddings"] = 32.into();
+    });
+    let job = "--type q4_k --bits 5.2 --tensor-type token_embd=q4_k --calib-tokens 256";
+    quantize(&emulator, &scratch, "", &format!("tiny -o card.gguf {job}"));
+    on_cpu(&scratch, &format!("quantize tiny -o cpu.gguf {job} --no-verify"));
+    let mean = |report: &Value| report["kld"]["mean"].as_f64().unwrap();
+    let report = on_cpu(&scratch, "verify card.gguf cpu.gguf --reference tiny --ctx 32 --windows 128");
+    let [card, cpu] = [0, 1].map(|index| mean(&report["files"][index]));
+    assert!((card / cpu - 1.0).abs() < 0.15, "{card} and {cpu}");
+
+    scratch.write("prompts.txt", "One\nTwo and more\n");
+    let line =
+        "verify cpu.gguf --reference tiny --ctx 16 --windows 1 --prompts prompts.txt --answer-tokens 4";
+    let line = format!("{line} --activations f32");
+    let expected = on_cpu(&scratch, &line)["answers"].take();
+    let found = emulator.run(&scratch, "", &format!("{line} --device cuda --json"), 0).stdout;
+    let found = &serde_json::from_str::<Value>(&found).unwrap()["answers"];
+    assert!((mean(found) / mean(&expected) - 1.0).abs() < 0.01, "{found} and {expected}");
+    assert_eq!(found["same_start"], expected["same_start"]);
+}

@@ -1,30 +1,14 @@
 //! Rounds an embedding that is also the head. Most of the KLD that it adds comes from its work as the head.
 
-use denforge_archs::{Role, TensorSpec};
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_runtime::{Model, Progress};
+use denforge_runtime::Progress;
 
 use super::batches::Batches;
-use super::job::CalibrationJob;
+use super::job::{CalibrationJob, calibrated_tied_head};
 use super::pilot::Pilot;
 use super::work::Follower;
-use crate::Choice;
 use crate::texts::spread;
-
-pub fn is_tied_head(model: &Model, spec: &TensorSpec) -> bool {
-    spec.role == Role::Embedding && spec.stage == 0 && model.specs.iter().all(|spec| spec.role != Role::Head)
-}
-
-/// The place among the model's specs of an embedding that is also its head.
-pub fn tied_head(model: &Model) -> Option<usize> {
-    model.specs.iter().position(|spec| is_tied_head(model, spec))
-}
-
-/// The same, if a file with these choices has it calibrated.
-pub fn calibrated_tied_head(model: &Model, choices: &[Choice]) -> Option<usize> {
-    tied_head(model).filter(|&index| choices[index].is_searched())
-}
 
 /// Gives each model its embedding. The first stage needs it, so a pilot runs ahead to the head.
 pub fn round_tied_heads<B: Backend>(

@@ -13,10 +13,9 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Model, Phase, Progress, sweep};
 
 use super::batches::Batches;
-use super::job::{CalibrationJob, Group, input_of};
+use super::job::{CalibrationJob, Group, input_of, is_tied_head};
 use super::runner::Runner;
 use super::store::Kept;
-use super::tied::is_tied_head;
 use crate::Choice;
 use input_range::InputRange;
 pub use probes::ProbeSums;

@@ -10,7 +10,7 @@ use denforge_runtime::{Model, Phase, sweep};
 use super::operation::{FOR_EACH_STATE, NARROW_TOKENS, Operation};
 use crate::Choice;
 use crate::calibration::batches::batch_tokens;
-use crate::calibration::tied::is_tied_head;
+use crate::calibration::job::is_tied_head;
 
 pub const FLOAT: f64 = size_of::<f32>() as f64;
 /// For each matrix of a pass: its product, and what comes before and after.
