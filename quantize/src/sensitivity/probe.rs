@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use super::noise::{relative_distance, rounded_plainly};
 use super::{Change, Cost, probe_type};
 use crate::overlay::{Overlay, Replaced};
+use crate::tuning::Tuning;
 
 /// The model with one band changed.
 pub struct Trial<B: Backend> {
@@ -80,11 +81,15 @@ impl<B: Backend> Probe<'_, B> {
         pass.run_fresh(stage, x)?.ok_or_else(|| invalid!("a stage halted with no tap set"))
     }
 
-    /// Each token counts alike, as it does after the next norm.
+    /// Each token counts alike, as it does after the next norm, apart from the attention sinks.
     fn distance(&self, found: &B::Buf, expected: &B::Buf) -> Result<f64> {
         let width = self.backend.shape(expected).1;
         let [found, expected] = [self.backend.download(found)?, self.backend.download(expected)?];
-        Ok(found.chunks(width).zip(expected.chunks(width)).map(|(a, b)| relative_distance(a, b)).sum())
+        let rows = found.chunks(width).zip(expected.chunks(width));
+        let distances = Vec::from_iter(rows.map(|(found, expected)| relative_distance(found, expected)));
+        let of_sinks: f64 =
+            self.batch.runs().map(|run| distances[run.rows.start] * run.rows.len() as f64).sum();
+        Ok(distances.iter().sum::<f64>() + Tuning::SINK_SHARE * of_sinks)
     }
 
     /// Takes the unchanged model's stream and the trials through one stage.
