@@ -100,15 +100,13 @@ fn each_takes_a_mix_that_spends_its_size_on_a_lower_kld() {
         let scratch = Scratch::of(architecture);
         let plain = scratch.json(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 0);
         let size = plain["bytes"].as_u64().unwrap() * 5 / 4;
-        for method in ["--method fast", "--calib-tokens 1024"] {
-            let line = format!("quantize tiny -o b.gguf --force {method} --target-size {size} {QUICK}");
-            let mixed = scratch.json(&line, 0);
-            assert!(mixed["bytes"].as_u64().unwrap() <= size, "{architecture}: {line}");
-            assert!(
-                mixed["kld"]["mean"].as_f64().unwrap() < plain["kld"]["mean"].as_f64().unwrap(),
-                "{architecture}: {line}"
-            );
-        }
+        let mixed =
+            scratch.json(&format!("quantize tiny -o b.gguf --method fast --target-size {size} {QUICK}"), 0);
+        assert!(mixed["bytes"].as_u64().unwrap() <= size, "{architecture}");
+        assert!(
+            mixed["kld"]["mean"].as_f64().unwrap() < plain["kld"]["mean"].as_f64().unwrap(),
+            "{architecture}"
+        );
     }
 }
 

@@ -25,6 +25,18 @@ fn a_mix_fills_its_size_and_a_larger_one_is_closer() {
 }
 
 #[test]
+fn every_architecture_takes_a_calibrated_mix() {
+    for architecture in ARCHITECTURES {
+        let scratch = Scratch::of(architecture);
+        let plain = scratch.json(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 0);
+        let size = plain["bytes"].as_u64().unwrap() * 5 / 4;
+        let line = format!("quantize tiny -o b.gguf --calib-tokens 1024 --target-size {size} {QUICK}");
+        let mix = scratch.json(&line, 0);
+        assert!(mix["bytes"].as_u64().unwrap() <= size && kld(&mix) < kld(&plain), "{architecture}: {mix}");
+    }
+}
+
+#[test]
 fn no_spare_byte_goes_to_matrices_that_do_not_matter() {
     let scratch = Scratch::new();
     scratch.edit_weights(|weights| {
