@@ -30,6 +30,6 @@ pub use importance::Importance;
 pub use mix::{Mix, Sensitivity, Spare};
 pub use recipe::Recipe;
 pub use rounding::{HostSolver, MIN_TOKENS};
-pub use sensitivity::{Piloting, SensitivityNeeds};
+pub use sensitivity::SensitivityNeeds;
 pub use shared_scales::share_scales;
 pub use work_files::WorkFiles;

@@ -22,8 +22,6 @@ impl Tuning {
     pub const EXPERT_FEEDBACK: Damping = Damping { flat: [0.2, 0.0], own: [0.15, 2.0] };
     /// For its down. A neuron that slept through calibration may be the one that another text wakes.
     pub const EXPERT_DOWN_FEEDBACK: Damping = Damping { flat: [1.0, 2.0], own: [0.15, 2.0] };
-    /// For an embedding that is also the head. Its rows are looked up too, and there every input counts alike.
-    pub const TIED_FEEDBACK: Damping = Damping { flat: [0.6, 0.0], own: [0.25, 2.0] };
     /// For regressing the error from upstream on the inputs. With a weaker ridge, noise is fitted.
     pub const REGRESSION: Damping = Damping { flat: [0.0, 12.0], own: [0.0, 4.0] };
     /// The same for the stream's error, of which the inputs explain half as much: only a few percent.
@@ -67,14 +65,10 @@ impl Tuning {
     /// The embedded text gives this share. It has kinds and languages that a model may write badly.
     pub const EMBEDDED_ONE_IN: usize = 4;
 
-    /// For a pilot, which needs only the strongest directions of each input.
-    pub const PILOT_TOKENS: usize = 4096;
-    /// About what calibration leaves of the KLD that plain rounding adds. Q8_0 is always rounded plainly.
+    /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
     pub const CALIBRATED_SHARE: f64 = 0.35;
-    /// A window's first token counts as this share of the window, since every later token attends to it.
-    pub const SINK_SHARE: f64 = 0.25;
-    /// The share of the noise of inputs in blocks of 256 that blocks of 32 avoid, where an outlier makes it matter.
-    pub const LONG_BLOCKS_EXCESS: f64 = 0.8;
+    /// The same for queries and keys whose errors are also fed across rows.
+    pub const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
 
     /// A channel's scale is its inputs' energy to the first power, over its weights' energy to the second. For
     /// noise that is even within a group both would be a quarter, but a group's largest value is nearly exact.

@@ -50,8 +50,6 @@ pub(crate) struct Allotment {
     /// Of the gate's models together.
     pub held_tokens: usize,
     pub experts_at_once: usize,
-    /// The same, while a mix is measured.
-    pub piloted_experts_at_once: usize,
     /// Of calibration's streams and inputs. The rest lie on disk.
     pub held_row_bytes: usize,
     pub sampling: Sampling,

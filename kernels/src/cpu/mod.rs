@@ -40,7 +40,6 @@ pub use cache::KvCache;
 use matmul::experts::Slots;
 use matmul::fp4_rounding;
 pub use matmul::fp4_rounding::nearest_scale_code;
-pub use matmul::rounding::{meets_long_blocks, round_to_long_blocks};
 pub use primitives::buffer::{Buffer, limit_idle_bytes};
 pub use primitives::lanes;
 pub use simd::Isa;

@@ -70,12 +70,6 @@ impl Effort {
         ladder(demand(model))
     }
 
-    /// That of a short calibration that goes before this one.
-    pub fn of_pilot(&self) -> Self {
-        let tokens = self.tokens.min(Tuning::PILOT_TOKENS);
-        Self { tokens, writes: false, corrects: false, passes: 0 }
-    }
-
     /// How many of the tokens that no given text fills come from the embedded one.
     pub fn embedded_of(&self, tokens: usize) -> usize {
         if self.writes { tokens / Tuning::EMBEDDED_ONE_IN } else { tokens }

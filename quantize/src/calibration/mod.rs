@@ -11,13 +11,11 @@ mod effort;
 mod job;
 mod last_layer;
 mod openings;
-mod pilot;
 mod room;
 mod runner;
 mod solve;
 mod store;
 mod text;
-mod tied;
 mod work;
 mod writer;
 
@@ -27,15 +25,13 @@ use denforge_formats::Result;
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::Progress;
 
-pub(crate) use batches::Batches;
+use batches::Batches;
 pub use collect::CollectingNeeds;
 use collect::{Collector, Side};
 pub use cost::{Estimator, GateTokens, Workload, tokens_in};
 pub use effort::Effort;
 use job::Group;
-pub(crate) use job::tied_head;
 pub use job::{CalibratedFile, CalibrationJob, Coverage, Output};
-pub(crate) use pilot::Pilot;
 use solve::Solver;
 pub use solve::solving_bytes;
 pub use text::CalibrationText;
@@ -53,9 +49,6 @@ pub fn encode_calibrated<B: Backend>(
 ) -> Result<()> {
     let batches = Batches::of::<B>(job.windows);
     let mut work = Work::resume(backend, job, &batches, files, progress)?;
-    if work.source.index == 0 {
-        tied::round_tied_heads(backend, job, &mut work.followers, progress)?;
-    }
     while !work.followers.is_empty() {
         round_stage(job, &batches, &mut work, progress)?;
         work.advance()?;
@@ -74,9 +67,7 @@ fn round_stage<'a, B: Backend>(
     let mut inputs: BTreeMap<usize, BTreeMap<usize, Group>> = BTreeMap::new();
     for (output, Follower { file, runner, .. }) in followers.iter_mut().enumerate() {
         for (spec, choice) in job.data_free(file.choices, source.index) {
-            if !runner.weights.finished.contains_key(&spec.name) {
-                runner.weights.encode(spec, choice, progress, file.work_files)?;
-            }
+            runner.weights.encode(spec, choice, progress, file.work_files)?;
         }
         for (input, group) in job.groups(file.choices, source.index) {
             inputs.entry(input).or_default().insert(output, group);
@@ -98,7 +89,7 @@ fn round_stage<'a, B: Backend>(
         for ((&output, group), statistics) in groups.iter().zip(collected) {
             let Follower { file, runner, .. } = &mut followers[output];
             let solver = Solver { backend, job, group, probes: &probes, progress };
-            runner.weights.finished.extend(solver.solve(statistics, file.work_files, file.coverage)?);
+            runner.weights.finished.extend(solver.solve(statistics, file)?);
         }
     }
     Ok(())

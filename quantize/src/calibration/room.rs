@@ -8,10 +8,9 @@ use denforge_kernels::Backend;
 
 use super::batches::batch_tokens;
 use super::collect::CollectingNeeds;
-use super::job::CalibrationJob;
+use super::job::{CalibratedFile, CalibrationJob};
 use super::solve::solving_bytes;
 use super::store::Room;
-use crate::Choice;
 
 /// The buffers of a stage's widest row that a batch holds at once, in both models and in the sums.
 const ACTIVATIONS: usize = 8;
@@ -29,7 +28,7 @@ struct Working {
 }
 
 /// The most that a stage takes on a card.
-fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[&[Choice]]) -> Result<usize> {
+fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[CalibratedFile]) -> Result<usize> {
     let tokens = batch_tokens::<B>().min(job.effort.tokens);
     let mut stages: BTreeMap<usize, Working> = BTreeMap::new();
     for (index, spec) in job.model.specs.iter().enumerate().filter(|(_, spec)| spec.role != Role::Table) {
@@ -38,7 +37,7 @@ fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[&[Choice]]) -> Resul
         // A tensor that is rearranged as it loads is there once for each model, and twice while one reloads.
         stage.weights += stored * if job.model.is_copied(spec) { 2 + files.len() } else { 1 };
         let at_once = job.experts_at_once.min(spec.matrices());
-        for choice in files.iter().map(|choices| &choices[index]) {
+        for choice in files.iter().map(|file| &file.choices[index]) {
             stage.weights += choice.target.byte_len()?;
             let Some(needs) = CollectingNeeds::of(job.model, spec, choice) else { continue };
             let row = size_of::<f32>() * spec.widest_row();
@@ -52,8 +51,7 @@ fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[&[Choice]]) -> Resul
     Ok(in_transit + stages.values().map(all).max().unwrap_or(0))
 }
 
-/// `files` has the choices of each output.
-pub fn room_on<B: Backend>(backend: &B, job: &CalibrationJob, files: &[&[Choice]]) -> Result<Room> {
+pub fn room_on<B: Backend>(backend: &B, job: &CalibrationJob, files: &[CalibratedFile]) -> Result<Room> {
     let Some(free) = backend.usage()?.free_bytes else {
         return Ok(Room { on_device: job.held_bytes, pinned: 0 });
     };

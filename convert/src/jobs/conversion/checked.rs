@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_quantize::{CalibrationText, GateTokens, Mix, Piloting, Sensitivity, TypeRules, WorkFiles};
+use denforge_quantize::{CalibrationText, GateTokens, Mix, Sensitivity, TypeRules};
 use denforge_runtime::gate::{self, Verdict};
 use denforge_runtime::{Phase, Progress};
 
@@ -19,9 +19,6 @@ use crate::output::Layout;
 use crate::plan::Plan;
 use crate::plan::{Draft, Estimate, Planner};
 use crate::work::Dependencies;
-
-/// How a message names that dependency.
-pub const CALIBRATION: &str = "the calibration (--method, --calib, --calib-tokens or --time)";
 
 pub struct Checked<'a> {
     pub planner: Planner<'a>,
@@ -89,13 +86,10 @@ impl Checked<'_> {
         &self,
         backend: &B,
         mix: &Mix,
-        work_files: &WorkFiles,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
         self.begin_measuring(progress)?;
-        let experts_at_once = self.allotment.piloted_experts_at_once;
-        let piloting = self.text.map(|text| Piloting { effort: text.effort, experts_at_once, work_files });
-        mix.measure(backend, piloting, progress)
+        mix.measure(backend, progress)
     }
 
     /// Damage is best reported before it shows as strange measurements.
@@ -117,6 +111,8 @@ impl Checked<'_> {
         let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
         let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
         let settings = (calibration.describe(), calibration.text().map(|text| text.effort));
-        Ok(source.with(CALIBRATION, settings).with("the tokenizer", keys))
+        Ok(source
+            .with("the calibration (--method, --calib, --calib-tokens or --time)", settings)
+            .with("the tokenizer", keys))
     }
 }

@@ -72,8 +72,7 @@ impl Checked<'_> {
             stages: planner.part.map_or(Ok(0..=usize::MAX), |part| part.stages(planner.model))?,
             given_tokens: given.map_or(0, |text| tokens_in(text.content.len())),
             held_row_bytes: MOST_HELD_ROW_BYTES,
-            mixes: self.mixes,
-            narrows_fp4: self.narrows_fp4,
+            measurements: usize::from(self.mixes) + usize::from(self.narrows_fp4),
             surveys: planner.folds(&drafts[0].choices),
             gate: self.gate_tokens,
         })

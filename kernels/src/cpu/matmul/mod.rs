@@ -19,7 +19,7 @@ mod int8_steps;
 mod neon;
 mod packed;
 mod rough;
-pub mod rounding;
+mod rounding;
 mod stored;
 mod tiles;
 

@@ -13,7 +13,7 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Model, Phase, Progress, sweep};
 
 use super::batches::Batches;
-use super::job::{CalibrationJob, Group, input_of, is_tied_head};
+use super::job::{CalibrationJob, Group, input_of};
 use super::runner::Runner;
 use super::store::Kept;
 use crate::Choice;
@@ -150,12 +150,8 @@ pub struct CollectingNeeds {
 impl CollectingNeeds {
     /// `None` unless it is calibrated.
     pub fn of(model: &Model, spec: &TensorSpec, choice: &Choice) -> Option<Self> {
-        let row = size_of::<f32>() * choice.target.columns();
-        if choice.is_searched() && is_tied_head(model, spec) {
-            let sums = row * choice.target.columns();
-            return Some(Self { sums, rows: 0, for_each_token: 0, kept_for_each_token: 0 });
-        }
         input_of(spec, choice)?;
+        let row = size_of::<f32>() * choice.target.columns();
         let matrix = size_of::<f32>() * choice.target.elements() / spec.matrices();
         // The Gram matrix, its like for the errors and for any averages, and then the weights and their drift.
         let squares = 2 + usize::from(spec.probes == Some(ProbeKind::Averages));

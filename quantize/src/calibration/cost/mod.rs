@@ -30,10 +30,8 @@ pub struct Workload<'a> {
     pub given_tokens: usize,
     /// The memory in which a CPU keeps calibration's rows.
     pub held_row_bytes: usize,
-    /// Whether it measures which matrices matter for a mix.
-    pub mixes: bool,
-    /// Whether it does so for a share of FP4 activations.
-    pub narrows_fp4: bool,
+    /// How often it measures which matrices matter: for a mix, and for a share of FP4 activations.
+    pub measurements: usize,
     /// Whether it measures activations for channel scales.
     pub surveys: bool,
     /// `None` unless it measures the KLD.
@@ -71,7 +69,7 @@ impl<'a, B: Backend> Estimator<'a, B> {
     /// With no effort, nothing is calibrated.
     pub fn estimate(&self, job: &Workload, effort: Option<Effort>) -> Result<Costs> {
         let mut tally = Tally::new(&self.shapes);
-        judging::count_measurements(&mut tally, job, effort)?;
+        judging::count_measurements(&mut tally, job);
         calibrating::count(&mut tally, job, effort);
         judging::count_gate(&mut tally, job);
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use denforge_archs::{Place, Role};
+use denforge_archs::Place;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::rounding::{Grid, RowSolver, Schedule};
 use faer::Mat;
@@ -165,7 +165,6 @@ impl Members<'_> {
         let averages = key.averaged.map(|member| &self.probes.averages[&self.group.members[member].0.name]);
         let felt = match averages {
             Some(averages) => with_averages(inputs(Tuning::AVERAGED_FEEDBACK), averages),
-            None if spec.role == Role::Embedding => inputs(Tuning::TIED_FEEDBACK),
             None if !spec.is_routed() => inputs(Tuning::FEEDBACK),
             None if spec.place.is_last() => inputs(Tuning::EXPERT_DOWN_FEEDBACK),
             None => inputs(Tuning::EXPERT_FEEDBACK),

@@ -12,10 +12,10 @@ use denforge_runtime::{Phase, Progress};
 use rayon::prelude::*;
 
 use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics, Sums};
-use super::job::{CalibrationJob, Coverage, Group};
+use super::job::{CalibratedFile, CalibrationJob, Coverage, Group};
+use crate::Choice;
 use crate::overlay::Replaced;
 use crate::rounding::{HostSolver, MIN_TOKENS, working_bytes};
-use crate::{Choice, WorkFiles};
 use members::{Members, Prepared, Rounded, SumsView};
 
 pub struct Solver<'a, B: Backend> {
@@ -41,17 +41,12 @@ pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize
 }
 
 impl<B: Backend> Solver<'_, B> {
-    /// The members' tensors, which lie on disk. `coverage` gets that of experts.
-    pub fn solve(
-        &self,
-        statistics: Statistics<B>,
-        work_files: &WorkFiles,
-        coverage: &mut Vec<Coverage>,
-    ) -> Result<Replaced> {
+    /// The members' tensors, which lie on disk. The file gets the coverage of experts.
+    pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
         let mark = statistics.range.map_or(Ok(InputMark::Unmarked), |range| range.mark())?;
         let Self { job, group, progress, .. } = *self;
         progress.enter(Phase::Solving);
-        let mut spools = group.members.iter().map(|_| work_files.spool()).collect::<Result<Vec<_>>>()?;
+        let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
         let mut tokens = Vec::new();
         let mut data_free = Vec::new();
         let mut keep = |first: usize, wave: Vec<Rounded>| {
@@ -88,7 +83,7 @@ impl<B: Backend> Solver<'_, B> {
             let name = &spec.name;
             if spec.is_routed() {
                 let tensor = name.clone();
-                coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
+                file.coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
             } else if !data_free.is_empty() {
                 progress.warn(&format!(
                     "{name}: calibration gave it no usable input, so it is rounded without data"
