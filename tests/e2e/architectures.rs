@@ -8,6 +8,7 @@ use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::fixture::{QUICK, Scratch};
+use crate::mixes::assert_each_architecture_gains_by_a_mix;
 use crate::models::{ARCHITECTURES, assert_same_logits, gguf_name, text_config, tokens};
 
 fn logits(scratch: &Scratch, source: &str) -> Vec<f32> {
@@ -96,18 +97,7 @@ fn each_quantizes_verifies_runs_and_benches_in_both_containers() {
 
 #[test]
 fn each_takes_a_mix_that_spends_its_size_on_a_lower_kld() {
-    for architecture in ARCHITECTURES {
-        let scratch = Scratch::of(architecture);
-        let plain = scratch.json(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 0);
-        let size = plain["bytes"].as_u64().unwrap() * 5 / 4;
-        let mixed =
-            scratch.json(&format!("quantize tiny -o b.gguf --method fast --target-size {size} {QUICK}"), 0);
-        assert!(mixed["bytes"].as_u64().unwrap() <= size, "{architecture}");
-        assert!(
-            mixed["kld"]["mean"].as_f64().unwrap() < plain["kld"]["mean"].as_f64().unwrap(),
-            "{architecture}"
-        );
-    }
+    assert_each_architecture_gains_by_a_mix("--method fast");
 }
 
 #[test]

@@ -24,16 +24,20 @@ fn a_mix_fills_its_size_and_a_larger_one_is_closer() {
     }
 }
 
-#[test]
-fn every_architecture_takes_a_calibrated_mix() {
+pub fn assert_each_architecture_gains_by_a_mix(method: &str) {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);
         let plain = scratch.json(&format!("quantize tiny -o a.gguf --method fast {QUICK}"), 0);
         let size = plain["bytes"].as_u64().unwrap() * 5 / 4;
-        let line = format!("quantize tiny -o b.gguf --calib-tokens 1024 --target-size {size} {QUICK}");
+        let line = format!("quantize tiny -o b.gguf {method} --target-size {size} {QUICK}");
         let mix = scratch.json(&line, 0);
         assert!(mix["bytes"].as_u64().unwrap() <= size && kld(&mix) < kld(&plain), "{architecture}: {mix}");
     }
+}
+
+#[test]
+fn every_architecture_takes_a_calibrated_mix() {
+    assert_each_architecture_gains_by_a_mix("--calib-tokens 1024");
 }
 
 #[test]
