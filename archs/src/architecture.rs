@@ -224,6 +224,11 @@ impl Architecture {
         Dimensions { vocabulary, context, stream_width: streams * width + carried }
     }
 
+    /// Whether its residual is one stream, with no hyper-connections or mixers.
+    pub fn has_one_stream(&self) -> bool {
+        self.outline.streams == 1
+    }
+
     /// The share of the tokens that go through each matrix of this tensor.
     pub fn share_of_tokens(&self, spec: &TensorSpec) -> f64 {
         let key = format!("{}.{}", self.family.gguf_name, EXPERTS_USED.key);

@@ -37,7 +37,9 @@ pub use denforge_kernels::Batch;
 pub use layers::{Channels, DraftHead, Member, Order, Seeds, Side, Stream, Symmetries};
 pub use multimodal::TOWER_RULES;
 pub use params::overridden_settings;
-pub use pass::{Few, Flow, Halt, Joins, Memory, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped};
+pub use pass::{
+    Disturbance, Few, Flow, Halt, Joins, Memory, Pass, Probes, SavedProducts, Snapshot, Stage, State, Tapped,
+};
 pub use projector::{PROCESSOR_FILES, Projector, ProjectorTensor};
 pub use qwen35::loses_scale_in_den;
 pub use tensors::{

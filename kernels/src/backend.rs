@@ -137,8 +137,12 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn transpose(&self, x: &Self::Buf) -> Result<Self::Buf>;
     /// Sums over the rows of `x`: `gram += xᵀ x`, whose part below the diagonal is left unspecified, and
     /// `sum += xᵀ errors`. Unless the activations are F32, each term may be a few percent off.
-    fn add_sums(&self, x: &Self::Buf, gram: &mut Self::Buf, cross: Option<CrossSum<Self::Buf>>)
-    -> Result<()>;
+    fn add_sums(
+        &self,
+        x: &Self::Buf,
+        gram: Option<&mut Self::Buf>,
+        cross: Option<CrossSum<Self::Buf>>,
+    ) -> Result<()>;
     /// The result takes the place of `gate`.
     fn swiglu(&self, gate: &mut Self::Buf, up: &Self::Buf, swiglu: Swiglu) -> Result<()>;
     /// `x ⊙= gate(gates)`, where a single column of `gates` serves every column of `x`.

@@ -14,6 +14,7 @@ mod rounding;
 mod sensitivity;
 mod shared_scales;
 mod texts;
+mod training;
 mod tuning;
 mod work_files;
 
@@ -30,6 +31,7 @@ pub use importance::Importance;
 pub use mix::{Mix, Sensitivity, Spare};
 pub use recipe::Recipe;
 pub use rounding::{HostSolver, MIN_TOKENS};
-pub use sensitivity::SensitivityNeeds;
+pub use sensitivity::{Piloting, SensitivityNeeds};
 pub use shared_scales::share_scales;
+pub use training::{Held, TrainingNeeds, is_trainable, train};
 pub use work_files::WorkFiles;

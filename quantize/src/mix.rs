@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use denforge_archs::{ProbeKind, Role, TensorSpec};
+use denforge_archs::{Role, TensorSpec};
 use denforge_formats::{ContainerKind, Encoding, Result, TensorInfo, ensure};
-use denforge_kernels::Backend;
+use denforge_kernels::{Backend, cpu};
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
+use crate::sensitivity::{self, Change, Cost, Piloting, Subject};
 use crate::tuning::Tuning;
-use crate::{Recipe, TypeRules, sensitivity};
+use crate::{Recipe, TypeRules};
 
 /// Older runtimes cannot load NVFP4, and Q4_0 and MXFP4 always lose to others of their size.
 const TYPES: [Encoding; 14] = [
@@ -38,7 +39,7 @@ struct Candidate {
     kld: f64,
 }
 
-/// For each matrix, the KLD that plain rounding to each type adds, by the type's number in GGUF.
+/// For each matrix, the KLD that each type adds, by the type's number in GGUF.
 #[derive(Serialize, Deserialize)]
 pub struct Sensitivity(HashMap<String, HashMap<u32, f64>>);
 
@@ -49,6 +50,12 @@ pub struct Spare<'a> {
     /// The part of them that may go to the matrices which need a card.
     pub on_card: u64,
     pub needs_card: &'a dyn Fn(&TensorSpec) -> bool,
+}
+
+/// Whether a mix chooses this tensor's type, unless a rule names it.
+pub fn is_mixed(spec: &TensorSpec) -> bool {
+    let is_matrix = !matches!(spec.role, Role::Float | Role::Precise | Role::Lookup { .. });
+    is_matrix && spec.stage != TensorSpec::DRAFT
 }
 
 /// The matrices whose type is free, each with the types that it can take.
@@ -62,8 +69,7 @@ impl<'a> Mix<'a> {
     pub fn new(model: &'a Model, rules: &TypeRules, container: ContainerKind) -> Result<Self> {
         let mut free = Vec::new();
         for spec in &model.specs {
-            let is_matrix = !matches!(spec.role, Role::Float | Role::Precise | Role::Lookup { .. });
-            if !is_matrix || spec.stage == TensorSpec::DRAFT || rules.named(&spec.name).is_some() {
+            if !is_mixed(spec) || rules.named(&spec.name).is_some() {
                 continue;
             }
             let stored = model.info(spec)?;
@@ -107,24 +113,42 @@ impl<'a> Mix<'a> {
         self.free.iter().map(excess).sum()
     }
 
-    /// It holds for every size.
-    pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Sensitivity> {
+    /// It holds for every size. Without `piloting`, it is for files that are not calibrated.
+    pub fn measure<B: Backend>(
+        &self,
+        backend: &B,
+        piloting: Option<Piloting>,
+        progress: &dyn Progress,
+    ) -> Result<Sensitivity> {
         let model = self.model;
         let units: Vec<_> = self.free.iter().map(|(spec, _)| vec![*spec]).collect();
-        let added = sensitivity::measure(backend, model, sensitivity::Change::Restored, &units, progress)?;
+        let subject = Subject { model, change: Change::Restored, units: &units, piloting };
+        let costs = sensitivity::measure(backend, &subject, progress)?;
         let mut measured = HashMap::new();
         for (spec, candidates) in &self.free {
             let mut types: Vec<_> = candidates.iter().map(|candidate| candidate.encoding).collect();
             types.push(sensitivity::probe_type(spec));
             let noises = sensitivity::noises(model, spec, &types)?;
             model.release(spec);
-            let kld = added.get(&spec.name).copied().unwrap_or(0.0);
+            let Cost { of_change, of_long_blocks } = costs.get(&spec.name).copied().unwrap_or_default();
             let path = model.path.display();
-            ensure!(kld.is_finite(), "{path}: the logits are not finite; check it with `denforge verify`");
+            ensure!(
+                (of_change + of_long_blocks).is_finite(),
+                "{path}: the logits are not finite; check it with `denforge verify`"
+            );
             let probed = noises[candidates.len()].max(f64::MIN_POSITIVE);
-            let klds = noises.iter().map(|noise| kld.max(1e-12) * (noise / probed).min(1e6));
-            let ids = types.iter().map(|encoding| encoding.ggml_id());
-            measured.insert(spec.name.clone(), ids.zip(klds).collect());
+            let is_calibrated = piloting.is_some() && spec.input().is_some();
+            let kld = |(&encoding, noise): (&Encoding, f64)| {
+                let mut kld = of_change.max(1e-12) * (noise / probed).min(1e6);
+                if is_calibrated && encoding == Encoding::Q8_0 {
+                    kld /= Tuning::CALIBRATED_SHARE;
+                }
+                if cpu::meets_long_blocks(encoding) {
+                    kld += Tuning::LONG_BLOCKS_EXCESS * of_long_blocks;
+                }
+                (encoding.ggml_id(), kld)
+            };
+            measured.insert(spec.name.clone(), types.iter().zip(noises).map(kld).collect());
             progress.step(0)?;
         }
         Ok(Sensitivity(measured))
@@ -140,22 +164,11 @@ impl<'a> Mix<'a> {
         Sensitivity(self.free.iter().map(klds).collect())
     }
 
-    pub fn best(
-        mut self,
-        sensitivity: &Sensitivity,
-        spare: Spare,
-        calibrates: bool,
-    ) -> HashMap<String, Encoding> {
+    pub fn best(mut self, sensitivity: &Sensitivity, spare: Spare) -> HashMap<String, Encoding> {
         for (spec, candidates) in &mut self.free {
-            let calibrated_share = match spec.probes {
-                _ if !calibrates || matches!(spec.role, Role::Embedding | Role::Table) => 1.0,
-                Some(ProbeKind::Directions) => Tuning::CALIBRATED_SHARE_IN_SCORES,
-                _ => Tuning::CALIBRATED_SHARE,
-            };
             for Candidate { encoding, kld, .. } in candidates {
-                let plain = sensitivity.0.get(&spec.name).and_then(|klds| klds.get(&encoding.ggml_id()));
-                *kld =
-                    plain.unwrap_or(&0.0) * if *encoding == Encoding::Q8_0 { 1.0 } else { calibrated_share };
+                let measured = sensitivity.0.get(&spec.name).and_then(|klds| klds.get(&encoding.ggml_id()));
+                *kld = measured.copied().unwrap_or(0.0);
             }
         }
         let menus: Vec<&[Candidate]> = self.free.iter().map(|(_, candidates)| &candidates[..]).collect();

@@ -10,9 +10,18 @@ pub fn embedded_text() -> Text {
     Text::embedded(include_str!("../texts/calibration.txt"))
 }
 
-/// So many windows from all over it, so that every kind of text counts.
+/// All of it, in windows of this length, or of the model's context if that is shorter.
+pub fn all_embedded_windows(model: &Model, length: usize) -> Result<Vec<Vec<u32>>> {
+    let length = length.min(model.arch.dimensions().context).max(2);
+    embedded_text().windows(&model.tokenizer()?, length, None)
+}
+
+/// So many windows from all over a text, so that every kind in it counts. There is at least one.
+pub fn spread(windows: &[Vec<u32>], count: usize) -> Vec<Vec<u32>> {
+    let count = count.min(windows.len()).max(1);
+    (0..count).map(|index| windows[index * windows.len() / count].clone()).collect()
+}
+
 pub fn embedded_windows(model: &Model, count: usize) -> Result<Vec<Vec<u32>>> {
-    let length = WINDOW_TOKENS.min(model.arch.dimensions().context).max(2);
-    let all = embedded_text().windows(&model.tokenizer()?, length, None)?;
-    Ok((0..count).map(|index| all[index * all.len() / count].clone()).collect())
+    Ok(spread(&all_embedded_windows(model, WINDOW_TOKENS)?, count))
 }

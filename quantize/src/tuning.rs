@@ -22,17 +22,29 @@ impl Tuning {
     pub const EXPERT_FEEDBACK: Damping = Damping { flat: [0.2, 0.0], own: [0.15, 2.0] };
     /// For its down. A neuron that slept through calibration may be the one that another text wakes.
     pub const EXPERT_DOWN_FEEDBACK: Damping = Damping { flat: [1.0, 2.0], own: [0.15, 2.0] };
+    /// For an embedding that is also the head. Its rows are looked up too, and there every input counts alike.
+    pub const TIED_FEEDBACK: Damping = Damping { flat: [0.6, 0.0], own: [0.25, 2.0] };
     /// For regressing the error from upstream on the inputs. With a weaker ridge, noise is fitted.
     pub const REGRESSION: Damping = Damping { flat: [0.0, 12.0], own: [0.0, 4.0] };
     /// The same for the stream's error, of which the inputs explain half as much: only a few percent.
     pub const STREAM_REGRESSION: Damping = Damping { flat: [0.0, 24.0], own: [0.0, 8.0] };
     /// Shares of the mean entry that are added besides, tried in turn until the matrix factors.
     pub const FALLBACKS: [f32; 4] = [0.01, 0.1, 1.0, 10.0];
+    /// A matrix that the gate would call damaged is rounded again. These multiply, in turn, the dampings that
+    /// hold its weights near the source's, and divide the correction's limit.
+    pub const CAUTIONS: [f32; 4] = [1.0, 6.0, 36.0, 216.0];
     /// Each pass of descent costs about twice the first rounding, and gains half as much as the one before.
     pub const PASSES: usize = 3;
     /// Experts have most of the weights, and statistics too rough to be worth fitting closely.
     pub const EXPERT_PASSES: usize = 1;
-    /// Share of its own diagonal added to the first tokens' part, which is much the same in any text.
+    /// Of so many tokens one stands alone, as the start of a sequence, up to the second number in all.
+    pub const LONE_ONE_IN: usize = 64;
+    pub const MOST_LONE_TOKENS: usize = 512;
+    /// The first token of a sequence counts as so many.
+    pub const FIRST_WEIGHT: f32 = 4.0;
+    /// Unless it is *huge*: its largest input is more than so many times a usual token's.
+    pub const HUGE_FIRST_INPUT: f32 = 8.0;
+    /// Share of its own diagonal added to the huge first tokens' part, which is much the same in any text.
     pub const FIRST_SHRINKAGE: f32 = 0.01;
     /// The most that first tokens may outweigh the rest. Past that, every weight would be bent to serve them.
     pub const MAX_FIRST_SHARE: f32 = 4.0;
@@ -65,10 +77,25 @@ impl Tuning {
     /// The embedded text gives this share. It has kinds and languages that a model may write badly.
     pub const EMBEDDED_ONE_IN: usize = 4;
 
-    /// What calibration leaves of the KLD that plain rounding adds, as measured on SmolLM2.
+    /// For a pilot, which needs only the strongest directions of each input.
+    pub const PILOT_TOKENS: usize = 4096;
+    /// About what calibration leaves of the KLD that plain rounding adds. Q8_0 is always rounded plainly.
     pub const CALIBRATED_SHARE: f64 = 0.35;
-    /// The same for queries and keys whose errors are also fed across rows.
-    pub const CALIBRATED_SHARE_IN_SCORES: f64 = 0.15;
+    /// A window's first token counts as this share of the window, since every later token attends to it.
+    pub const SINK_SHARE: f64 = 0.25;
+    /// The share of the noise of inputs in blocks of 256 that blocks of 32 avoid, where an outlier makes it matter.
+    pub const LONG_BLOCKS_EXCESS: f64 = 0.8;
+
+    /// Adam's rate for the logarithm of a block's scale, over its type's relative error, in a training of
+    /// [`Self::TRAINING_STEPS`]. It falls to zero by the last step.
+    pub const TRAINING_RATE: f32 = 0.024;
+    pub const TRAINING_STEPS: f32 = 48.0;
+    /// How long Adam remembers the gradient, and its square.
+    pub const MOMENTUM: [f32; 2] = [0.8, 0.98];
+    /// The most that such a logarithm may move, over the same error. The gate allows a matrix 0.4.
+    pub const MOST_TRAINED: f32 = 0.35;
+    /// Of so many windows one is held out, to tell whether training has helped.
+    pub const HELD_OUT_ONE_IN: usize = 16;
 
     /// A channel's scale is its inputs' energy to the first power, over its weights' energy to the second. For
     /// noise that is even within a group both would be a quarter, but a group's largest value is nearly exact.

@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use denforge_formats::{Encoding, Error, Result, Tensor, file, invalid};
+use denforge_kernels::rounding::runs;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
@@ -32,6 +34,19 @@ impl WorkFiles {
         let file = File::open(self.0.join(name)).ok()?;
         let bytes = usize::try_from(file.metadata().ok()?.len()).ok()?.checked_sub(size_of::<u32>())?;
         Some(Saved { file, bytes, crc: crc32fast::Hasher::new() })
+    }
+
+    /// Whether a finished draft is there, and matches its checksum.
+    pub(crate) fn is_intact(&self, name: &str) -> bool {
+        let Some(mut saved) = self.open(name) else { return false };
+        let mut piece = vec![0; saved.bytes.min(1 << 20)];
+        let mut pieces = runs(0..saved.bytes, 1 << 20);
+        pieces.all(|run| saved.read(&mut piece[..run.len()]).is_some()) && saved.was_intact()
+    }
+
+    /// A finished draft, with its checksum at the end.
+    pub(crate) fn map(&self, name: &str) -> Result<Bytes> {
+        file::map(&self.0.join(name))
     }
 
     pub(crate) fn discard(&self, name: &str) {

@@ -22,6 +22,8 @@ pub enum Phase {
     Sums,
     /// Factoring and rounding, and summing the inputs of experts.
     Solving,
+    /// Training the block scales, with the text that the model writes for that.
+    Training,
     /// The tensors that are not calibrated, and moving the output into place.
     Writing,
     /// Checking a file and comparing its tensors with the source's.

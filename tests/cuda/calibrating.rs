@@ -94,3 +94,21 @@ fn a_mix_with_a_tied_embedding_is_as_good_as_the_cpus_and_gives_the_same_answers
     assert!((mean(found) / mean(&expected) - 1.0).abs() < 0.01, "{found} and {expected}");
     assert_eq!(found["same_start"], expected["same_start"]);
 }
+
+#[test]
+fn a_card_trains_by_default_and_its_trained_file_passes() {
+    let Some(emulator) = Emulator::get() else { return };
+    let scratch = Scratch::new();
+    let plan = quantize(&emulator, &scratch, "", "tiny -o a.gguf --type q4_0 --dry-run");
+    assert_eq!(plan["trained_tokens"], 49_152);
+
+    let report = quantize(
+        &emulator,
+        &scratch,
+        "",
+        "tiny -o a.gguf --type q4_0 --calib-tokens 128 --train-tokens 1024",
+    );
+    let training = report["phases"].as_array().unwrap().iter().find(|phase| phase["name"] == "training");
+    assert!(training.unwrap()["counts"]["tensor_core_multiplications"].as_u64().unwrap() > 0, "{report}");
+    on_cpu(&scratch, "verify a.gguf --reference tiny --ctx 64 --windows 4");
+}

@@ -34,6 +34,7 @@ card_tests!(
     on_card::each_architecture_gives_the_logits_of_the_cpu,
     on_card::each_architecture_quantizes_verifies_and_runs,
     on_card::a_mixture_of_experts_calibrates_as_well_as_on_the_cpu,
+    on_card::the_backward_pass_gives_the_gradients_of_the_cpu,
     on_card::rounded_activations_measure_what_the_cpu_simulates,
     on_card::replayed_steps_follow_growth_and_rewinding,
     on_card::drafting_guesses_and_keeps_what_the_cpu_does,

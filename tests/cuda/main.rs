@@ -1,6 +1,8 @@
 //! The CUDA back end. The tests in `on_card` and `placed` are ignored, because they need one; `emulated` runs each of
 //! them under the emulator, in both warp orders.
 
+#[path = "../src/backward.rs"]
+mod backward;
 mod calibrating;
 mod emulated;
 mod emulator;

@@ -4,6 +4,7 @@ use denforge_kernels::{Activations, Backend, Cpu, Cuda, Isa};
 use denforge_runtime::{Model, Session};
 use serde_json::Value;
 
+use crate::backward::gradients;
 use crate::fixture::{Output, Scratch};
 use crate::heads::WITH_HEADS;
 use crate::models::{ARCHITECTURES, assert_same_logits, tokens};
@@ -99,6 +100,33 @@ fn a_mixture_of_experts_calibrates_as_well_as_on_the_cpu() {
     let [card, cpu, fast] = [0, 1, 2].map(|index| &report["files"][index]);
     assert_close_kld(card, cpu, 0.1, "calibrated");
     assert!(card["kld"]["mean"].as_f64().unwrap() < 0.85 * fast["kld"]["mean"].as_f64().unwrap());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn the_backward_pass_gives_the_gradients_of_the_cpu() {
+    let card = Cuda::open(0).unwrap();
+    let cpu = Cpu::new(Isa::best(), Activations::F32);
+    // Sixteen bits could change a choice of experts, so only the dense models have them.
+    for (architecture, activations, tolerance) in [
+        ("qwen35moe", Activations::F32, 1e-3),
+        ("deepseek32", Activations::F32, 1e-3),
+        ("qwen35", Activations::Rough, 0.05),
+    ] {
+        let scratch = Scratch::of(architecture);
+        on_cpu(&scratch, "quantize tiny -o a.den --type q4_0 --method fast --no-verify");
+        let model = Model::open(&scratch.path("a.den")).unwrap();
+        let windows = [tokens(1, 20), tokens(2, 5)];
+        let mut random = fastrand::Rng::with_seed(1);
+        let loss = Vec::from_iter((0..25 * model.arch.dimensions().vocabulary).map(|_| random.f32() - 0.5));
+        let expected = gradients(&cpu, &model, &windows, &loss).unwrap();
+        let found = gradients(&card.with_activations(activations), &model, &windows, &loss).unwrap();
+        for (found, expected) in found.iter().zip(&expected) {
+            let error: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+            let distance = (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+            assert!(found.len() == expected.len() && distance < tolerance, "{architecture}: {distance}");
+        }
+    }
 }
 
 #[test]

@@ -37,6 +37,7 @@ mod sources;
 mod suite;
 mod texts;
 mod time;
+mod training;
 mod transforms;
 mod updates;
 mod verdicts;

@@ -101,3 +101,47 @@ fn one_huge_weight_does_not_get_its_matrix_a_coarse_type() {
         assert!(!tensor["type"].as_str().unwrap().contains("Q2"), "{tensor}");
     }
 }
+
+#[test]
+fn an_input_with_an_outlier_avoids_the_types_that_round_it_in_long_blocks() {
+    let [usual, with_outlier] = [1.0, 64.0].map(|factor| {
+        // The model computes the same, but one input of gate and up is far larger than the others.
+        let scratch = Scratch::with_width(256);
+        let mut weights = crate::fixture::weights(256);
+        weights.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap().1[0] *= factor;
+        for matrix in ["gate", "up"] {
+            let values = &mut weights.get_mut(&format!("model.layers.0.mlp.{matrix}_proj.weight")).unwrap().1;
+            values.iter_mut().step_by(256).for_each(|weight| *weight /= factor);
+        }
+        scratch.save("tiny/model.safetensors", &weights);
+        let plan = scratch.json("quantize tiny -o a.gguf --bits 5.5 --method fast --dry-run", 0);
+        ["gate", "up"].map(|matrix| {
+            let mut tensors = plan["tensors"].as_array().unwrap().iter();
+            let tensor =
+                tensors.find(|tensor| tensor["name"] == format!("blk.0.ffn_{matrix}.weight")).unwrap();
+            tensor["type"].as_str().unwrap().to_owned()
+        })
+    });
+    let has_short_blocks = |name: &String| ["IQ4_NL", "Q5_0", "Q8_0"].contains(&name.as_str());
+    assert!(!usual.iter().any(has_short_blocks), "{usual:?}");
+    assert!(with_outlier.iter().all(has_short_blocks), "{with_outlier:?}");
+}
+
+#[test]
+fn an_embedding_that_is_also_the_head_is_calibrated_as_the_head() {
+    let scratch = Scratch::new();
+    scratch.edit_weights(|weights| {
+        weights.remove("lm_head.weight");
+        // The logits then depend on few of the head's inputs.
+        let norm = &mut weights.get_mut("model.norm.weight").unwrap().1;
+        norm.chunks_mut(16).for_each(|channels| channels[1..].fill(0.05));
+    });
+    scratch.edit_json("tiny/config.json", |config| config["tie_word_embeddings"] = json!(true));
+    let [plain, calibrated] = ["--method fast", "--calib-tokens 2048"].map(|method| {
+        // The last layer is calibrated too, but has almost no error to lose.
+        let types = "--type q8_0 --tensor-type token_embd=q4_0 --tensor-type blk.1.attn_k=q5_0";
+        kld(&scratch
+            .json(&format!("quantize tiny -o a.gguf --force {types} {method} --ctx 64 --windows 64"), 0))
+    });
+    assert!(calibrated < 0.8 * plain, "{calibrated} and {plain}");
+}

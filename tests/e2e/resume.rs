@@ -116,6 +116,15 @@ fn a_ladder_survives_kills() {
 }
 
 #[test]
+fn training_survives_kills() {
+    let types = "--type q4_0,q5_0 --tensor-type attn_v=nvfp4";
+    let line = format!(
+        "quantize tiny -o out/a.gguf {types} --calib-tokens 256 --train-tokens 2048 --no-verify --force"
+    );
+    survives_kills(&Scratch::new(), &line);
+}
+
+#[test]
 fn calibration_of_experts_survives_kills() {
     survives_kills(
         &Scratch::of("qwen35moe"),

@@ -114,6 +114,12 @@ pub(crate) struct KeysAndValues<B: Backend> {
     pub values: B::Buf,
 }
 
+/// Changes the input of one weight, and of those that are multiplied together with it.
+pub struct Disturbance<'a, B: Backend> {
+    pub weight: &'a str,
+    pub change: &'a dyn Fn(&B::Buf) -> Result<B::Buf>,
+}
+
 pub struct Pass<'a, B: Backend> {
     pub backend: &'a B,
     pub batch: &'a Batch,
@@ -126,6 +132,7 @@ pub struct Pass<'a, B: Backend> {
     /// Likewise for the positions that an indexer has chosen.
     pub(crate) selected: Option<B::Buf>,
     pub products: Option<&'a mut SavedProducts<B>>,
+    pub disturbance: Option<Disturbance<'a, B>>,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
@@ -139,6 +146,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             lent: None,
             selected: None,
             products: None,
+            disturbance: None,
         }
     }
 
@@ -192,13 +200,19 @@ impl<'a, B: Backend> Pass<'a, B> {
         }
     }
 
+    /// `of` multiplies its rows by these weights.
     fn products<const N: usize>(
         &mut self,
-        of: impl FnOnce(&B) -> Result<[B::Buf; N]>,
+        x: &B::Buf,
+        weights: [&str; N],
+        of: impl FnOnce(&B, &B::Buf) -> Result<[B::Buf; N]>,
     ) -> Result<[B::Buf; N]> {
+        let disturbance = self.disturbance.as_ref().filter(|own| weights.contains(&own.weight));
+        let changed = disturbance.map(|disturbance| (disturbance.change)(x)).transpose()?;
+        let x = changed.as_ref().unwrap_or(x);
         match &mut self.products {
-            Some(saved) => saved.products(self.backend, self.batch.tokens.len(), || of(self.backend)),
-            None => of(self.backend),
+            Some(saved) => saved.products(self.backend, self.batch.tokens.len(), || of(self.backend, x)),
+            None => of(self.backend, x),
         }
     }
 
@@ -207,7 +221,9 @@ impl<'a, B: Backend> Pass<'a, B> {
         x: &B::Buf,
         layers: [&Linear<B>; N],
     ) -> Result<[B::Buf; N]> {
-        let mut outputs = self.products(|backend| backend.matmul(x, layers.map(|layer| &layer.weight)))?;
+        let names = layers.map(|layer| &*layer.name);
+        let mut outputs =
+            self.products(x, names, |backend, x| backend.matmul(x, layers.map(|layer| &layer.weight)))?;
         for (output, layer) in outputs.iter_mut().zip(layers) {
             if let Some(bias) = &layer.bias {
                 self.backend.add(output, bias, 1.0)?;
@@ -234,9 +250,10 @@ impl<'a, B: Backend> Pass<'a, B> {
         stacks: [&Stack<B>; N],
         joins: Option<Joins<&B::Buf>>,
     ) -> Flow<[B::Buf; N]> {
-        self.listen(&stacks.map(|stack| &*stack.name), x, joins, Some(routes))?;
-        let mut outputs =
-            self.products(|backend| backend.expert_matmul(x, routes, stacks.map(|stack| &stack.weights)))?;
+        let names = stacks.map(|stack| &*stack.name);
+        self.listen(&names, x, joins, Some(routes))?;
+        let weights = stacks.map(|stack| &stack.weights);
+        let mut outputs = self.products(x, names, |backend, x| backend.expert_matmul(x, routes, weights))?;
         for (output, stack) in outputs.iter_mut().zip(stacks) {
             if let Some(biases) = &stack.biases {
                 self.backend.add_expert_biases(output, biases, routes)?;
@@ -247,7 +264,8 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     pub(crate) fn project_grouped(&mut self, x: &B::Buf, stack: &Stack<B>) -> Flow<B::Buf> {
         self.listen(&[&stack.name], x, None, None)?;
-        let [product] = self.products(|backend| Ok([backend.grouped_matmul(x, &stack.weights)?]))?;
+        let [product] =
+            self.products(x, [&stack.name], |backend, x| Ok([backend.grouped_matmul(x, &stack.weights)?]))?;
         Ok(product)
     }
 

@@ -26,6 +26,9 @@ pub struct Quantize {
     /// Calibration tokens [default: by the model's widths and the device]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 22))]
     pub calib_tokens: Option<usize>,
+    /// Then train the block scales of K and IQ types on so many more tokens, or 0 for none [default: 49152 on a GPU without --calib-tokens, or else 0]
+    #[arg(long, value_name = "N", value_parser = count(0..=1 << 22))]
+    pub train_tokens: Option<usize>,
     /// Calibrate as well as lets the whole job end within this time on this machine, such as 90s, 45m or 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub time: Option<Duration>,

@@ -67,7 +67,7 @@ pub enum Command {
     #[command(
         after_help = "Examples:\n  denforge quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf\n  denforge quantize ./checkpoint -o big.gguf --method fast --max-memory 8GB --split-size 48GB"
     )]
-    Quantize(Quantize),
+    Quantize(Box<Quantize>),
     /// Turn a Hugging Face checkpoint into a GGUF or a .den, or one of those into the other, with no calibration
     #[command(
         after_help = "Examples:\n  denforge convert ./checkpoint -o model.gguf\n  denforge convert model.gguf -o model.den"

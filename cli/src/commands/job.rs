@@ -19,6 +19,7 @@ pub fn quantize(options: &Quantize) -> Result<Job> {
     job.quantizing.calibration = options.calib.clone();
     job.quantizing.fp4_share = options.fp4_share;
     job.quantizing.calibration_tokens = options.calib_tokens;
+    job.quantizing.trained_tokens = options.train_tokens;
     job.quantizing.time = options.time;
     job.quantizing.context = options.context;
     job.quantizing.save_imatrix = options.save_imatrix.clone();

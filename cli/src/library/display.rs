@@ -136,7 +136,11 @@ impl fmt::Display for PlanReport {
         text += &line("peak memory", format!("about {}", size(self.peak_memory_bytes)));
         text.extend(self.method.map(|method| line("method", method.to_string())));
         if let Some(CalibrationPlan { tokens, seconds }) = self.calibration {
-            text += &line("calibration", format!("{tokens} tokens, in {}", rough_time(seconds)));
+            let training = match self.trained_tokens {
+                0 => String::new(),
+                count => format!(" and {count} more to train the scales"),
+            };
+            text += &line("calibration", format!("{tokens} tokens{training}, in {}", rough_time(seconds)));
         }
         if self.scratch_bytes > 0 {
             text += &line("scratch disk", format!("up to {}", size(self.scratch_bytes)));

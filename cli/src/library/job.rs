@@ -62,6 +62,7 @@ pub(crate) struct Quantizing {
     pub method: Option<Method>,
     pub calibration: Option<PathBuf>,
     pub calibration_tokens: Option<usize>,
+    pub trained_tokens: Option<usize>,
     pub time: Option<Duration>,
     pub size: Option<Size>,
     pub fp4_share: Option<f64>,
@@ -204,6 +205,8 @@ impl Job {
         calib(file: impl AsRef<Path>) => quantizing.calibration = Some(file.as_ref().to_owned());
         /// `--calib-tokens`.
         calib_tokens(count: usize) => quantizing.calibration_tokens = Some(count);
+        /// `--train-tokens`: trains the block scales on so many more tokens, or with 0 on none.
+        train_tokens(count: usize) => quantizing.trained_tokens = Some(count);
         /// `--time`: calibrates as well as lets the whole job end within this time.
         time(time: Duration) => quantizing.time = Some(time);
         /// `--target-size`, `--bits`, `--fit`, or a `--type` such as Q4_K_M: picks the best mix of types within a size.

@@ -39,6 +39,8 @@ pub struct PlanReport {
     pub method: Option<Method>,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
+    /// On so many more tokens its block scales are trained. Zero if they are not.
+    pub trained_tokens: usize,
     /// Of the whole job, with any other files.
     pub estimate: Estimate,
     /// How many files it is split into.
@@ -136,6 +138,7 @@ impl PlanReport {
             bits_per_weight: plan.bits_per_weight(),
             method: plan.method,
             calibration: plan.calibration,
+            trained_tokens: plan.trained_tokens,
             estimate: plan.estimate.clone(),
             shards: plan.shards,
             tensors: plan.tensors.iter().map(tensor).collect(),

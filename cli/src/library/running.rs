@@ -77,6 +77,11 @@ impl Job {
     fn check_ranges(&self) -> Result<()> {
         let counts = [
             ("--calib-tokens", self.quantizing.calibration_tokens, 1..=1 << 22),
+            (
+                "--train-tokens, unless it is 0,",
+                self.quantizing.trained_tokens.filter(|&count| count > 0),
+                1024..=1 << 22,
+            ),
             ("--ctx", self.gate.window, 3..=1 << 24),
             ("--context", self.quantizing.context, 1..=1 << 24),
             ("--windows", self.gate.windows, 1..=usize::MAX),
@@ -118,7 +123,7 @@ impl Job {
         let Self { quantizing, writing, .. } = self;
         ensure!(
             self.kind == Kind::Quantize || *quantizing == Quantizing::default(),
-            "--method, --calib, --calib-tokens, --time, --fp4-share, --context, --save-imatrix and a size are options of quantize; leave them out"
+            "--method, --calib, --calib-tokens, --train-tokens, --time, --fp4-share, --context, --save-imatrix and a size are options of quantize; leave them out"
         );
         if self.kind == Kind::Verify {
             ensure!(*writing == Writing::default(), "verify writes no model; leave out the options for that");
@@ -140,6 +145,11 @@ impl Job {
             "--method fast uses no calibration; leave out --calib and --calib-tokens, or use --method best"
         );
         self.check_time()?;
+        ensure!(
+            quantizing.trained_tokens.is_none_or(|count| count == 0)
+                || (quantizing.method != Some(Method::Fast) && writing.part.is_none()),
+            "--train-tokens needs a whole calibrated model; leave it out, or else --method fast and --part"
+        );
         ensure!(
             !(self.gate.has_answers() || self.gate.save_reference.is_some())
                 || !(writing.no_verify || writing.part.is_some()),
@@ -167,8 +177,8 @@ impl Job {
             "--method fast uses no calibration, so --time has nothing to choose; leave out one of them"
         );
         ensure!(
-            quantizing.calibration_tokens.is_none(),
-            "--time chooses the number of tokens; leave out --time or --calib-tokens"
+            quantizing.calibration_tokens.is_none() && quantizing.trained_tokens.is_none(),
+            "--time chooses the number of tokens; leave out --time or --calib-tokens and --train-tokens"
         );
         ensure!(
             writing.part.is_none(),
@@ -224,7 +234,11 @@ impl Job {
             (None, Some(time)) => Amount::Time(time),
             (None, None) => Amount::Usual,
         };
-        let calibration = Calibration { file: quantizing.calibration.clone(), amount };
+        let calibration = Calibration {
+            file: quantizing.calibration.clone(),
+            amount,
+            trained_tokens: quantizing.trained_tokens,
+        };
         Ok(Conversion {
             source: self.source.clone().unwrap_or_default(),
             base: self.base.clone(),

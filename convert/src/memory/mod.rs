@@ -32,6 +32,9 @@ pub(crate) struct Work<'a> {
     /// The most tokens that each prompt has with its answer.
     pub answers: Vec<usize>,
     pub calibration_tokens: usize,
+    pub trained_tokens: usize,
+    /// Of the files that are trained, whose tensors wait on disk until then.
+    pub trained_bytes: u64,
     pub mixes: bool,
     /// What writing an `mmproj` file holds.
     pub tower_bytes: usize,
@@ -50,6 +53,8 @@ pub(crate) struct Allotment {
     /// Of the gate's models together.
     pub held_tokens: usize,
     pub experts_at_once: usize,
+    /// The same, while a mix is measured.
+    pub piloted_experts_at_once: usize,
     /// Of calibration's streams and inputs. The rest lie on disk.
     pub held_row_bytes: usize,
     pub sampling: Sampling,

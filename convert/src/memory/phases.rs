@@ -1,7 +1,7 @@
 //! What each phase of a job holds, by the shapes of the tensors.
 
 use denforge_archs::TensorSpec;
-use denforge_quantize::{Sampling, SamplingNeeds, SensitivityNeeds};
+use denforge_quantize::{Piloting, Sampling, SamplingNeeds, SensitivityNeeds, TrainingNeeds};
 use denforge_runtime::gate::{WritingRoom, sequence_bytes};
 use denforge_runtime::{Model, sweep};
 
@@ -137,16 +137,35 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             ..phase("answering", ", or lower --answer-tokens", worst(&need))
         });
     }
+    let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
+    let calibrating = |stage: &Stage| {
+        stage.sums
+            + stage.solver
+            + work.calibration_tokens * stage.for_each_token
+            + chunk * (2 * stage.activations + 4 * stream)
+    };
+    // These come on top of the first expert. Twice the threads even out the experts' sizes.
+    let more_experts = [0, 2 * rayon::current_num_threads() - 1];
+    let expert_bytes = stages.iter().map(|stage| stage.expert).max().unwrap_or(0);
     if work.mixes {
         let SensitivityNeeds { streams, tokens } = SensitivityNeeds::of(model);
+        let is_piloted = work.calibration_tokens > 0 && work.files.iter().any(|file| file.is_mix);
+        let pilot_rows = if is_piloted { Piloting::held_bytes(model) } else { 0 };
+        // The pilot and the trials take turns at a stage.
         let need = |stage: &Stage| {
-            let working = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
+            let trying = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
+            let working = trying.max(if is_piloted { calibrating(stage) } else { 0 });
             (
-                stage.copied + stage.source / 2 + working + streams * tokens * stream,
+                stage.copied + stage.source / 2 + working + pilot_rows + streams * tokens * stream,
                 stage.source - stage.copied,
             )
         };
-        phases.push(phase("measuring sensitivity", ", or give the types with --plan", worst(&need)));
+        phases.push(Phase {
+            units: if is_piloted { more_experts } else { [0, 0] },
+            unit_bytes: expert_bytes,
+            set: |allotment, granted| allotment.piloted_experts_at_once = 1 + granted.units,
+            ..phase("measuring sensitivity", ", or give the types with --plan", worst(&need))
+        });
     }
     if work.calibration_tokens > 0 {
         const WAY_OUT: &str = ", or use --method fast";
@@ -154,21 +173,12 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
         // A model with far more rows computes for so long that the disk's time does not show.
         let held_rows = if rows > 2 * MOST_HELD_ROW_BYTES { 0 } else { rows.min(MOST_HELD_ROW_BYTES) };
         let machine = denforge_platform::memory::limit().unwrap_or(u64::MAX) as usize;
-        let chunk = sweep::CHUNK_TOKENS.min(work.calibration_tokens);
         let need = |stage: &Stage| {
-            (
-                stage.copied
-                    + stage.sums
-                    + stage.solver
-                    + work.calibration_tokens * stage.for_each_token
-                    + chunk * (2 * stage.activations + 4 * stream),
-                stage.source - stage.copied + stage.targets.all,
-            )
+            (stage.copied + calibrating(stage), stage.source - stage.copied + stage.targets.all)
         };
         phases.push(Phase {
-            // These come on top of the first expert. Twice the threads even out the experts' sizes.
-            units: [0, 2 * rayon::current_num_threads() - 1],
-            unit_bytes: stages.iter().map(|stage| stage.expert).max().unwrap_or(0),
+            units: more_experts,
+            unit_bytes: expert_bytes,
             keepable: held_rows.min(machine / HELD_ROWS_ONE_IN),
             set: |allotment, granted| {
                 allotment.experts_at_once = 1 + granted.units;
@@ -176,7 +186,7 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             },
             ..phase("calibration", WAY_OUT, worst(&need))
         });
-        let needs = SamplingNeeds::of(model, work.calibration_tokens);
+        let needs = SamplingNeeds::of(model, work.calibration_tokens.max(work.trained_tokens));
         let shrinking = worst(&|stage| (stage.copied + stage.source / 2, 0)).0;
         phases.push(Phase {
             keepable: needs.keepable(),
@@ -187,6 +197,16 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
             },
             ..phase("writing calibration text", WAY_OUT, (shrinking, needs.passing()))
         });
+    }
+    if work.trained_tokens > 0 {
+        let TrainingNeeds { tokens, throughout } = TrainingNeeds::of(model);
+        // The tape keeps what a stage makes, and the way back adds as much in gradients.
+        let need = |stage: &Stage| {
+            let working = if stage.is_head { 5 * logits(tokens) } else { 4 * tokens * stage.activations };
+            let held = throughout + working + stage.copied + stage.targets.largest;
+            (held, stage.source - stage.copied + stage.targets.largest)
+        };
+        phases.push(phase("training the scales", ", or add --train-tokens 0", worst(&need)));
     }
     phases
 }

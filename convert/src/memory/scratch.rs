@@ -1,6 +1,6 @@
 //! The disk that calibration takes beside the output: streams, one layer's inputs, and rounded weights.
 
-use denforge_quantize::{CollectingNeeds, STREAM_COPIES, SamplingNeeds};
+use denforge_quantize::{CollectingNeeds, STREAM_COPIES, SamplingNeeds, TrainingNeeds};
 use denforge_runtime::Model;
 
 use super::stages::{FLOAT, stages};
@@ -28,5 +28,8 @@ pub fn bytes(model: &Model, work: &Work) -> u64 {
     let rows = row_bytes(model, work) + (STREAM_COPIES - 1) * stream_bytes(model, work);
     let stage = stages(model, work).iter().map(|stage| stage.targets.all).max().unwrap_or(0);
     let sampling = SamplingNeeds::of(model, work.calibration_tokens).weights();
-    sampling.max(rows + stage) as u64
+    let lessons = work.trained_tokens * FLOAT * model.arch.dimensions().stream_width;
+    let training =
+        if work.trained_tokens > 0 { lessons + 2 * TrainingNeeds::of(model).throughout } else { 0 };
+    sampling.max(rows + stage).max(training) as u64 + work.trained_bytes
 }

@@ -14,6 +14,8 @@ pub struct Calibration {
     /// A text or an importance matrix. `None` leaves only the model's own text.
     pub file: Option<PathBuf>,
     pub amount: Amount,
+    /// For the block scales, in place of what the amount brings with it.
+    pub trained_tokens: Option<usize>,
 }
 
 /// How much calibration on text the user asks for.
@@ -30,7 +32,7 @@ pub enum Amount {
 pub struct CalibrationPlan {
     /// From all texts together.
     pub tokens: usize,
-    /// An estimate for this device, from sampling to the last calibrated tensor.
+    /// An estimate for this device, from sampling to the last calibrated tensor, with any training.
     pub seconds: f64,
 }
 
@@ -42,12 +44,19 @@ pub enum CalibrationData {
 
 impl CalibrationData {
     pub fn read(calibration: Option<&Calibration>) -> Result<Self> {
-        let Some(Calibration { file, amount }) = calibration else { return Ok(Self::Nothing) };
+        let Some(Calibration { file, amount, trained_tokens }) = calibration else {
+            return Ok(Self::Nothing);
+        };
         if let Some(imatrix) = file.as_deref().map(Imatrix::read).transpose()?.flatten() {
             ensure!(
                 !matches!(amount, Amount::Time(_)),
                 "{}: is an importance matrix, with which the model is not run, so --time has nothing to choose; \
                  leave out one of them",
+                imatrix.name
+            );
+            ensure!(
+                trained_tokens.is_none_or(|tokens| tokens == 0),
+                "{}: is an importance matrix, with which the model is not run; leave out it or --train-tokens",
                 imatrix.name
             );
             return Ok(Self::Imatrix(imatrix));

@@ -64,6 +64,8 @@ pub struct Plan {
     pub is_guess: bool,
     /// `None` unless it calibrates on text.
     pub calibration: Option<CalibrationPlan>,
+    /// On so many more tokens its block scales are trained.
+    pub trained_tokens: usize,
     /// Of the whole job, with any other files.
     pub estimate: Estimate,
     /// The path and the size of the `mmproj` file that goes beside it.

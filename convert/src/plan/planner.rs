@@ -166,7 +166,7 @@ impl Planner<'_> {
         // Only changing the container leaves the metadata as it is, so that the way back is exact.
         if model.container().is_none() || choices.iter().any(|choice| !choice.is_copy() || choice.fp4_inputs)
         {
-            provenance::record(&mut metadata, self.source, &choices, rules.label, method, self.calibration);
+            provenance::record(&mut metadata, self, &choices, rules.label, method);
             provenance::mark_activations(&mut metadata, &choices);
         }
         public::keys(&mut metadata);
@@ -255,11 +255,12 @@ impl Planner<'_> {
         let in_fp4 = self.model.specs.iter().zip(&choices).filter(|(_, choice)| choice.fp4_inputs);
         let fp4_share = self.model.share_of(in_fp4.map(|(spec, _)| spec));
         let bytes = layout.bytes();
-        let calibrating = Phase::Sampling..=Phase::Solving;
+        let calibrating = Phase::Sampling..=Phase::Training;
         let phases = estimate.costs.phases.iter().filter(|phase| calibrating.contains(&phase.name));
         let seconds = phases.map(|phase| phase.seconds).sum();
         let text = self.calibration.text().filter(|_| method.is_some());
         let calibration = text.map(|text| CalibrationPlan { tokens: text.effort.tokens, seconds });
+        let trained_tokens = text.map_or(0, |text| text.effort.for_file(self.model, &choices).trained_tokens);
         Ok((
             Plan {
                 choices,
@@ -268,6 +269,7 @@ impl Planner<'_> {
                 dropped,
                 method,
                 label: rules.label,
+                trained_tokens,
                 fp4_share,
                 fp4_curve,
                 is_guess,

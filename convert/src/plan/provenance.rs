@@ -5,18 +5,18 @@ use denforge_quantize::{Choice, Recipe};
 use denforge_runtime::gate::METHOD_KEY;
 
 use super::names::{model_name, source_name};
-use super::{CalibrationData, Method};
+use super::{Method, Planner};
 use crate::source::Located;
 use crate::source::card::{BASE_KEY, RELATION_KEY, REVISION_KEY, SOURCE_KEY};
 
 pub fn record(
     metadata: &mut Metadata,
-    source: &Located,
+    planner: &Planner,
     choices: &[Choice],
     label: Option<Recipe>,
     method: Option<Method>,
-    calibration: &CalibrationData,
 ) {
+    let Planner { source, model, calibration, .. } = *planner;
     if metadata.value("general.name").is_none() {
         metadata.set("general.type", "model");
         metadata.set("general.name", model_name(source));
@@ -34,7 +34,8 @@ pub fn record(
     if let Some(description) = calibration.describe().filter(|_| method == Some(Method::Best)) {
         metadata.set("denforge.calibration", description);
         if let Some(text) = calibration.text() {
-            metadata.set("denforge.effort", serde_json::json!(text.effort).to_string());
+            metadata
+                .set("denforge.effort", serde_json::json!(text.effort.for_file(model, choices)).to_string());
         }
     }
 }

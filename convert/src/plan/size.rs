@@ -124,7 +124,7 @@ impl Planner<'_> {
         }
         // Experts go to the host a block at a time, so a mix may leave some of the card empty and overfill the host.
         loop {
-            let types = self.mix(rules)?.best(sensitivity, spare, self.calibration.text().is_some());
+            let types = self.mix(rules)?.best(sensitivity, spare);
             let best = Draft { fit: least.fit, ..self.draft_with(rules, types)? };
             let excess = least.fit.map_or(0, |fit| self.footprint(&best).excess_over(fit).iter().sum());
             if excess == 0 || spare.in_all == 0 {

@@ -40,8 +40,10 @@ pub use cache::KvCache;
 use matmul::experts::Slots;
 use matmul::fp4_rounding;
 pub use matmul::fp4_rounding::nearest_scale_code;
+pub use matmul::rounding::{meets_long_blocks, round_to_long_blocks};
 pub use primitives::buffer::{Buffer, limit_idle_bytes};
 pub use primitives::lanes;
+pub use routing::router_scores;
 pub use simd::Isa;
 
 #[derive(Clone)]
@@ -280,7 +282,7 @@ impl Backend for Cpu {
         Ok(matmul::dense::transpose(x))
     }
 
-    fn add_sums(&self, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) -> Result<()> {
+    fn add_sums(&self, x: &Buffer, gram: Option<&mut Buffer>, cross: Option<CrossSum<Buffer>>) -> Result<()> {
         matmul::dense::add_sums(self.isa, self.activations(), x, gram, cross);
         Ok(())
     }

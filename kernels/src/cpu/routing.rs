@@ -8,7 +8,7 @@ pub fn route(isa: Isa, logits: &Buffer, router: &Router<Buffer>, fixed: Option<B
     scores.for_each_row(
         isa,
         #[inline(always)]
-        |token, scores| score(router.gating, logits.row(token), scores),
+        |token, scores| router_scores(router.gating, logits.row(token), scores),
     );
     let experts = fixed.unwrap_or_else(|| {
         let mut experts = Buffer::new(logits.rows(), router.top_k);
@@ -33,8 +33,9 @@ pub fn route(isa: Isa, logits: &Buffer, router: &Router<Buffer>, fixed: Option<B
     Routes { experts, weights }
 }
 
+/// Of one token.
 #[inline(always)]
-fn score(gating: Gating, logits: &[f32], scores: &mut [f32]) {
+pub fn router_scores(gating: Gating, logits: &[f32], scores: &mut [f32]) {
     let pairs = scores.iter_mut().zip(logits);
     match gating {
         Gating::Sigmoid => pairs.for_each(|(score, &logit)| *score = lanes::sigmoid(logit)),

@@ -388,8 +388,8 @@ impl Backend for Cuda {
         self.transposed(x, x.rows)
     }
 
-    fn add_sums(&self, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) -> Result<()> {
-        self.sum_over_rows(x, gram, cross)
+    fn add_sums(&self, x: &Buffer, gram: Option<&mut Buffer>, cross: Option<CrossSum<Buffer>>) -> Result<()> {
+        self.sum_over_rows(x, gram.as_deref(), cross)
     }
 
     fn swiglu(&self, gate: &mut Buffer, up: &Buffer, swiglu: Swiglu) -> Result<()> {

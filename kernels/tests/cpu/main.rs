@@ -320,7 +320,7 @@ fn check_products(tokens: usize, width: usize) {
             let [mut gram, mut cross] = [(); 2].map(|()| cpu.zeros(width, width).unwrap());
             for _ in 0..2 {
                 let cross = denforge_kernels::CrossSum { errors: &errors, sum: &mut cross };
-                cpu.add_sums(&x, &mut gram, Some(cross)).unwrap();
+                cpu.add_sums(&x, Some(&mut gram), Some(cross)).unwrap();
             }
             let sum = if upper_only { gram } else { cross };
             let found: Vec<_> = wanted().map(|at| sum[at]).collect();

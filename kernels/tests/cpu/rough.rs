@@ -109,7 +109,7 @@ fn a_gram_of_few_tokens_has_no_negative_direction() {
     let x = values(random, 30 * width);
     for (isa, cpu) in each_cpu(Activations::Rough) {
         let mut gram = cpu.zeros(width, width).unwrap();
-        cpu.add_sums(&cpu.upload(&x, width).unwrap(), &mut gram, None).unwrap();
+        cpu.add_sums(&cpu.upload(&x, width).unwrap(), Some(&mut gram), None).unwrap();
         // With a trace of damping, Gaussian elimination meets only positive pivots.
         let mut upper: Vec<f64> = gram.iter().map(|&value| value.into()).collect();
         for step in 0..width {

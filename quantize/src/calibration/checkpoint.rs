@@ -19,7 +19,7 @@ use crate::WorkFiles;
 pub const SOURCE: &str = "source";
 pub const QUANTIZED: &str = "quantized";
 /// A CPU's checkpoints come no faster than this, so that a disk is busy with them for a small share of the time.
-const BYTES_PER_SECOND: f64 = 30e6;
+pub const BYTES_PER_SECOND: f64 = 30e6;
 /// A card's take so many times the bytes of the tensors that they secure, which is a few minutes' work at most.
 pub const BYTES_PER_ROUNDED_BYTE: usize = 4;
 /// Streams up to this size are saved after every stage.

@@ -5,9 +5,14 @@ use denforge_runtime::{Model, sweep};
 use serde::{Deserialize, Serialize};
 
 use crate::tuning::Tuning;
+use crate::{Choice, is_trainable};
 
 /// No choice of denforge's own has more.
 const MOST_TOKENS: usize = 262_144;
+/// For training, which a card does by default.
+const MOST_TRAINED_TOKENS: usize = 49_152;
+/// From here on, training gains more than twice the tokens would, in less time.
+const TRAINS_FROM_TOKENS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effort {
@@ -19,6 +24,13 @@ pub struct Effort {
     pub corrects: bool,
     /// Of coordinate descent, for a dense layer.
     pub passes: usize,
+    /// On so many more, the block scales are then trained, in a file that has them.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub trained_tokens: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 /// The tokens after which every matrix has seen as many as it has inputs, if experts are chosen evenly.
@@ -48,7 +60,10 @@ fn ladder(demand: usize) -> Vec<Effort> {
         let writes = tokens >= 4096;
         // With fewer tokens than inputs the ridge leaves little of the correction, and descent fits chance.
         let corrects = writes && tokens >= demand;
-        Effort { tokens, writes, corrects, passes: if corrects { Tuning::PASSES } else { 0 } }
+        let passes = if corrects { Tuning::PASSES } else { 0 };
+        let trains = corrects && tokens >= TRAINS_FROM_TOKENS;
+        let trained_tokens = if trains { MOST_TRAINED_TOKENS.min(tokens / 2) } else { 0 };
+        Effort { tokens, writes, corrects, passes, trained_tokens }
     };
     (9..=MOST_TOKENS.ilog2()).map(|power| step(1 << power)).collect()
 }
@@ -57,17 +72,29 @@ impl Effort {
     /// What a job spends unless it is told otherwise.
     pub fn usual(model: &Model, is_on_card: bool) -> Self {
         let has_experts = model.specs.iter().any(TensorSpec::is_routed);
-        Self::with_tokens(default_tokens(demand(model), has_experts, is_on_card))
+        let trained_tokens = if is_on_card { MOST_TRAINED_TOKENS } else { 0 };
+        Self { trained_tokens, ..Self::with_tokens(default_tokens(demand(model), has_experts, is_on_card)) }
     }
 
-    /// Every step, on so many tokens.
+    /// Every step but training, on so many tokens.
     pub fn with_tokens(tokens: usize) -> Self {
-        Self { tokens, writes: true, corrects: true, passes: Tuning::PASSES }
+        Self { tokens, writes: true, corrects: true, passes: Tuning::PASSES, trained_tokens: 0 }
+    }
+
+    /// What becomes of it for a file with these choices, one for each of the model's specs.
+    pub fn for_file(self, model: &Model, choices: &[Choice]) -> Self {
+        Self { trained_tokens: if is_trainable(model, choices) { self.trained_tokens } else { 0 }, ..self }
     }
 
     /// The efforts that are worth their time. Each takes longer than the one before, and leaves a lower KLD.
     pub fn ladder(model: &Model) -> Vec<Self> {
         ladder(demand(model))
+    }
+
+    /// That of a short calibration that goes before this one.
+    pub fn of_pilot(&self) -> Self {
+        let tokens = self.tokens.min(Tuning::PILOT_TOKENS);
+        Self { tokens, ..Self::default() }
     }
 
     /// How many of the tokens that no given text fills come from the embedded one.
@@ -105,5 +132,7 @@ mod tests {
         let first = |demand, has: fn(&Effort) -> bool| ladder(demand).into_iter().find(has).unwrap().tokens;
         assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.writes)), [4096, 4096]);
         assert_eq!([1536, 17_408].map(|demand| first(demand, |effort| effort.corrects)), [4096, 32_768]);
+        let trains = |effort: &Effort| effort.trained_tokens > 0;
+        assert_eq!([1536, 17_408].map(|demand| first(demand, trains)), [16_384, 32_768]);
     }
 }

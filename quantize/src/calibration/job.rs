@@ -71,6 +71,20 @@ pub fn input_of(spec: &TensorSpec, choice: &Choice) -> Option<usize> {
     }
 }
 
+pub fn is_tied_head(model: &Model, spec: &TensorSpec) -> bool {
+    spec.role == Role::Embedding && spec.stage == 0 && model.specs.iter().all(|spec| spec.role != Role::Head)
+}
+
+/// The place among the model's specs of an embedding that is also its head.
+pub fn tied_head(model: &Model) -> Option<usize> {
+    model.specs.iter().position(|spec| is_tied_head(model, spec))
+}
+
+/// The same, if a file with these choices has it calibrated.
+pub fn calibrated_tied_head(model: &Model, choices: &[Choice]) -> Option<usize> {
+    tied_head(model).filter(|&index| choices[index].is_searched())
+}
+
 impl<'a> CalibrationJob<'a> {
     /// A file's tensors within the job's stages.
     pub(super) fn tensors(&self, choices: &'a [Choice]) -> impl Iterator<Item = Chosen<'a>> {

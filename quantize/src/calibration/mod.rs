@@ -11,11 +11,13 @@ mod effort;
 mod job;
 mod last_layer;
 mod openings;
+mod pilot;
 mod room;
 mod runner;
 mod solve;
 mod store;
 mod text;
+mod tied;
 mod work;
 mod writer;
 
@@ -25,16 +27,20 @@ use denforge_formats::Result;
 use denforge_kernels::{Activations, Backend};
 use denforge_runtime::Progress;
 
-use batches::Batches;
+pub(crate) use batches::Batches;
+pub(crate) use checkpoint::BYTES_PER_SECOND;
 pub use collect::CollectingNeeds;
 use collect::{Collector, Side};
 pub use cost::{Estimator, GateTokens, Workload, tokens_in};
 pub use effort::Effort;
 use job::Group;
 pub use job::{CalibratedFile, CalibrationJob, Coverage, Output};
+pub(crate) use job::{input_of, is_tied_head, tied_head};
+pub(crate) use pilot::Pilot;
 use solve::Solver;
 pub use solve::solving_bytes;
 pub use text::CalibrationText;
+pub(crate) use text::WINDOW_TOKENS;
 pub use work::STREAM_COPIES;
 use work::{Follower, Work};
 pub use writer::{Sampling, SamplingNeeds};
@@ -49,6 +55,9 @@ pub fn encode_calibrated<B: Backend>(
 ) -> Result<()> {
     let batches = Batches::of::<B>(job.windows);
     let mut work = Work::resume(backend, job, &batches, files, progress)?;
+    if work.source.index == 0 {
+        tied::round_tied_heads(backend, job, &mut work.followers, progress)?;
+    }
     while !work.followers.is_empty() {
         round_stage(job, &batches, &mut work, progress)?;
         work.advance()?;
@@ -67,7 +76,9 @@ fn round_stage<'a, B: Backend>(
     let mut inputs: BTreeMap<usize, BTreeMap<usize, Group>> = BTreeMap::new();
     for (output, Follower { file, runner, .. }) in followers.iter_mut().enumerate() {
         for (spec, choice) in job.data_free(file.choices, source.index) {
-            runner.weights.encode(spec, choice, progress, file.work_files)?;
+            if !runner.weights.finished.contains_key(&spec.name) {
+                runner.weights.encode(spec, choice, progress, file.work_files)?;
+            }
         }
         for (input, group) in job.groups(file.choices, source.index) {
             inputs.entry(input).or_default().insert(output, group);
@@ -89,7 +100,7 @@ fn round_stage<'a, B: Backend>(
         for ((&output, group), statistics) in groups.iter().zip(collected) {
             let Follower { file, runner, .. } = &mut followers[output];
             let solver = Solver { backend, job, group, probes: &probes, progress };
-            runner.weights.finished.extend(solver.solve(statistics, file)?);
+            runner.weights.finished.extend(solver.solve(statistics, file.work_files, file.coverage)?);
         }
     }
     Ok(())

@@ -8,9 +8,10 @@ use denforge_kernels::Backend;
 
 use super::batches::batch_tokens;
 use super::collect::CollectingNeeds;
-use super::job::{CalibratedFile, CalibrationJob};
+use super::job::CalibrationJob;
 use super::solve::solving_bytes;
 use super::store::Room;
+use crate::Choice;
 
 /// The buffers of a stage's widest row that a batch holds at once, in both models and in the sums.
 const ACTIVATIONS: usize = 8;
@@ -28,7 +29,7 @@ struct Working {
 }
 
 /// The most that a stage takes on a card.
-fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[CalibratedFile]) -> Result<usize> {
+fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[&[Choice]]) -> Result<usize> {
     let tokens = batch_tokens::<B>().min(job.effort.tokens);
     let mut stages: BTreeMap<usize, Working> = BTreeMap::new();
     for (index, spec) in job.model.specs.iter().enumerate().filter(|(_, spec)| spec.role != Role::Table) {
@@ -37,7 +38,7 @@ fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[CalibratedFile]) -> 
         // A tensor that is rearranged as it loads is there once for each model, and twice while one reloads.
         stage.weights += stored * if job.model.is_copied(spec) { 2 + files.len() } else { 1 };
         let at_once = job.experts_at_once.min(spec.matrices());
-        for choice in files.iter().map(|file| &file.choices[index]) {
+        for choice in files.iter().map(|choices| &choices[index]) {
             stage.weights += choice.target.byte_len()?;
             let Some(needs) = CollectingNeeds::of(job.model, spec, choice) else { continue };
             let row = size_of::<f32>() * spec.widest_row();
@@ -51,7 +52,8 @@ fn working_bytes<B: Backend>(job: &CalibrationJob, files: &[CalibratedFile]) -> 
     Ok(in_transit + stages.values().map(all).max().unwrap_or(0))
 }
 
-pub fn room_on<B: Backend>(backend: &B, job: &CalibrationJob, files: &[CalibratedFile]) -> Result<Room> {
+/// `files` has the choices of each output.
+pub fn room_on<B: Backend>(backend: &B, job: &CalibrationJob, files: &[&[Choice]]) -> Result<Room> {
     let Some(free) = backend.usage()?.free_bytes else {
         return Ok(Room { on_device: job.held_bytes, pinned: 0 });
     };

@@ -67,7 +67,8 @@ impl<'a, B: Backend> Work<'a, B> {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let source_files = files[0].work_files;
-        let store = Store::new(backend, room_on(backend, job, files)?, source_files)?;
+        let choices = Vec::from_iter(files.iter().map(|file| file.choices));
+        let store = Store::new(backend, room_on(backend, job, &choices)?, source_files)?;
         // FP4's noise is left out even where the file is to have it: correcting for that shrinks the weights,
         // and costs KLD.
         let runner = || {

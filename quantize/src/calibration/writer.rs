@@ -115,20 +115,23 @@ fn groups(runs: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).map(move |group| group * runs / count..(group + 1) * runs / count)
 }
 
-/// Each run has its own seeds, so it does not matter which are sampled together.
+/// `wanted` is a stretch of an endless text, whose start sets the seeds. Each run has its own, so it does not matter
+/// which are sampled together.
 pub fn write<B: Backend>(
     backend: &B,
     model: &Model,
     tokenizer: &Tokenizer,
-    count: usize,
+    wanted: Range<usize>,
     sampling: Sampling,
     work_files: &WorkFiles,
     progress: &dyn Progress,
 ) -> Result<Vec<u32>> {
+    let count = wanted.len();
+    let seed = SEED + wanted.start as u64;
     if count == 0 {
         return Ok(Vec::new());
     }
-    let starts = openings(tokenizer, count.div_ceil(RUN_TOKENS), SEED)?;
+    let starts = openings(tokenizer, count.div_ceil(RUN_TOKENS), seed)?;
     progress.begin("writing calibration text", (starts.len() * (RUN_TOKENS - 1)) as u64);
 
     let needs = SamplingNeeds::of(model, count);
@@ -151,7 +154,7 @@ pub fn write<B: Backend>(
         let mut runs = starts[group.clone()].to_vec();
         for step in 0..RUN_TOKENS - 1 {
             let hidden = decoder.step(&runs.iter().map(|run| run[step]).collect::<Vec<_>>())?;
-            let seeds: Vec<_> = group.clone().map(|run| SEED + (run * RUN_TOKENS + step) as u64).collect();
+            let seeds: Vec<_> = group.clone().map(|run| seed + (run * RUN_TOKENS + step) as u64).collect();
             let drawn = backend.draw_tokens(&head.logits(&hidden, &rows)?, Tuning::TOP_P, &seeds)?;
             let past_opening = runs.iter_mut().zip(drawn).filter(|(run, _)| run.len() == step + 1);
             past_opening.for_each(|(run, next)| run.push(next));

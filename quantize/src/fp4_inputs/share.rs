@@ -8,7 +8,7 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
-use crate::sensitivity::{self, Change};
+use crate::sensitivity::{self, Change, Subject};
 use crate::{Choice, Fp4Inputs};
 
 /// The KLD that each unit's FP4 activations add, by the name of its first tensor. The default knows of none.
@@ -46,7 +46,10 @@ impl<'a> Units<'a> {
     }
 
     pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Fp4Costs> {
-        sensitivity::measure(backend, self.model, Change::Fp4Inputs, &self.units, progress).map(Fp4Costs)
+        let subject =
+            Subject { model: self.model, change: Change::Fp4Inputs, units: &self.units, piloting: None };
+        let costs = sensitivity::measure(backend, &subject, progress)?;
+        Ok(Fp4Costs(costs.into_iter().map(|(name, cost)| (name, cost.of_change)).collect()))
     }
 
     /// The cheapest first, each with its own share and cost.

@@ -19,17 +19,19 @@ pub struct Calibrated<'a, S: RowSolver + ?Sized> {
     /// `inputs × outputs`: each quantized-side input times the output error that it comes with.
     pub drift: Option<&'a S::Sums>,
     pub coupling: Option<RowCoupling>,
+    /// One of [`Tuning::CAUTIONS`].
+    pub caution: f32,
 }
 
 impl<S: RowSolver + ?Sized> Calibrated<'_, S> {
     fn problem(&self) -> Problem<'_, S::Sums, S::Factor> {
-        let Self { weights, target, inputs, drift, coupling } = self;
+        let Self { weights, target, inputs, drift, coupling, caution } = self;
         let gain = target.gain();
         let correction = drift.zip(inputs.regression.as_ref()).map(|(drift, factor)| Correction {
             drift,
             gain: gain / inputs.mean,
             factor,
-            max_move: Tuning::MAX_MOVE * gain * peak(weights),
+            max_move: Tuning::MAX_MOVE / caution * gain * peak(weights),
         });
         Problem {
             weights,

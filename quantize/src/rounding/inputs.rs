@@ -11,10 +11,12 @@ pub struct Inputs<'a, Sums: ?Sized> {
     pub addend: Option<Vec<f32>>,
     /// Of both together.
     pub diagonal: Vec<f32>,
-    /// A row for each first token. They join after damping, in which they could drown the rest.
+    /// A row for each huge first token. They join after damping, in which they could drown the rest.
     pub firsts: &'a [f32],
     pub tokens: usize,
     pub damping: Damping,
+    /// One of [`Tuning::CAUTIONS`].
+    pub caution: f32,
 }
 
 fn sum_of_squares(values: &[f32]) -> f64 {
@@ -46,7 +48,7 @@ impl<Sums: ?Sized> Inputs<'_, Sums> {
         let size = order.len();
         let scarcity = size as f32 / self.tokens as f32;
         let Damping { flat, own } = self.damping;
-        let flat = flat[0] + flat[1] * scarcity + fallback;
+        let flat = flat[0] + flat[1] * scarcity + self.caution * fallback;
         let own = own[0].max(own[1] * scarcity);
         let mean = self.mean_diagonal();
         let most_gain = f64::from(Tuning::MAX_FIRST_SHARE) * size as f64 / sum_of_squares(self.firsts);
@@ -56,7 +58,7 @@ impl<Sums: ?Sized> Inputs<'_, Sums> {
         for &column in order {
             let start = outer.len();
             outer.extend(self.firsts.chunks_exact(size).map(|first| first_gain * first[column]));
-            let shrinkage = Tuning::FIRST_SHRINKAGE * sum_of_squares(&outer[start..]) as f32;
+            let shrinkage = self.caution * Tuning::FIRST_SHRINKAGE * sum_of_squares(&outer[start..]) as f32;
             diagonal.push((1.0 + own) * self.diagonal[column] / mean + flat + shrinkage);
         }
         let addend = self.addend.as_deref();

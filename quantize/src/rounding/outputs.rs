@@ -33,15 +33,15 @@ impl Outputs {
         }
     }
 
-    /// The plan by which a solver rounds the blocks.
-    pub fn coupling(&self) -> RowCoupling {
+    /// The plan by which a solver rounds the blocks. `caution` multiplies the damping.
+    pub fn coupling(&self, caution: f32) -> RowCoupling {
         let Self { block, grams } = self;
         let stride = block.div_ceil(Tuning::ROW_STEPS).min(WIDTH);
         let orders: Vec<_> = grams.iter().map(order_of).collect();
         let mut carries = vec![0.0; grams.len() * block * block];
         carries.par_chunks_mut(block * block).zip(grams).zip(&orders).for_each(|((carries, gram), order)| {
             // Without a factor, the rows are left to themselves.
-            if let Some(factor) = factor_of(gram, order) {
+            if let Some(factor) = factor_of(gram, order, caution) {
                 fill_carries(
                     factor.view(),
                     stride,
@@ -65,11 +65,15 @@ fn order_of(gram: &Mat<f32>) -> Vec<usize> {
 }
 
 /// `None` where `gram` is zero or not finite.
-fn factor_of(gram: &Mat<f32>, order: &[usize]) -> Option<Square> {
+fn factor_of(gram: &Mat<f32>, order: &[usize], caution: f32) -> Option<Square> {
     let mean = gram.diagonal().column_vector().sum() / order.len() as f32;
     let damped = Square::lower_from(order.len(), |row, column| {
         let entry = gram[(order[row], order[column])] / mean;
-        if row == column { (1.0 + Tuning::ROW_OWN_DAMPING) * entry + Tuning::ROW_FLAT_DAMPING } else { entry }
+        if row == column {
+            entry + caution * (Tuning::ROW_OWN_DAMPING * entry + Tuning::ROW_FLAT_DAMPING)
+        } else {
+            entry
+        }
     });
     Some(damped).filter(|damped| damped.view().is_all_finite())?.cholesky()
 }

@@ -36,7 +36,7 @@ fn row_by_row(matrix: &Mat<f32>) -> Vec<f32> {
 
 fn inputs_of<'a>(gram: &'a [f32], firsts: &'a [f32], tokens: usize, damping: Damping) -> Inputs<'a, [f32]> {
     let diagonal = HostSolver.diagonals(&[gram]).unwrap().remove(0);
-    Inputs { gram, addend: None, diagonal, firsts, tokens, damping }
+    Inputs { gram, addend: None, diagonal, firsts, tokens, damping, caution: 1.0 }
 }
 
 fn factored(gram: &[f32], firsts: &[f32], tokens: usize, encoding: Encoding) -> Option<Ordered> {
@@ -60,6 +60,7 @@ fn plain_problem<'a>(
     inputs: &'a Ordered,
 ) -> Calibrated<'a, HostSolver> {
     Calibrated {
+        caution: 1.0,
         weights,
         target: Target::new(weights, encoding, None).unwrap(),
         inputs,
@@ -76,7 +77,7 @@ fn solved(
     outputs: Option<&Outputs>,
 ) -> Tensor {
     let drift = row_by_row(drift);
-    let coupling = outputs.map(Outputs::coupling);
+    let coupling = outputs.map(|outputs| outputs.coupling(1.0));
     let matrix = Calibrated { drift: Some(&drift[..]), coupling, ..plain_problem(weights, encoding, inputs) };
     round_calibrated(&HostSolver, &[matrix], Schedule { passes: 3, threads: 1 }).unwrap().remove(0)
 }
@@ -102,6 +103,24 @@ fn a_huge_first_token_does_not_spoil_the_others() {
         miss(&inputs, &rounded, &wanted)
     });
     assert!(apart < 0.5 * among, "{apart}, {among}");
+}
+
+#[test]
+fn caution_keeps_the_weights_nearer_the_source() {
+    let (inputs, weights, tensor) = problem();
+    let gram = row_by_row(&(inputs.transpose() * &inputs));
+    let distances = Tuning::CAUTIONS.map(|caution| {
+        let factoring = Factoring {
+            felt: Inputs { caution, ..inputs_of(&gram, &[], TOKENS, Tuning::AVERAGED_FEEDBACK) },
+            regressed: None,
+            grouping: Grouping::of(&Grid::of(Encoding::Q2_K).unwrap()),
+            descends: true,
+        };
+        let ordered = OrderedInputs::all(&HostSolver, &[factoring]).unwrap().remove(0).unwrap();
+        let rounded = solved(&tensor, Encoding::Q2_K, &ordered, &Mat::zeros(INPUTS, OUTPUTS), None);
+        miss(&Mat::identity(INPUTS, INPUTS), &rounded, &weights)
+    });
+    assert!(distances.is_sorted_by(|a, b| a > b), "{distances:?}");
 }
 
 #[test]

@@ -55,6 +55,7 @@ pub use opening::check_structure;
 pub use pack::{Pack, PackTrial};
 pub use passage::Passage;
 pub use reference::Reference;
+pub use rows::looks_damaged;
 pub use scores::{Distribution, Perplexity, Scores};
 pub(crate) use scores::{Measured, summarise};
 pub use summary::Loss;

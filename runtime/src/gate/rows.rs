@@ -214,6 +214,14 @@ impl Comparer {
     }
 }
 
+/// Whether the gate would refuse a calibrated matrix on its weights alone.
+pub fn looks_damaged(source: &Tensor, rounded: &Tensor, rows_per_head: usize) -> bool {
+    let precision = Precision::of(rounded.encoding(), !rounded.scales().is_empty());
+    let mut comparer = Comparer::new(Rules { precision, is_fast: false, rows_per_head }, source.columns());
+    comparer.add(source, rounded);
+    comparer.finish().damage.is_some()
+}
+
 /// Leaves the errors in `file`.
 #[inline(always)]
 fn compare_row(source: &[f32], file: &mut [f32], precision: Precision, columns: &mut Columns) -> Row {

@@ -37,8 +37,11 @@ fn written_checksum<B: Backend>(subject: &Subject<B>, options: &Gates, terminal:
         save_plan: None,
         save_imatrix: None,
         context: None,
-        calibration: (options.method == Method::Best)
-            .then_some(Calibration { file: None, amount: Amount::Tokens(CALIBRATION_TOKENS) }),
+        calibration: (options.method == Method::Best).then_some(Calibration {
+            file: None,
+            amount: Amount::Tokens(CALIBRATION_TOKENS),
+            trained_tokens: None,
+        }),
         gate: Gate::Never,
         gate_options: GateOptions::default(),
         part: None,

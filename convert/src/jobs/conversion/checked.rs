@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use denforge_formats::Result;
 use denforge_kernels::Backend;
-use denforge_quantize::{CalibrationText, GateTokens, Mix, Sensitivity, TypeRules};
+use denforge_quantize::{CalibrationText, GateTokens, Mix, Piloting, Sensitivity, TypeRules, WorkFiles};
 use denforge_runtime::gate::{self, Verdict};
 use denforge_runtime::{Phase, Progress};
 
@@ -20,6 +20,9 @@ use crate::plan::Plan;
 use crate::plan::{Draft, Estimate, Planner};
 use crate::work::Dependencies;
 
+/// How a message names that dependency.
+pub const CALIBRATION: &str = "the calibration (--method, --calib, --calib-tokens, --train-tokens or --time)";
+
 pub struct Checked<'a> {
     pub planner: Planner<'a>,
     /// One for each rung.
@@ -31,6 +34,8 @@ pub struct Checked<'a> {
     /// `None` unless it measures the KLD.
     pub gate_tokens: Option<GateTokens>,
     pub mixes: bool,
+    /// Whether it may train a file's scales.
+    pub trains: bool,
     /// Whether only a share of the layers gets FP4 activations.
     pub narrows_fp4: bool,
     /// Whether it measures activations, for channel scales or for a share.
@@ -86,10 +91,13 @@ impl Checked<'_> {
         &self,
         backend: &B,
         mix: &Mix,
+        work_files: &WorkFiles,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
         self.begin_measuring(progress)?;
-        mix.measure(backend, progress)
+        let experts_at_once = self.allotment.piloted_experts_at_once;
+        let piloting = self.text.map(|text| Piloting { effort: text.effort, experts_at_once, work_files });
+        mix.measure(backend, piloting, progress)
     }
 
     /// Damage is best reported before it shows as strange measurements.
@@ -111,8 +119,6 @@ impl Checked<'_> {
         let is_tokenizer = |(key, _): &(&str, _)| key.starts_with("tokenizer.");
         let keys: Vec<_> = tokenizer.iter().flat_map(|keys| keys.iter()).filter(is_tokenizer).collect();
         let settings = (calibration.describe(), calibration.text().map(|text| text.effort));
-        Ok(source
-            .with("the calibration (--method, --calib, --calib-tokens or --time)", settings)
-            .with("the tokenizer", keys))
+        Ok(source.with(CALIBRATION, settings).with("the tokenizer", keys))
     }
 }

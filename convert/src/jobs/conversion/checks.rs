@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::InputRules;
-use denforge_quantize::Choice;
+use denforge_quantize::{CalibrationText, Choice, is_trainable};
 use denforge_runtime::gate::Pack;
 use denforge_runtime::tokenizer::{check_template, keys};
 use denforge_runtime::{Model, Progress, Silent};
@@ -189,11 +189,14 @@ impl Conversion {
         let files = rungs
             .iter()
             .map(|rung| PlannedFile { choices: &rung.draft.choices, is_mix: rung.budget.is_some() });
+        let trained_bytes = self.trained_bytes(model, text, &rungs)?;
         let work = Work {
             files: files.collect(),
             gate: gate_tokens.map(|_| most_gate_tokens),
             answers: texts.evaluation.as_ref().map(Evaluation::answer_lengths).unwrap_or_default(),
             calibration_tokens: text.map_or(0, |text| text.effort.tokens),
+            trained_tokens: text.filter(|_| trained_bytes > 0).map_or(0, |text| text.effort.trained_tokens),
+            trained_bytes,
             mixes: mixes || self.fp4_share().is_some(),
             tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
             ..Work::default()
@@ -221,6 +224,7 @@ impl Conversion {
                 text,
                 gate_tokens,
                 mixes,
+                trains: trained_bytes > 0,
                 narrows_fp4: self.fp4_share().is_some(),
                 prepares_fp4,
                 is_sound,
@@ -229,6 +233,28 @@ impl Conversion {
             },
             rungs,
         ))
+    }
+
+    /// The size of the files whose scales may be trained. A mix's types are not yet chosen.
+    fn trained_bytes(&self, model: &Model, text: Option<&CalibrationText>, rungs: &[Rung]) -> Result<u64> {
+        let has_one_stream = model.arch.has_one_stream();
+        let may_train = |rung: &&Rung| {
+            (rung.budget.is_some() && has_one_stream) || is_trainable(model, &rung.draft.choices)
+        };
+        let bytes = rungs.iter().filter(may_train).map(|rung| rung.budget.unwrap_or(rung.draft.bytes)).sum();
+        if self.asked_training().is_some_and(|tokens| tokens > 0) {
+            let path = model.path.display();
+            ensure!(
+                has_one_stream,
+                "{path}: has a residual of several streams, which denforge cannot train; leave out --train-tokens"
+            );
+            ensure!(
+                bytes > 0,
+                "--train-tokens trains the F16 scales of the K, IQ, Q4_0 and Q5_0 types, and this file has too few; \
+                 leave it out, or give a mix such as --type Q4_K_M"
+            );
+        }
+        Ok(if text.is_some_and(|text| text.effort.trained_tokens > 0) { bytes } else { 0 })
     }
 
     /// One that an earlier ladder left under the same name stays, unless the job is forced.

@@ -72,7 +72,8 @@ impl Checked<'_> {
             stages: planner.part.map_or(Ok(0..=usize::MAX), |part| part.stages(planner.model))?,
             given_tokens: given.map_or(0, |text| tokens_in(text.content.len())),
             held_row_bytes: MOST_HELD_ROW_BYTES,
-            measurements: usize::from(self.mixes) + usize::from(self.narrows_fp4),
+            mixes: self.mixes,
+            narrows_fp4: self.narrows_fp4,
             surveys: planner.folds(&drafts[0].choices),
             gate: self.gate_tokens,
         })
@@ -90,17 +91,30 @@ impl Conversion {
 
     /// With `--time` it is the least, for the checks that come before the choice.
     pub(super) fn first_effort(&self, model: &Model, is_on_card: bool) -> Effort {
-        match self.amount() {
+        self.with_asked_training(match self.amount() {
             Amount::Usual => Effort::usual(model, is_on_card),
             Amount::Tokens(tokens) => Effort::with_tokens(tokens),
             Amount::Time(_) => Effort::ladder(model)[0],
-        }
+        })
+    }
+
+    pub(super) fn asked_training(&self) -> Option<usize> {
+        self.calibration.as_ref().and_then(|calibration| calibration.trained_tokens)
+    }
+
+    /// A part lacks the other parts' layers, and so cannot be trained.
+    fn with_asked_training(&self, effort: Effort) -> Effort {
+        let usual = if self.part.is_some() { 0 } else { effort.trained_tokens };
+        Effort { trained_tokens: self.asked_training().unwrap_or(usual), ..effort }
     }
 
     /// Where a job notes an effort that follows the device. It keeps that, so that it can go on anywhere.
     fn effort_file(&self) -> Option<String> {
         match self.amount() {
-            Amount::Usual => Some("effort".to_owned()),
+            Amount::Usual => Some(
+                self.asked_training()
+                    .map_or("effort".to_owned(), |tokens| format!("effort-trained-{tokens}")),
+            ),
             Amount::Tokens(_) => None,
             Amount::Time(time) => Some(format!("effort-{}", time.as_millis())),
         }

@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use denforge_formats::{Error, Result};
 use denforge_kernels::Backend;
-use denforge_quantize::Coverage;
+use denforge_quantize::{Coverage, WorkFiles};
 use denforge_runtime::{Model, Phase, Progress, Silent};
 
 use super::mmproj::MmprojFile;
@@ -26,7 +26,7 @@ use crate::output::{Destination, Format, Pending, Written};
 use crate::plan::{Calibration, CalibrationData, Draft, Estimate, Part, Plan, Types, saved};
 use crate::source::Located;
 use crate::work::{Dependencies, Stamp, WorkFolder};
-use checked::Checked;
+use checked::{CALIBRATION, Checked};
 use effort::Forecast;
 use fp4::Memo;
 use rung::Rung;
@@ -173,8 +173,10 @@ impl Conversion {
         let backend = forecast.backend;
         let guesses = self.guesses(model);
         let mixes: Vec<bool> = rungs.iter().map(|rung| rung.budget.is_some()).collect();
+        // A dry run has no folder of its own.
+        let work_files = WorkFiles::new(&std::env::temp_dir());
         let drafts = checked.settle(rungs, |mix, _| {
-            if guesses { Ok(mix.guess()) } else { checked.measure(backend, mix, progress) }
+            if guesses { Ok(mix.guess()) } else { checked.measure(backend, mix, &work_files, progress) }
         })?;
         let estimate = forecast.estimate(checked, &drafts)?;
         let mut planned = Vec::new();
@@ -226,7 +228,9 @@ impl Conversion {
             steps.next();
             let named: Vec<_> = model.specs.iter().map(|spec| rules.named(&spec.name)).collect();
             let dependencies = source.clone().with("the types", (rules.default, named));
-            shared.once("mix", &dependencies, || checked.measure(backend, mix, progress))
+            let dependencies =
+                dependencies.with(CALIBRATION, checked.text.map(|text| text.effort.of_pilot()));
+            shared.once("mix", &dependencies, || checked.measure(backend, mix, &shared.files, progress))
         })?;
         if checked.prepares_fp4 {
             steps.next();

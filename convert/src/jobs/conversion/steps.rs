@@ -14,10 +14,10 @@ pub struct Steps<'a> {
 
 impl<'a> Steps<'a> {
     /// Every job writes and verifies. Before that it may choose a mix, measure activations, and sample
-    /// text and calibrate.
+    /// text, calibrate and train.
     pub fn of(checked: &Checked, progress: &'a dyn Progress) -> Self {
         let measurements = usize::from(checked.mixes) + usize::from(checked.prepares_fp4);
-        let count = 2 + measurements + 2 * usize::from(checked.text.is_some());
+        let count = 2 + measurements + 2 * usize::from(checked.text.is_some()) + usize::from(checked.trains);
         Self { progress, begun: Cell::new(0), count }
     }
 

@@ -7,8 +7,8 @@ use denforge_archs::TensorSpec;
 use denforge_formats::{Context, Result};
 use denforge_kernels::Backend;
 use denforge_quantize::{
-    CalibratedFile, CalibrationJob, Choice, Coverage, Importance, Output, encode_calibrated, encode_runs,
-    share_scales,
+    CalibrationJob, Choice, Coverage, Held, Importance, Output, encode_calibrated, encode_runs, share_scales,
+    train,
 };
 use denforge_runtime::{Model, Phase, Progress};
 
@@ -82,18 +82,18 @@ impl Writing<'_> {
                 held_bytes: checked.allotment.held_row_bytes,
                 experts_at_once: checked.allotment.experts_at_once,
             };
-            let mut files = Vec::new();
+            let mut held = Vec::new();
+            let mut coverages = Vec::new();
             for Unfinished { plan, pending, work, coverage } in &mut *outputs {
-                files.push(CalibratedFile {
-                    choices: &plan.choices,
-                    work_files: &work.files,
-                    output: pending,
-                    coverage,
-                });
+                held.push(Held::new(weights, &plan.choices, pending, &work.files, plan.trained_tokens > 0));
+                coverages.push(coverage);
             }
+            let mut files =
+                Vec::from_iter(held.iter_mut().zip(coverages).map(|(held, coverage)| held.file(coverage)));
             steps.next();
             progress.enter(Phase::Passes);
             encode_calibrated(backend, &job, &mut files, progress)?;
+            self.train(backend, text_dependencies, held)?;
             if let Some(path) = imatrix {
                 let Importance { metadata, tensors } =
                     Importance::measure(backend, model, &windows, progress)?;
@@ -105,6 +105,30 @@ impl Writing<'_> {
         outputs
             .iter_mut()
             .try_for_each(|output| self.write_the_rest(&output.plan, checks_first, &mut output.pending))
+    }
+
+    fn train<B: Backend>(
+        &self,
+        backend: &B,
+        text_dependencies: &Dependencies,
+        mut held: Vec<Held>,
+    ) -> Result<()> {
+        let Self { checked, weights, shared, progress, steps, .. } = *self;
+        let text = checked.text.zip(checked.texts.tokenizer.as_ref());
+        let Some((text, tokenizer)) = text.filter(|_| checked.trains) else { return Ok(()) };
+        steps.next();
+        held.retain(Held::needs_training);
+        if held.is_empty() {
+            return Ok(());
+        }
+        progress.enter(Phase::Training);
+        let model = checked.planner.model;
+        let windows = shared.once("lessons", text_dependencies, || {
+            let sampling = checked.allotment.sampling;
+            text.training_windows(backend, model, tokenizer, sampling, &shared.files, progress)
+                .within(model.path.display())
+        })?;
+        train(backend, weights, &windows, held, progress)
     }
 
     fn write_the_rest(&self, plan: &Plan, is_checked: bool, output: &mut Pending) -> Result<()> {

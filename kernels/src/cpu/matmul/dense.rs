@@ -39,10 +39,10 @@ pub fn add_sums(
     isa: Isa,
     activations: Activations,
     x: &Buffer,
-    gram: &mut Buffer,
+    gram: Option<&mut Buffer>,
     cross: Option<CrossSum<Buffer>>,
 ) {
-    assert!(gram.rows() == x.columns() && gram.columns() == x.columns());
+    assert!(gram.as_ref().is_none_or(|gram| gram.rows() == x.columns() && gram.columns() == x.columns()));
     if let Some(CrossSum { errors, sum }) = &cross {
         assert!(errors.rows() == x.rows() && sum.rows() == x.columns() && sum.columns() == errors.columns());
     }
@@ -53,7 +53,9 @@ pub fn add_sums(
         return rough::add_sums(isa, x, gram, cross);
     }
     let turned = transpose(x);
-    add_product(isa, gram, &turned, x, true);
+    if let Some(gram) = gram {
+        add_product(isa, gram, &turned, x, true);
+    }
     if let Some(CrossSum { errors, sum }) = cross {
         add_product(isa, sum, &turned, errors, false);
     }

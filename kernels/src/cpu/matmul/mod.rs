@@ -19,7 +19,7 @@ mod int8_steps;
 mod neon;
 mod packed;
 mod rough;
-mod rounding;
+pub mod rounding;
 mod stored;
 mod tiles;
 

@@ -60,21 +60,26 @@ pub fn meets_long_blocks(encoding: Encoding) -> bool {
         && !matches!(encoding, Encoding::Nvfp4(_))
 }
 
-/// The values that Q8_K blocks stand for. Their scales are F32.
+/// Replaces a row with the values that its Q8_K blocks stand for. Their scales are F32.
+#[inline(always)]
+pub fn round_to_long_blocks(row: &mut [f32]) {
+    for block in row.chunks_mut(LONG_BLOCK) {
+        let largest = f32::from_bits(block.iter().fold(0, |bits, value| value.abs().to_bits().max(bits)));
+        let gain = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+        for value in block {
+            *value = (*value * gain + ROUNDER - ROUNDER) * (largest / 127.0);
+        }
+    }
+}
+
 pub fn long_round_trip(isa: Isa, x: &Buffer) -> Buffer {
     let mut out = Buffer::new(x.rows(), x.columns());
     out.for_each_row(
         isa,
         #[inline(always)]
         |index, row| {
-            for (out, block) in row.chunks_mut(LONG_BLOCK).zip(x.row(index).chunks(LONG_BLOCK)) {
-                let largest =
-                    f32::from_bits(block.iter().fold(0, |bits, value| value.abs().to_bits().max(bits)));
-                let gain = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-                for (out, value) in out.iter_mut().zip(block) {
-                    *out = (value * gain + ROUNDER - ROUNDER) * (largest / 127.0);
-                }
-            }
+            row.copy_from_slice(x.row(index));
+            round_to_long_blocks(row);
         },
     );
     out

@@ -47,11 +47,14 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// Twice the root of two over π, and the weight of the cube, in GELU's approximation.
+pub const GELU_GAIN: f32 = 1.595_769;
+pub const GELU_CUBIC: f32 = 0.044_715;
+
 /// The approximation by tanh, as `(1 + tanh u) / 2` is `sigmoid(2u)`.
 #[inline(always)]
 pub(crate) fn gelu(x: f32) -> f32 {
-    const TWICE_ROOT_OF_TWO_OVER_PI: f32 = 1.595_769;
-    x * sigmoid(TWICE_ROOT_OF_TWO_OVER_PI * (x + 0.044_715 * x * x * x))
+    x * sigmoid(GELU_GAIN * (x + GELU_CUBIC * x * x * x))
 }
 
 /// Not vectorised: it runs once for each head or expert.

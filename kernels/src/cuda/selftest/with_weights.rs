@@ -73,7 +73,11 @@ pub fn prepare<'a, B: Backend>(
             let mut gram = inputs.values(width, width)?;
             let errors = inputs.values(tokens, width)?;
             Box::new(move |results| {
-                summing.add_sums(&x, &mut gram, Some(crate::CrossSum { errors: &errors, sum: &mut sum }))?;
+                summing.add_sums(
+                    &x,
+                    Some(&mut gram),
+                    Some(crate::CrossSum { errors: &errors, sum: &mut sum }),
+                )?;
                 results.keep(if upper_only { &gram } else { &sum })?;
                 for values in results.values.iter_mut().flatten().filter(|_| upper_only) {
                     values.chunks_mut(width).enumerate().for_each(|(row, values)| values[..row].fill(0.0));

@@ -1,5 +1,6 @@
 //! Collects statistics of one input, as the source and each partly quantized model give it.
 
+mod firsts;
 mod input_range;
 mod probes;
 mod routed;
@@ -13,7 +14,7 @@ use denforge_kernels::Backend;
 use denforge_runtime::{Model, Phase, Progress, sweep};
 
 use super::batches::Batches;
-use super::job::{CalibrationJob, Group, input_of};
+use super::job::{CalibrationJob, Group, input_of, is_tied_head};
 use super::runner::Runner;
 use super::store::Kept;
 use crate::Choice;
@@ -150,8 +151,12 @@ pub struct CollectingNeeds {
 impl CollectingNeeds {
     /// `None` unless it is calibrated.
     pub fn of(model: &Model, spec: &TensorSpec, choice: &Choice) -> Option<Self> {
-        input_of(spec, choice)?;
         let row = size_of::<f32>() * choice.target.columns();
+        if choice.is_searched() && is_tied_head(model, spec) {
+            let sums = row * choice.target.columns();
+            return Some(Self { sums, rows: 0, for_each_token: 0, kept_for_each_token: 0 });
+        }
+        input_of(spec, choice)?;
         let matrix = size_of::<f32>() * choice.target.elements() / spec.matrices();
         // The Gram matrix, its like for the errors and for any averages, and then the weights and their drift.
         let squares = 2 + usize::from(spec.probes == Some(ProbeKind::Averages));

@@ -39,7 +39,7 @@ impl ProbeSums {
                             Entry::Occupied(gram) => gram.into_mut(),
                             Entry::Vacant(place) => place.insert(backend.zeros(size, size)?),
                         };
-                        heads.iter().try_for_each(|rows| backend.add_sums(rows, gram, None))?;
+                        heads.iter().try_for_each(|rows| backend.add_sums(rows, Some(gram), None))?;
                     }
                 }
             }

@@ -9,6 +9,7 @@ use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::{Backend, Pick};
 
+use super::firsts::Rows;
 use super::sums::{RunningSums, Sums};
 use crate::calibration::batches::batch_tokens;
 use crate::calibration::job::Group;
@@ -26,7 +27,7 @@ pub struct Visit {
     weight: f32,
     /// The share of the token's error in the stream that this matrix answers for.
     blame: f32,
-    /// Whether the token starts its sequence, which keeps it out of the sums.
+    /// Whether the token starts its sequence.
     is_first: bool,
 }
 
@@ -157,8 +158,8 @@ impl Visit {
 
     /// Its row among the others times `weight`, or zeros if it has no error to count.
     fn other(&self, weight: f32) -> Pick {
-        let row = self.other.filter(|_| !self.is_first);
-        Pick { part: self.batch, row: row.unwrap_or(0), weight: if row.is_some() { weight } else { 0.0 } }
+        let weight = if self.other.is_some() { weight } else { 0.0 };
+        Pick { part: self.batch, row: self.other.unwrap_or(0), weight }
     }
 }
 
@@ -197,13 +198,16 @@ impl<B: Backend> RoutedInputs<B> {
         if others.is_empty() {
             others = std::mem::take(&mut firsts);
         }
-        for visits in others.chunks(batch_tokens::<B>()) {
+        let rows_of = |visits: &[&Visit]| -> Result<Rows<B>> {
             let input = self.rows(&self.inputs, visits, Visit::input)?;
             let errors = corrects.then(|| self.errors(backend, visits, &input)).transpose()?;
-            sums.add_rows(&input, errors.as_ref())?;
+            Ok(Rows { input, errors })
+        };
+        for visits in others.chunks(batch_tokens::<B>()) {
+            sums.add_rows(rows_of(visits)?)?;
         }
         if !firsts.is_empty() {
-            sums.add_firsts(self.rows(&self.inputs, &firsts, Visit::input)?);
+            sums.add_firsts(rows_of(&firsts)?);
         }
         sums.finish()
     }

@@ -5,8 +5,9 @@
 
 use denforge_archs::Tapped;
 use denforge_formats::{Result, Tensor};
-use denforge_kernels::{Activations, Backend, CrossSum, Pick};
+use denforge_kernels::{Activations, Backend, CrossSum};
 
+use super::firsts::{Firsts, Rows, Sorted};
 use crate::tuning::Tuning;
 
 pub struct RunningSums<'a, B: Backend> {
@@ -20,16 +21,14 @@ pub struct RunningSums<'a, B: Backend> {
     /// `x − x̃`, from which all their drifts follow.
     cross: Option<B::Buf>,
     writes_stream: bool,
-    /// `x̃` of each sequence's first token. Attention rests there, and its activations can be thousands of
-    /// times the others', so it is kept out of the sums.
-    firsts: Vec<B::Buf>,
+    firsts: Firsts<B>,
 }
 
 pub struct Sums<B: Backend> {
     pub tokens: usize,
     /// On and above the diagonal.
     pub gram: B::Buf,
-    /// On the host, row by row.
+    /// The huge inputs of first tokens, which are not in the sums. On the host, row by row.
     pub firsts: Vec<f32>,
     /// For each layer, `Σ x̃ (W (x − x̃) + r)ᵀ`, with a row for each input. There are none unless the effort corrects.
     pub drifts: Vec<B::Buf>,
@@ -40,7 +39,7 @@ impl<'a, B: Backend> RunningSums<'a, B> {
     pub fn new(backend: &'a B, inputs: usize, corrected: &[Tensor], writes_stream: bool) -> Result<Self> {
         let layers = corrected.iter().map(|weight| backend.matrix(weight.clone())).collect::<Result<_>>()?;
         let gram = backend.zeros(inputs, inputs)?;
-        Ok(Self { backend, tokens: 0, layers, gram, cross: None, writes_stream, firsts: Vec::new() })
+        Ok(Self { backend, tokens: 0, layers, gram, cross: None, writes_stream, firsts: Firsts::new() })
     }
 
     fn errors(&self, found: &Tapped<B>, expected: &Tapped<B>) -> Result<B::Buf> {
@@ -63,44 +62,37 @@ impl<'a, B: Backend> RunningSums<'a, B> {
         let rows = backend.shape(&found.input).0;
         let (firsts, others): (Vec<_>, Vec<_>) = (0..positions.len()).partition(|&row| positions[row] == 0);
         if positions.len() != rows || firsts.is_empty() || others.is_empty() {
-            return self.add_rows(&found.input, errors.as_ref());
+            return self.add_rows(Rows { input: backend.copy(&found.input)?, errors });
         }
-        self.add_firsts(backend.select_rows(&found.input, &firsts)?);
-        let errors = errors.map(|errors| backend.select_rows(&errors, &others)).transpose()?;
-        self.add_rows(&backend.select_rows(&found.input, &others)?, errors.as_ref())
+        let select = |rows: &[usize]| -> Result<Rows<B>> {
+            let errors = errors.as_ref().map(|errors| backend.select_rows(errors, rows)).transpose()?;
+            Ok(Rows { input: backend.select_rows(&found.input, rows)?, errors })
+        };
+        self.add_firsts(select(&firsts)?);
+        self.add_rows(select(&others)?)
     }
 
-    pub fn add_firsts(&mut self, input: B::Buf) {
-        self.firsts.push(input);
+    pub fn add_firsts(&mut self, rows: Rows<B>) {
+        self.firsts.add(rows);
     }
 
     /// Takes `x̃` and `e` of some tokens.
-    pub fn add_rows(&mut self, input: &B::Buf, errors: Option<&B::Buf>) -> Result<()> {
+    pub fn add_rows(&mut self, rows: Rows<B>) -> Result<()> {
         let backend = self.backend;
+        self.firsts.note_usual(backend, &rows)?;
+        let (input, errors) = (&rows.input, rows.errors.as_ref());
         let (tokens, inputs) = backend.shape(input);
         self.tokens += tokens;
         if let Some(errors) = errors.filter(|_| self.cross.is_none()) {
             self.cross = Some(backend.zeros(inputs, backend.shape(errors).1)?);
         }
         let cross = errors.zip(self.cross.as_mut()).map(|(errors, sum)| CrossSum { errors, sum });
-        backend.add_sums(input, &mut self.gram, cross)
+        backend.add_sums(input, Some(&mut self.gram), cross)
     }
 
-    /// All in one download.
-    fn firsts_on_host(&self) -> Result<Vec<f32>> {
-        let mut picks = Vec::new();
-        for (part, rows) in self.firsts.iter().enumerate() {
-            picks.extend((0..self.backend.shape(rows).0).map(|row| Pick { part, row, weight: 1.0 }));
-        }
-        if picks.is_empty() {
-            return Ok(Vec::new());
-        }
-        let rows = self.backend.pick_rows(&Vec::from_iter(&self.firsts), &picks)?;
-        Ok(self.backend.download(&rows)?.into_owned())
-    }
-
-    pub fn finish(self) -> Result<Sums<B>> {
-        let firsts = self.firsts_on_host()?;
+    pub fn finish(mut self) -> Result<Sums<B>> {
+        let Sorted { usual, huge } = std::mem::replace(&mut self.firsts, Firsts::new()).sort(self.backend)?;
+        usual.map_or(Ok(()), |rows| self.add_rows(rows))?;
         let Self { backend, tokens, layers, gram, cross, writes_stream, .. } = self;
         let drifts: Vec<_> = match cross {
             Some(cross) if !writes_stream => {
@@ -111,6 +103,6 @@ impl<'a, B: Backend> RunningSums<'a, B> {
             }
             drift => drift.into_iter().collect(),
         };
-        Ok(Sums { tokens, gram, firsts, drifts })
+        Ok(Sums { tokens, gram, firsts: huge, drifts })
     }
 }

@@ -11,15 +11,15 @@ use denforge_runtime::{Phase, sweep};
 use super::operation::Operation;
 use super::tally::{FLOAT, Matrix, Pass, Tally, Weights};
 use super::{Workload, tokens_in};
-use crate::Choice;
 use crate::calibration::checkpoint::{BYTES_PER_ROUNDED_BYTE, SMALL_BYTES};
 use crate::calibration::effort::Effort;
-use crate::calibration::job::input_of;
+use crate::calibration::job::{calibrated_tied_head, input_of};
 use crate::calibration::text::WINDOW_TOKENS;
 use crate::calibration::writer::{RUN_TOKENS, SamplingNeeds};
 use crate::rounding::WIDTH;
 use crate::texts::embedded_text;
 use crate::tuning::Tuning;
+use crate::{Choice, CollectingNeeds};
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
 /// For each weight of the source: its checksum, and the search for damage.
@@ -43,7 +43,9 @@ pub fn count(tally: &mut Tally, job: &Workload, effort: Option<Effort>) {
     tally.add(Operation::TOUCHING, CHECKING * tally.shapes.model.parameters() as f64);
     if let Some(effort) = effort {
         sample(tally, job, effort);
+        round_tied_heads(tally, job, effort.of_pilot());
         calibrate(tally, job, effort);
+        super::training::count(tally, job, effort);
     }
     for choices in &job.files {
         write(tally, job, choices, effort.is_some());
@@ -52,10 +54,13 @@ pub fn count(tally: &mut Tally, job: &Workload, effort: Option<Effort>) {
 
 fn sample(tally: &mut Tally, job: &Workload, effort: Effort) {
     tally.phase = Phase::Sampling;
-    let shapes = tally.shapes;
     let given = job.given_tokens.min(effort.tokens / 2);
     let embedded = effort.embedded_of(effort.tokens - given).min(tokens_in(embedded_text().content.len()));
-    let written = effort.tokens - given - embedded;
+    write_text(tally, effort.tokens - given - embedded);
+}
+
+pub fn write_text(tally: &mut Tally, written: usize) {
+    let shapes = tally.shapes;
     if written == 0 {
         return;
     }
@@ -102,15 +107,40 @@ fn groups<'a>(matrices: &[Matrix<'a>], choices: &[Choice]) -> Vec<Vec<Matrix<'a>
     groups.into_values().collect()
 }
 
-fn calibrate(tally: &mut Tally, job: &Workload, effort: Effort) {
-    let shapes = tally.shapes;
-    let source = Pass {
+fn source_pass(tally: &Tally, effort: Effort) -> Pass<'static> {
+    Pass {
         weights: Weights::Source,
         activations: Activations::Rough,
         tokens: effort.tokens as f64,
-        in_batch: shapes.batch_tokens,
+        in_batch: tally.shapes.batch_tokens,
         in_sequence: WINDOW_TOKENS,
-    };
+    }
+}
+
+fn round_tied_heads(tally: &mut Tally, job: &Workload, pilot: Effort) {
+    let model = tally.shapes.model;
+    let files = job.files.iter().filter(|choices| calibrated_tied_head(model, choices).is_some());
+    for (number, choices) in files.enumerate().filter(|_| job.stages.contains(&0)) {
+        tally.within(Phase::Passes, |tally| {
+            if number == 0 {
+                tally.sweep(source_pass(tally, pilot));
+            }
+            round_tied_head(tally, choices, pilot);
+        });
+    }
+}
+
+pub fn round_tied_head(tally: &mut Tally, choices: &[Choice], pilot: Effort) {
+    let shapes = tally.shapes;
+    let Some(index) = calibrated_tied_head(shapes.model, choices) else { return };
+    let group = &shapes.tensors[index..=index];
+    tally.add(Operation::Sums, pilot.tokens as f64 * group[0].columns.powi(2) / 2.0);
+    solve(tally, group, choices, pilot);
+}
+
+pub fn calibrate(tally: &mut Tally, job: &Workload, effort: Effort) {
+    let shapes = tally.shapes;
+    let source = source_pass(tally, effort);
     let streams = 1 + usize::from(effort.corrects) * job.files.len();
     let stream_bytes = FLOAT * source.tokens * shapes.stream_width();
     let room = shapes.free_on_card.map_or(job.held_row_bytes, |free| free / 3 * 2) as f64;
@@ -285,7 +315,8 @@ fn solve(tally: &mut Tally, group: &[Matrix], choices: &[Choice], effort: Effort
 fn write(tally: &mut Tally, job: &Workload, choices: &[Choice], calibrates: bool) {
     for matrix in tally.shapes.tensors.iter().filter(|matrix| job.stages.contains(&matrix.spec.stage)) {
         let choice = &choices[matrix.index];
-        let is_calibrated = calibrates && input_of(matrix.spec, choice).is_some();
+        let is_calibrated =
+            calibrates && CollectingNeeds::of(tally.shapes.model, matrix.spec, choice).is_some();
         // Calibration puts out its own tensors as it goes.
         tally.phase = if is_calibrated { Phase::Passes } else { Phase::Writing };
         if !is_calibrated && !choice.is_copy() {

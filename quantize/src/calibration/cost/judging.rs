@@ -1,16 +1,20 @@
 //! Counts the operations that judge a model: the measurements before it is rounded, and the gate after.
 
+use std::collections::BTreeSet;
+
+use denforge_formats::Result;
 use denforge_kernels::Activations;
 use denforge_runtime::gate::CONTROL_ONE_IN;
 use denforge_runtime::{Phase, sweep};
 
+use super::calibrating::{calibrate, round_tied_head};
 use super::operation::Operation;
 use super::tally::{Pass, Tally, Weights};
 use super::{GateTokens, Workload};
 use crate::fp4_inputs::surveyed_windows;
-use crate::sensitivity::{bands, probe_type};
-use crate::texts::WINDOW_TOKENS;
-use crate::{Choice, SensitivityNeeds};
+use crate::mix::is_mixed;
+use crate::sensitivity::{Change, WINDOW_TOKENS, bands, probe_choices, probe_type};
+use crate::{Choice, Effort, SensitivityNeeds, texts};
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
 /// For each weight: looking for damage in the file.
@@ -20,15 +24,40 @@ const COMPARING: f64 = 1.5;
 /// For each weight: rounding it for the control.
 const CONTROL: f64 = 1.5;
 
-pub fn count_measurements(tally: &mut Tally, job: &Workload) {
+pub fn count_measurements(tally: &mut Tally, job: &Workload, effort: Option<Effort>) -> Result<()> {
     tally.phase = Phase::Measuring;
-    for _ in 0..job.measurements {
-        measure_sensitivity(tally);
+    let model = tally.shapes.model;
+    if job.mixes {
+        let choices = &probe_choices(model, is_mixed)?;
+        match effort {
+            Some(effort) => {
+                tally.within(Phase::Measuring, |tally| pilot(tally, job, choices, effort.of_pilot()))
+            }
+            None => round_plainly(tally),
+        }
+        measure_sensitivity(tally, Change::Restored);
+    }
+    if job.narrows_fp4 {
+        measure_sensitivity(tally, Change::Fp4Inputs);
     }
     if job.surveys {
-        let tokens = surveyed_windows(tally.shapes.model) * WINDOW_TOKENS;
+        let in_sequence = texts::WINDOW_TOKENS;
         // Once to listen to the inputs, and once to go on.
-        tally.sweep(measuring_pass(Weights::Source, 2 * tokens));
+        let tokens = 2 * surveyed_windows(model) * in_sequence;
+        tally.sweep(Pass { in_sequence, ..measuring_pass(Weights::Source, tokens) });
+    }
+    Ok(())
+}
+
+fn pilot(tally: &mut Tally, job: &Workload, choices: &[Choice], effort: Effort) {
+    let alone = Workload { files: vec![choices], stages: 0..=usize::MAX, ..*job };
+    calibrate(tally, &alone, effort);
+    round_tied_head(tally, choices, effort);
+}
+
+fn round_plainly(tally: &mut Tally) {
+    for matrix in tally.shapes.tensors.iter().filter(|matrix| matrix.input().is_some()) {
+        tally.add(Operation::Encoding(probe_type(matrix.spec)), matrix.weights);
     }
 }
 
@@ -42,7 +71,7 @@ fn measuring_pass(weights: Weights, tokens: usize) -> Pass {
     }
 }
 
-fn measure_sensitivity(tally: &mut Tally) {
+fn measure_sensitivity(tally: &mut Tally, change: Change) {
     let shapes = tally.shapes;
     let tokens = SensitivityNeeds::of(shapes.model).tokens;
     let mut begun = Vec::new();
@@ -52,15 +81,15 @@ fn measure_sensitivity(tally: &mut Tally) {
         }
         let matrices = Vec::from_iter(shapes.stages[stage].iter().filter(|matrix| matrix.input().is_some()));
         let Some(first) = matrices.first() else { continue };
-        for matrix in &matrices {
-            tally.add(Operation::Encoding(probe_type(matrix.spec)), matrix.weights);
-        }
-        // The rounded model, each band's trial, and then each matrix by itself.
+        let disturbed = matrices.iter().filter(|matrix| change.has_input_noise(matrix.spec));
+        let disturbed = BTreeSet::from_iter(disturbed.map(|matrix| matrix.input()));
+        // The rounded model, each band's trial, each input's noise, and then each matrix by itself.
+        let runs = 1 + begun.len() + disturbed.len() + matrices.len();
         let weights = Weights::All(probe_type(first.spec));
         tally.load(stage, weights, (2 + matrices.len()) as f64);
-        tally.run(stage, measuring_pass(weights, (1 + begun.len() + matrices.len()) * tokens));
+        tally.run(stage, measuring_pass(weights, runs * tokens));
     }
-    score(tally, measuring_pass(Weights::Source, (2 + begun.len()) * tokens), true);
+    score(tally, measuring_pass(Weights::Source, (3 + begun.len()) * tokens), true);
 }
 
 /// Takes half of the tokens through the head.

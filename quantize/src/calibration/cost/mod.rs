@@ -1,6 +1,6 @@
 //! Estimates what a whole job costs.
 //!
-//! The shapes say how much of each [`operation`] a job does: [`calibrating`] and [`judging`] count that,
+//! The shapes say how much of each [`operation`] a job does: [`calibrating`], [`training`] and [`judging`] count that,
 //! with the help of [`tally`]. [`timing`] runs each operation briefly on the device, to learn its speed.
 
 mod calibrating;
@@ -8,6 +8,7 @@ mod judging;
 mod operation;
 mod tally;
 mod timing;
+mod training;
 
 use std::ops::RangeInclusive;
 
@@ -30,8 +31,10 @@ pub struct Workload<'a> {
     pub given_tokens: usize,
     /// The memory in which a CPU keeps calibration's rows.
     pub held_row_bytes: usize,
-    /// How often it measures which matrices matter: for a mix, and for a share of FP4 activations.
-    pub measurements: usize,
+    /// Whether it measures which matrices matter for a mix.
+    pub mixes: bool,
+    /// Whether it does so for a share of FP4 activations.
+    pub narrows_fp4: bool,
     /// Whether it measures activations for channel scales.
     pub surveys: bool,
     /// `None` unless it measures the KLD.
@@ -69,7 +72,7 @@ impl<'a, B: Backend> Estimator<'a, B> {
     /// With no effort, nothing is calibrated.
     pub fn estimate(&self, job: &Workload, effort: Option<Effort>) -> Result<Costs> {
         let mut tally = Tally::new(&self.shapes);
-        judging::count_measurements(&mut tally, job);
+        judging::count_measurements(&mut tally, job, effort)?;
         calibrating::count(&mut tally, job, effort);
         judging::count_gate(&mut tally, job);
 

@@ -10,6 +10,7 @@ use denforge_runtime::{Model, Phase, sweep};
 use super::operation::{FOR_EACH_STATE, NARROW_TOKENS, Operation};
 use crate::Choice;
 use crate::calibration::batches::batch_tokens;
+use crate::calibration::job::is_tied_head;
 
 pub const FLOAT: f64 = size_of::<f32>() as f64;
 /// For each matrix of a pass: its product, and what comes before and after.
@@ -71,13 +72,12 @@ impl<'a> Shapes<'a> {
             });
         }
         let head = sweep::steps_per_token(model) as usize;
-        let is_tied = !model.specs.iter().any(|spec| spec.role == Role::Head);
         let mut stages = vec![Vec::new(); head + 1];
         for &matrix in &tensors {
             let TensorSpec { role, stage, shape, .. } = matrix.spec;
             match role {
                 _ if *stage == TensorSpec::DRAFT || shape.len() < 2 => {}
-                Role::Embedding if is_tied && *stage == 0 => stages[head].push(matrix),
+                _ if is_tied_head(model, matrix.spec) => stages[head].push(matrix),
                 Role::Embedding | Role::Table | Role::Lookup { .. } => {}
                 _ => stages[*stage].push(matrix),
             }
@@ -173,6 +173,14 @@ impl<'a> Tally<'a> {
             Some(entry) => entry.amount += amount,
             None => self.entries.push(Entry { phase, operation, is_on_host, amount }),
         }
+    }
+
+    /// Adds all that `count` does to one phase.
+    pub fn within(&mut self, phase: Phase, count: impl FnOnce(&mut Self)) {
+        let mut own = Self::new(self.shapes);
+        count(&mut own);
+        self.phase = phase;
+        own.entries.iter().for_each(|entry| self.add(entry.operation, entry.amount));
     }
 
     /// Brings a stage's weights to the device so many times.

@@ -257,7 +257,7 @@ impl<'a, B: Backend> Speeds<'a, B> {
         let mut gram = backend.zeros(outputs, outputs)?;
         let mut sum = backend.zeros(outputs, inputs)?;
         self.on_device(tokens * outputs * (outputs / 2 + inputs), || {
-            backend.add_sums(&x, &mut gram, Some(CrossSum { errors: &errors, sum: &mut sum }))
+            backend.add_sums(&x, Some(&mut gram), Some(CrossSum { errors: &errors, sum: &mut sum }))
         })
     }
 
@@ -345,6 +345,7 @@ impl SolverTrial<'_> {
         let target = Target::new(weights, encoding, (encoding == Encoding::NVFP4).then_some(1.0))?;
         let diagonal = solver.diagonals(&[gram])?.concat();
         let tokens = 32 * SHORT_ROW;
+        let caution = Tuning::CAUTIONS[0];
         let inputs = || Inputs {
             gram,
             addend: None,
@@ -352,13 +353,15 @@ impl SolverTrial<'_> {
             firsts: &[],
             tokens,
             damping: Tuning::FEEDBACK,
+            caution,
         };
         let grouping = Grouping::of(&target.grid);
         let factoring =
             Factoring { felt: inputs(), regressed: corrects.then(inputs), grouping, descends: passes > 0 };
         let inputs = OrderedInputs::all(solver, &[factoring])?.pop().flatten();
         let inputs = inputs.ok_or_else(|| invalid!("the solver cannot be timed for {encoding}"))?;
-        let matrix = [Calibrated { weights, target, inputs: &inputs, drift: Some(drift), coupling: None }];
+        let matrix =
+            [Calibrated { weights, target, inputs: &inputs, drift: Some(drift), coupling: None, caution }];
         let schedule = Schedule { passes, threads: rayon::current_num_threads() };
         seconds_of(|| round_calibrated(solver, &matrix, schedule).map(drop))
     }

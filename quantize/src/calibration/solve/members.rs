@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use denforge_archs::Place;
+use denforge_archs::{Place, Role};
 use denforge_formats::{Result, Tensor};
 use denforge_kernels::rounding::{Grid, RowSolver, Schedule};
 use faer::Mat;
@@ -13,17 +13,18 @@ use crate::calibration::collect::ProbeSums;
 use crate::calibration::effort::Effort;
 use crate::calibration::job::Group;
 use crate::encode::encode_part;
-use crate::rounding::{
-    Calibrated, Factoring, Grouping, Inputs, OrderedInputs, Outputs, Target, round_calibrated,
-};
+use crate::rounding::{Calibrated, Factoring, Grouping, Inputs, OrderedInputs, Target, round_calibrated};
 use crate::tuning::Tuning;
 
+#[derive(Clone, Copy)]
 pub struct Members<'a> {
     pub group: &'a Group<'a>,
     pub probes: &'a ProbeSums,
     pub effort: Effort,
     /// How many threads the host's solver has to keep busy.
     pub threads: usize,
+    /// One of [`Tuning::CAUTIONS`].
+    pub caution: f32,
 }
 
 /// One matrix's sums, where the solver reads them.
@@ -66,7 +67,7 @@ impl Members<'_> {
     pub fn round<S: RowSolver + ?Sized>(
         &self,
         solver: &S,
-        wave: &[Prepared<S::Sums>],
+        wave: &[&Prepared<S::Sums>],
     ) -> Result<Vec<Rounded>> {
         let members = &self.group.members;
         let keys: BTreeSet<_> = (0..members.len()).filter_map(|member| self.key_of(member)).collect();
@@ -88,7 +89,8 @@ impl Members<'_> {
                 )?,
                 inputs: &factors[keys.iter().position(|&key| Some(key) == self.key_of(member)).unwrap_or(0)],
                 drift: prepared.sums.as_ref().and_then(|sums| sums.drifts.get(member).copied()),
-                coupling: self.probes.outputs.get(&spec.name).map(Outputs::coupling),
+                coupling: self.probes.outputs.get(&spec.name).map(|outputs| outputs.coupling(self.caution)),
+                caution: self.caution,
             })
         });
         let schedule = Schedule { passes: self.passes(), threads: self.threads };
@@ -134,7 +136,7 @@ impl Members<'_> {
     fn factor<S: RowSolver + ?Sized>(
         &self,
         solver: &S,
-        wave: &[Prepared<S::Sums>],
+        wave: &[&Prepared<S::Sums>],
         keys: &BTreeSet<FactorKey>,
     ) -> Result<Vec<Option<Factors<S::Factor>>>> {
         let all_sums: Vec<_> = wave.iter().filter_map(|prepared| prepared.sums.as_ref()).collect();
@@ -144,7 +146,7 @@ impl Members<'_> {
             factorings.extend(keys.iter().map(|&key| self.factoring(sums, diagonal, key)));
         }
         let mut ordered = OrderedInputs::all(solver, &factorings)?.into_iter();
-        let own = |prepared: &Prepared<S::Sums>| {
+        let own = |prepared: &&Prepared<S::Sums>| {
             prepared.sums.as_ref()?;
             let own: Vec<_> = ordered.by_ref().take(keys.len()).collect();
             own.into_iter().collect()
@@ -160,11 +162,19 @@ impl Members<'_> {
     ) -> Factoring<'a, Sums> {
         let spec = self.group.spec();
         let SumsView { gram, firsts, tokens, .. } = *sums;
-        let inputs =
-            |damping| Inputs { gram, addend: None, diagonal: diagonal.to_vec(), firsts, tokens, damping };
+        let inputs = |damping| Inputs {
+            gram,
+            addend: None,
+            diagonal: diagonal.to_vec(),
+            firsts,
+            tokens,
+            damping,
+            caution: self.caution,
+        };
         let averages = key.averaged.map(|member| &self.probes.averages[&self.group.members[member].0.name]);
         let felt = match averages {
             Some(averages) => with_averages(inputs(Tuning::AVERAGED_FEEDBACK), averages),
+            None if spec.role == Role::Embedding => inputs(Tuning::TIED_FEEDBACK),
             None if !spec.is_routed() => inputs(Tuning::FEEDBACK),
             None if spec.place.is_last() => inputs(Tuning::EXPERT_DOWN_FEEDBACK),
             None => inputs(Tuning::EXPERT_FEEDBACK),

@@ -1,5 +1,6 @@
 //! Rounds the layers that share an input, by the statistics that were collected of it.
 
+mod caution;
 mod members;
 mod strays;
 
@@ -12,10 +13,12 @@ use denforge_runtime::{Phase, Progress};
 use rayon::prelude::*;
 
 use super::collect::{ProbeSums, RoutedInputs, Seen, Statistics, Sums};
-use super::job::{CalibratedFile, CalibrationJob, Coverage, Group};
-use crate::Choice;
+use super::job::{CalibrationJob, Coverage, Group};
 use crate::overlay::Replaced;
 use crate::rounding::{HostSolver, MIN_TOKENS, working_bytes};
+use crate::tuning::Tuning;
+use crate::{Choice, WorkFiles};
+use caution::round_soundly;
 use members::{Members, Prepared, Rounded, SumsView};
 
 pub struct Solver<'a, B: Backend> {
@@ -41,12 +44,17 @@ pub fn solving_bytes(spec: &TensorSpec, Choice { target, .. }: &Choice) -> usize
 }
 
 impl<B: Backend> Solver<'_, B> {
-    /// The members' tensors, which lie on disk. The file gets the coverage of experts.
-    pub fn solve(&self, statistics: Statistics<B>, file: &mut CalibratedFile) -> Result<Replaced> {
+    /// The members' tensors, which lie on disk. `coverage` gets that of experts.
+    pub fn solve(
+        &self,
+        statistics: Statistics<B>,
+        work_files: &WorkFiles,
+        coverage: &mut Vec<Coverage>,
+    ) -> Result<Replaced> {
         let mark = statistics.range.map_or(Ok(InputMark::Unmarked), |range| range.mark())?;
         let Self { job, group, progress, .. } = *self;
         progress.enter(Phase::Solving);
-        let mut spools = group.members.iter().map(|_| file.work_files.spool()).collect::<Result<Vec<_>>>()?;
+        let mut spools = group.members.iter().map(|_| work_files.spool()).collect::<Result<Vec<_>>>()?;
         let mut tokens = Vec::new();
         let mut data_free = Vec::new();
         let mut keep = |first: usize, wave: Vec<Rounded>| {
@@ -83,7 +91,7 @@ impl<B: Backend> Solver<'_, B> {
             let name = &spec.name;
             if spec.is_routed() {
                 let tensor = name.clone();
-                file.coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
+                coverage.push(Coverage { tensor, tokens: tokens.clone(), data_free: data_free.clone() });
             } else if !data_free.is_empty() {
                 progress.warn(&format!(
                     "{name}: calibration gave it no usable input, so it is rounded without data"
@@ -119,10 +127,10 @@ impl<B: Backend> Solver<'_, B> {
     /// With the device's own solver, or else with the host's on so many threads.
     fn round(&self, wave: &[Collected<B>], threads: usize) -> Result<Vec<Rounded>> {
         let Self { backend, job, group, probes, .. } = *self;
-        let members = Members { group, probes, effort: job.effort, threads };
+        let members = Members { group, probes, effort: job.effort, threads, caution: Tuning::CAUTIONS[0] };
         if let Some(solver) = backend.solver() {
             let wave: Vec<_> = wave.iter().map(|collected| collected.prepared(collected.buffers())).collect();
-            return members.round(solver, &wave);
+            return round_soundly(members, solver, &wave);
         }
         let download = |collected| Collected::buffers(collected).map(|sums| backend.download(sums)).collect();
         let values: Vec<Vec<_>> = wave.iter().map(download).collect::<Result<_>>()?;
@@ -130,7 +138,7 @@ impl<B: Backend> Solver<'_, B> {
             .iter()
             .zip(&values)
             .map(|(collected, values)| collected.prepared(values.iter().map(Deref::deref)));
-        members.round(&HostSolver, &Vec::from_iter(wave))
+        round_soundly(members, &HostSolver, &Vec::from_iter(wave))
     }
 }
 

@@ -13,14 +13,14 @@ use crate::cpu::primitives::tile::spans;
 use crate::cpu::simd::Isa;
 
 /// Both sides of the gram get the same codes, so it is that of rounded inputs: positive semi-definite.
-pub fn add_sums(isa: Isa, x: &Buffer, gram: &mut Buffer, cross: Option<CrossSum<Buffer>>) {
+pub fn add_sums(isa: Isa, x: &Buffer, gram: Option<&mut Buffer>, cross: Option<CrossSum<Buffer>>) {
     let left = Input::new(isa, &Columns(x), 0);
     let add_cross = || {
         if let Some(CrossSum { errors, sum }) = cross {
             add_product(isa, &left, errors, sum, Write::Add);
         }
     };
-    rayon::join(add_cross, || add_product(isa, &left, x, gram, Write::AddUpper));
+    rayon::join(add_cross, || gram.map(|gram| add_product(isa, &left, x, gram, Write::AddUpper)));
 }
 
 fn add_product(isa: Isa, left: &Input, right: &Buffer, sum: &mut Buffer, write: Write) {
