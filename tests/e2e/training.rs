@@ -21,7 +21,7 @@ fn training_lowers_the_kld_of_a_coarse_file_and_changes_only_its_scales() {
 
     let [plain, trained] =
         ["a.gguf", "b.gguf"].map(|file| denforge_runtime::Model::open(&scratch.path(file)).unwrap());
-    let spec = plain.spec("blk.1.ffn_down.weight").unwrap();
+    let spec = plain.spec("blk.1.ffn_up.weight").unwrap();
     let [before, after] = [&plain, &trained].map(|model| model.part(spec, 0).unwrap());
     // A block of Q2_K has 84 bytes, of which the last four are its two scales.
     let blocks = || before.data().chunks(84).zip(after.data().chunks(84));

@@ -6,6 +6,7 @@
 mod calibrating;
 mod judging;
 mod operation;
+mod sampling;
 mod tally;
 mod timing;
 mod training;

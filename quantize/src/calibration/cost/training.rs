@@ -4,8 +4,8 @@ use denforge_kernels::Activations;
 use denforge_runtime::{Phase, sweep};
 
 use super::Workload;
-use super::calibrating::write_text;
 use super::operation::Operation;
+use super::sampling::write_text;
 use super::tally::{FLOAT, Pass, Tally, Weights};
 use crate::calibration::effort::Effort;
 use crate::calibration::text::WINDOW_TOKENS;
