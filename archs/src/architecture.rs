@@ -226,7 +226,7 @@ impl Architecture {
 
     /// Whether its residual is one stream, with no hyper-connections or mixers.
     pub fn has_one_stream(&self) -> bool {
-        self.outline.streams == 1
+        self.outline.streams == 1 && self.outline.mixer_rank.is_none()
     }
 
     /// The share of the tokens that go through each matrix of this tensor.

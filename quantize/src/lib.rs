@@ -31,7 +31,7 @@ pub use importance::Importance;
 pub use mix::{Mix, Sensitivity, Spare};
 pub use recipe::Recipe;
 pub use rounding::{HostSolver, MIN_TOKENS};
-pub use sensitivity::{Piloting, SensitivityNeeds};
+pub use sensitivity::{Change, Piloting, SensitivityNeeds};
 pub use shared_scales::share_scales;
 pub use training::{Held, TrainingNeeds, is_trainable, train};
 pub use work_files::WorkFiles;

@@ -8,9 +8,9 @@ use denforge_kernels::{Backend, cpu};
 use denforge_runtime::{Model, Progress};
 use serde::{Deserialize, Serialize};
 
-use crate::sensitivity::{self, Change, Cost, Piloting, Subject};
+use crate::sensitivity::{self, Change, Cost, PROBED_LATTICE, Piloting, Subject};
 use crate::tuning::Tuning;
-use crate::{Recipe, TypeRules};
+use crate::{Recipe, TypeRules, WorkFiles};
 
 /// Older runtimes cannot load NVFP4, and Q4_0 and MXFP4 always lose to others of their size.
 const TYPES: [Encoding; 14] = [
@@ -118,28 +118,40 @@ impl<'a> Mix<'a> {
         &self,
         backend: &B,
         piloting: Option<Piloting>,
+        work_files: &WorkFiles,
         progress: &dyn Progress,
     ) -> Result<Sensitivity> {
         let model = self.model;
         let units: Vec<_> = self.free.iter().map(|(spec, _)| vec![*spec]).collect();
-        let subject = Subject { model, change: Change::Restored, units: &units, piloting };
+        let subject = Subject {
+            model,
+            change: Change::Restored,
+            units: &units,
+            piloting,
+            work_files: Some(work_files),
+        };
         let costs = sensitivity::measure(backend, &subject, progress)?;
         let mut measured = HashMap::new();
         for (spec, candidates) in &self.free {
+            let Cost { of_change, of_lattice, of_long_blocks } =
+                costs.get(&spec.name).copied().unwrap_or_default();
             let mut types: Vec<_> = candidates.iter().map(|candidate| candidate.encoding).collect();
             types.push(sensitivity::probe_type(spec));
+            types.extend(of_lattice.map(|_| PROBED_LATTICE));
             let noises = sensitivity::noises(model, spec, &types)?;
             model.release(spec);
-            let Cost { of_change, of_long_blocks } = costs.get(&spec.name).copied().unwrap_or_default();
             let path = model.path.display();
             ensure!(
-                (of_change + of_long_blocks).is_finite(),
+                (of_change + of_lattice.unwrap_or(0.0) + of_long_blocks).is_finite(),
                 "{path}: the logits are not finite; check it with `denforge verify`"
             );
-            let probed = noises[candidates.len()].max(f64::MIN_POSITIVE);
             let is_calibrated = piloting.is_some() && spec.input().is_some();
-            let kld = |(&encoding, noise): (&Encoding, f64)| {
-                let mut kld = of_change.max(1e-12) * (noise / probed).min(1e6);
+            let kld = |(&encoding, noise): (&Encoding, &f64)| {
+                let (cost, probed) = match of_lattice.filter(|_| sensitivity::is_lattice(encoding)) {
+                    Some(cost) => (cost, noises[candidates.len() + 1]),
+                    None => (of_change, noises[candidates.len()]),
+                };
+                let mut kld = cost.max(1e-12) * (noise / probed.max(f64::MIN_POSITIVE)).min(1e6);
                 if is_calibrated && encoding == Encoding::Q8_0 {
                     kld /= Tuning::CALIBRATED_SHARE;
                 }
@@ -148,7 +160,7 @@ impl<'a> Mix<'a> {
                 }
                 (encoding.ggml_id(), kld)
             };
-            measured.insert(spec.name.clone(), types.iter().zip(noises).map(kld).collect());
+            measured.insert(spec.name.clone(), types.iter().zip(&noises).map(kld).collect());
             progress.step(0)?;
         }
         Ok(Sensitivity(measured))

@@ -81,8 +81,10 @@ impl Tuning {
     pub const PILOT_TOKENS: usize = 4096;
     /// About what calibration leaves of the KLD that plain rounding adds. Q8_0 is always rounded plainly.
     pub const CALIBRATED_SHARE: f64 = 0.35;
-    /// A window's first token counts as this share of the window, since every later token attends to it.
-    pub const SINK_SHARE: f64 = 0.25;
+    /// A matrix with a weight of so many times its usual one is measured in a lattice type too, as are at most so
+    /// many such matrices.
+    pub const HUGE_WEIGHT: f32 = 40.0;
+    pub const MOST_WITH_HUGE_WEIGHTS: usize = 6;
     /// The share of the noise of inputs in blocks of 256 that blocks of 32 avoid, where an outlier makes it matter.
     pub const LONG_BLOCKS_EXCESS: f64 = 0.8;
 

@@ -7,6 +7,7 @@ use denforge_formats::{Result, Tensor, invalid};
 use denforge_kernels::Backend;
 
 use crate::WeightGradient;
+use crate::operations::unsupported;
 
 /// A buffer, and the step of the tape that made it. One with no step is a constant.
 pub struct Variable<B: Backend> {
@@ -94,7 +95,7 @@ impl<B: Backend> Tape<B> {
 
     /// For a result that has no adjoint. It is an error for a gradient to reach it.
     pub(crate) fn dead_end(&self, value: B::Buf, operation: &'static str) -> Variable<B> {
-        self.record(value, &[], move |_, _| Err(invalid!("denforge has no backward pass for {operation}")))
+        self.record(value, &[], move |_, _| unsupported(operation))
     }
 
     /// The buffer, for an operation that works in place. It is copied if an adjoint still needs it.

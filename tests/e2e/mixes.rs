@@ -1,5 +1,9 @@
 //! Sizes to meet, saved plans, and exports.
 
+use denforge_formats::{ContainerKind, Encoding};
+use denforge_kernels::{Activations, Cpu, Isa};
+use denforge_quantize::{Effort, Mix, Piloting, TypeRules, WorkFiles};
+use denforge_runtime::{Model, Silent};
 use serde_json::{Value, json};
 
 use crate::fixture::{QUICK, Scratch};
@@ -7,6 +11,24 @@ use crate::models::ARCHITECTURES;
 
 fn kld(report: &Value) -> f64 {
     report["kld"]["mean"].as_f64().unwrap()
+}
+
+/// What a mix measures, by the matrix and the type.
+fn costs(scratch: &Scratch, piloting: Option<Piloting>) -> Value {
+    let model = Model::open(&scratch.path("tiny")).unwrap();
+    let mix = Mix::new(&model, &TypeRules::new(None, &[]).unwrap(), ContainerKind::Gguf).unwrap();
+    let cpu = Cpu::new(Isa::best(), Activations::F32);
+    json!(mix.measure(&cpu, piloting, &WorkFiles::new(&scratch.path("")), &Silent).unwrap())
+}
+
+fn cost(costs: &Value, matrix: &str, encoding: Encoding) -> f64 {
+    costs[format!("{matrix}.weight")][encoding.ggml_id().to_string()].as_f64().unwrap()
+}
+
+/// The fixture's own strong channels would be outliers too.
+fn one_large_channel(norm: &mut [f32], factor: f32) {
+    norm.fill(1.0);
+    norm[0] = factor;
 }
 
 #[test]
@@ -38,6 +60,27 @@ pub fn assert_each_architecture_gains_by_a_mix(method: &str) {
 #[test]
 fn every_architecture_takes_a_calibrated_mix() {
     assert_each_architecture_gains_by_a_mix("--calib-tokens 1024");
+}
+
+#[test]
+fn the_measured_cost_of_a_matrix_is_the_kld_of_a_file_in_which_it_alone_is_rounded() {
+    for (architecture, matrices) in [
+        ("llama", ["blk.0.attn_q", "blk.1.attn_v", "blk.1.ffn_down"]),
+        ("mamba2", ["blk.0.ssm_in", "blk.1.ssm_out", "output"]),
+    ] {
+        let scratch = Scratch::of(architecture);
+        let costs = costs(&scratch, None);
+        for matrix in matrices {
+            let measured = cost(&costs, matrix, Encoding::Q4_0);
+            let types = format!("--type f32 --tensor-type ^{matrix}=q4_0 --method fast");
+            let found =
+                kld(&scratch.json(&format!("quantize tiny -o a.gguf --force {types} --windows 16"), 0));
+            assert!(
+                (0.67..1.5).contains(&(measured / found)),
+                "{architecture}, {matrix}: {measured} for {found}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -108,7 +151,10 @@ fn an_input_with_an_outlier_avoids_the_types_that_round_it_in_long_blocks() {
         // The model computes the same, but one input of gate and up is far larger than the others.
         let scratch = Scratch::with_width(256);
         let mut weights = crate::fixture::weights(256);
-        weights.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap().1[0] *= factor;
+        one_large_channel(
+            &mut weights.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap().1,
+            factor,
+        );
         for matrix in ["gate", "up"] {
             let values = &mut weights.get_mut(&format!("model.layers.0.mlp.{matrix}_proj.weight")).unwrap().1;
             values.iter_mut().step_by(256).for_each(|weight| *weight /= factor);
@@ -125,6 +171,32 @@ fn an_input_with_an_outlier_avoids_the_types_that_round_it_in_long_blocks() {
     let has_short_blocks = |name: &String| ["IQ4_NL", "Q5_0", "Q8_0"].contains(&name.as_str());
     assert!(!usual.iter().any(has_short_blocks), "{usual:?}");
     assert!(with_outlier.iter().all(has_short_blocks), "{with_outlier:?}");
+}
+
+#[test]
+fn attention_with_a_huge_input_avoids_the_types_that_have_no_zero() {
+    for piloting in [None, Some(Piloting { effort: Effort::with_tokens(1024), experts_at_once: 1 })] {
+        let [usual, with_outlier] = [1.0, 64.0].map(|factor| {
+            // The model computes the same, but one input of q, k and v is huge, and its weights are near zero.
+            let scratch = Scratch::with_width(256);
+            let mut weights = crate::fixture::weights(256);
+            one_large_channel(
+                &mut weights.get_mut("model.layers.0.input_layernorm.weight").unwrap().1,
+                factor,
+            );
+            for matrix in ["q", "k", "v"] {
+                let values = &mut weights
+                    .get_mut(&format!("model.layers.0.self_attn.{matrix}_proj.weight"))
+                    .unwrap()
+                    .1;
+                values.iter_mut().step_by(256).for_each(|weight| *weight /= factor);
+            }
+            scratch.save("tiny/model.safetensors", &weights);
+            let costs = costs(&scratch, piloting);
+            cost(&costs, "blk.0.attn_v", Encoding::IQ3_S) / cost(&costs, "blk.0.attn_v", Encoding::Q3_K)
+        });
+        assert!(usual < 0.9 && with_outlier > 1.2, "{usual} and {with_outlier}");
+    }
 }
 
 #[test]

@@ -30,6 +30,19 @@ fn training_lowers_the_kld_of_a_coarse_file_and_changes_only_its_scales() {
 }
 
 #[test]
+fn training_that_gains_nothing_says_so() {
+    let scratch = Scratch::new();
+    // With no layer adding to the stream, no matrix's scales bear on the logits.
+    scratch.edit_weights(|weights| {
+        let last =
+            weights.iter_mut().filter(|(name, _)| name.contains("o_proj") || name.contains("down_proj"));
+        last.for_each(|(_, (_, values))| values.fill(0.0));
+    });
+    let line = "quantize tiny --type q4_0 --tensor-type ^output=q8_0 --calib-tokens 256 --no-verify";
+    scratch.run(&format!("{line} -o a.gguf --train-tokens 1024"), 0).says(&["keeps its calibrated scales"]);
+}
+
+#[test]
 fn every_architecture_is_trained_or_says_why_not() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::of(architecture);

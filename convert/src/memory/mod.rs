@@ -6,7 +6,7 @@ mod stages;
 
 use denforge_formats::{Error, Result, ensure};
 use denforge_kernels::cpu;
-use denforge_quantize::{Choice, Sampling};
+use denforge_quantize::{Change, Choice, Sampling};
 use denforge_runtime::Model;
 use denforge_runtime::gate::WritingRoom;
 
@@ -35,7 +35,8 @@ pub(crate) struct Work<'a> {
     pub trained_tokens: usize,
     /// Of the files that are trained, whose tensors wait on disk until then.
     pub trained_bytes: u64,
-    pub mixes: bool,
+    /// What it measures, for a mix and for a share of FP4 activations.
+    pub measured: Vec<Change>,
     /// What writing an `mmproj` file holds.
     pub tower_bytes: usize,
 }

@@ -56,7 +56,7 @@ fn streaming_bytes(model: &Model, work: &Work) -> usize {
 pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     let dimensions = model.arch.dimensions();
     let stages = stages(model, work);
-    let computes = work.gate.is_some() || work.calibration_tokens > 0 || work.mixes;
+    let computes = work.gate.is_some() || work.calibration_tokens > 0 || !work.measured.is_empty();
     let files = work.files.len().max(work.judged.len()).max(1);
     let fixed = PROGRAM_BYTES
         + THREAD_BYTES * rayon::current_num_threads()
@@ -147,14 +147,19 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     // These come on top of the first expert. Twice the threads even out the experts' sizes.
     let more_experts = [0, 2 * rayon::current_num_threads() - 1];
     let expert_bytes = stages.iter().map(|stage| stage.expert).max().unwrap_or(0);
-    if work.mixes {
-        let SensitivityNeeds { streams, tokens } = SensitivityNeeds::of(model);
+    // The tape keeps what a stage makes, and the way back adds as much in gradients.
+    let taping = |stage: &Stage, tokens: usize| {
+        if stage.is_head { 5 * logits(tokens) } else { 4 * tokens * stage.activations }
+    };
+    for &change in &work.measured {
+        let SensitivityNeeds { streams, tokens, taped_tokens, .. } = SensitivityNeeds::of(model, change);
         let is_piloted = work.calibration_tokens > 0 && work.files.iter().any(|file| file.is_mix);
         let pilot_rows = if is_piloted { Piloting::held_bytes(model) } else { 0 };
-        // The pilot and the trials take turns at a stage.
+        // The tape, the pilot and the probe take turns at a stage.
         let need = |stage: &Stage| {
             let trying = if stage.is_head { 2 * logits(tokens) } else { tokens * stage.activations };
-            let working = trying.max(if is_piloted { calibrating(stage) } else { 0 });
+            let working =
+                trying.max(taping(stage, taped_tokens)).max(if is_piloted { calibrating(stage) } else { 0 });
             (
                 stage.copied + stage.source / 2 + working + pilot_rows + streams * tokens * stream,
                 stage.source - stage.copied,
@@ -200,10 +205,8 @@ pub fn of(model: &Model, work: &Work, idle: usize) -> Vec<Phase> {
     }
     if work.trained_tokens > 0 {
         let TrainingNeeds { tokens, throughout } = TrainingNeeds::of(model);
-        // The tape keeps what a stage makes, and the way back adds as much in gradients.
         let need = |stage: &Stage| {
-            let working = if stage.is_head { 5 * logits(tokens) } else { 4 * tokens * stage.activations };
-            let held = throughout + working + stage.copied + stage.targets.largest;
+            let held = throughout + taping(stage, tokens) + stage.copied + stage.targets.largest;
             (held, stage.source - stage.copied + stage.targets.largest)
         };
         phases.push(phase("training the scales", ", or add --train-tokens 0", worst(&need)));

@@ -1,6 +1,6 @@
-//! The disk that calibration takes beside the output: streams, one layer's inputs, and rounded weights.
+//! The disk that a job takes beside the output: gradients, streams, one layer's inputs, and rounded weights.
 
-use denforge_quantize::{CollectingNeeds, STREAM_COPIES, SamplingNeeds, TrainingNeeds};
+use denforge_quantize::{CollectingNeeds, STREAM_COPIES, SamplingNeeds, SensitivityNeeds, TrainingNeeds};
 use denforge_runtime::Model;
 
 use super::stages::{FLOAT, stages};
@@ -22,8 +22,10 @@ pub fn row_bytes(model: &Model, work: &Work) -> usize {
 }
 
 pub fn bytes(model: &Model, work: &Work) -> u64 {
+    let measuring: usize =
+        work.measured.iter().map(|&change| SensitivityNeeds::of(model, change).disk_bytes).sum();
     if work.calibration_tokens == 0 {
-        return 0;
+        return measuring as u64;
     }
     let rows = row_bytes(model, work) + (STREAM_COPIES - 1) * stream_bytes(model, work);
     let stage = stages(model, work).iter().map(|stage| stage.targets.all).max().unwrap_or(0);
@@ -31,5 +33,5 @@ pub fn bytes(model: &Model, work: &Work) -> u64 {
     let lessons = work.trained_tokens * FLOAT * model.arch.dimensions().stream_width;
     let training =
         if work.trained_tokens > 0 { lessons + 2 * TrainingNeeds::of(model).throughout } else { 0 };
-    sampling.max(rows + stage).max(training) as u64 + work.trained_bytes
+    sampling.max(rows.max(measuring) + stage).max(training) as u64 + work.trained_bytes
 }

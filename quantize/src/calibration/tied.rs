@@ -27,10 +27,11 @@ pub fn round_tied_heads<B: Backend>(
     let windows = &spread(job.windows, job.windows.len() * effort.tokens / job.effort.tokens.max(1));
     let job = CalibrationJob { windows, effort, stages: 0..=usize::MAX, has_static_scales: false, ..*job };
     let batches = Batches::of::<B>(windows);
-    let mut pilot = Pilot::new(backend, &job, &batches, first.choices, first.work_files, progress)?;
+    let mut pilot = Pilot::new(backend, &job, &batches, &[first.choices], first.work_files, progress)?;
     pilot.advance_to_head()?;
     for (index, file, runner) in tied {
-        runner.weights.finished.extend(pilot.round_head((&model.specs[index], &file.choices[index]))?);
+        let [head] = pilot.round_head(index, [file.choices])?;
+        runner.weights.finished.extend(head);
     }
     Ok(())
 }

@@ -46,8 +46,13 @@ impl<'a> Units<'a> {
     }
 
     pub fn measure<B: Backend>(&self, backend: &B, progress: &dyn Progress) -> Result<Fp4Costs> {
-        let subject =
-            Subject { model: self.model, change: Change::Fp4Inputs, units: &self.units, piloting: None };
+        let subject = Subject {
+            model: self.model,
+            change: Change::Fp4Inputs,
+            units: &self.units,
+            piloting: None,
+            work_files: None,
+        };
         let costs = sensitivity::measure(backend, &subject, progress)?;
         Ok(Fp4Costs(costs.into_iter().map(|(name, cost)| (name, cost.of_change)).collect()))
     }

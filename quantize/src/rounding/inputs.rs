@@ -19,7 +19,7 @@ pub struct Inputs<'a, Sums: ?Sized> {
     pub caution: f32,
 }
 
-fn sum_of_squares(values: &[f32]) -> f64 {
+pub fn sum_of_squares(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum()
 }
 

@@ -19,11 +19,12 @@ use rayon::prelude::*;
 
 pub use calibrated::{Calibrated, round_calibrated};
 pub use host::{HostSolver, working_bytes};
-pub use inputs::Inputs;
+pub use inputs::{Inputs, sum_of_squares};
 pub use numbers::WIDTH;
 use numbers::reciprocal;
 pub use ordered::{Factoring, Grouping, OrderedInputs};
 pub use outputs::Outputs;
+pub use rows::peak;
 pub use square::add_outer;
 pub use target::{PEAK_OVER_SCALE, Target};
 

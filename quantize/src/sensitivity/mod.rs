@@ -1,17 +1,20 @@
 //! Measures how much KLD each matrix adds under each type.
 //!
-//! The whole model is rounded, by a pilot if the job calibrates, and then one *band* of like stages at a time is
-//! restored. How far that moves the logits is the band's share. It is split among the band's matrices by how far
-//! each alone moves its stage's output, and carried over to other types by their error on the weights.
+//! The whole model is rounded, by a pilot if the job calibrates, and the [`probe`] restores one matrix at a time.
+//! [`gradients`] tell what KLD that change of its stage's output stands for, and the [`noise`] of each type carries
+//! it over to other types. Where a model has no backward pass, [`trials`] stand in for the gradients.
 //!
-//! FP4 activations are measured the other way round: one band of the source at a time gets them. Their
-//! noise changes with the least change upstream, so restoring a band would show the noise of all later ones.
+//! FP4 activations are measured by trials, and the other way round: one band of the source at a time gets them.
+//! Their noise changes with the least change upstream, so restoring a band would show the noise of all later ones.
 
 mod bands;
+mod gradients;
+mod lattices;
 mod noise;
 mod probe;
+mod trials;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 
 use denforge_archs::{Batch, Role, TensorSpec};
 use denforge_formats::{Encoding, Result, TensorInfo};
@@ -19,17 +22,21 @@ use denforge_kernels::{Activations, Backend, InputRules, cpu};
 use denforge_runtime::{Model, Progress, sweep};
 
 use crate::calibration::{Batches, Pilot, tied_head};
-use crate::overlay::Replaced;
 use crate::texts::{all_embedded_windows, spread};
 use crate::tuning::Tuning;
 use crate::{CalibrationJob, Choice, Effort, WorkFiles};
 pub use bands::bands;
+use gradients::Gradients;
+pub use lattices::{PROBED_LATTICE, has_huge_inputs, is_lattice};
 pub use noise::noises;
-use probe::Probe;
+use probe::{Judge, Probe, Rounded};
+use trials::Trials;
 
 /// In shorter windows attention seems to matter less than it does.
-pub const WINDOW_TOKENS: usize = 384;
-const WINDOWS: usize = 4;
+pub const WINDOW_TOKENS: usize = 512;
+const TRIED_WINDOWS: usize = 3;
+/// Gradients are random draws, so they need more tokens.
+const WINDOWS_FOR_GRADIENTS: usize = 5;
 /// Values of residual stream that the measurement may hold, over all its trials.
 const STREAM_FLOATS: usize = 256 << 20;
 
@@ -40,12 +47,15 @@ pub fn probe_type(spec: &TensorSpec) -> Encoding {
     [Encoding::Q3_K, Encoding::Q4_0].into_iter().find(fits).unwrap_or(Encoding::Bf16)
 }
 
-/// For each of the model's specs, its [`probe_type`] if it is measured, or else its own.
-pub fn probe_choices(model: &Model, is_measured: impl Fn(&TensorSpec) -> bool) -> Result<Vec<Choice>> {
+/// For each of the model's specs, the type that `type_of` gives, or else its own.
+pub fn probe_choices(
+    model: &Model,
+    type_of: impl Fn(&TensorSpec) -> Option<Encoding>,
+) -> Result<Vec<Choice>> {
     let choice = |spec: &TensorSpec| {
         let stored = model.info(spec)?;
         let source = stored.encoding;
-        let encoding = if is_measured(spec) { probe_type(spec) } else { source.canonical() };
+        let encoding = type_of(spec).unwrap_or(source.canonical());
         Ok(Choice::new(TensorInfo { encoding, scaled: false, ..stored }, source))
     };
     model.specs.iter().map(choice).collect()
@@ -56,31 +66,51 @@ pub fn head_of(model: &Model) -> Option<usize> {
     tied_head(model).or_else(|| model.specs.iter().position(|spec| spec.role == Role::Head))
 }
 
+/// Attention counts for more the further it can look. The rows that are left out still act through it.
+fn scored_rows(batch: &Batch) -> Vec<usize> {
+    batch.runs().flat_map(|run| run.rows.start + run.rows.len() / 4..run.rows.end).collect()
+}
+
 /// The most that the measurement holds: so many residual streams, of so many tokens.
 pub struct SensitivityNeeds {
     pub streams: usize,
     pub tokens: usize,
+    /// The most tokens that are on a tape at once.
+    pub taped_tokens: usize,
+    pub disk_bytes: usize,
 }
 
 impl SensitivityNeeds {
-    pub fn of(model: &Model) -> Self {
-        let streams = bands(model).into_iter().max().map_or(0, |last| last + 1) + 3;
-        let floats = streams * model.arch.dimensions().stream_width * WINDOW_TOKENS;
-        Self { streams, tokens: WINDOW_TOKENS * (STREAM_FLOATS / floats).clamp(1, WINDOWS) }
+    pub fn of(model: &Model, change: Change) -> Self {
+        const OF_PROBE: usize = 3;
+        let width = model.arch.dimensions().stream_width;
+        let tokens_of = |streams: usize, windows: usize| {
+            WINDOW_TOKENS * (STREAM_FLOATS / (streams * width * WINDOW_TOKENS)).clamp(1, windows)
+        };
+        if change.has_gradients(model) {
+            let tokens = tokens_of(OF_PROBE, WINDOWS_FOR_GRADIENTS);
+            let disk_bytes = Gradients::disk_bytes(model, tokens);
+            return Self {
+                streams: OF_PROBE,
+                tokens,
+                taped_tokens: tokens.min(sweep::CHUNK_TOKENS),
+                disk_bytes,
+            };
+        }
+        let streams = bands(model).into_iter().max().map_or(0, |last| last + 1) + OF_PROBE;
+        Self { streams, tokens: tokens_of(streams, TRIED_WINDOWS), taped_tokens: 0, disk_bytes: 0 }
     }
 }
 
 /// How the measured model is calibrated.
 #[derive(Clone, Copy)]
-pub struct Piloting<'a> {
+pub struct Piloting {
     /// That of the job itself.
     pub effort: Effort,
     pub experts_at_once: usize,
-    /// Gets nameless files, of one stage at a time.
-    pub work_files: &'a WorkFiles,
 }
 
-/// What a trial does to its band.
+/// What is done to each unit.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Change {
     /// In a model that is rounded to its [`probe_type`]s.
@@ -90,6 +120,11 @@ pub enum Change {
 }
 
 impl Change {
+    /// If not, it is measured by trials.
+    pub fn has_gradients(self, model: &Model) -> bool {
+        self == Self::Restored && model.arch.has_one_stream()
+    }
+
     /// Whether to measure how llama.cpp rounds this matrix's inputs, which depends on the matrix's type.
     pub fn has_input_noise(self, spec: &TensorSpec) -> bool {
         self == Self::Restored && cpu::meets_long_blocks(probe_type(spec))
@@ -102,31 +137,49 @@ pub struct Subject<'a> {
     pub change: Change,
     /// The tensors of each change together.
     pub units: &'a [Vec<&'a TensorSpec>],
-    pub piloting: Option<Piloting<'a>>,
+    pub piloting: Option<Piloting>,
+    /// For the nameless files of a pilot and of gradients. Trials need none.
+    pub work_files: Option<&'a WorkFiles>,
 }
 
 /// The mean KLD that a unit accounts for.
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub of_change: f64,
+    /// Of [`PROBED_LATTICE`] in place of its [`probe_type`], where that is measured.
+    pub of_lattice: Option<f64>,
     /// Of rounding its inputs in blocks of 256, as llama.cpp's CPU does for K and IQ types.
     pub of_long_blocks: f64,
 }
 
+impl Cost {
+    fn times(self, factor: f64) -> Self {
+        Self {
+            of_change: factor * self.of_change,
+            of_lattice: self.of_lattice.map(|cost| factor * cost),
+            of_long_blocks: factor * self.of_long_blocks,
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.of_change += other.of_change;
+        self.of_lattice = self.of_lattice.into_iter().chain(other.of_lattice).reduce(|a, b| a + b);
+        self.of_long_blocks += other.of_long_blocks;
+    }
+}
+
 /// By the name of each unit's first tensor.
-pub fn measure<B: Backend>(
-    backend: &B,
-    subject: &Subject,
-    progress: &dyn Progress,
-) -> Result<HashMap<String, Cost>> {
-    let Subject { model, change, units, piloting } = *subject;
+pub type Costs = BTreeMap<String, Cost>;
+
+pub fn measure<B: Backend>(backend: &B, subject: &Subject, progress: &dyn Progress) -> Result<Costs> {
+    let Subject { model, change, units, piloting, work_files } = *subject;
     // The noise of int8 activations would pass for sensitivity.
     let rules =
         InputRules { follows_marks: change == Change::Fp4Inputs, ..InputRules::fixed(Activations::Int16) };
     let backend = &backend.with_input_rules(rules);
     let mut windows = all_embedded_windows(model, WINDOW_TOKENS)?;
     let length = windows[0].len();
-    let scored = spread(&windows, SensitivityNeeds::of(model).tokens / WINDOW_TOKENS);
+    let scored = spread(&windows, SensitivityNeeds::of(model, change).tokens / WINDOW_TOKENS);
     let mut batch = Batch::default();
     scored.iter().for_each(|window| batch.push(window, 0));
     // A pilot would flatter the tokens that it has seen.
@@ -134,43 +187,55 @@ pub fn measure<B: Backend>(
     let piloting = piloting.filter(|_| !windows.is_empty());
 
     let is_measured = |spec: &TensorSpec| units.iter().flatten().any(|other| other.name == spec.name);
-    let choices = probe_choices(model, is_measured)?;
+    let doubtful = &match change {
+        Change::Restored => lattices::doubtful(model, &units.concat())?,
+        Change::Fp4Inputs => HashSet::new(),
+    };
+    let usual = probe_choices(model, |spec| is_measured(spec).then(|| probe_type(spec)))?;
+    let lattices = probe_choices(model, |spec| doubtful.contains(&spec.name).then_some(PROBED_LATTICE))?;
+    let choices = [&usual[..], &lattices[..]];
     let windows = piloting.map_or(Vec::new(), |own| spread(&windows, own.effort.of_pilot().tokens / length));
     let batches = Batches::of::<B>(&windows);
     let job = piloting.map(|piloting| piloting.job(model, &windows));
-    let mut pilot = match job.as_ref().zip(piloting) {
-        Some((job, own)) => Some(Pilot::new(backend, job, &batches, &choices, own.work_files, progress)?),
+
+    let stages = sweep::steps_per_token(model);
+    let has_gradients = change.has_gradients(model);
+    progress.begin("measuring sensitivity", if has_gradients { 3 * stages + 1 } else { stages + 1 });
+    let judge = if let Some(work_files) = work_files.filter(|_| has_gradients) {
+        let rough = &backend.with_activations(Activations::Rough);
+        let gradients = Gradients::of(rough, model, &sweep::batches(&scored), work_files, progress)?;
+        Judge::Gradients(gradients, Costs::new())
+    } else {
+        Judge::Trials(Trials::new(backend, model, &batch))
+    };
+    let mut probe = Probe { backend, model, batch: &batch, change, units, doubtful, judge };
+    let mut pilot = match job.as_ref().zip(work_files) {
+        Some((job, work_files)) => Some(Pilot::new(backend, job, &batches, &choices, work_files, progress)?),
         None => None,
     };
-
-    let mut probe = Probe { backend, model, batch: &batch, change, units, trials: BTreeMap::new() };
-    let bands = bands(model);
-    progress.begin("measuring sensitivity", bands.len() as u64 + 1);
     let mut x = sweep::no_input(backend)?;
-    for (index, &band) in bands.iter().enumerate() {
-        let mut calibrated = Replaced::new();
+    for index in 0..stages as usize {
+        let mut calibrated = Rounded::default();
         if let Some(pilot) = &mut pilot {
-            calibrated = pilot.round_stage(&choices)?;
+            [calibrated.usual, calibrated.lattices] = pilot.round_stage(choices)?;
             pilot.advance()?;
         }
-        x = probe.advance(index, band, &x, calibrated)?;
+        x = probe.advance(index, &x, calibrated)?;
         model.release_stage(index);
         progress.step(1)?;
     }
 
-    let head = head_of(model)
-        .map(|index| (&model.specs[index], &choices[index]))
-        .filter(|(spec, _)| is_measured(spec));
-    let calibrated = match pilot.as_mut().zip(head.filter(|(_, choice)| choice.is_searched())) {
-        Some((pilot, head)) => pilot.round_head(head)?,
-        None => Replaced::new(),
-    };
-    let costs = probe.finish(&x, head.map(|(spec, _)| spec), calibrated, progress)?;
+    let head = head_of(model).filter(|&index| is_measured(&model.specs[index]));
+    let mut calibrated = Rounded::default();
+    if let Some((pilot, head)) = pilot.as_mut().zip(head) {
+        [calibrated.usual, calibrated.lattices] = pilot.round_head(head, choices)?;
+    }
+    let costs = probe.finish(&x, head.map(|index| &model.specs[index]), calibrated, progress)?;
     progress.step(1)?;
     Ok(costs)
 }
 
-impl Piloting<'_> {
+impl Piloting {
     /// What it keeps in memory of its stream and of experts' inputs.
     pub fn held_bytes(model: &Model) -> usize {
         2 * size_of::<f32>() * Tuning::PILOT_TOKENS * model.arch.dimensions().stream_width

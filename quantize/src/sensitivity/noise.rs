@@ -5,6 +5,7 @@ use denforge_formats::{Encoding, Result, RowTable, Source, Tensor, TensorInfo};
 use denforge_runtime::Model;
 use rayon::prelude::*;
 
+use crate::rounding::sum_of_squares;
 use crate::{Choice, encode};
 
 /// Rows on which a type's error is measured.
@@ -41,6 +42,12 @@ fn sample(model: &Model, spec: &TensorSpec, most: usize) -> Result<Tensor> {
     Tensor::from_f32(vec![rows, columns], &values)
 }
 
+/// The root mean square of rows from all over the matrix.
+pub fn usual_weight(model: &Model, spec: &TensorSpec) -> Result<f32> {
+    let values = sample(model, spec, SAMPLE_ROWS)?.to_f32();
+    Ok((sum_of_squares(&values) / values.len() as f64).sqrt() as f32)
+}
+
 /// Each type's squared error, without calibration, over what it keeps of rows from all over the matrix.
 pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Vec<f64>> {
     let sample = sample(model, spec, SAMPLE_ROWS)?;
@@ -61,18 +68,17 @@ pub fn noises(model: &Model, spec: &TensorSpec, types: &[Encoding]) -> Result<Ve
 /// Squared, and over the square of `expected`.
 pub fn relative_distance(found: &[f32], expected: &[f32]) -> f64 {
     let error: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-    error / expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().max(1e-60)
+    error / sum_of_squares(expected).max(1e-60)
 }
 
 /// As [`relative_distance`], but no row counts for much more than a usual one. One huge weight would otherwise
 /// hide the error of all the others, and a coarse type might hit it by chance.
 fn distance_of_rows(found: &[f32], expected: &[f32], columns: usize) -> f64 {
-    let energy = |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
     let mut energies: Vec<f64> =
-        expected.chunks(columns).map(energy).filter(|&energy| energy > 0.0).collect();
+        expected.chunks(columns).map(sum_of_squares).filter(|&energy| energy > 0.0).collect();
     energies.sort_by(f64::total_cmp);
     let most = MOST_ROW_ENERGY * energies.get(energies.len() / 2).unwrap_or(&0.0);
-    let weight = |row: &[f32]| energy(row).min(most);
+    let weight = |row: &[f32]| sum_of_squares(row).min(most);
     let rows = found.chunks(columns).zip(expected.chunks(columns));
     let error: f64 =
         rows.map(|(found, expected)| weight(expected) * relative_distance(found, expected)).sum();

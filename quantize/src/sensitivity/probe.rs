@@ -1,6 +1,6 @@
-//! Takes a model, and a trial for each band, through one stage after another.
+//! Takes a model through one stage after another, and changes each stage's units one at a time.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use denforge_archs::{Batch, Disturbance, Pass, Stage, TensorSpec};
 use denforge_formats::{InputMark, Result, Source, invalid};
@@ -8,16 +8,17 @@ use denforge_kernels::{Backend, cpu};
 use denforge_runtime::{Model, Progress, sweep};
 use rayon::prelude::*;
 
-use super::noise::{relative_distance, rounded_plainly};
-use super::{Change, Cost, probe_type};
+use super::gradients::Gradients;
+use super::noise::rounded_plainly;
+use super::trials::{self, Trials};
+use super::{Change, Cost, Costs, PROBED_LATTICE, probe_type, scored_rows};
 use crate::overlay::{Overlay, Replaced};
-use crate::tuning::Tuning;
 
-/// The model with one band changed.
-pub struct Trial<B: Backend> {
-    stream: B::Buf,
-    /// How far each of the band's units moves its stage's output.
-    distances: Vec<(String, Cost)>,
+/// What turns a change of a stage's output into a KLD.
+pub enum Judge<'a, B: Backend> {
+    /// With the costs that they have given so far.
+    Gradients(Gradients, Costs),
+    Trials(Trials<'a, B>),
 }
 
 pub struct Probe<'a, B: Backend> {
@@ -26,19 +27,41 @@ pub struct Probe<'a, B: Backend> {
     pub batch: &'a Batch,
     pub change: Change,
     pub units: &'a [Vec<&'a TensorSpec>],
-    /// By band.
-    pub trials: BTreeMap<usize, Trial<B>>,
+    /// The names of the matrices that are also measured in a lattice type.
+    pub doubtful: &'a HashSet<String>,
+    pub judge: Judge<'a, B>,
+}
+
+/// One stage's matrices.
+#[derive(Default)]
+pub struct Rounded {
+    /// In their [`probe_type`]s.
+    pub usual: Replaced,
+    pub lattices: Replaced,
+}
+
+impl Rounded {
+    /// The usual ones, but for this one. `None` unless it is among the lattices.
+    fn with_lattice(&self, spec: &TensorSpec) -> Option<Replaced> {
+        let mut tensors = self.usual.clone();
+        tensors.insert(spec.name.clone(), self.lattices.get(&spec.name)?.clone());
+        Some(tensors)
+    }
 }
 
 impl<B: Backend> Probe<'_, B> {
     /// Adds those of `specs` that a pilot has not calibrated.
-    fn rounded(&self, mut calibrated: Replaced, specs: &[&TensorSpec]) -> Result<Replaced> {
+    fn rounded(&self, mut rounded: Rounded, specs: &[&TensorSpec]) -> Result<Rounded> {
         for spec in specs {
-            if !calibrated.contains_key(&spec.name) {
-                calibrated.insert(spec.name.clone(), rounded_plainly(self.model, spec, probe_type(spec))?);
+            let name = &spec.name;
+            if !rounded.usual.contains_key(name) {
+                rounded.usual.insert(name.clone(), rounded_plainly(self.model, spec, probe_type(spec))?);
+            }
+            if self.doubtful.contains(name) && !rounded.lattices.contains_key(name) {
+                rounded.lattices.insert(name.clone(), rounded_plainly(self.model, spec, PROBED_LATTICE)?);
             }
         }
-        Ok(calibrated)
+        Ok(rounded)
     }
 
     fn changed(&self, mut tensors: Replaced, specs: &[&TensorSpec]) -> Result<Replaced> {
@@ -81,78 +104,86 @@ impl<B: Backend> Probe<'_, B> {
         pass.run_fresh(stage, x)?.ok_or_else(|| invalid!("a stage halted with no tap set"))
     }
 
-    /// Each token counts alike, as it does after the next norm, apart from the attention sinks.
-    fn distance(&self, found: &B::Buf, expected: &B::Buf) -> Result<f64> {
+    /// By gradients it is a KLD. For trials it only compares units of one band.
+    fn distance(&self, index: usize, found: &B::Buf, expected: &B::Buf) -> Result<f64> {
         let width = self.backend.shape(expected).1;
         let [found, expected] = [self.backend.download(found)?, self.backend.download(expected)?];
-        let rows = found.chunks(width).zip(expected.chunks(width));
-        let distances = Vec::from_iter(rows.map(|(found, expected)| relative_distance(found, expected)));
-        let of_sinks: f64 =
-            self.batch.runs().map(|run| distances[run.rows.start] * run.rows.len() as f64).sum();
-        Ok(distances.iter().sum::<f64>() + Tuning::SINK_SHARE * of_sinks)
+        Ok(match &self.judge {
+            Judge::Gradients(gradients, _) => gradients.kld(index, &found, &expected),
+            Judge::Trials(_) => trials::distance(&found, &expected, width),
+        })
     }
 
-    /// Takes the unchanged model's stream and the trials through one stage.
-    pub fn advance(&mut self, index: usize, band: usize, x: &B::Buf, calibrated: Replaced) -> Result<B::Buf> {
+    /// Takes the unchanged model's stream through one stage, and measures that stage's units.
+    pub fn advance(&mut self, index: usize, x: &B::Buf, calibrated: Rounded) -> Result<B::Buf> {
         let units = Vec::from_iter(self.units.iter().filter(|unit| unit[0].stage == index));
         let specs: Vec<_> = units.iter().copied().flatten().copied().collect();
-        // What every trial has outside its own band.
-        let unchanged =
-            self.rounded(calibrated, if self.change == Change::Restored { &specs } else { &[] })?;
+        let rounded = self.rounded(calibrated, if self.change == Change::Restored { &specs } else { &[] })?;
+        let unchanged = &rounded.usual;
         let stage = self.stage(index, unchanged.clone())?;
         let output = self.run(&*stage, x)?;
-        for (_, trial) in self.trials.iter_mut().filter(|(other, _)| **other != band) {
-            trial.stream =
-                sweep::forward(self.backend, &*stage, self.batch, self.backend.copy(&trial.stream)?)?;
+        if let Judge::Trials(trials) = &mut self.judge {
+            trials.pass(index, &*stage)?;
         }
         let mut of_inputs = HashMap::new();
         for spec in specs.iter().filter(|spec| self.change.has_input_noise(spec)) {
             if let Some(input) = spec.input().filter(|input| !of_inputs.contains_key(input)) {
                 let found =
                     self.run_with_long_blocks(&*stage, self.batch, self.backend.copy(x)?, &spec.name)?;
-                of_inputs.insert(input, self.distance(&found, &output)?);
+                of_inputs.insert(input, self.distance(index, &found, &output)?);
             }
         }
         drop(stage);
-        let begun = self.trials.remove(&band);
-        if begun.is_none() && specs.is_empty() {
-            return Ok(output);
-        }
-        let input = begun.as_ref().map_or(x, |trial| &trial.stream);
-        let stream = self.run(&*self.stage(index, self.changed(unchanged.clone(), &specs)?)?, input)?;
         let mut of_units = Vec::new();
         for unit in &units {
-            let stage = self.stage(index, self.changed(unchanged.clone(), unit)?)?;
-            of_units.push((unit[0], self.distance(&self.run(&*stage, x)?, &output)?));
+            let run = |tensors: Replaced| self.run(&*self.stage(index, tensors)?, x);
+            let changed = run(self.changed(unchanged.clone(), unit)?)?;
+            let mut cost = Cost { of_change: self.distance(index, &changed, &output)?, ..Cost::default() };
+            if let Some(tensors) = rounded.with_lattice(unit[0]) {
+                cost.of_lattice = Some(self.distance(index, &changed, &run(tensors)?)?);
+            }
+            of_units.push((unit[0], cost));
         }
-        let mut distances = begun.map_or_else(Vec::new, |trial| trial.distances);
+        let mut distances = Costs::new();
         for &(spec, own) in &of_units {
             // Matrices that share an input feel its noise about as they feel their own.
             let sharing = of_units.iter().filter(|(other, _)| other.input() == spec.input());
-            let share = own / sharing.map(|(_, distance)| distance).sum::<f64>().max(f64::MIN_POSITIVE);
+            let share =
+                own.of_change / sharing.map(|(_, cost)| cost.of_change).sum::<f64>().max(f64::MIN_POSITIVE);
             let noise = spec.input().and_then(|input| of_inputs.get(&input)).unwrap_or(&0.0);
-            distances.push((spec.name.clone(), Cost { of_change: own, of_long_blocks: share * noise }));
+            distances.insert(spec.name.clone(), Cost { of_long_blocks: share * noise, ..own });
         }
-        self.trials.insert(band, Trial { stream, distances });
+        let changed = Overlay { model: self.model, finished: self.changed(rounded.usual, &specs)? };
+        match &mut self.judge {
+            Judge::Gradients(_, costs) => costs.extend(distances),
+            Judge::Trials(trials) => {
+                trials.change(index, &*self.model.arch.stage(index, self.backend, &changed)?, x, distances)?
+            }
+        }
         Ok(output)
     }
 
-    /// Scores the trials against `x`, the unchanged model's last stream. `calibrated` may have the `head`.
+    /// Scores the head, and any trials, against `x`, the unchanged model's last stream. `calibrated` may have the `head`.
     pub fn finish(
         &self,
         x: &B::Buf,
         head: Option<&TensorSpec>,
-        calibrated: Replaced,
+        calibrated: Rounded,
         progress: &dyn Progress,
-    ) -> Result<HashMap<String, Cost>> {
+    ) -> Result<Costs> {
         let backend = self.backend;
         let last = sweep::steps_per_token(self.model) as usize;
         let exact = self.stage(last, Replaced::new())?;
-        let rough = self.stage(last, self.rounded(calibrated, head.as_slice())?)?;
-        // Attention counts for more the further it can look. The rows that are left out still act through it.
-        let halves = self.batch.runs().map(|run| run.rows.start + run.rows.len() / 2..run.rows.end);
-        let scored: Vec<usize> = halves.flatten().collect();
-        let mut klds = vec![0.0; self.trials.len()];
+        let rounded = self.rounded(calibrated, head.as_slice())?;
+        let lattice = head.and_then(|head| rounded.with_lattice(head));
+        let lattice = lattice.map(|tensors| self.stage(last, tensors)).transpose()?;
+        let rough = self.stage(last, rounded.usual)?;
+        let scored = scored_rows(self.batch);
+        let streams = match &self.judge {
+            Judge::Gradients(..) => Vec::new(),
+            Judge::Trials(trials) => trials.streams(),
+        };
+        let mut klds = vec![0.0; streams.len()];
         let mut of_head = Cost::default();
         let no_tokens = &Batch::default();
         for rows in scored.chunks(sweep::rows_per_head_call(self.model)) {
@@ -163,10 +194,13 @@ impl<B: Backend> Probe<'_, B> {
                 let tokens = backend.divergence(&expected, &found, &vec![0; rows.len()])?;
                 Ok(tokens.iter().map(|token| token.kld).sum::<f64>() / scored.len() as f64)
             };
-            for (sum, trial) in klds.iter_mut().zip(self.trials.values()) {
-                *sum += kld(logits(&*exact, &trial.stream)?)?;
+            for (sum, &stream) in klds.iter_mut().zip(&streams) {
+                *sum += kld(logits(&*exact, stream)?)?;
             }
             of_head.of_change += kld(logits(&*rough, x)?)?;
+            if let Some(lattice) = &lattice {
+                *of_head.of_lattice.get_or_insert(0.0) += kld(logits(&**lattice, x)?)?;
+            }
             if let Some(head) = head.filter(|head| self.change.has_input_noise(head)) {
                 let rows = backend.select_rows(x, rows)?;
                 of_head.of_long_blocks +=
@@ -175,16 +209,13 @@ impl<B: Backend> Probe<'_, B> {
             progress.step(0)?;
         }
 
-        let mut costs: HashMap<String, Cost> =
-            head.map(|head| (head.name.clone(), of_head)).into_iter().collect();
-        for (kld, Trial { distances, .. }) in klds.into_iter().zip(self.trials.values()) {
-            let total = distances.iter().map(|(_, own)| own.of_change).sum::<f64>().max(f64::MIN_POSITIVE);
-            for (name, own) in distances {
-                // A head that is the embedding has both costs.
-                let cost = costs.entry(name.clone()).or_default();
-                cost.of_change += kld * own.of_change / total;
-                cost.of_long_blocks += kld * own.of_long_blocks / total;
-            }
+        let mut costs = match &self.judge {
+            Judge::Gradients(_, costs) => costs.clone(),
+            Judge::Trials(trials) => trials.costs(&klds),
+        };
+        if let Some(head) = head {
+            // A head that is the embedding has both costs.
+            costs.entry(head.name.clone()).or_default().add(of_head);
         }
         Ok(costs)
     }

@@ -75,6 +75,10 @@ pub fn train<B: Backend>(
         let has_gained = kld(&student)? < before;
         if !has_gained {
             student.forget();
+            progress.warn(
+                "training did not lower a file's KLD on held-out text, so that file keeps its calibrated scales; \
+                 a higher --train-tokens may help, and 0 saves the time",
+            );
         }
         put_out(&student, &mut file, progress)?;
         drop(student);

@@ -96,8 +96,8 @@ impl Checked<'_> {
     ) -> Result<Sensitivity> {
         self.begin_measuring(progress)?;
         let experts_at_once = self.allotment.piloted_experts_at_once;
-        let piloting = self.text.map(|text| Piloting { effort: text.effort, experts_at_once, work_files });
-        mix.measure(backend, piloting, progress)
+        let piloting = self.text.map(|text| Piloting { effort: text.effort, experts_at_once });
+        mix.measure(backend, piloting, work_files, progress)
     }
 
     /// Damage is best reported before it shows as strange measurements.

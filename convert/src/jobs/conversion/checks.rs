@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use denforge_formats::{Metadata, Result, ensure};
 use denforge_kernels::InputRules;
-use denforge_quantize::{CalibrationText, Choice, is_trainable};
+use denforge_quantize::{CalibrationText, Change, Choice, is_trainable};
 use denforge_runtime::gate::Pack;
 use denforge_runtime::tokenizer::{check_template, keys};
 use denforge_runtime::{Model, Progress, Silent};
@@ -190,6 +190,7 @@ impl Conversion {
             .iter()
             .map(|rung| PlannedFile { choices: &rung.draft.choices, is_mix: rung.budget.is_some() });
         let trained_bytes = self.trained_bytes(model, text, &rungs)?;
+        let measured = [mixes.then_some(Change::Restored), self.fp4_share().map(|_| Change::Fp4Inputs)];
         let work = Work {
             files: files.collect(),
             gate: gate_tokens.map(|_| most_gate_tokens),
@@ -197,7 +198,7 @@ impl Conversion {
             calibration_tokens: text.map_or(0, |text| text.effort.tokens),
             trained_tokens: text.filter(|_| trained_bytes > 0).map_or(0, |text| text.effort.trained_tokens),
             trained_bytes,
-            mixes: mixes || self.fp4_share().is_some(),
+            measured: measured.into_iter().flatten().collect(),
             tower_bytes: mmproj.as_ref().map_or(0, MmprojFile::held_bytes),
             ..Work::default()
         };

@@ -21,7 +21,7 @@ use denforge_runtime::{Model, Phase, Progress, Silent};
 use super::mmproj::MmprojFile;
 use super::verification::following_own_marks;
 use super::{GateOptions, Judged, Mmproj};
-use crate::disk::Claims;
+use crate::disk::{Claims, folder_of};
 use crate::output::{Destination, Format, Pending, Written};
 use crate::plan::{Calibration, CalibrationData, Draft, Estimate, Part, Plan, Types, saved};
 use crate::source::Located;
@@ -173,8 +173,10 @@ impl Conversion {
         let backend = forecast.backend;
         let guesses = self.guesses(model);
         let mixes: Vec<bool> = rungs.iter().map(|rung| rung.budget.is_some()).collect();
-        // A dry run has no folder of its own.
-        let work_files = WorkFiles::new(&std::env::temp_dir());
+        // A dry run has no folder of its own. One that saves its plan may need more than the temporary folder holds.
+        let folder =
+            self.save_plan.as_deref().map_or_else(std::env::temp_dir, |plan| folder_of(plan).to_owned());
+        let work_files = WorkFiles::new(&folder);
         let drafts = checked.settle(rungs, |mix, _| {
             if guesses { Ok(mix.guess()) } else { checked.measure(backend, mix, &work_files, progress) }
         })?;

@@ -10,10 +10,13 @@ use denforge_runtime::{Phase, sweep};
 use super::calibrating::{calibrate, round_tied_head};
 use super::operation::Operation;
 use super::tally::{Pass, Tally, Weights};
+use super::training::{Gradients, backward};
 use super::{GateTokens, Workload};
 use crate::fp4_inputs::surveyed_windows;
 use crate::mix::is_mixed;
-use crate::sensitivity::{Change, WINDOW_TOKENS, bands, probe_choices, probe_type};
+use crate::sensitivity::{
+    Change, PROBED_LATTICE, WINDOW_TOKENS, bands, has_huge_inputs, probe_choices, probe_type,
+};
 use crate::{Choice, Effort, SensitivityNeeds, texts};
 
 // What is not timed by itself, in multiples of `Operation::TOUCHING`. They were fitted to runs on a CPU.
@@ -28,7 +31,11 @@ pub fn count_measurements(tally: &mut Tally, job: &Workload, effort: Option<Effo
     tally.phase = Phase::Measuring;
     let model = tally.shapes.model;
     if job.mixes {
-        let choices = &probe_choices(model, is_mixed)?;
+        let usual = probe_choices(model, |spec| is_mixed(spec).then(|| probe_type(spec)))?;
+        // The few matrices with huge weights are left out.
+        let is_doubtful = |spec: &_| is_mixed(spec) && has_huge_inputs(model, spec);
+        let lattices = probe_choices(model, |spec| is_doubtful(spec).then_some(PROBED_LATTICE))?;
+        let choices = [&usual[..], &lattices[..]];
         match effort {
             Some(effort) => {
                 tally.within(Phase::Measuring, |tally| pilot(tally, job, choices, effort.of_pilot()))
@@ -49,10 +56,10 @@ pub fn count_measurements(tally: &mut Tally, job: &Workload, effort: Option<Effo
     Ok(())
 }
 
-fn pilot(tally: &mut Tally, job: &Workload, choices: &[Choice], effort: Effort) {
-    let alone = Workload { files: vec![choices], stages: 0..=usize::MAX, ..*job };
+fn pilot(tally: &mut Tally, job: &Workload, choices: [&[Choice]; 2], effort: Effort) {
+    let alone = Workload { files: choices.to_vec(), stages: 0..=usize::MAX, ..*job };
     calibrate(tally, &alone, effort);
-    round_tied_head(tally, choices, effort);
+    choices.iter().for_each(|choices| round_tied_head(tally, choices, effort));
 }
 
 fn round_plainly(tally: &mut Tally) {
@@ -73,23 +80,40 @@ fn measuring_pass(weights: Weights, tokens: usize) -> Pass {
 
 fn measure_sensitivity(tally: &mut Tally, change: Change) {
     let shapes = tally.shapes;
-    let tokens = SensitivityNeeds::of(shapes.model).tokens;
+    let tokens = SensitivityNeeds::of(shapes.model, change).tokens;
+    let has_gradients = change.has_gradients(shapes.model);
+    if has_gradients {
+        take_gradients(tally, tokens);
+    }
     let mut begun = Vec::new();
     for (stage, band) in bands(shapes.model).into_iter().enumerate() {
-        if !begun.contains(&band) {
+        if !has_gradients && !begun.contains(&band) {
             begun.push(band);
         }
         let matrices = Vec::from_iter(shapes.stages[stage].iter().filter(|matrix| matrix.input().is_some()));
         let Some(first) = matrices.first() else { continue };
         let disturbed = matrices.iter().filter(|matrix| change.has_input_noise(matrix.spec));
         let disturbed = BTreeSet::from_iter(disturbed.map(|matrix| matrix.input()));
+        let doubtful = matrices.iter().filter(|matrix| has_huge_inputs(shapes.model, matrix.spec));
+        let doubtful = if change == Change::Restored { doubtful.count() } else { 0 };
         // The rounded model, each band's trial, each input's noise, and then each matrix by itself.
-        let runs = 1 + begun.len() + disturbed.len() + matrices.len();
+        let runs = 1 + begun.len() + disturbed.len() + matrices.len() + doubtful;
         let weights = Weights::All(probe_type(first.spec));
         tally.load(stage, weights, (2 + matrices.len()) as f64);
         tally.run(stage, measuring_pass(weights, runs * tokens));
     }
-    score(tally, measuring_pass(Weights::Source, (3 + begun.len()) * tokens), true);
+    // It scores three quarters of the tokens.
+    score(tally, measuring_pass(Weights::Source, (4 + begun.len()) * tokens * 3 / 2), true);
+}
+
+fn take_gradients(tally: &mut Tally, tokens: usize) {
+    let pass = Pass { activations: Activations::Rough, ..measuring_pass(Weights::Source, tokens) };
+    tally.sweep(pass);
+    for stage in 0..=tally.shapes.head() {
+        tally.load(stage, pass.weights, 1.0);
+        tally.run(stage, pass);
+        backward(tally, stage, pass, Gradients::OfInputs);
+    }
 }
 
 /// Takes half of the tokens through the head.

@@ -40,22 +40,28 @@ pub fn count(tally: &mut Tally, job: &Workload, effort: Effort) {
             // Once on the way forward, and once more on the tape.
             tally.load(stage, student.weights, 2.0 * student.batches());
             tally.run(stage, Pass { tokens: 2.0 * student.tokens, ..student });
-            backward(tally, stage, student);
+            backward(tally, stage, student, Gradients::OfWeightsToo);
         }
         let in_batch = sweep::rows_per_head_call(shapes.model).min(WINDOW_TOKENS);
         for pass in [teacher, student] {
             tally.load(shapes.head(), pass.weights, pass.batches());
             tally.run(shapes.head(), Pass { in_batch, ..pass });
         }
-        backward(tally, shapes.head(), Pass { in_batch, ..student });
+        backward(tally, shapes.head(), Pass { in_batch, ..student }, Gradients::OfWeightsToo);
     }
 }
 
-fn backward(tally: &mut Tally, stage: usize, pass: Pass) {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gradients {
+    OfInputs,
+    OfWeightsToo,
+}
+
+pub fn backward(tally: &mut Tally, stage: usize, pass: Pass, gradients: Gradients) {
+    let products = if gradients == Gradients::OfInputs { 1.0 } else { 2.0 };
     for matrix in &tally.shapes.stages[stage] {
         let tokens = pass.tokens * matrix.share;
-        // The gradients of the input and of the weights.
-        tally.add(Operation::Sums, 2.0 * tokens * matrix.weights);
+        tally.add(Operation::Sums, products * tokens * matrix.weights);
         tally.add(Operation::Rowwise, FOR_EACH_WEIGHT * pass.batches() * matrix.weights);
         tally.add(Operation::Wait, pass.batches() * matrix.spec.matrices() as f64);
         let outputs = tokens * matrix.rows();
