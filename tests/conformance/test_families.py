@@ -122,6 +122,14 @@ def test_qwen4s_table_in_fp8_with_one_scale(tiny, logits, tmp_path):
     assert np.median(np.abs(logits.llama(tmp_path / "kept.gguf") - expected)) < 0.1
 
 
+@pytest.mark.parametrize("shape", FAMILIES)
+def test_a_mix_is_measured(tiny, tmp_path, shape):
+    """Most families take the backward pass for it, which must know each of their operations."""
+    flags = ["--bits", 9, "--method", "fast", "--dry-run", "--mmproj", "none"]
+    plan = denforge("quantize", tiny(base=FAMILIES[shape]), "-o", tmp_path / "a.gguf", *flags)
+    assert plan["bits_per_weight"] <= 9
+
+
 def test_a_mix_chooses_the_tables_type_by_how_much_it_matters(tiny, tmp_path):
     checkpoint, bits = tiny(base=QWEN4, ngram_vocab_size_base=4000), []
     for loudness in (1.0, 1e-4):
