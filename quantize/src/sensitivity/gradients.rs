@@ -12,7 +12,7 @@ use denforge_runtime::{Model, Progress, sweep};
 use denforge_tape::Tape;
 use rayon::prelude::*;
 
-use super::scored_rows;
+use super::Windows;
 use crate::WorkFiles;
 
 /// Replaces logits with a random vector whose covariance is their Fisher matrix.
@@ -89,7 +89,7 @@ impl<B: Backend> Sweeper<'_, B> {
             let width = hidden[number].columns();
             let hidden = self.load(&hidden[number])?;
             let mut all = vec![0.0; batch.tokens.len() * width];
-            for rows in scored_rows(batch).chunks(sweep::rows_per_head_call(model)) {
+            for rows in Windows::FOR_GRADIENTS.scored_rows(batch).chunks(sweep::rows_per_head_call(model)) {
                 let input = tape.begin(backend.select_rows(&hidden, rows)?);
                 let logits = sweep::forward(&tape, &*head, &Batch::default(), input)?;
                 let vocabulary = backend.shape(logits.value()).1;
@@ -152,7 +152,10 @@ impl Gradients {
         for index in (0..last).rev() {
             stages[index] = sweeper.backward(index + 1, &stages[index], &stages[index + 1])?;
         }
-        Ok(Self { stages, scored_tokens: batches.iter().map(|batch| scored_rows(batch).len()).sum() })
+        Ok(Self {
+            stages,
+            scored_tokens: batches.iter().map(|batch| Windows::FOR_GRADIENTS.scored_rows(batch).len()).sum(),
+        })
     }
 
     /// The mean KLD that it adds if this stage gives `found` in place of `expected`, for the rows of all batches.

@@ -32,11 +32,6 @@ pub use noise::noises;
 use probe::{Judge, Probe, Rounded};
 use trials::Trials;
 
-/// In shorter windows attention seems to matter less than it does.
-pub const WINDOW_TOKENS: usize = 512;
-const TRIED_WINDOWS: usize = 3;
-/// Gradients are random draws, so they need more tokens.
-const WINDOWS_FOR_GRADIENTS: usize = 5;
 /// Values of residual stream that the measurement may hold, over all its trials.
 const STREAM_FLOATS: usize = 256 << 20;
 
@@ -66,9 +61,35 @@ pub fn head_of(model: &Model) -> Option<usize> {
     tied_head(model).or_else(|| model.specs.iter().position(|spec| spec.role == Role::Head))
 }
 
-/// Attention counts for more the further it can look. The rows that are left out still act through it.
-fn scored_rows(batch: &Batch) -> Vec<usize> {
-    batch.runs().flat_map(|run| run.rows.start + run.rows.len() / 4..run.rows.end).collect()
+/// The text that is measured on. In shorter windows attention seems to matter less than it does.
+#[derive(Clone, Copy)]
+pub struct Windows {
+    pub tokens: usize,
+    most: usize,
+    /// Of so many tokens one is not scored, at each window's start.
+    unscored_one_in: usize,
+}
+
+impl Windows {
+    const FOR_TRIALS: Self = Self { tokens: 384, most: 4, unscored_one_in: 2 };
+    /// Gradients are random draws, so they need more tokens.
+    const FOR_GRADIENTS: Self = Self { tokens: 512, most: 5, unscored_one_in: 4 };
+
+    pub fn of(model: &Model, change: Change) -> Self {
+        if change.has_gradients(model) { Self::FOR_GRADIENTS } else { Self::FOR_TRIALS }
+    }
+
+    /// Attention counts for more the further it can look. The rows that are left out still act through it.
+    fn scored_rows(self, batch: &Batch) -> Vec<usize> {
+        batch
+            .runs()
+            .flat_map(|run| run.rows.start + run.rows.len() / self.unscored_one_in..run.rows.end)
+            .collect()
+    }
+
+    pub fn scored_share(self) -> f64 {
+        1.0 - 1.0 / self.unscored_one_in as f64
+    }
 }
 
 /// The most that the measurement holds: so many residual streams, of so many tokens.
@@ -84,11 +105,10 @@ impl SensitivityNeeds {
     pub fn of(model: &Model, change: Change) -> Self {
         const OF_PROBE: usize = 3;
         let width = model.arch.dimensions().stream_width;
-        let tokens_of = |streams: usize, windows: usize| {
-            WINDOW_TOKENS * (STREAM_FLOATS / (streams * width * WINDOW_TOKENS)).clamp(1, windows)
-        };
+        let Windows { tokens, most, .. } = Windows::of(model, change);
+        let tokens_of = |streams: usize| tokens * (STREAM_FLOATS / (streams * width * tokens)).clamp(1, most);
         if change.has_gradients(model) {
-            let tokens = tokens_of(OF_PROBE, WINDOWS_FOR_GRADIENTS);
+            let tokens = tokens_of(OF_PROBE);
             let disk_bytes = Gradients::disk_bytes(model, tokens);
             return Self {
                 streams: OF_PROBE,
@@ -98,7 +118,7 @@ impl SensitivityNeeds {
             };
         }
         let streams = bands(model).into_iter().max().map_or(0, |last| last + 1) + OF_PROBE;
-        Self { streams, tokens: tokens_of(streams, TRIED_WINDOWS), taped_tokens: 0, disk_bytes: 0 }
+        Self { streams, tokens: tokens_of(streams), taped_tokens: 0, disk_bytes: 0 }
     }
 }
 
@@ -177,9 +197,10 @@ pub fn measure<B: Backend>(backend: &B, subject: &Subject, progress: &dyn Progre
     let rules =
         InputRules { follows_marks: change == Change::Fp4Inputs, ..InputRules::fixed(Activations::Int16) };
     let backend = &backend.with_input_rules(rules);
-    let mut windows = all_embedded_windows(model, WINDOW_TOKENS)?;
+    let window_tokens = Windows::of(model, change).tokens;
+    let mut windows = all_embedded_windows(model, window_tokens)?;
     let length = windows[0].len();
-    let scored = spread(&windows, SensitivityNeeds::of(model, change).tokens / WINDOW_TOKENS);
+    let scored = spread(&windows, SensitivityNeeds::of(model, change).tokens / window_tokens);
     let mut batch = Batch::default();
     scored.iter().for_each(|window| batch.push(window, 0));
     // A pilot would flatter the tokens that it has seen.

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::gradients::Gradients;
 use super::noise::rounded_plainly;
 use super::trials::{self, Trials};
-use super::{Change, Cost, Costs, PROBED_LATTICE, probe_type, scored_rows};
+use super::{Change, Cost, Costs, PROBED_LATTICE, Windows, probe_type};
 use crate::overlay::{Overlay, Replaced};
 
 /// What turns a change of a stage's output into a KLD.
@@ -178,7 +178,7 @@ impl<B: Backend> Probe<'_, B> {
         let lattice = head.and_then(|head| rounded.with_lattice(head));
         let lattice = lattice.map(|tensors| self.stage(last, tensors)).transpose()?;
         let rough = self.stage(last, rounded.usual)?;
-        let scored = scored_rows(self.batch);
+        let scored = Windows::of(self.model, self.change).scored_rows(self.batch);
         let streams = match &self.judge {
             Judge::Gradients(..) => Vec::new(),
             Judge::Trials(trials) => trials.streams(),

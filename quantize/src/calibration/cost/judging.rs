@@ -15,7 +15,7 @@ use super::{GateTokens, Workload};
 use crate::fp4_inputs::surveyed_windows;
 use crate::mix::is_mixed;
 use crate::sensitivity::{
-    Change, PROBED_LATTICE, WINDOW_TOKENS, bands, has_huge_inputs, probe_choices, probe_type,
+    Change, PROBED_LATTICE, Windows, bands, has_huge_inputs, probe_choices, probe_type,
 };
 use crate::{Choice, Effort, SensitivityNeeds, texts};
 
@@ -51,7 +51,7 @@ pub fn count_measurements(tally: &mut Tally, job: &Workload, effort: Option<Effo
         let in_sequence = texts::WINDOW_TOKENS;
         // Once to listen to the inputs, and once to go on.
         let tokens = 2 * surveyed_windows(model) * in_sequence;
-        tally.sweep(Pass { in_sequence, ..measuring_pass(Weights::Source, tokens) });
+        tally.sweep(measuring_pass(Weights::Source, tokens, in_sequence));
     }
     Ok(())
 }
@@ -68,22 +68,23 @@ fn round_plainly(tally: &mut Tally) {
     }
 }
 
-fn measuring_pass(weights: Weights, tokens: usize) -> Pass {
+fn measuring_pass(weights: Weights, tokens: usize, in_sequence: usize) -> Pass {
     Pass {
         weights,
         activations: Activations::Int16,
         tokens: tokens as f64,
         in_batch: sweep::CHUNK_TOKENS,
-        in_sequence: WINDOW_TOKENS,
+        in_sequence,
     }
 }
 
 fn measure_sensitivity(tally: &mut Tally, change: Change) {
     let shapes = tally.shapes;
     let tokens = SensitivityNeeds::of(shapes.model, change).tokens;
+    let windows = Windows::of(shapes.model, change);
     let has_gradients = change.has_gradients(shapes.model);
     if has_gradients {
-        take_gradients(tally, tokens);
+        take_gradients(tally, measuring_pass(Weights::Source, tokens, windows.tokens));
     }
     let mut begun = Vec::new();
     for (stage, band) in bands(shapes.model).into_iter().enumerate() {
@@ -100,14 +101,15 @@ fn measure_sensitivity(tally: &mut Tally, change: Change) {
         let runs = 1 + begun.len() + disturbed.len() + matrices.len() + doubtful;
         let weights = Weights::All(probe_type(first.spec));
         tally.load(stage, weights, (2 + matrices.len()) as f64);
-        tally.run(stage, measuring_pass(weights, runs * tokens));
+        tally.run(stage, measuring_pass(weights, runs * tokens, windows.tokens));
     }
-    // It scores three quarters of the tokens.
-    score(tally, measuring_pass(Weights::Source, (4 + begun.len()) * tokens * 3 / 2), true);
+    // `score` takes half of the tokens that it is given.
+    let scored = 2.0 * windows.scored_share() * ((4 + begun.len()) * tokens) as f64;
+    score(tally, measuring_pass(Weights::Source, scored as usize, windows.tokens), true);
 }
 
-fn take_gradients(tally: &mut Tally, tokens: usize) {
-    let pass = Pass { activations: Activations::Rough, ..measuring_pass(Weights::Source, tokens) };
+fn take_gradients(tally: &mut Tally, pass: Pass) {
+    let pass = Pass { activations: Activations::Rough, ..pass };
     tally.sweep(pass);
     for stage in 0..=tally.shapes.head() {
         tally.load(stage, pass.weights, 1.0);
